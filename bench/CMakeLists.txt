@@ -1,0 +1,16 @@
+find_package(benchmark REQUIRED)
+
+# One program for each file; the target `benchmarks` builds them all. Each links the layer its folder is named for.
+add_custom_target(benchmarks)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *_bench.cpp)
+foreach(source IN LISTS sources)
+  cmake_path(GET source STEM name)
+  cmake_path(GET source PARENT_PATH layer)
+  if(TARGET TensorDict::${layer})
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE TensorDict::${layer} benchmark::benchmark)
+    target_compile_definitions(${name} PRIVATE AT_PER_OPERATOR_HEADERS)
+    tensordict_warnings(${name})
+    add_dependencies(benchmarks ${name})
+  endif()
+endforeach()

@@ -1,0 +1,15 @@
+# The Python peers: the same PyTorch version as the library's LibTorch, and the newest of the rest.
+name: tensordict-cpp-peers
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - pytorch=2.14.1=cpu*
+  - numpy
+  - cxx-compiler=2.0  # torch.compile builds its kernels with it
+  - pip
+  - pip:
+      - tensordict
+      - safetensors
+      - transformers

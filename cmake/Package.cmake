@@ -1,0 +1,14 @@
+# The files behind find_package(TensorDict).
+
+include(CMakePackageConfigHelpers)
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/TensorDict)
+configure_package_config_file(cmake/TensorDictConfig.cmake.in TensorDictConfig.cmake INSTALL_DESTINATION ${package_dir})
+# Every release keeps the programs of earlier ones working.
+write_basic_package_version_file(TensorDictConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES "${PROJECT_BINARY_DIR}/TensorDictConfig.cmake" "${PROJECT_BINARY_DIR}/TensorDictConfigVersion.cmake"
+        DESTINATION ${package_dir})
+install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATADIR}/tensordict)
+if(TENSORDICT_BUILD_MODELS)
+  install(FILES tensordict.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/tensordict)
+  install(DIRECTORY configs DESTINATION ${CMAKE_INSTALL_DATADIR}/tensordict)
+endif()

@@ -1,0 +1,52 @@
+# Helpers that declare this project's targets.
+
+# Includes read <tensordict/core/...> in the tree as they do once installed.
+set(TENSORDICT_INCLUDE_ROOT "${PROJECT_BINARY_DIR}/include")
+file(MAKE_DIRECTORY "${TENSORDICT_INCLUDE_ROOT}/tensordict")
+foreach(entry core nn models tools tensordict.h)
+  file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${entry}" "${TENSORDICT_INCLUDE_ROOT}/tensordict/${entry}" SYMBOLIC)
+endforeach()
+
+function(tensordict_warnings target)
+  if(TENSORDICT_STRICT)
+    target_compile_options(${target} PRIVATE -Wall -Wextra -Wpedantic -Wnon-virtual-dtor -Woverloaded-virtual
+                                             -Wimplicit-fallthrough -Wcast-qual -Wformat=2 -Werror)
+  endif()
+endfunction()
+
+# tensordict_library(NAME PUBLIC_HEADERS ...): TensorDict::NAME, from the sources in and below the current folder.
+# Only the headers that are listed are installed.
+function(tensordict_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "PUBLIC_HEADERS")
+  set(target tensordict_${name})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cpp)
+  list(REMOVE_ITEM sources main.cpp)
+  add_library(${target} STATIC ${sources})
+  add_library(TensorDict::${name} ALIAS ${target})
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name} POSITION_INDEPENDENT_CODE ON)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition>)
+  target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${TENSORDICT_INCLUDE_ROOT}>"
+                                              $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
+  endif()
+  tensordict_warnings(${target})
+
+  install(TARGETS ${target} EXPORT TensorDict-${name})
+  install(EXPORT TensorDict-${name} NAMESPACE TensorDict:: DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/TensorDict)
+  cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME layer)
+  foreach(header IN LISTS arg_PUBLIC_HEADERS)
+    cmake_path(GET header PARENT_PATH folder)
+    install(FILES ${header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/tensordict/${layer}/${folder})
+  endforeach()
+endfunction()
+
+# Takes target_precompile_headers' arguments. <torch/nn/module.h> alone costs over 10 s a file otherwise.
+function(tensordict_precompile target)
+  if(TENSORDICT_PRECOMPILE_HEADERS)
+    target_precompile_headers(${target} ${ARGN})
+    # ccache needs this to cache what uses a precompiled header.
+    target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fpch-preprocess>)
+  endif()
+endfunction()

@@ -1,0 +1,26 @@
+# The toolchain and libraries that tools/dev builds, tests and lints with.
+name: tensordict-cpp
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - libtorch=2.14.1=cpu*
+  - onednn=3.13
+  - yaml-cpp=0.8
+  - spdlog=1.17
+  - nlohmann_json=3.12
+  - cli11=2.7
+  - pcre2=10.47
+  - mpich=5.0
+  - catch2=3.16
+  - benchmark=1.9
+  - cxx-compiler=2.0
+  - gxx=15
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4.14
+  - clang=22
+  - clang-tools=22
+  - shellcheck=0.11
+  - ruff=0.16
+  - mypy=2.3

@@ -1,0 +1,41 @@
+find_package(Catch2 3 REQUIRED)
+
+# Tests spend their time in the library, so they are compiled without optimisation, which is several times faster.
+function(tensordict_test_target target)
+  target_link_libraries(${target} PRIVATE torch Catch2::Catch2)
+  target_include_directories(${target} PRIVATE "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
+  target_compile_features(${target} PRIVATE cxx_std_20)
+  target_compile_options(${target} PRIVATE -O0)
+  tensordict_warnings(${target})
+endfunction()
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(test_support STATIC ${support_sources})
+tensordict_test_target(test_support)
+target_link_libraries(test_support PUBLIC TensorDict::core)
+tensordict_precompile(test_support PRIVATE <torch/nn/module.h> <ATen/TensorIndexing.h> <filesystem>
+                      <catch2/catch_test_macros.hpp> <catch2/matchers/catch_matchers_string.hpp>)
+
+# One program for each layer, and one CTest test for each of its files. Tests run in the project's root.
+function(tensordict_tests layer library)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" ${layer}/*.cpp)
+  if(NOT sources OR NOT TARGET ${library})
+    return()
+  endif()
+  add_executable(${layer}_tests ${sources})
+  tensordict_test_target(${layer}_tests)
+  target_link_libraries(${layer}_tests PRIVATE ${library} test_support Catch2::Catch2WithMain)
+  tensordict_precompile(${layer}_tests REUSE_FROM test_support)
+  list(FILTER sources INCLUDE REGEX "_test\\.cpp$")
+  foreach(source IN LISTS sources)
+    cmake_path(GET source STEM stem)
+    add_test(NAME ${layer}.${stem} COMMAND ${layer}_tests --filenames-as-tags "[#${stem}]"
+             WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+    set_tests_properties(${layer}.${stem} PROPERTIES SKIP_RETURN_CODE 4 TIMEOUT 600)
+  endforeach()
+endfunction()
+
+tensordict_tests(core TensorDict::core)
+tensordict_tests(nn TensorDict::nn)
+tensordict_tests(models TensorDict::models)
+tensordict_tests(tools TensorDict::cli)
