@@ -1,0 +1,137 @@
+#include <tensordict/core/index/row_kernel.h>
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace tensordict::detail {
+namespace {
+
+constexpr int64_t kCacheLine = 64;
+constexpr int64_t kRowsAhead = 16;
+// Past the first lines of a row, the hardware prefetcher follows on its own.
+constexpr int64_t kPrefetchedBytes = 8 * kCacheLine;
+constexpr int64_t kBytesPerThread = int64_t{1} << 17;
+
+// A memcpy of a size known at compile time is a few moves; a call to the real one costs more than a short row.
+template <int64_t Width>
+struct Exactly {
+  static constexpr int64_t width() { return Width; }
+  static void copy(std::byte* to, const std::byte* from) { std::memcpy(to, from, Width); }
+};
+
+/// Any width from `Half` to twice that, as two copies that overlap.
+template <int64_t Half>
+struct Between {
+  int64_t bytes;
+  int64_t width() const { return bytes; }
+  void copy(std::byte* to, const std::byte* from) const {
+    std::memcpy(to, from, Half);
+    std::memcpy(to + bytes - Half, from + bytes - Half, Half);
+  }
+};
+
+struct Wide {
+  int64_t bytes;
+  int64_t width() const { return bytes; }
+  void copy(std::byte* to, const std::byte* from) const { std::memcpy(to, from, bytes); }
+};
+
+template <class Action>
+void with_copier(int64_t width, Action action) {
+  switch (width) {
+    case 0:
+      return;
+    case 1:
+      return action(Exactly<1>{});
+    case 4:
+      return action(Exactly<4>{});
+    case 8:
+      return action(Exactly<8>{});
+    case 16:
+      return action(Exactly<16>{});
+    case 32:
+      return action(Exactly<32>{});
+    case 64:
+      return action(Exactly<64>{});
+    case 96:
+      return action(Exactly<96>{});
+    case 128:
+      return action(Exactly<128>{});
+    case 256:
+      return action(Exactly<256>{});
+    default:
+      break;
+  }
+  if (width < 4) return action(Between<2>{width});
+  if (width < 8) return action(Between<4>{width});
+  if (width < 16) return action(Between<8>{width});
+  if (width < 32) return action(Between<16>{width});
+  if (width < 64) return action(Between<32>{width});
+  if (width < 128) return action(Between<64>{width});
+  if (width < 256) return action(Between<128>{width});
+  return action(Wide{width});
+}
+
+void gather_serial(std::byte* target, const std::byte* source, int64_t width, Rows rows) {
+  with_copier(width, [=](auto copier) {
+    const auto row = [=](int64_t i) { return source + (rows.numbers[i] & rows.mask) * copier.width(); };
+    int64_t i = 0;
+    // Short rows need no help: the processor overlaps their independent loads.
+    if (copier.width() > 16) {
+      const int64_t fetched = std::min(copier.width(), kPrefetchedBytes);
+      for (; i + kRowsAhead < rows.count; ++i) {
+        const std::byte* ahead = row(i + kRowsAhead);
+        for (int64_t offset = 0; offset < fetched; offset += kCacheLine) __builtin_prefetch(ahead + offset);
+        if (fetched % 32 != 0 || fetched > kCacheLine) __builtin_prefetch(ahead + fetched - 1);
+        copier.copy(target + i * copier.width(), row(i));
+      }
+    }
+    for (; i < rows.count; ++i) copier.copy(target + i * copier.width(), row(i));
+  });
+}
+
+}  // namespace
+
+bool is_raw(const at::Tensor& tensor) {
+  static constexpr c10::DispatchKeySet kOrdinary =
+      c10::DispatchKeySet({c10::DispatchKey::CPU, c10::DispatchKey::AutogradCPU, c10::DispatchKey::ADInplaceOrView,
+                           c10::DispatchKey::AutocastCPU});
+  return (tensor.key_set().raw_repr() & ~kOrdinary.raw_repr()) == 0 && tensor.is_contiguous() &&
+         !(tensor.requires_grad() && c10::GradMode::is_enabled());
+}
+
+int64_t row_bytes(const at::Tensor& tensor, std::size_t dims) {
+  auto bytes = static_cast<int64_t>(tensor.itemsize());
+  for (const int64_t size : tensor.sizes().slice(dims)) bytes *= size;
+  return bytes;
+}
+
+at::Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype) { return at::detail::empty_cpu(sizes, dtype); }
+
+std::byte* bytes_for_writing(const at::Tensor& tensor) {
+  tensor.unsafeGetTensorImpl()->bump_version();
+  return static_cast<std::byte*>(tensor.mutable_data_ptr());
+}
+
+void gather_rows(std::byte* target, const std::byte* source, int64_t width, Rows rows) {
+  // A short row still costs a whole cache line.
+  const int64_t cost = std::max(width, kCacheLine);
+  if (rows.count * cost < 2 * kBytesPerThread) return gather_serial(target, source, width, rows);
+  at::parallel_for(0, rows.count, std::max<int64_t>(kBytesPerThread / cost, 1), [=](int64_t begin, int64_t end) {
+    gather_serial(target + begin * width, source, width, {rows.numbers + begin, end - begin, rows.mask});
+  });
+}
+
+void scatter_rows(std::byte* target, const std::byte* source, int64_t width, Rows rows) {
+  with_copier(width, [=](auto copier) {
+    for (int64_t i = 0; i < rows.count; ++i) {
+      copier.copy(target + (rows.numbers[i] & rows.mask) * copier.width(), source + i * copier.width());
+    }
+  });
+}
+
+}  // namespace tensordict::detail

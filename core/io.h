@@ -1,0 +1,26 @@
+#pragma once
+
+#include <tensordict/core/tensordict.h>
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace tensordict {
+
+/// Writes one file if `path` ends in `.safetensors`, and otherwise a folder in Python tensordict's memmap layout.
+/// A reader sees all of the earlier save or all of the new one. Throws IoError rather than replace a folder that
+/// holds other files.
+void save(const TensorDict& td, const std::filesystem::path& path);
+
+struct LoadOptions {
+  /// Whether in-place writes reach the file, and other processes that have it loaded. The keys are then locked.
+  bool write_through = false;
+  /// Receives the keys of entries that are not tensors, such as Python strings. Without it, LibTorch warns of them.
+  std::vector<std::string>* skipped = nullptr;
+};
+
+/// Maps a file or folder into memory, on the CPU; data is read when it is first used. Throws IoError if it is damaged.
+TensorDict load(const std::filesystem::path& path, const LoadOptions& options = {});
+
+}  // namespace tensordict

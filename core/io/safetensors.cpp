@@ -1,0 +1,236 @@
+#include <tensordict/core/io/files.h>
+#include <tensordict/core/io/formats.h>
+#include <tensordict/core/io/json.h>
+#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/support/dtype.h>
+
+#include <array>
+#include <cstring>
+#include <set>
+
+namespace tensordict::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kMetadata = "__metadata__";
+constexpr const char* kVersionField = "tensordict.version";
+constexpr const char* kLayoutField = "tensordict.layout";
+constexpr const char* kVersion = "1";
+constexpr std::size_t kLengthBytes = 8;
+
+struct Stored {
+  std::string name;
+  at::Tensor tensor;
+};
+
+/// Lists a tensordict's leaves under unique dotted names, and its structure as the layout.
+struct Plan {
+  explicit Plan(const TensorDict& td) {
+    const TensorDict plain = td.copy();
+    Json entries = Json::array();
+    std::set<std::string> taken{kMetadata};
+    for (const Key& key : all_keys(storage_of(plain), true)) {
+      Json entry{{"key", std::vector(key.begin(), key.end())}};
+      const Value value = plain[key];
+      if (value.is_tensor()) {
+        check_storable(key, value.tensor());
+        std::string name = key.str();
+        for (int copy = 2; !taken.insert(name).second; ++copy) name = c10::str(key, '#', copy);
+        entry["tensor"] = name;
+        tensors.push_back({std::move(name), value.tensor()});
+      } else {
+        entry["batch_size"] = value.tensordict().batch_size().vec();
+      }
+      entries.push_back(std::move(entry));
+    }
+    layout = {{"batch_size", plain.batch_size().vec()}, {"entries", std::move(entries)}};
+    // With the widest elements first, every tensor is aligned although there are no gaps.
+    std::ranges::stable_sort(tensors, std::greater(), [](const Stored& stored) { return stored.tensor.itemsize(); });
+  }
+
+  static void check_storable(const Key& key, const at::Tensor& leaf) {
+    if (leaf.is_meta()) fail<TypeError>("save: ", quote_key(key), " is on the meta device, and has no values");
+    if (safetensors_name(leaf.scalar_type()).empty()) {
+      fail<TypeError>("save: ", quote_key(key), " is ", dtype_name(leaf.scalar_type()),
+                      ", which safetensors cannot hold");
+    }
+  }
+
+  std::vector<Stored> tensors;
+  Json layout;
+};
+
+Metadata parse_metadata(const Json& header) {
+  Metadata metadata;
+  const auto found = header.find(kMetadata);
+  if (found == header.end() || found->is_null()) return metadata;
+  if (!found->is_object()) fail<IoError>(kMetadata, " is not an object");
+  for (const auto& item : found->items()) {
+    if (!item.value().is_string()) fail<IoError>(kMetadata, " has ", quote(item.key()), ", which is not a string");
+    metadata[item.key()] = item.value().get<std::string>();
+  }
+  return metadata;
+}
+
+std::vector<Stored> parse_tensors(const JsonObject& header, const std::shared_ptr<Mapping>& file, std::size_t start) {
+  struct Span {
+    std::size_t begin, end;
+    const std::string* name;
+  };
+  const std::size_t available = file->size() - start;
+  std::vector<Span> spans;
+  std::vector<std::pair<Shape, at::ScalarType>> types;
+  for (const std::string& name : header.order) {
+    if (name == kMetadata) continue;
+    const Json& entry = header.value[name];
+    const std::string owner = "tensor " + quote(name);
+    const auto& dtype_text = json_member(entry, "dtype", Json::value_t::string, owner).get_ref<const std::string&>();
+    const std::optional<at::ScalarType> dtype = parse_safetensors_dtype(dtype_text);
+    if (!dtype) fail<IoError>(owner, " has the unsupported dtype ", quote(dtype_text));
+    Shape sizes = json_shape(json_member(entry, "shape", Json::value_t::array, owner), owner);
+    const Json& offsets = json_member(entry, "data_offsets", Json::value_t::array, owner);
+    if (offsets.size() != 2 || !offsets[0].is_number_unsigned() || !offsets[1].is_number_unsigned()) {
+      fail<IoError>(owner, " needs two data_offsets");
+    }
+    const Span span{offsets[0].get<std::size_t>(), offsets[1].get<std::size_t>(), &name};
+    if (span.end < span.begin || span.end - span.begin != byte_count(sizes, *dtype, owner)) {
+      fail<IoError>(owner, " has the offsets ", offsets.dump(), ", which do not fit ", dtype_text, " ", sizes);
+    }
+    if (span.end > available) {
+      fail<IoError>("the file is cut short: ", owner, " ends at byte ", span.end, " of the data, which has ",
+                    available);
+    }
+    spans.push_back(span);
+    types.emplace_back(std::move(sizes), *dtype);
+  }
+  std::vector<Span> sorted = spans;
+  std::ranges::sort(sorted, {}, [](const Span& span) { return std::pair(span.begin, span.end); });
+  std::size_t covered = 0;
+  for (const Span& span : sorted) {
+    if (span.begin != covered) {
+      fail<IoError>("tensor ", quote(*span.name), span.begin < covered ? " overlaps another" : " follows unused bytes");
+    }
+    covered = span.end;
+  }
+  if (covered != available) fail<IoError>(available - covered, " bytes follow the last tensor");
+
+  std::vector<Stored> tensors;
+  for (std::size_t i = 0; i < spans.size(); ++i) {
+    const auto& [sizes, dtype] = types[i];
+    at::Tensor tensor = tensor_in(file, start + spans[i].begin, sizes, dtype);
+    if (file->is_shared() && tensor.numel() > 0 && !is_shared_mapping(tensor)) {
+      fail<IoError>("tensor ", quote(*spans[i].name),
+                    " is misaligned, so writes cannot reach it; convert the file first");
+    }
+    tensors.push_back({*spans[i].name, std::move(tensor)});
+  }
+  return tensors;
+}
+
+/// A file from elsewhere: names nest at their dots, unless that would clash with another name.
+TensorDict assemble_foreign(const std::vector<Stored>& tensors) {
+  std::set<std::string_view> names;
+  for (const Stored& stored : tensors) names.insert(stored.name);
+  TensorDict td({}, {});
+  for (const auto& [name, tensor] : tensors) {
+    if (name.empty()) fail<IoError>("a tensor has an empty name");
+    bool nests = name.front() != '.' && name.back() != '.' && name.find("..") == std::string::npos &&
+                 std::cmp_less(std::ranges::count(name, '.'), kMaxNesting);
+    for (std::size_t dot = name.find('.'); nests && dot != std::string::npos; dot = name.find('.', dot + 1)) {
+      nests = !names.contains(std::string_view(name).substr(0, dot));
+    }
+    td.set(nests ? Key::from_dotted(name) : Key(name), tensor);
+  }
+  return td;
+}
+
+TensorDict assemble(const std::vector<Stored>& tensors, const Json& layout) {
+  constexpr std::string_view kOwner = "the layout";
+  std::map<std::string, at::Tensor> unused;
+  for (const auto& [name, tensor] : tensors) unused.emplace(name, tensor);
+  TensorDict td({}, json_shape(json_member(layout, "batch_size", Json::value_t::array, kOwner), kOwner));
+  for (const Json& entry : json_member(layout, "entries", Json::value_t::array, kOwner)) {
+    const Json& path = json_member(entry, "key", Json::value_t::array, kOwner);
+    if (!std::ranges::all_of(path, &Json::is_string))
+      fail<IoError>("the layout has a key that is not a list of strings");
+    const Key key(path.get<std::vector<std::string>>());
+    if (td.contains(key)) fail<IoError>("the layout has ", quote_key(key), " twice");
+    if (entry.contains("batch_size")) {
+      td.set(key, TensorDict({}, json_shape(entry["batch_size"], kOwner)));
+      continue;
+    }
+    auto found = unused.extract(json_member(entry, "tensor", Json::value_t::string, kOwner).get<std::string>());
+    if (!found) fail<IoError>("the layout has ", quote_key(key), ", but its tensor is missing");
+    td.set(key, found.mapped());
+  }
+  if (!unused.empty()) fail<IoError>("the layout leaves out the tensor ", quote(unused.begin()->first));
+  return td;
+}
+
+SafetensorsFile parse(const std::shared_ptr<Mapping>& file) {
+  if (file->size() < kLengthBytes) fail<IoError>("the file is cut short: it has only ", file->size(), " bytes");
+  std::uint64_t length = 0;
+  std::memcpy(&length, file->data(), kLengthBytes);
+  if (length > kMaxHeaderBytes) {
+    fail<IoError>("this is not a safetensors file, or its header is over the limit of ", kMaxHeaderBytes, " bytes");
+  }
+  if (length > file->size() - kLengthBytes) fail<IoError>("the file is cut short within its header");
+  const JsonObject header = parse_json_object(file->text().substr(kLengthBytes, length));
+  Metadata metadata = parse_metadata(header.value);
+  const std::vector<Stored> tensors = parse_tensors(header, file, kLengthBytes + length);
+  const auto version = metadata.extract(kVersionField);
+  if (!version) return {assemble_foreign(tensors), std::move(metadata)};
+  if (version.mapped() != kVersion) {
+    fail<IoError>("the file has format version ", quote(version.mapped()), ", and this release reads version ",
+                  kVersion);
+  }
+  const auto layout = metadata.extract(kLayoutField);
+  if (!layout) fail<IoError>(kMetadata, " lacks ", quote(kLayoutField));
+  return {assemble(tensors, parse_json_object(layout.mapped()).value), std::move(metadata)};
+}
+
+}  // namespace
+
+void write_safetensors(const TensorDict& td, const fs::path& path, Metadata metadata) {
+  const Plan plan(td);
+  metadata["format"] = "pt";  // Hugging Face's loaders ask for it.
+  metadata[kVersionField] = kVersion;
+  metadata[kLayoutField] = dump_json(plan.layout);
+  ObjectWriter members;
+  members.add(kMetadata, metadata);
+  std::size_t offset = 0;
+  for (const auto& [name, tensor] : plan.tensors) {
+    members.add(name, {{"dtype", safetensors_name(tensor.scalar_type())},
+                       {"shape", tensor.sizes().vec()},
+                       {"data_offsets", {offset, offset + tensor.nbytes()}}});
+    offset += tensor.nbytes();
+  }
+  constexpr std::size_t kAlignment = 64;
+  std::string header = members.text();
+  header.append((kAlignment - (kLengthBytes + header.size()) % kAlignment) % kAlignment, ' ');
+  if (header.size() > kMaxHeaderBytes) {
+    fail<IoError>("cannot write ", path.string(), ": its header would be over the limit of ", kMaxHeaderBytes,
+                  " bytes");
+  }
+  const auto length = std::bit_cast<std::array<char, kLengthBytes>>(std::uint64_t{header.size()});
+  header.insert(0, length.data(), length.size());
+
+  Scratch scratch(path, Scratch::Sort::File);
+  FileWriter writer(scratch.path(), path);
+  writer.write(header);
+  for (const Stored& stored : plan.tensors) writer.write(stored.tensor);
+  writer.finish();
+  scratch.publish();
+}
+
+SafetensorsFile read_safetensors(const fs::path& path, bool write_through) {
+  const std::shared_ptr<Mapping> file = Mapping::of_file(path, write_through);
+  try {
+    return parse(file);
+  } catch (const Error& error) {
+    fail<IoError>(path.string(), ": ", error.what());
+  }
+}
+
+}  // namespace tensordict::detail

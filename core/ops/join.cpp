@@ -1,0 +1,165 @@
+// Operations that make one tensordict of several, or a larger one of one.
+
+#include <tensordict/core/index/row_kernel.h>
+#include <tensordict/core/ops.h>
+#include <tensordict/core/storage/lazy_stack.h>
+#include <tensordict/core/storage/walk.h>
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
+
+#include <cstring>
+
+namespace tensordict {
+
+using namespace detail;
+
+namespace {
+
+/// How inputs join: along a new dimension (stack) or along one they have (cat).
+struct Join {
+  Join(std::string_view op, c10::ArrayRef<TensorDict> inputs, int64_t given_dim, bool is_stack) : stacks(is_stack) {
+    if (inputs.empty()) fail<ShapeError>(op, ": at least one tensordict is needed");
+    const at::IntArrayRef first = inputs[0].batch_size();
+    dim = wrap_dim(op, given_dim, first, std::ssize(first) + (stacks ? 1 : 0));
+    int64_t length = 0;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const at::IntArrayRef other = inputs[i].batch_size();
+      if (!same_apart_from(other, first, free_dim())) {
+        fail<ShapeError>(op, ": tensordict 0 has batch size ", first, " but tensordict ", i, " has ", other);
+      }
+      length += stacks ? 1 : other[dim];
+    }
+    batch = Shape(first);
+    if (stacks) batch.insert(batch.begin() + dim, 0);
+    batch[dim] = length;
+  }
+
+  int64_t free_dim() const { return stacks ? -1 : dim; }
+
+  bool stacks;
+  int64_t dim;
+  Shape batch;
+};
+
+at::Tensor join_leaves(const Join& join, at::TensorList leaves) {
+  // For many small leaves, ATen's checks and views cost far more than the copy.
+  constexpr std::size_t kSmall = 1 << 16;
+  const bool direct = join.dim == 0 && std::ranges::all_of(leaves, [](const at::Tensor& leaf) {
+                        return is_raw(leaf) && leaf.numel() > 0 && leaf.nbytes() <= kSmall;
+                      });
+  if (!direct) return join.stacks ? at::stack(leaves, join.dim) : at::cat(leaves, join.dim);
+  at::Tensor result =
+      allocate(replace_prefix(leaves[0].sizes(), join.stacks ? 0 : 1, {join.batch[0]}), leaves[0].scalar_type());
+  std::byte* target = bytes_for_writing(result);
+  for (const at::Tensor& leaf : leaves) {
+    std::memcpy(target, bytes_of(leaf), leaf.nbytes());
+    target += leaf.nbytes();
+  }
+  return result;
+}
+
+TensorDict join_all(std::string_view op, c10::ArrayRef<TensorDict> inputs, int64_t dim, bool stacks) {
+  const Join join(op, inputs, dim, stacks);
+  Context context(op);
+  return wrap(zip_leaves(context, inputs, join.batch, [&](const std::string& name, at::TensorList leaves) {
+    check_alike(context, name, leaves, join.free_dim());
+    return join_leaves(join, leaves);
+  }));
+}
+
+void join_into(std::string_view op, const TensorDict& out, c10::ArrayRef<TensorDict> inputs, int64_t dim, bool stacks) {
+  const Join join(op, inputs, dim, stacks);
+  if (out.batch_size() != at::IntArrayRef(join.batch)) {
+    fail<ShapeError>(op, ": the result has batch size ", join.batch, " but out has ", out.batch_size());
+  }
+  std::vector<TensorDict> pieces;
+  pieces.reserve(inputs.size());
+  for (const TensorDict& input : inputs) pieces.push_back(wrap(as_plain_or_snapshot(input)));
+  Transaction tx(op);
+  // An input that lacked a key would leave old values in its rows.
+  zip_leaves(tx, pieces, join.batch, [](const std::string&, at::TensorList leaves) { return leaves[0]; });
+  int64_t start = 0;
+  for (const TensorDict& piece : pieces) {
+    const int64_t length = stacks ? 1 : piece.size(join.dim);
+    const auto step = stacks ? BatchIndex::Step::select(start) : BatchIndex::Step::slice(start, length);
+    write_rows(tx, storage_of(out), tx.keep(BatchIndex::along(join.batch, join.dim, step)), storage_of(piece), true);
+    start += length;
+  }
+  tx.commit();
+}
+
+}  // namespace
+
+TensorDict stack(c10::ArrayRef<TensorDict> tensordicts, int64_t dim) {
+  return join_all("stack", tensordicts, dim, true);
+}
+
+TensorDict cat(c10::ArrayRef<TensorDict> tensordicts, int64_t dim) { return join_all("cat", tensordicts, dim, false); }
+
+TensorDict stack_out(TensorDict out, c10::ArrayRef<TensorDict> tensordicts, int64_t dim) {
+  join_into("stack_out", out, tensordicts, dim, true);
+  return out;
+}
+
+TensorDict cat_out(TensorDict out, c10::ArrayRef<TensorDict> tensordicts, int64_t dim) {
+  join_into("cat_out", out, tensordicts, dim, false);
+  return out;
+}
+
+TensorDict lazy_stack(c10::ArrayRef<TensorDict> members, int64_t dim) {
+  const Join join("lazy_stack", members, dim, true);
+  std::vector<StoragePtr> storages;
+  storages.reserve(members.size());
+  for (const TensorDict& member : members) {
+    if (member.device() != members[0].device()) {
+      fail<TypeError>("lazy_stack: members 0 and ", storages.size(), " have different devices");
+    }
+    storages.push_back(Access::storage(member));
+  }
+  return wrap(std::make_shared<LazyStackStorage>(std::move(storages), join.dim));
+}
+
+TensorDict pad(const TensorDict& td, at::IntArrayRef widths, const at::Scalar& value) {
+  Shape batch(td.batch_size());
+  if (widths.size() % 2 != 0 || widths.size() > 2 * batch.size() ||
+      std::ranges::any_of(widths, [](int64_t width) { return width < 0; })) {
+    fail<ShapeError>("pad: ", widths,
+                     " must be pairs of widths of 0 or more, at most one for each dimension of batch size ", batch);
+  }
+  for (std::size_t i = 0; i < widths.size(); ++i) batch[i / 2] += widths[i];
+  Context context("pad");
+  return wrap(zip_leaves(context, td, batch, [&](const std::string& name, at::TensorList leaves) {
+    const at::Tensor& leaf = leaves[0];
+    check_holds(context, name, leaf.scalar_type(), value);
+    std::vector<int64_t> last_first(2 * leaf.dim(), 0);
+    for (std::size_t i = 0; i < widths.size(); ++i) last_first[last_first.size() - 2 * (i / 2) - 2 + i % 2] = widths[i];
+    return at::constant_pad_nd(leaf, last_first, value);
+  }));
+}
+
+Padded pad_sequence(c10::ArrayRef<TensorDict> sequences, const at::Scalar& value) {
+  const Join join("pad_sequence", sequences, 0, false);
+  std::vector<int64_t> lengths;
+  lengths.reserve(sequences.size());
+  for (const TensorDict& sequence : sequences) lengths.push_back(sequence.size(0));
+  const int64_t longest = std::ranges::max(lengths);
+  const Shape front{std::ssize(sequences), longest};
+  const at::Tensor mask = at::arange(longest, at::kLong).lt(at::tensor(lengths, at::kLong).unsqueeze(1));
+  const BatchIndex real = BatchIndex::parse("pad_sequence", front, {mask});
+  Context context("pad_sequence");
+  const TensorDict values = wrap(zip_leaves(
+      context, sequences, replace_prefix(join.batch, 1, front), [&](const std::string& name, at::TensorList leaves) {
+        check_alike(context, name, leaves, 0);
+        check_holds(context, name, leaves[0].scalar_type(), value);
+        at::Tensor result = leaves[0].new_full(replace_prefix(leaves[0].sizes(), 1, front), value);
+        real.write(result, join_leaves(join, leaves));
+        return result;
+      }));
+  return {values, mask.to(values.device().value_or(at::kCPU))};
+}
+
+}  // namespace tensordict

@@ -1,0 +1,47 @@
+#include <tensordict/core/storage/storage.h>
+#include <tensordict/core/support/device.h>
+#include <tensordict/core/support/dtype.h>
+
+#include <ostream>
+
+namespace tensordict {
+
+using namespace detail;
+
+namespace {
+
+void print_leaf(std::ostream& stream, const Storage& level, const LeafInfo& info) {
+  stream << dtype_name(info.dtype) << " [";
+  const char* separator = "";
+  for (const int64_t size : concat(level.batch(), info.features)) {
+    stream << std::exchange(separator, ", ") << (size < 0 ? "*" : std::to_string(size));
+  }
+  stream << ']';
+  if (!is_on(info.device, level.device().value_or(at::kCPU))) stream << " on " << info.device;
+}
+
+void print_level(std::ostream& stream, const Storage& level, const std::string& indent) {
+  stream << "TensorDict(batch_size=" << level.batch();
+  if (level.kind() != Kind::Plain) stream << ", kind=" << kind_name(level.kind());
+  if (const auto device = level.device()) stream << ", device=" << *device;
+  stream << (level.is_locked() ? ", locked" : "") << ") {";
+  const std::vector<std::string> names = level.names();
+  for (const std::string& name : names) {
+    stream << '\n' << indent << "  " << name << ": ";
+    if (const std::optional<LeafInfo> info = level.describe(name)) {
+      print_leaf(stream, level, *info);
+    } else {
+      print_level(stream, *level.child(name), indent + "  ");
+    }
+  }
+  stream << (names.empty() ? "" : "\n" + indent) << '}';
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& stream, const TensorDict& td) {
+  print_level(stream, storage_of(td), "");
+  return stream;
+}
+
+}  // namespace tensordict

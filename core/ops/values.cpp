@@ -1,0 +1,163 @@
+// Operations that compute on, copy, move or compare the leaves.
+
+#include <tensordict/core/ops.h>
+#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/support/device.h>
+#include <tensordict/core/support/dtype.h>
+
+namespace tensordict {
+
+using namespace detail;
+
+namespace {
+
+/// Checks what a user's function returned, and drops a device that the results have left.
+void check_results(Context& context, PlainStorage& level, std::optional<at::Device>& device) {
+  for (const auto& [name, value] : level.entries()) {
+    check_fits(context, name, value, level.batch());
+    if (PlainStorage* child = plain_child(value)) {
+      const Context::Descent descent(context, name);
+      check_results(context, *child, device);
+    } else if (device && !is_on(value.tensor().device(), *device)) {
+      device.reset();
+    }
+  }
+  if (!device) level.set_device(std::nullopt);
+}
+
+TensorDict apply_all(std::string_view op, const std::vector<TensorDict>& inputs, at::IntArrayRef batch,
+                     const TensorDict::NaryFunction& function) {
+  check_batch_size(op, batch);
+  // The function may change the inputs' structure, so it runs over snapshots.
+  std::vector<TensorDict> sources;
+  sources.reserve(inputs.size());
+  for (const TensorDict& input : inputs) sources.push_back(input.copy());
+  Context context(op);
+  PlainPtr result =
+      zip_leaves(context, sources, batch, [&](const std::string&, at::TensorList leaves) { return function(leaves); });
+  std::optional<at::Device> device = result->device();
+  check_results(context, *result, device);
+  return wrap(std::move(result));
+}
+
+std::vector<TensorDict> prepend(const TensorDict& first, c10::ArrayRef<TensorDict> others) {
+  std::vector<TensorDict> all{first};
+  all.insert(all.end(), others.begin(), others.end());
+  return all;
+}
+
+TensorDict::NaryFunction on_list(const TensorDict::UnaryFunction& function) {
+  return [&function](at::TensorList leaves) { return function(leaves[0]); };
+}
+
+TensorDict::NaryFunction on_list(const TensorDict::BinaryFunction& function) {
+  return [&function](at::TensorList leaves) { return function(leaves[0], leaves[1]); };
+}
+
+void set_devices(PlainStorage& level, at::Device device) {
+  level.set_device(device);
+  for (const auto& entry : level.entries()) {
+    if (PlainStorage* child = plain_child(entry.value)) set_devices(*child, device);
+  }
+}
+
+using Comparison = c10::function_ref<bool(const at::Tensor&, const at::Tensor&)>;
+
+bool compare(const Storage& a, const Storage& b, Comparison same_values) {
+  const std::vector<std::string> names = a.names();
+  if (a.batch() != b.batch() || names.size() != b.names().size()) return false;
+  return std::ranges::all_of(names, [&](const std::string& name) {
+    if (const StoragePtr child = a.child(name)) {
+      const StoragePtr other = b.child(name);
+      return other && compare(*child, *other, same_values);
+    }
+    const at::Tensor x = a.read(name);
+    const at::Tensor y = b.read(name);
+    if (!y.defined() || x.scalar_type() != y.scalar_type() || x.sizes() != y.sizes()) return false;
+    if (x.is_meta() || y.is_meta())
+      fail<TypeError>(quote(name), " is on the meta device, and has no values to compare");
+    return same_values(x, y.to(x.device()));
+  });
+}
+
+}  // namespace
+
+TensorDict TensorDict::apply(const UnaryFunction& function) const { return apply(function, batch_size()); }
+
+TensorDict TensorDict::apply(const UnaryFunction& function, at::IntArrayRef batch_size) const {
+  return apply_all("apply", {*this}, batch_size, on_list(function));
+}
+
+TensorDict TensorDict::apply(const TensorDict& other, const BinaryFunction& function) const {
+  return apply(c10::ArrayRef(other), on_list(function));
+}
+
+TensorDict TensorDict::apply(c10::ArrayRef<TensorDict> others, const NaryFunction& function) const {
+  return apply_all("apply", prepend(*this, others), batch_size(), function);
+}
+
+TensorDict& TensorDict::apply_(const UnaryFunction& function) {
+  return apply_(c10::ArrayRef<TensorDict>(), on_list(function));
+}
+
+TensorDict& TensorDict::apply_(const TensorDict& other, const BinaryFunction& function) {
+  return apply_(c10::ArrayRef(other), on_list(function));
+}
+
+TensorDict& TensorDict::apply_(c10::ArrayRef<TensorDict> others, const NaryFunction& function) {
+  const TensorDict results = apply_all("apply_", prepend(*this, others), batch_size(), function);
+  Transaction tx("apply_");
+  const BatchIndex all(batch_size());
+  write_rows(tx, *storage_, all, storage_of(results), false);
+  tx.commit();
+  return *this;
+}
+
+TensorDict TensorDict::clone() const { return wrap(storage_->clone()); }
+
+TensorDict TensorDict::to_tensordict() const {
+  return wrap(map_leaves(*storage_, batch_size(),
+                         [](const at::Tensor& leaf) { return leaf.clone(at::MemoryFormat::Contiguous); }));
+}
+
+TensorDict TensorDict::contiguous() const {
+  return wrap(map_leaves(*storage_, batch_size(), [](const at::Tensor& leaf) { return leaf.contiguous(); }));
+}
+
+TensorDict TensorDict::detach() const {
+  return wrap(map_leaves(*storage_, batch_size(), [](const at::Tensor& leaf) { return leaf.detach(); }));
+}
+
+TensorDict TensorDict::to(at::Device device, bool non_blocking) const {
+  check_available("to", device);
+  PlainPtr result =
+      map_leaves(*storage_, batch_size(), [&](const at::Tensor& leaf) { return leaf.to(device, non_blocking); });
+  set_devices(*result, device);
+  return wrap(std::move(result));
+}
+
+TensorDict TensorDict::to(at::ScalarType dtype) const {
+  if (!at::isFloatingType(dtype)) {
+    fail<TypeError>("to: only floating-point leaves are cast, and ", dtype_name(dtype),
+                    " is not a floating-point dtype; use apply");
+  }
+  return wrap(map_leaves(*storage_, batch_size(),
+                         [&](const at::Tensor& leaf) { return leaf.is_floating_point() ? leaf.to(dtype) : leaf; }));
+}
+
+TensorDict TensorDict::pin_memory() const {
+  check_available("pin_memory", at::kCUDA);
+  return wrap(map_leaves(*storage_, batch_size(), [](const at::Tensor& leaf) { return leaf.pin_memory(); }));
+}
+
+bool equal(const TensorDict& a, const TensorDict& b) {
+  return compare(storage_of(a), storage_of(b), [](const at::Tensor& x, const at::Tensor& y) { return x.equal(y); });
+}
+
+bool allclose(const TensorDict& a, const TensorDict& b, double rtol, double atol, bool equal_nan) {
+  return compare(storage_of(a), storage_of(b), [&](const at::Tensor& x, const at::Tensor& y) {
+    return x.is_floating_point() || x.is_complex() ? x.allclose(y, rtol, atol, equal_nan) : x.equal(y);
+  });
+}
+
+}  // namespace tensordict

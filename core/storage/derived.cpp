@@ -1,0 +1,235 @@
+#include <tensordict/core/storage/derived.h>
+#include <tensordict/core/storage/walk.h>
+
+#include <ATen/TensorUtils.h>
+#include <ATen/ops/zeros.h>
+#include <c10/util/accumulate.h>
+
+#include <numeric>
+
+namespace tensordict::detail {
+namespace {
+
+class DerivedStorage : public Storage {
+ public:
+  DerivedStorage(Kind kind, StoragePtr source, at::IntArrayRef batch)
+      : Storage(kind, batch), source_(std::move(source)), source_batch_(source_->batch()) {}
+
+  const StoragePtr& source() const { return source_; }
+  std::optional<at::Device> device() const override { return source_->device(); }
+  bool is_locked() const override { return source_->is_locked(); }
+  void set_locked(bool locked, bool dry_run) override { source_->set_locked(locked, dry_run); }
+  bool shares_memory() const override { return source_->shares_memory(); }
+  std::vector<std::string> names() const override { return checked_source().names(); }
+  std::optional<LeafInfo> describe(const std::string& name) const override { return checked_source().describe(name); }
+
+  void check() const override {
+    check_source();
+    source_->check();
+  }
+
+  StoragePtr child(const std::string& name) const override {
+    StoragePtr nested = checked_source().child(name);
+    return nested ? derive(std::move(nested)) : nullptr;
+  }
+
+  at::Tensor read(const std::string& name) const override {
+    const at::Tensor leaf = checked_source().read(name);
+    return leaf.defined() ? forward(leaf, name) : leaf;
+  }
+
+  void collect_owners(Transaction& tx, std::vector<PlainPtr>& owners) override {
+    checked_source().collect_owners(tx, owners);
+  }
+
+  void write(Transaction& tx, const std::string& name, const BatchIndex& index, const Payload& payload) override {
+    check_source();
+    const Shape shape = check_payload(tx, name, batch_, index, payload);
+    if (index.is_whole()) return write_whole(tx, name, payload);
+    if (shares_memory()) {
+      std::vector<PlainPtr> owners;
+      collect_owners(tx, owners);
+      const bool detach = owners[0]->belongs_to_tree() && payload.tensor.defined();
+      return tx.write(name, read(name), index, detach ? Payload{payload.tensor.detach()} : payload);
+    }
+    // Reading gives a copy, so find where each written element lives in the source.
+    std::vector<at::Tensor> coordinates = coordinates_of(source_->batch());
+    for (at::Tensor& positions : coordinates) positions = index.read(forward(positions.contiguous(), name));
+    write_at(tx, *source_, name, shape, coordinates, payload);
+  }
+
+ protected:
+  virtual void check_source() const {
+    if (source_->batch() != at::IntArrayRef(source_batch_)) {
+      fail<ShapeError>("the source of this ", kind_name(kind()), " has changed its batch size from ", source_batch_,
+                       " to ", source_->batch());
+    }
+  }
+  Storage& checked_source() const {
+    check_source();
+    return *source_;
+  }
+  /// The same kind over a child of the source, which may have more batch dimensions.
+  virtual StoragePtr derive(StoragePtr nested) const = 0;
+  /// A leaf of the source as it appears here.
+  virtual at::Tensor forward(const at::Tensor& leaf, const std::string& name) const = 0;
+  virtual void write_whole(Transaction& tx, const std::string& name, const Payload& payload) = 0;
+
+  StoragePtr source_;
+  Shape source_batch_;
+};
+
+class SubStorage final : public DerivedStorage {
+ public:
+  SubStorage(const StoragePtr& source, BatchIndex index, Guard guard)
+      : DerivedStorage(Kind::Sub, source, replace_prefix(source->batch(), index.source_dims(), index.shape())),
+        index_(std::move(index)),
+        guard_(std::move(guard)) {}
+
+  bool shares_memory() const override { return index_.is_basic() && source_->shares_memory(); }
+
+  // Only some rows of an entry are this tensordict's, so binding means writing, into zeros if the entry is new.
+  void bind(Transaction& tx, const std::string& name, Value value) override {
+    if (!has_entry(checked_source(), name)) {
+      source_->bind(tx, name, map_value(value, batch_.size(), source_->batch(), [&](const at::Tensor& leaf) {
+                      return at::zeros(replace_prefix(leaf.sizes(), batch_.size(), source_->batch()), leaf.options());
+                    }));
+    }
+    const StoragePtr nested = child(name);
+    if (value.is_tensor() == static_cast<bool>(nested)) {
+      fail<TypeError>(tx.at(name), " cannot change between a tensor and a nested tensordict in only some rows");
+    }
+    if (!nested) return write_whole(tx, name, {value.tensor()});
+    const Context::Descent descent(tx, name);
+    Access::nested(value)->for_each([&](const std::string& inner, const Value& entry) {
+      check_fits(tx, inner, entry, nested->batch());
+      nested->bind(tx, inner, entry);
+    });
+  }
+
+ private:
+  void check_source() const override { guard_ ? guard_() : DerivedStorage::check_source(); }
+  StoragePtr derive(StoragePtr nested) const override { return make_sub(std::move(nested), index_, guard_); }
+  at::Tensor forward(const at::Tensor& leaf, const std::string& /*name*/) const override { return index_.read(leaf); }
+  void write_whole(Transaction& tx, const std::string& name, const Payload& payload) override {
+    source_->write(tx, name, tx.keep(index_), payload);
+  }
+
+  BatchIndex index_;
+  Guard guard_;
+};
+
+/// A View shows every element once, so a value can be turned back into the source's shape.
+class ViewStorage : public DerivedStorage {
+ public:
+  ViewStorage(StoragePtr source, at::IntArrayRef batch) : DerivedStorage(Kind::View, std::move(source), batch) {}
+
+  void bind(Transaction& tx, const std::string& name, Value value) override {
+    checked_source().bind(tx, name, map_value(value, batch_.size(), source_batch_, [&](const at::Tensor& leaf) {
+                            return backward(leaf);
+                          }));
+  }
+
+ private:
+  virtual at::Tensor backward(const at::Tensor& leaf) const = 0;
+  void write_whole(Transaction& tx, const std::string& name, const Payload& payload) override {
+    source_->write(tx, name, tx.keep(BatchIndex(source_batch_)),
+                   payload.number ? payload : Payload{backward(payload.tensor)});
+  }
+};
+
+class ReshapedStorage final : public ViewStorage {
+ public:
+  using ViewStorage::ViewStorage;
+
+ private:
+  StoragePtr derive(StoragePtr nested) const override {
+    const Shape batch = replace_prefix(nested->batch(), source_batch_.size(), batch_);
+    return std::make_shared<ReshapedStorage>(std::move(nested), batch);
+  }
+  at::Tensor forward(const at::Tensor& leaf, const std::string& name) const override {
+    const Shape sizes = replace_prefix(leaf.sizes(), source_batch_.size(), batch_);
+    if (!leaf.is_contiguous() && shares_memory() && !at::detail::computeStride(leaf.sizes(), leaf.strides(), sizes)) {
+      fail<ShapeError>("view: ", quote(name), " has shape ", leaf.sizes(), " and strides ", leaf.strides(),
+                       ", which cannot be viewed with batch size ", batch_, "; use reshape");
+    }
+    return leaf.reshape(sizes);
+  }
+  at::Tensor backward(const at::Tensor& leaf) const override {
+    return leaf.reshape(replace_prefix(leaf.sizes(), batch_.size(), source_batch_));
+  }
+};
+
+Shape permuted(at::IntArrayRef sizes, at::IntArrayRef dims) {
+  Shape result(sizes.begin(), sizes.end());
+  for (std::size_t i = 0; i < dims.size(); ++i) result[i] = sizes[dims[i]];
+  return result;
+}
+
+class PermutedStorage final : public ViewStorage {
+ public:
+  PermutedStorage(const StoragePtr& source, at::IntArrayRef dims)
+      : ViewStorage(source, permuted(source->batch(), dims)), dims_(dims), inverse_(dims.size()) {
+    for (int64_t i = 0; i < std::ssize(dims); ++i) inverse_[dims[i]] = i;
+  }
+
+  bool is_undone_by(at::IntArrayRef dims) const { return dims == at::IntArrayRef(inverse_); }
+
+ private:
+  static at::Tensor permute_front(const at::Tensor& leaf, at::IntArrayRef dims) {
+    Shape order(leaf.dim());
+    std::iota(order.begin(), order.end(), 0);
+    return leaf.permute(permuted(order, dims));
+  }
+  StoragePtr derive(StoragePtr nested) const override { return std::make_shared<PermutedStorage>(nested, dims_); }
+  at::Tensor forward(const at::Tensor& leaf, const std::string& /*name*/) const override {
+    return permute_front(leaf, dims_);
+  }
+  at::Tensor backward(const at::Tensor& leaf) const override { return permute_front(leaf, inverse_); }
+
+  Shape dims_;
+  Shape inverse_;
+};
+
+}  // namespace
+
+StoragePtr make_sub(StoragePtr source, BatchIndex index, Guard guard) {
+  return std::make_shared<SubStorage>(std::move(source), std::move(index), std::move(guard));
+}
+
+StoragePtr make_reshaped(StoragePtr source, at::IntArrayRef batch) {
+  for (const auto* view = dynamic_cast<const ReshapedStorage*>(source.get()); view != nullptr;
+       view = dynamic_cast<const ReshapedStorage*>(view->source().get())) {
+    if (view->source()->batch() == batch) return view->source();
+  }
+  return std::make_shared<ReshapedStorage>(std::move(source), batch);
+}
+
+StoragePtr make_permuted(StoragePtr source, at::IntArrayRef dims) {
+  const auto* view = dynamic_cast<const PermutedStorage*>(source.get());
+  if (view != nullptr && view->is_undone_by(dims)) return view->source();
+  return std::make_shared<PermutedStorage>(std::move(source), dims);
+}
+
+void write_at(Transaction& tx, Storage& target, const std::string& name, at::IntArrayRef shape,
+              const std::vector<at::Tensor>& coordinates, const Payload& payload) {
+  const int64_t count = c10::multiply_integers(shape);
+  BatchIndex::Steps steps;
+  for (const at::Tensor& positions : coordinates) steps.push_back(BatchIndex::Step::pick(positions.reshape({count})));
+  if (steps.empty()) steps.push_back({BatchIndex::Step::Type::PickNewAxis, 0, 1, 1, at::zeros({count}, at::kLong)});
+  const at::Tensor& value = payload.tensor;
+  target.write(tx, name, tx.keep(BatchIndex(target.batch(), std::move(steps))),
+               payload.number ? payload : Payload{value.reshape(replace_prefix(value.sizes(), shape.size(), {count}))});
+}
+
+Shape check_payload(const Transaction& tx, const std::string& name, at::IntArrayRef batch, const BatchIndex& index,
+                    const Payload& payload) {
+  Shape shape = replace_prefix(batch, index.source_dims(), index.shape());
+  if (!payload.number && !starts_with(payload.tensor.sizes(), shape)) {
+    fail<ShapeError>(tx.at(name), " needs a value whose shape starts with ", shape, ", but got ",
+                     payload.tensor.sizes());
+  }
+  return shape;
+}
+
+}  // namespace tensordict::detail

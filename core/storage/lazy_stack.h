@@ -1,0 +1,41 @@
+#pragma once
+
+#include <tensordict/core/storage/storage.h>
+
+namespace tensordict::detail {
+
+/// Members with one batch size, stacked along `dim` whenever an entry is read.
+class LazyStackStorage final : public Storage {
+ public:
+  /// `prefix` is the path of a nested level, "next.", for error messages.
+  LazyStackStorage(std::vector<StoragePtr> members, int64_t dim, std::string prefix = {});
+
+  const std::vector<StoragePtr>& members() const { return members_; }
+  int64_t stack_dim() const { return dim_; }
+
+  std::optional<at::Device> device() const override { return members_[0]->device(); }
+  bool is_locked() const override;
+  void set_locked(bool locked, bool dry_run) override;
+  std::vector<std::string> names() const override;
+  StoragePtr child(const std::string& name) const override;
+  at::Tensor read(const std::string& name) const override;
+  std::optional<LeafInfo> describe(const std::string& name) const override;
+  void bind(Transaction& tx, const std::string& name, Value value) override;
+  void write(Transaction& tx, const std::string& name, const BatchIndex& index, const Payload& payload) override;
+  void collect_owners(Transaction& tx, std::vector<PlainPtr>& owners) override;
+  void check() const override;
+  void for_each(Visitor visit) const override;
+  StoragePtr index(const BatchIndex& index) const override;
+  StoragePtr clone() const override;
+
+ private:
+  /// Throws if the member's batch size has changed.
+  const StoragePtr& member(std::size_t position) const;
+
+  std::vector<StoragePtr> members_;
+  int64_t dim_;
+  Shape member_batch_;
+  std::string prefix_;
+};
+
+}  // namespace tensordict::detail

@@ -1,0 +1,261 @@
+#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/support/dtype.h>
+
+#include <ATen/ops/zeros.h>
+
+#include <unordered_set>
+
+namespace tensordict::detail {
+namespace {
+
+PlainPtr map_level(const Storage& source, std::size_t dims, at::IntArrayRef batch, LeafFunction function) {
+  PlainPtr result = make_plain(replace_prefix(source.batch(), dims, batch), source.device());
+  if (source.kind() == Kind::Plain) result->reserve(static_cast<const PlainStorage&>(source).entries().size());
+  source.for_each([&](const std::string& name, const Value& value) {
+    result->append(name, map_value(value, dims, batch, function));
+  });
+  return result;
+}
+
+class Zip {
+ public:
+  Zip(Context& context, std::size_t dims, at::IntArrayRef batch, ZipFunction function)
+      : context_(context), dims_(dims), batch_(batch), function_(function) {}
+
+  PlainPtr run(const std::vector<const PlainStorage*>& levels) {
+    const PlainStorage& first = *levels[0];
+    PlainPtr result = make_plain(replace_prefix(first.batch(), dims_, batch_), first.device());
+    result->reserve(first.entries().size());
+    for (std::size_t i = 1; i < levels.size(); ++i) check_no_extra_keys(first, *levels[i], i);
+    for (std::size_t place = 0; place < first.entries().size(); ++place) {
+      const auto& [name, value] = first.entries()[place];
+      result->append(name, value.is_tensor() ? Value(join_leaves(levels, place)) : wrap(join_children(levels, place)));
+    }
+    return result;
+  }
+
+ private:
+  void check_no_extra_keys(const PlainStorage& first, const PlainStorage& other, std::size_t input) const {
+    if (other.entries().size() <= first.entries().size()) return;
+    for (const auto& entry : other.entries()) {
+      if (first.find(entry.name) == nullptr) {
+        fail<KeyError>(context_.at(entry.name), " is in tensordict ", input, " but not in tensordict 0");
+      }
+    }
+  }
+
+  const Value& counterpart(const std::vector<const PlainStorage*>& levels, std::size_t input, std::size_t place) const {
+    const auto& [name, first] = levels[0]->entries()[place];
+    const auto& entries = levels[input]->entries();
+    const Value* value =
+        place < entries.size() && entries[place].name == name ? &entries[place].value : levels[input]->find(name);
+    if (value == nullptr) fail<KeyError>(context_.at(name), " is in tensordict 0 but not in tensordict ", input);
+    if (value->is_tensor() != first.is_tensor()) {
+      fail<TypeError>(context_.at(name), " is a tensor in only one of tensordicts 0 and ", input);
+    }
+    return *value;
+  }
+
+  at::Tensor join_leaves(const std::vector<const PlainStorage*>& levels, std::size_t place) {
+    leaves_.clear();
+    for (std::size_t i = 0; i < levels.size(); ++i) leaves_.push_back(Access::tensor(counterpart(levels, i, place)));
+    return function_(levels[0]->entries()[place].name, leaves_);
+  }
+
+  PlainPtr join_children(const std::vector<const PlainStorage*>& levels, std::size_t place) {
+    const std::string& name = levels[0]->entries()[place].name;
+    std::vector<const PlainStorage*> children;
+    children.reserve(levels.size());
+    for (std::size_t i = 0; i < levels.size(); ++i) {
+      children.push_back(plain_child(counterpart(levels, i, place)));
+      const at::IntArrayRef extra = children[i]->batch().slice(levels[i]->batch().size());
+      if (extra != children[0]->batch().slice(levels[0]->batch().size())) {
+        fail<ShapeError>(context_.at(name), " has batch size ", children[0]->batch(), " in tensordict 0 but ",
+                         children[i]->batch(), " in tensordict ", i);
+      }
+    }
+    const Context::Descent descent(context_, name);
+    return run(children);
+  }
+
+  Context& context_;
+  std::size_t dims_;
+  at::IntArrayRef batch_;
+  ZipFunction function_;
+  std::vector<at::Tensor> leaves_;
+};
+
+void collect_keys(Context& context, const Storage& level, bool with_nested, Keys& keys) {
+  for (const std::string& name : level.names()) {
+    const StoragePtr child = level.child(name);
+    if (!child || with_nested) keys.push_back(context.key(name));
+    if (child) {
+      const Context::Descent descent(context, name);
+      collect_keys(context, *child, with_nested, keys);
+    }
+  }
+}
+
+void write_level(Transaction& tx, Storage& target, const BatchIndex& index, const Storage& source,
+                 at::IntArrayRef source_batch) {
+  source.for_each([&](const std::string& name, const Value& value) {
+    const StoragePtr child = target.child(name);
+    if (!child && !has_entry(target, name)) {
+      fail<KeyError>(tx.at(name), " is not in the tensordict that is written to", suggest(name, target.names()));
+    }
+    if (value.is_tensor() == static_cast<bool>(child)) {
+      fail<TypeError>(tx.at(name), " is a tensor on one side and a nested tensordict on the other");
+    }
+    if (child) {
+      const Context::Descent descent(tx, name);
+      write_level(tx, *child, index, *Access::nested(value), source_batch);
+      return;
+    }
+    at::Tensor leaf = Access::tensor(value);
+    if (source_batch != index.shape()) {
+      const Shape sizes = replace_prefix(leaf.sizes(), source_batch.size(), index.shape());
+      while (leaf.dim() > std::ssize(sizes)) leaf = leaf.squeeze(0);
+      leaf = leaf.expand(sizes);
+    }
+    target.write(tx, name, index, {std::move(leaf)});
+  });
+}
+
+}  // namespace
+
+PlainPtr map_leaves(const Storage& source, at::IntArrayRef batch, LeafFunction function) {
+  return map_level(source, source.batch().size(), batch, function);
+}
+
+PlainPtr snapshot(const Storage& source) {
+  return map_leaves(source, source.batch(), [](const at::Tensor& leaf) { return leaf; });
+}
+
+PlainPtr as_plain_or_snapshot(const TensorDict& td) {
+  const StoragePtr& storage = Access::storage(td);
+  return storage->kind() == Kind::Plain ? std::static_pointer_cast<PlainStorage>(storage) : snapshot(*storage);
+}
+
+Value map_value(const Value& value, std::size_t dims, at::IntArrayRef batch, LeafFunction function) {
+  if (value.is_tensor()) return function(Access::tensor(value));
+  return wrap(map_level(*Access::nested(value), dims, batch, function));
+}
+
+PlainPtr zip_leaves(Context& context, c10::ArrayRef<TensorDict> sources, at::IntArrayRef batch, ZipFunction function) {
+  std::vector<PlainPtr> snapshots;
+  std::vector<const PlainStorage*> levels;
+  levels.reserve(sources.size());
+  for (const TensorDict& source : sources) {
+    const PlainStorage* plain = as_plain(storage_of(source));
+    levels.push_back(plain != nullptr ? plain : snapshots.emplace_back(snapshot(storage_of(source))).get());
+  }
+  return Zip(context, levels[0]->batch().size(), batch, function).run(levels);
+}
+
+bool has_entry(const Storage& level, const std::string& name) {
+  if (level.kind() == Kind::Plain) return static_cast<const PlainStorage&>(level).find(name) != nullptr;
+  return level.describe(name) || level.child(name);
+}
+
+bool has_leaves(const Storage& level) {
+  if (level.kind() == Kind::Plain) {
+    return std::ranges::any_of(static_cast<const PlainStorage&>(level).entries(), [](const auto& entry) {
+      return entry.value.is_tensor() || has_leaves(*plain_child(entry.value));
+    });
+  }
+  return std::ranges::any_of(level.names(), [&](const std::string& name) {
+    const StoragePtr child = level.child(name);
+    return !child || has_leaves(*child);
+  });
+}
+
+Keys all_keys(const Storage& root, bool with_nested) {
+  Context context("keys");
+  Keys keys;
+  collect_keys(context, root, with_nested, keys);
+  return keys;
+}
+
+StoragePtr find_parent(const StoragePtr& root, const Key& key) {
+  StoragePtr level = root;
+  for (std::size_t i = 0; level && i + 1 < key.size(); ++i) level = level->child(key[i]);
+  return level;
+}
+
+StoragePtr enter_parent(Context& context, const StoragePtr& root, const Key& key) {
+  StoragePtr level = find_parent(root, key);
+  if (!level || !has_entry(*level, key.back())) fail_missing(context.op(), *root, key);
+  for (std::size_t i = 0; i + 1 < key.size(); ++i) context.enter(key[i]);
+  return level;
+}
+
+void fail_missing(std::string_view op, const Storage& root, const Key& key) {
+  fail<KeyError>(op, ": there is no key ", quote_key(key), root.kind() == Kind::LazyStack ? " in every member" : "",
+                 suggest(key.str(), dotted_names(all_keys(root, true))));
+}
+
+void check_fits(const Context& context, const std::string& name, const Value& value, at::IntArrayRef batch) {
+  const at::Tensor& leaf = Access::tensor(value);
+  if (value.is_tensor() && (!leaf.defined() || leaf.is_nested() || leaf.layout() != at::kStrided)) {
+    fail<TypeError>(context.at(name), " must be a dense tensor, not an undefined, sparse or nested one");
+  }
+  const at::IntArrayRef sizes = value.is_tensor() ? leaf.sizes() : Access::nested(value)->batch();
+  if (!starts_with(sizes, batch)) {
+    fail<ShapeError>(context.at(name), value.is_tensor() ? " has shape " : " has batch size ", sizes,
+                     ", which does not start with batch size ", batch);
+  }
+}
+
+void check_alike(const Context& context, const std::string& name, at::TensorList leaves, int64_t free_dim) {
+  const at::Tensor& first = leaves[0];
+  const at::IntArrayRef wanted = first.sizes();
+  for (std::size_t i = 1; i < leaves.size(); ++i) {
+    const at::Tensor& leaf = leaves[i];
+    if (leaf.dtype() != first.dtype() || leaf.device() != first.device()) {
+      fail<TypeError>(context.at(name), " is ", dtype_name(first.scalar_type()), " on ", first.device(),
+                      " in tensordict 0 but ", dtype_name(leaf.scalar_type()), " on ", leaf.device(), " in tensordict ",
+                      i);
+    }
+    if (!same_apart_from(leaf.sizes(), wanted, free_dim)) {
+      fail<ShapeError>(context.at(name), " has shape ", wanted, " in tensordict 0 but ", leaf.sizes(),
+                       " in tensordict ", i);
+    }
+  }
+}
+
+void write_rows(Transaction& tx, Storage& target, const BatchIndex& index, const Storage& source, bool adopt) {
+  at::IntArrayRef from = source.batch();
+  while (from.size() > index.shape().size() && from[0] == 1) from = from.slice(1);
+  if (!broadcasts_to(from, index.shape())) {
+    fail<ShapeError>(tx.op(), ": a value of batch size ", source.batch(), " does not broadcast to the batch size ",
+                     index.shape(), " that is written to");
+  }
+  if (adopt && !has_leaves(target)) {
+    const std::size_t dims = source.batch().size();
+    const PlainPtr zeros = map_leaves(source, target.batch(), [&](const at::Tensor& leaf) {
+      return at::zeros(replace_prefix(leaf.sizes(), dims, target.batch()), leaf.options());
+    });
+    for (const auto& [name, value] : zeros->entries()) {
+      target.bind(tx, name, value.is_tensor() ? value : wrap(snapshot(*plain_child(value))));
+    }
+  }
+  write_level(tx, target, index, source, source.batch());
+}
+
+void fill_entry(Transaction& tx, Storage& level, const std::string& name, const BatchIndex& index,
+                const at::Scalar& value) {
+  const StoragePtr child = level.child(name);
+  if (!child) return level.write(tx, name, index, {{}, value});
+  const Context::Descent descent(tx, name);
+  for (const std::string& inner : child->names()) fill_entry(tx, *child, inner, index, value);
+}
+
+std::vector<PlainPtr> owners_of(Transaction& tx, Storage& level) {
+  std::vector<PlainPtr> owners;
+  level.collect_owners(tx, owners);
+  std::unordered_set<const PlainStorage*> seen;
+  std::erase_if(owners, [&](const PlainPtr& owner) { return !seen.insert(owner.get()).second; });
+  return owners;
+}
+
+}  // namespace tensordict::detail

@@ -1,0 +1,58 @@
+#pragma once
+
+// The walks over nested levels that operations are made of.
+
+#include <tensordict/core/storage/plain.h>
+#include <tensordict/core/storage/transaction.h>
+
+namespace tensordict::detail {
+
+using LeafFunction = c10::function_ref<at::Tensor(const at::Tensor&)>;
+
+/// A Plain tensordict with `function(leaf)` at each leaf, in which `batch` stands for the batch size of `source`.
+/// The results are trusted to fit.
+PlainPtr map_leaves(const Storage& source, at::IntArrayRef batch, LeafFunction function);
+
+/// A Plain copy of the structure that shares the leaves.
+PlainPtr snapshot(const Storage& source);
+
+/// `td` itself if it is Plain, and otherwise a snapshot.
+PlainPtr as_plain_or_snapshot(const TensorDict& td);
+
+/// `map_leaves` for a leaf or a nested value, whose first `dims` dimensions become `batch`.
+Value map_value(const Value& value, std::size_t dims, at::IntArrayRef batch, LeafFunction function);
+
+/// Like `map_leaves` over tensordicts with the same keys: `function` gets a leaf's name and its tensor in each.
+/// Throws KeyError if the keys differ and ShapeError if nested batch sizes do.
+using ZipFunction = c10::function_ref<at::Tensor(const std::string&, at::TensorList)>;
+PlainPtr zip_leaves(Context& context, c10::ArrayRef<TensorDict> sources, at::IntArrayRef batch, ZipFunction function);
+
+bool has_entry(const Storage& level, const std::string& name);
+bool has_leaves(const Storage& level);
+/// The keys of all leaves, and of the nested tensordicts too if asked, without reading anything.
+Keys all_keys(const Storage& root, bool with_nested);
+
+/// The level that would hold `key`, or null if there is none.
+StoragePtr find_parent(const StoragePtr& root, const Key& key);
+/// The level that holds `key`, which `context` enters. Throws KeyError if the entry is missing.
+StoragePtr enter_parent(Context& context, const StoragePtr& root, const Key& key);
+[[noreturn]] void fail_missing(std::string_view op, const Storage& root, const Key& key);
+
+/// Throws unless `value` is a dense tensor or a tensordict whose shape starts with `batch`.
+void check_fits(const Context& context, const std::string& name, const Value& value, at::IntArrayRef batch);
+
+/// Throws unless the leaves, one from each input, agree in dtype, device and shape apart from `free_dim` (-1 for none).
+void check_alike(const Context& context, const std::string& name, at::TensorList leaves, int64_t free_dim);
+
+/// Writes `source`, whose batch broadcasts, into `index` of `target`. With `adopt`, a target without leaves first
+/// takes the source's keys.
+void write_rows(Transaction& tx, Storage& target, const BatchIndex& index, const Storage& source, bool adopt);
+
+/// Fills `index` of the entry `name`, leaf or nested.
+void fill_entry(Transaction& tx, Storage& level, const std::string& name, const BatchIndex& index,
+                const at::Scalar& value);
+
+/// `Storage::collect_owners` without repeats.
+std::vector<PlainPtr> owners_of(Transaction& tx, Storage& level);
+
+}  // namespace tensordict::detail

@@ -1,0 +1,145 @@
+// The handle: construction, reading and binding single entries.
+
+#include <tensordict/core/storage/walk.h>
+
+#include <c10/util/accumulate.h>
+
+namespace tensordict {
+
+using namespace detail;
+
+namespace {
+
+/// A value that the receiving level may keep as its own.
+Value owned(const Value& value) { return value.is_tensor() ? value : wrap(snapshot(*Access::nested(value))); }
+
+void set_entry(Transaction& tx, Storage& root, const Key& key, const Value& given) {
+  StoragePtr held;
+  Storage* level = &root;
+  std::size_t depth = 0;
+  for (; depth + 1 < key.size(); ++depth) {
+    StoragePtr child = level->child(key[depth]);
+    if (!child) break;
+    held = std::move(child);
+    level = held.get();
+    tx.enter(key[depth]);
+  }
+  const std::string& name = key[depth];
+  Value value = owned(given);
+  if (depth + 1 == key.size()) {
+    check_fits(tx, name, value, level->batch());
+  } else {
+    if (has_entry(*level, name)) fail<KeyError>(tx.at(name), " is a tensor, so it cannot hold ", quote_key(key));
+    if (key.size() > kMaxNesting) fail<KeyError>(tx.op(), ": a key may have at most ", kMaxNesting, " names");
+    Context inner = tx;
+    for (std::size_t i = depth; i + 1 < key.size(); ++i) inner.enter(key[i]);
+    check_fits(inner, key.back(), value, level->batch());
+    for (std::size_t i = key.size() - 1; i > depth; --i) {
+      PlainPtr wrapper = make_plain(level->batch());
+      wrapper->reserve(4);
+      wrapper->append(key[i], std::move(value));
+      value = wrap(std::move(wrapper));
+    }
+  }
+  if (PlainStorage* plain = as_plain(*level)) return plain->put(tx, name, std::move(value));
+  level->bind(tx, name, std::move(value));
+  tx.commit();
+}
+
+/// Undefined if `key` is missing or nested.
+at::Tensor find_leaf(const StoragePtr& root, const Key& key) {
+  if (const PlainStorage* plain = as_plain(*root)) {
+    const Value* value = plain->find_nested(key);
+    return value != nullptr ? Access::tensor(*value) : at::Tensor();
+  }
+  const StoragePtr level = find_parent(root, key);
+  return level ? level->read(key.back()) : at::Tensor();
+}
+
+StoragePtr find_child(const StoragePtr& root, const Key& key) {
+  const StoragePtr level = find_parent(root, key);
+  return level ? level->child(key.back()) : nullptr;
+}
+
+void refuse_nested(const StoragePtr& root, const Key& key) {
+  if (find_child(root, key)) fail<TypeError>("get: ", quote_key(key), " is a nested tensordict; use get_tensordict");
+}
+
+}  // namespace
+
+TensorDict::TensorDict(c10::ArrayRef<Item> items, at::IntArrayRef batch_size, std::optional<at::Device> device) {
+  check_batch_size("TensorDict", batch_size);
+  PlainPtr plain = make_plain(batch_size, device);
+  plain->reserve(items.size());
+  for (const auto& [key, value] : items) {
+    if (plain->find_nested(key) != nullptr) fail<KeyError>("TensorDict: ", quote_key(key), " is given twice");
+    Transaction tx("TensorDict");
+    set_entry(tx, *plain, key, value);
+  }
+  storage_ = std::move(plain);
+}
+
+Kind TensorDict::kind() const { return storage_->kind(); }
+
+at::IntArrayRef TensorDict::batch_size() const {
+  storage_->check();
+  return storage_->batch();
+}
+
+int64_t TensorDict::size(int64_t dim) const {
+  const at::IntArrayRef batch = batch_size();
+  return batch[wrap_dim("size", dim, batch)];
+}
+
+int64_t TensorDict::numel() const { return c10::multiply_integers(batch_size()); }
+
+std::optional<at::Device> TensorDict::device() const { return storage_->device(); }
+
+at::Tensor TensorDict::get(const Key& key) const {
+  at::Tensor leaf = find_leaf(storage_, key);
+  if (leaf.defined()) return leaf;
+  refuse_nested(storage_, key);
+  fail_missing("get", *storage_, key);
+}
+
+at::Tensor TensorDict::get(const Key& key, const at::Tensor& fallback) const {
+  at::Tensor leaf = find_leaf(storage_, key);
+  if (leaf.defined()) return leaf;
+  refuse_nested(storage_, key);
+  return fallback;
+}
+
+TensorDict TensorDict::get_tensordict(const Key& key) const {
+  if (StoragePtr child = find_child(storage_, key)) return wrap(std::move(child));
+  if (contains(key)) fail<TypeError>("get_tensordict: ", quote_key(key), " is a tensor; use get");
+  fail_missing("get_tensordict", *storage_, key);
+}
+
+bool TensorDict::contains(const Key& key) const {
+  if (const PlainStorage* plain = as_plain(*storage_)) return plain->find_nested(key) != nullptr;
+  const StoragePtr level = find_parent(storage_, key);
+  return level && has_entry(*level, key.back());
+}
+
+TensorDict& TensorDict::set(const Key& key, const Value& value) {
+  Transaction tx("set");
+  set_entry(tx, *storage_, key, value);
+  return *this;
+}
+
+const at::Tensor& Value::tensor() const {
+  if (!is_tensor()) fail<TypeError>("this value is a nested tensordict, not a tensor");
+  return tensor_;
+}
+
+TensorDict Value::tensordict() const {
+  if (is_tensor()) fail<TypeError>("this value is a tensor, not a nested tensordict");
+  return TensorDict(nested_);
+}
+
+EntryProxy::operator Value() && {
+  if (StoragePtr child = find_child(Access::storage(owner_), key_)) return wrap(std::move(child));
+  return owner_.get(key_);
+}
+
+}  // namespace tensordict
