@@ -11,6 +11,8 @@ function(tensordict_warnings target)
   if(TENSORDICT_STRICT)
     target_compile_options(${target} PRIVATE -Wall -Wextra -Wpedantic -Wnon-virtual-dtor -Woverloaded-virtual
                                              -Wimplicit-fallthrough -Wcast-qual -Wformat=2 -Werror)
+    # GCC reports the unused inline storage of every c10::SmallVector.
+    target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   endif()
 endfunction()
 

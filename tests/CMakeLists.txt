@@ -39,3 +39,5 @@ tensordict_tests(core TensorDict::core)
 tensordict_tests(nn TensorDict::nn)
 tensordict_tests(models TensorDict::models)
 tensordict_tests(tools TensorDict::cli)
+
+add_subdirectory(docs)
