@@ -6,6 +6,7 @@ tensordict_library(core PUBLIC_HEADERS
   ops.h
   proxy.h
   tensordict.h
+  tree.h
 )
 target_link_libraries(tensordict_core PUBLIC torch PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 # Without this, ATen's indexing header includes every operator.
