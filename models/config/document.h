@@ -1,0 +1,25 @@
+#pragma once
+
+// Reading and writing whole configs.
+
+#include <tensordict/models/config.h>
+
+namespace tensordict::detail {
+
+/// Reads a YAML file, applies `a.b=value` overrides and resolves `${path}` references.
+Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides = {});
+
+/// The same for text, which stands for `file` in messages and relative paths.
+Config parse_config(const std::string& text, const std::filesystem::path& file,
+                    const std::vector<std::string>& overrides = {});
+
+/// Throws for the first field, at any depth, that nothing has asked for, naming the nearest one that was.
+void check_all_read(const Config& config);
+
+/// YAML that reads back as `config`: resolved, with every path that was read as one made absolute.
+std::string to_yaml(const Config& config);
+
+/// Every scalar under its dotted path, such as "model.modules.0.type", with paths made absolute as in `to_yaml`.
+std::vector<std::pair<std::string, std::string>> flatten_config(const Config& config);
+
+}  // namespace tensordict::detail

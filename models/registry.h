@@ -1,0 +1,78 @@
+#pragma once
+
+#include <tensordict/models/config.h>
+#include <tensordict/models/data.h>
+#include <tensordict/nn/module.h>
+
+#include <functional>
+#include <map>
+#include <memory>
+
+namespace tensordict {
+
+namespace detail {
+class Builder;
+struct RegistryAccess;
+struct StepState;
+}  // namespace detail
+
+/// A module's section of a config, and what is known of the entries that reach the module.
+/// What the module writes is found by running it once on zeros, so a factory declares no output shapes.
+class ModuleConfig : public Config {
+ public:
+  /// The `in_keys` field, each of which something has produced. With `fallback`, the field may be left out.
+  Keys in_keys() const;
+  Keys in_keys(const Keys& fallback) const;
+  /// The `out_keys` field. With `fallback`, it may be left out. A loss's is `loss` unless given.
+  Keys out_keys() const;
+  Keys out_keys(const Keys& fallback) const;
+
+  /// What reaches the module at its `position`th in_key, which a call to `in_keys` with a fallback may have set.
+  const Spec& input(std::size_t position) const;
+  const std::vector<int64_t>& input_shape(std::size_t position) const { return input(position).shape; }
+  /// The last dimension of that input. If `field` is given too, it must agree.
+  int64_t input_width(std::size_t position, const std::string& field) const;
+  /// What reaches the module at any key; null if nothing has produced it. For optional inputs.
+  const Spec* find_input(const Key& key) const;
+
+  /// Builds a module that is described inside this one's section, of the same sort (module or loss).
+  /// Each module that is built sees the outputs of those built before it.
+  ModulePtr build(const Config& inner) const;
+
+ private:
+  friend class detail::Builder;
+  ModuleConfig(Config section, std::shared_ptr<detail::StepState> state)
+      : Config(std::move(section)), state_(std::move(state)) {}
+
+  std::shared_ptr<detail::StepState> state_;
+};
+
+/// The types that configs can name. Adding a name that is taken replaces it, so a later release's new types never
+/// collide with a program's own.
+class Registry {
+ public:
+  using ModuleFactory = std::function<ModulePtr(const ModuleConfig&)>;
+  using DataFactory = std::function<std::shared_ptr<DataSource>(const Config&)>;
+
+  /// Every type in docs/configs.md.
+  static Registry builtin();
+
+  Registry& add_module(const std::string& type, ModuleFactory factory);
+  /// A loss is a module that writes one number for each row of the batch. Training minimises their mean.
+  Registry& add_loss(const std::string& type, ModuleFactory factory);
+  Registry& add_data(const std::string& type, DataFactory factory);
+
+ private:
+  friend struct detail::RegistryAccess;
+
+  std::map<std::string, ModuleFactory> modules_;
+  std::map<std::string, ModuleFactory> losses_;
+  std::map<std::string, DataFactory> data_;
+};
+
+/// The `model` of a config file, or of a run folder with its trained weights and in evaluation mode.
+/// `overrides` read `a.b=value`. Throws ConfigError for every mistake in the config or its wiring.
+ModulePtr load_pipeline(const std::filesystem::path& config_or_run, const std::vector<std::string>& overrides = {},
+                        const Registry& registry = Registry::builtin());
+
+}  // namespace tensordict

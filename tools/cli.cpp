@@ -1,0 +1,103 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/tools/cli.h>
+#include <tensordict/tools/commands/command.h>
+
+#include <CLI/CLI.hpp>
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+#include <iostream>
+
+namespace tensordict {
+namespace {
+
+constexpr int kBadInput = 2;
+constexpr int kFailure = 1;
+
+std::vector<detail::Command> all_commands() {
+  return {
+      // Uncomment a line when its function lands.
+      // detail::train_command(),
+      //
+      // detail::check_command(),
+      // detail::run_command(),
+      //
+      // detail::generate_command(),
+      //
+      // detail::profile_command(),
+      //
+      // detail::inspect_command(),
+      // detail::convert_command(),
+  };
+}
+
+void add_argument(CLI::App& app, const detail::Argument& argument) {
+  std::visit(
+      [&]<class T>(T* value) {
+        if constexpr (std::is_same_v<T, bool>) {
+          app.add_flag(argument.name, *value, argument.help);
+        } else {
+          CLI::Option* option = app.add_option(argument.name, *value, argument.help)->required(argument.required);
+          if constexpr (std::is_same_v<T, std::vector<int64_t>>) option->delimiter(',')->allow_extra_args(false);
+          if constexpr (std::is_same_v<T, std::vector<std::string>>) option->type_name("KEY=VALUE");
+        }
+      },
+      argument.value);
+}
+
+void set_up_process() {
+  auto logger = std::make_shared<spdlog::logger>("tensordict", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
+  logger->set_pattern("%^%v%$");
+  spdlog::set_default_logger(std::move(logger));
+#ifdef __GLIBC__
+  // Each step frees what the next allocates. Handing that memory back costs a page fault for every 4 kB.
+  constexpr int kLargestFromHeap = 32 << 20;
+  constexpr int kKeptWhenFree = 1 << 30;
+  mallopt(M_MMAP_THRESHOLD, kLargestFromHeap);
+  mallopt(M_TRIM_THRESHOLD, kKeptWhenFree);
+#endif
+}
+
+int report(const std::string& message, int status) {
+  std::cerr << "error: " << message << '\n';
+  return status;
+}
+
+}  // namespace
+
+int run_cli(int argc, const char* const* argv, const Registry& registry) {
+  const std::string program = argc > 0 ? std::filesystem::path(argv[0]).filename().string() : "tensordict";
+  CLI::App app("Trains, checks, runs and profiles pipelines of tensordict modules.", program);
+  app.set_version_flag("--version", "tensordict " TENSORDICT_VERSION);
+  app.require_subcommand(0, 1);
+  const std::vector<detail::Command> commands = all_commands();
+  for (const detail::Command& command : commands) {
+    CLI::App& sub = *app.add_subcommand(command.name, command.summary);
+    sub.footer("Example: " + program + " " + command.example);
+    for (const detail::Argument& argument : command.arguments) add_argument(sub, argument);
+  }
+  try {
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty()) {
+      std::cerr << app.help();
+      return kBadInput;
+    }
+    set_up_process();
+    std::ranges::find(commands, app.get_subcommands()[0]->get_name(), &detail::Command::name)->run(registry);
+    return std::cout.flush() ? 0 : report("cannot write to standard output", kFailure);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    return report(std::string(error.what()) + "; see --help", kBadInput);
+  } catch (const Error& error) {
+    return report(error.what(), kBadInput);
+  } catch (const std::exception& error) {
+    return report(detail::plain_message(error), kFailure);
+  }
+}
+
+}  // namespace tensordict

@@ -1,0 +1,3 @@
+#include <tensordict/tools/cli.h>
+
+int main(int argc, char** argv) { return tensordict::run_cli(argc, argv); }
