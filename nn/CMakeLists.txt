@@ -1,4 +1,8 @@
 tensordict_library(nn PUBLIC_HEADERS
+  make_module.h
+  module.h
+  sequential.h
+  state.h
 )
 target_link_libraries(tensordict_nn PUBLIC TensorDict::core)
 tensordict_precompile(tensordict_nn PRIVATE <torch/nn/module.h> <ATen/TensorIndexing.h> <filesystem>)
