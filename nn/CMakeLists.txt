@@ -1,4 +1,6 @@
 tensordict_library(nn PUBLIC_HEADERS
+  adamw.h
+  linear.h
   make_module.h
   module.h
   sequential.h

@@ -1,0 +1,45 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/nn/kernels/linear.h>
+#include <tensordict/nn/linear.h>
+
+#include <ATen/autocast_mode.h>
+
+#include <cmath>
+#include <ostream>
+
+namespace tensordict {
+
+at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
+  if (weight.dim() != 2 || input.dim() == 0 || input.size(-1) != weight.size(1)) {
+    detail::fail<ShapeError>("linear: an input of shape ", input.sizes(), " does not fit a weight of shape ",
+                             weight.sizes(), ", which is [out, in]");
+  }
+  const at::DeviceType device = weight.device().type();
+  const bool autocast = at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device);
+  const at::ScalarType product = autocast ? at::autocast::get_autocast_dtype(device) : weight.scalar_type();
+  if (detail::onednn_is_faster(input, weight, bias, product)) {
+    return detail::onednn_linear(input, weight, bias, product);
+  }
+  at::Tensor output = at::linear(input, weight, bias);
+  return autocast ? output.to(weight.scalar_type()) : output;
+}
+
+Linear::Linear(int64_t in_features, int64_t out_features, bool with_bias)
+    : in_features_(in_features), out_features_(out_features), with_bias_(with_bias) {
+  if (in_features < 1 || out_features < 1) {
+    detail::fail<ShapeError>("Linear: the widths must be positive, but are ", in_features, " and ", out_features);
+  }
+  Linear::reset();
+}
+
+void Linear::reset() {
+  const double bound = 1 / std::sqrt(static_cast<double>(in_features_));
+  weight = register_parameter("weight", at::empty({out_features_, in_features_}).uniform_(-bound, bound));
+  if (with_bias_) bias = register_parameter("bias", at::empty({out_features_}).uniform_(-bound, bound));
+}
+
+void Linear::pretty_print(std::ostream& stream) const {
+  stream << "Linear(" << in_features_ << ", " << out_features_ << (with_bias_ ? ")" : ", no bias)");
+}
+
+}  // namespace tensordict

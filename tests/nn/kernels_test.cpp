@@ -1,0 +1,147 @@
+#include <tensordict/core/ops.h>
+#include <tensordict/nn/adamw.h>
+#include <tensordict/nn/kernels/linear.h>
+#include <tensordict/nn/linear.h>
+
+#include <ATen/autocast_mode.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/optim/adamw.h>
+
+#include <cmath>
+#include <limits>
+
+#include "support/errors.h"
+
+namespace tensordict {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+at::Tensor leaf(at::IntArrayRef sizes) { return torch::randn(sizes).requires_grad_(); }
+
+// The output, then the gradient of each input.
+Tensors with_gradients(const at::Tensor& output, const Tensors& inputs) {
+  const at::Tensor weights = at::arange(output.numel(), at::kFloat).sin().view(output.sizes());
+  Tensors all = torch::autograd::grad({output}, inputs, {weights});
+  all.push_back(output.detach());
+  return all;
+}
+
+void check_close(const Tensors& got, const Tensors& expected, double tolerance) {
+  REQUIRE(got.size() == expected.size());
+  for (std::size_t i = 0; i < got.size(); ++i) {
+    CAPTURE(i);
+    REQUIRE(got[i].sizes() == expected[i].sizes());
+    CHECK((got[i] - expected[i]).abs().max().item<double>() <= tolerance * expected[i].abs().max().item<double>());
+  }
+}
+
+TEST_CASE("oneDNN's products match at::linear, forward and backward, and repeat exactly") {
+  if (!detail::onednn_supports(at::kFloat)) SKIP("built without oneDNN");
+  at::manual_seed(0);
+  for (const at::ScalarType product : {at::kFloat, at::kBFloat16}) {
+    if (!detail::onednn_supports(product)) continue;
+    for (const auto [rows, in, out] : {std::array{1, 1, 1}, {1, 33, 7}, {5, 1, 9}, {9, 7, 1}, {130, 128, 65}}) {
+      CAPTURE(product, rows, in, out);
+      const at::Tensor x = leaf({rows, 3, in}), w = leaf({out, in}), b = leaf({out});
+      const auto run = [&] {
+        return with_gradients(detail::onednn_linear(x.transpose(0, 1), w, b, product), {x, w, b});
+      };
+      const double tolerance = product == at::kFloat ? 1e-5 : 3e-2;
+      check_close(run(), with_gradients(at::linear(x.transpose(0, 1), w, b), {x, w, b}), tolerance);
+      check_close(run(), run(), 0);
+      check_close(with_gradients(detail::onednn_linear(x.detach(), w, {}, product), {w}),
+                  with_gradients(at::linear(x.detach(), w), {w}), tolerance);
+    }
+  }
+}
+
+TEST_CASE("fast_linear has second derivatives and a result that may be changed in place") {
+  at::manual_seed(0);
+  const at::Tensor x = leaf({4, 64, 96}), w = leaf({80, 96});
+  const auto penalty = [&](at::Tensor y) {
+    const at::Tensor slope = torch::autograd::grad({y.mul_(0.1).tanh().sum()}, {x}, {}, true, true)[0];
+    return torch::autograd::grad({slope.square().sum()}, {x, w});
+  };
+  check_close(penalty(fast_linear(x, w)), penalty(at::linear(x, w)), 1e-4);
+}
+
+TEST_CASE("under autocast the products are rounded but the result stays float32") {
+  at::manual_seed(0);
+  const Linear layer(128, 128);
+  for (const int64_t rows : {0, 2, 256}) {
+    const at::Tensor x = torch::randn({rows, 128});
+    at::autocast::set_autocast_enabled(at::kCPU, true);
+    const at::Tensor rounded = layer.forward(x);
+    at::autocast::set_autocast_enabled(at::kCPU, false);
+    at::autocast::clear_cache();
+    CHECK(rounded.scalar_type() == at::kFloat);
+    CHECK(at::allclose(rounded, layer.forward(x), 0, 0.05));
+    CHECK(rounded.equal(layer.forward(x)) == (rows == 0));
+  }
+}
+
+TEST_CASE("a Linear clones its weights and refuses the wrong width") {
+  const Linear layer(3, 2);
+  const auto copy = std::dynamic_pointer_cast<Linear>(layer.clone());
+  CHECK(copy->weight.equal(layer.weight));
+  CHECK(!copy->weight.is_alias_of(layer.weight));
+  CHECK_ERROR(ShapeError, "[5, 4]", layer.forward(torch::ones({5, 4})));
+}
+
+TEST_CASE("AdamW follows torch::optim::AdamW with clipping, decaying only matrices") {
+  at::manual_seed(0);
+  const Tensors ours{leaf({37, 5}), leaf({19}), leaf({3})};
+  Tensors theirs;
+  for (const at::Tensor& parameter : ours) theirs.push_back(parameter.detach().clone().requires_grad_());
+  AdamW fused({ours[0], ours[1], ours[2], ours[0]}, {.lr = 0.01, .beta2 = 0.99, .weight_decay = 0.3});
+  const auto options = torch::optim::AdamWOptions(0.01).betas({0.9, 0.99});
+  torch::optim::AdamW matrices({theirs[0]}, torch::optim::AdamWOptions(options).weight_decay(0.3));
+  torch::optim::AdamW vectors({theirs[1], theirs[2]}, torch::optim::AdamWOptions(options).weight_decay(0));
+
+  for (int step = 0; step < 12; ++step) {
+    fused.zero_grad();
+    double squares = 0;
+    // The last parameter has a gradient only now and then.
+    const std::size_t active = step % 3 == 0 ? 3 : 2;
+    theirs[2].mutable_grad().reset();
+    for (std::size_t i = 0; i < active; ++i) {
+      ours[i].mutable_grad() = torch::randn_like(ours[i]) * (step % 2 == 0 ? 1 : 0.01);
+      squares += ours[i].grad().square().sum().item<double>();
+    }
+    for (std::size_t i = 0; i < active; ++i)
+      theirs[i].mutable_grad() = ours[i].grad() / std::sqrt(std::max(squares, 1.));
+    CHECK(std::abs(fused.step(1) - std::sqrt(squares)) < 1e-4);
+    matrices.step();
+    vectors.step();
+  }
+  check_close(ours, theirs, 1e-5);
+}
+
+TEST_CASE("AdamW resumes bit for bit, and a bad gradient or state changes nothing") {
+  at::manual_seed(0);
+  const at::Tensor first = leaf({8, 4});
+  AdamW optimizer({first});
+  const Keys keys = optimizer.state().keys(Scope::Leaves);
+  first.sin().sum().backward();
+  optimizer.step();
+  CHECK(optimizer.state().keys(Scope::Leaves) == keys);
+
+  const at::Tensor second = first.detach().clone().requires_grad_();
+  AdamW resumed({second});
+  resumed.load_state(optimizer.state());
+  CHECK_ERROR(ShapeError, "exp_avg", resumed.load_state(AdamW({leaf({4})}).state()));
+  CHECK_ERROR(KeyError, "need 3", resumed.load_state(TensorDict({}, {})));
+  second.mutable_grad() = torch::full({8, 4}, std::numeric_limits<float>::quiet_NaN());
+  CHECK(std::isnan(resumed.step(1)));
+
+  second.mutable_grad() = first.grad().t().contiguous().t();
+  optimizer.step();
+  resumed.step();
+  CHECK(first.equal(second));
+  CHECK(equal(optimizer.state(), resumed.state()));
+  CHECK_ERROR(ConfigError, "beta1", AdamW({first}, {.beta1 = 1}));
+}
+
+}  // namespace
+}  // namespace tensordict
