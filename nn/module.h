@@ -127,7 +127,7 @@ template <std::derived_from<TensorDictModule> M, class... Arguments>
 std::shared_ptr<M> make_cloneable(Arguments... arguments) {
   auto module = std::make_shared<M>(arguments...);
   detail::ModuleAccess::set_recipe(*module, [... arguments = std::move(arguments)]([[maybe_unused]] Cloner& cloner) {
-    return std::make_shared<M>(detail::clone_argument(cloner, arguments)...);
+    return make_cloneable<M>(detail::clone_argument(cloner, arguments)...);
   });
   return module;
 }
