@@ -1,0 +1,271 @@
+// Reaching nodes and fields by path.
+
+#include <tensordict/core/storage/derived.h>
+#include <tensordict/core/support/dtype.h>
+#include <tensordict/core/tree/state.h>
+
+#include <ATen/ops/stack.h>
+
+namespace tensordict {
+
+using namespace detail;
+
+namespace {
+
+/// How far a path leads through children.
+struct Reached {
+  Row row;
+  std::size_t names;
+};
+
+Reached follow(const Topology& topology, Row row, const Key& path, std::size_t limit) {
+  std::size_t names = 0;
+  for (; names < limit; ++names) {
+    const Row child = topology.find_child(row, path[names]);
+    if (child == kNoRow) break;
+    row = child;
+  }
+  return {row, names};
+}
+
+/// The field that the names from `from` on lead to, or null.
+const Value* field_at(const TreeState& state, const Key& path, std::size_t from) {
+  const PlainStorage* level = state.source.get();
+  const Value* field = nullptr;
+  for (std::size_t i = from; i < path.size(); ++i) {
+    field = level != nullptr ? level->find(path[i]) : nullptr;
+    if (field == nullptr) return nullptr;
+    level = plain_child(*field);
+  }
+  return field;
+}
+
+Key part_of(const Key& path, std::size_t from, std::size_t to) {
+  return std::vector<std::string>(path.begin() + from, path.begin() + to);
+}
+
+[[noreturn]] void fail_no_child(std::string_view op, const TreeState& state, const Key& path, Reached reached) {
+  const Topology& topology = state.topology;
+  std::vector<std::string> labels;
+  for (Row row = topology.first_child(reached.row); row != kNoRow; row = topology.next_sibling(row)) {
+    labels.push_back(topology.label(row).str());
+  }
+  fail<TreeError>(op, ": ", quote_key(path), " needs a child ", quote(path[reached.names]), " of ",
+                  reached.names == 0 ? "this node" : quote_key(part_of(path, 0, reached.names)),
+                  labels.empty() ? ", which has no children" : ", whose children are " + list_names(labels));
+}
+
+/// Explains why `path`, which names no tensor field, does not.
+[[noreturn]] void fail_no_field(std::string_view op, const TreeState& state, Row start, const Key& path) {
+  const Reached reached = follow(state.topology, start, path, path.size());
+  if (reached.names == path.size()) fail<TypeError>(op, ": ", quote_key(path), " is a node, not a field");
+  if (field_at(state, path, reached.names) != nullptr) {
+    fail<TypeError>(op, ": ", quote_key(path), " is a nested tensordict, not a tensor");
+  }
+  if (reached.names + 1 < path.size() && state.source->find(path[reached.names]) == nullptr) {
+    fail_no_child(op, state, path, reached);
+  }
+  fail_missing(op, *state.source, part_of(path, reached.names, path.size()));
+}
+
+struct Cell {
+  const at::Tensor* field;
+  Row row;
+};
+
+Cell find_cell(std::string_view op, const TreeState& state, Row start, const Key& path) {
+  const Reached reached = follow(state.topology, start, path, path.size() - 1);
+  const Value* field = field_at(state, path, reached.names);
+  if (field == nullptr || !field->is_tensor()) fail_no_field(op, state, start, path);
+  return {&Access::tensor(*field), reached.row};
+}
+
+at::Tensor stack_cells(const Keys& paths, c10::ArrayRef<Cell> cells) {
+  const at::Tensor& first = *cells[0].field;
+  std::vector<at::Tensor> items;
+  items.reserve(cells.size());
+  for (std::size_t i = 0; i < cells.size(); ++i) {
+    const at::Tensor& field = *cells[i].field;
+    const auto both = [&] {
+      const auto describe = [&](std::size_t place, const at::Tensor& leaf) {
+        return c10::str(quote_key(paths[place]), " is ", dtype_name(leaf.scalar_type()), " ", leaf.sizes().slice(1),
+                        " on ", leaf.device());
+      };
+      return c10::str("get_multiple_items: ", describe(0, first), ", but ", describe(i, field));
+    };
+    if (field.sizes() != first.sizes()) fail<ShapeError>(both());
+    if (field.dtype() != first.dtype() || field.device() != first.device()) fail<TypeError>(both());
+    items.push_back(field.select(0, cells[i].row));
+  }
+  return at::stack(items).detach();
+}
+
+/// Sets nodes from a nested tensordict, all or none.
+class Graft {
+ public:
+  Graft(std::string_view op, TreeState& state) : tx_(op), state_(state), added_(op, state) {}
+
+  /// The nested tensordicts of `value` that are not fields are children.
+  void set_node(Row row, const PlainStorage& value) {
+    const PlainPtr fields = make_plain(value.batch());
+    for (const auto& [name, entry] : value.entries()) {
+      if (!is_child(name, entry)) fields->append(name, entry.is_tensor() ? entry : wrap(snapshot(*plain_child(entry))));
+    }
+    state_.check_complete(tx_, *fields);
+    write_rows(tx_, *state_.source, tx_.keep(state_.index_of(row)), *fields, false);
+    for (const auto& [name, entry] : value.entries()) {
+      if (is_child(name, entry)) set_child(row, name, *plain_child(entry));
+    }
+  }
+
+  void set_child(Row parent, const std::string& name, const PlainStorage& value) {
+    const Row existing = state_.topology.find_child(parent, name);
+    const Context::Descent descent(tx_, name);
+    set_node(existing != kNoRow ? existing : added_.add(parent, name), value);
+  }
+
+  void commit() {
+    tx_.commit();
+    added_.keep();
+  }
+
+ private:
+  bool is_child(const std::string& name, const Value& entry) const {
+    return !entry.is_tensor() && state_.source->find(name) == nullptr;
+  }
+
+  Transaction tx_;
+  TreeState& state_;
+  NewNodes added_;
+};
+
+std::size_t height_of(const PlainStorage& level) {
+  std::size_t below = 0;
+  for (const auto& entry : level.entries()) {
+    if (!entry.value.is_tensor()) below = std::max(below, height_of(*plain_child(entry.value)));
+  }
+  return below + 1;
+}
+
+}  // namespace
+
+TensorDict Node::tensordict() const {
+  const TreeState& state = TreeAccess::state(tree_);
+  return wrap(make_sub(state.source, state.index_of(state.row("tensordict", id_)),
+                       [tree = tree_, id = id_] { TreeAccess::state(tree).row("a node's tensordict", id); }));
+}
+
+at::Tensor Node::get(const Key& path) const {
+  const TreeState& state = TreeAccess::state(tree_);
+  const Cell cell = find_cell("get", state, state.row("get", id_), path);
+  return cell.field->select(0, cell.row);
+}
+
+at::Tensor Node::get_multiple_items(const Keys& paths) const {
+  const std::string_view op = "get_multiple_items";
+  const TreeState& state = TreeAccess::state(tree_);
+  const Row start = state.row(op, id_);
+  if (paths.empty()) fail<KeyError>(op, ": needs at least one path");
+  c10::SmallVector<Cell, 64> cells;
+  c10::SmallVector<int64_t, 64> rows;
+  bool one_field = true;
+  for (const Key& path : paths) {
+    const Cell cell = find_cell(op, state, start, path);
+    cells.push_back(cell);
+    rows.push_back(cell.row);
+    one_field &= cell.field == cells[0].field;
+  }
+  if (!one_field) return stack_cells(paths, cells);
+  const at::Tensor& field = *cells[0].field;
+  if (!is_raw(field)) return field.detach().index_select(0, int64_tensor(rows).to(field.device()));
+  at::Tensor result = allocate(replace_prefix(field.sizes(), 1, {std::ssize(rows)}), field.scalar_type());
+  gather_rows(static_cast<std::byte*>(result.mutable_data_ptr()), bytes_of(field), row_bytes(field, 1),
+              {rows.data(), std::ssize(rows)});
+  return result;
+}
+
+Node Node::child(const Key& path) const {
+  const TreeState& state = TreeAccess::state(tree_);
+  const Reached reached = follow(state.topology, state.row("child", id_), path, path.size());
+  if (reached.names < path.size()) fail_no_child("child", state, path, reached);
+  return {tree_, state.topology.id_of(reached.row)};
+}
+
+bool Node::contains(const Key& path) const {
+  const TreeState& state = TreeAccess::state(tree_);
+  const Reached reached = follow(state.topology, state.row("contains", id_), path, path.size());
+  return reached.names == path.size() || field_at(state, path, reached.names) != nullptr;
+}
+
+void Node::set(const Key& path, const Value& value) const {
+  const std::string_view op = "set";
+  TreeState& state = TreeAccess::state(tree_);
+  const Reached reached = follow(state.topology, state.row(op, id_), path, path.size() - 1);
+  const bool last = reached.names + 1 == path.size();
+  const Value* field = state.source->find(path[reached.names]);
+  if (field == nullptr && !last) fail_no_child(op, state, path, reached);
+  if (last && !value.is_tensor() && (field == nullptr || field->is_tensor())) {
+    Graft graft(op, state);
+    graft.set_child(reached.row, path.back(), *as_plain_or_snapshot(value.tensordict()));
+    return graft.commit();
+  }
+  if (last && state.topology.find_child(reached.row, path.back()) != kNoRow) {
+    fail<TypeError>(op, ": ", quote_key(path), " is a node, so it takes a tensordict, not a tensor");
+  }
+  Node(tree_, state.topology.id_of(reached.row)).tensordict().set(part_of(path, reached.names, path.size()), value);
+}
+
+void Node::apply_(const TensorDict::UnaryFunction& function) const {
+  const at::Tensor ids = tree_.nodes(id_);
+  TensorDict values = tree_.gather(ids);
+  values.apply_([&](const at::Tensor& field) {
+    const at::Tensor result = function(field);
+    return result.defined() ? result.detach() : result;
+  });
+  tree().scatter_(ids, values);
+}
+
+TensorDict Node::to_nested() const {
+  const TreeState& state = TreeAccess::state(tree_);
+  const Topology& topology = state.topology;
+  const Row top = state.row("to_nested", id_);
+  const std::size_t deepest = kMaxNesting - height_of(*state.source);
+  std::vector<PlainPtr> ancestors;
+  for (Row row = top; row != kNoRow; row = topology.next_within(top, row)) {
+    ancestors.resize(topology.depth(row) - topology.depth(top));
+    if (ancestors.size() > deepest) {
+      fail<TreeError>("to_nested: this subtree is too deep for a tensordict, which nests at most ", kMaxNesting,
+                      " levels; use gather");
+    }
+    PlainPtr level = map_leaves(*state.source, state.node_batch(),
+                                [&](const at::Tensor& field) { return field.detach().select(0, row).clone(); });
+    if (row != top) ancestors.back()->append(topology.label(row).str(), wrap(level));
+    ancestors.push_back(std::move(level));
+  }
+  return wrap(ancestors.front());
+}
+
+Value NodeProxy::value() const {
+  const Tree tree = owner_.tree();
+  const TreeState& state = TreeAccess::state(tree);
+  const Reached reached = follow(state.topology, state.row("get", owner_.id()), path_, path_.size());
+  const TensorDict fields = tree.node(state.topology.id_of(reached.row));
+  if (reached.names == path_.size()) return fields;
+  if (state.source->find(path_[reached.names]) == nullptr) fail_no_child("get", state, path_, reached);
+  return fields[part_of(path_, reached.names, path_.size())];
+}
+
+Node make_tree(const TensorDict& td, int64_t n_nodes) {
+  const PlainPtr nested = as_plain_or_snapshot(td);
+  const PlainPtr fields = make_plain(nested->batch(), nested->device());
+  for (const auto& [name, value] : nested->entries()) {
+    if (value.is_tensor()) fields->append(name, value);
+  }
+  auto state = std::make_shared<TreeState>("make_tree", *fields, 0, n_nodes);
+  Graft graft("make_tree", *state);
+  graft.set_node(state->topology.root(), *nested);
+  graft.commit();
+  return TreeAccess::tree(state).root();
+}
+
+}  // namespace tensordict
