@@ -1,0 +1,144 @@
+"""Runs the formatters and linters on the project, or on the files given. Called by `tools/dev lint`.
+
+clang-tidy is slow, so a clean result is remembered under a hash of all that it depends on: the tool, its
+configuration, the flags, and the contents of the file and of every project header that it includes.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
+GCC_ONLY = {"-fpch-preprocess", "-fno-semantic-interposition", "-Winvalid-pch", "-Werror", "-fopenmp"}
+
+
+def project_files() -> list[Path]:
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    names = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout.split("\0")
+    return [ROOT / name for name in names if (ROOT / name).is_file()]
+
+
+@cache
+def direct_includes(file: Path) -> list[Path]:
+    found = []
+    for name in INCLUDE.findall(file.read_text(encoding="utf-8")):
+        places = [ROOT / name.removeprefix("tensordict/"), file.parent / name, ROOT / "tests" / name]
+        found += [place.resolve() for place in places if place.is_file()][:1]
+    return found
+
+
+def with_includes(file: Path) -> list[Path]:
+    seen = [file]
+    for current in seen:
+        seen += [header for header in direct_includes(current) if header not in seen]
+    return seen
+
+
+def clang_flags(command: str) -> tuple[list[str], Path | None]:
+    """A compile command's flags as clang takes them, and the header that it precompiles."""
+    flags: list[str] = []
+    precompiled = None
+    words = iter(shlex.split(command)[1:])
+    for word in words:
+        if word in ("-o", "-c"):
+            next(words)
+        elif word == "-include":
+            precompiled = Path(next(words))
+        elif word not in GCC_ONLY and not re.fullmatch(r"-O\w|-fPI[CE]", word):
+            flags.append(word)
+    return flags, precompiled
+
+
+class Tidy:
+    def __init__(self, build: Path, scratch: Path) -> None:
+        entries = json.loads((build / "compile_commands.json").read_text(encoding="utf-8"))
+        self.commands = {Path(entry["file"]).resolve(): clang_flags(entry["command"]) for entry in entries}
+        self.scratch = scratch
+        self.results = Path(os.environ.get("TENSORDICT_CACHE", build)) / "lint"
+        self.results.mkdir(parents=True, exist_ok=True)
+        self.version = subprocess.run(["clang-tidy", "--version"], check=True, capture_output=True).stdout
+        self.precompiled: dict[Path, Path] = {}
+
+    def flags_of(self, file: Path) -> tuple[list[str], Path | None]:
+        """A file that this build does not compile, such as an example, gets the program's flags."""
+        return self.commands.get(file) or self.commands[ROOT / "tools" / "cli.cpp"]
+
+    def stamp(self, file: Path) -> Path:
+        digest = hashlib.sha256(self.version.split(b"Host CPU")[0])
+        digest.update(" ".join(self.flags_of(file)[0]).replace(str(ROOT), "").encode())
+        configs = [folder / ".clang-tidy" for folder in file.parents if folder.is_relative_to(ROOT)]
+        for part in with_includes(file) + [config for config in configs if config.exists()]:
+            digest.update(str(part.relative_to(ROOT)).encode() + part.read_bytes())
+        return self.results / digest.hexdigest()
+
+    def precompile(self, file: Path) -> None:
+        """Parsing LibTorch's headers once, rather than for each file, saves most of the time."""
+        flags, header = self.flags_of(file)
+        if header is None or header in self.precompiled:
+            return
+        self.precompiled[header] = self.scratch / f"{len(self.precompiled)}.pch"
+        plain = [flag for flag in flags if not flag.startswith("-D") or flag == "-DNDEBUG"]
+        command = ["clang", *plain, "-w", "-fpch-instantiate-templates", "-x", "c++-header", str(header)]
+        subprocess.run([*command, "-o", str(self.precompiled[header])], check=True)
+
+    def check(self, file: Path) -> bool:
+        flags, header = self.flags_of(file)
+        if header is not None:
+            flags = [*flags, "-include-pch", str(self.precompiled[header])]
+        stamp = self.stamp(file)
+        command = ["clang-tidy", "--quiet", str(file), "--", *flags]
+        result = subprocess.run(command, check=False, capture_output=True, text=True)
+        if result.returncode == 0:
+            stamp.touch()
+        else:
+            print(result.stdout or result.stderr, end="", flush=True)
+        return result.returncode == 0
+
+
+def tidy(build: Path, files: list[Path]) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        tool = Tidy(build, Path(scratch))
+        stale = [file for file in files if not tool.stamp(file).exists()]
+        print(f"clang-tidy: {len(stale)} of {len(files)} files changed since they were last clean", flush=True)
+        for file in stale:
+            tool.precompile(file)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return all(list(pool.map(tool.check, stale)))
+
+
+def run(command: list[str], files: list[Path]) -> bool:
+    return not files or subprocess.run([*command, *map(str, files)], cwd=ROOT, check=False).returncode == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path)
+    parser.add_argument("files", type=Path, nargs="*")
+    arguments = parser.parse_args()
+    files = [file.resolve() for file in arguments.files] or project_files()
+    python = [file for file in files if file.suffix == ".py"]
+    shell = [file for file in files if file.read_bytes().startswith(b"#!/usr/bin/env bash")]
+    subprocess.run(["ninja", "-C", str(arguments.build), "--quiet", "build.ninja"], check=True)
+    clean = [
+        run(["clang-format", "--dry-run", "--Werror"], [file for file in files if file.suffix in (".h", ".cpp")]),
+        run(["shellcheck"], shell),
+        run(["ruff", "check", "--quiet"], python),
+        run(["ruff", "format", "--check", "--quiet"], python),
+        run(["mypy", "--no-error-summary"], [file for file in python if not file.is_relative_to(ROOT / "tests")]),
+        tidy(arguments.build, [file for file in files if file.suffix == ".cpp"]),
+    ]
+    return 0 if all(clean) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
