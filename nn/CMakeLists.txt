@@ -1,8 +1,10 @@
 tensordict_library(nn PUBLIC_HEADERS
   adamw.h
+  distributions.h
   linear.h
   make_module.h
   module.h
+  probabilistic.h
   sequential.h
   state.h
 )

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+
+namespace tensordict {
+
+/// A batch of independent distributions. Samples come from the generator given, or else from LibTorch's default one.
+class Distribution {
+ public:
+  enum class Pick : std::uint8_t {
+    Sample,           ///< No gradient flows through the value.
+    Reparameterized,  ///< Gradients flow through the value where that is possible.
+    Mode,
+  };
+  struct Draw {
+    at::Tensor value;
+    at::Tensor log_prob;
+  };
+
+  virtual ~Distribution() = default;
+
+  /// A sample without gradient.
+  at::Tensor sample(const std::optional<at::Generator>& generator = std::nullopt) const;
+  /// A sample that is differentiable in the parameters. Throws TypeError for a discrete distribution.
+  virtual at::Tensor rsample(const std::optional<at::Generator>& generator = std::nullopt) const;
+  virtual at::Tensor mode() const = 0;
+  /// One number for each distribution of the batch, as in PyTorch: nothing is summed.
+  virtual at::Tensor log_prob(const at::Tensor& value) const = 0;
+  /// Throws TypeError if it has no closed form.
+  virtual at::Tensor entropy() const;
+  /// A value with its log-probability, which stays accurate where the value has rounded to a bound.
+  virtual Draw draw(Pick pick, const std::optional<at::Generator>& generator = std::nullopt) const = 0;
+};
+
+/// A choice along the last dimension. Values are int64.
+class Categorical final : public Distribution {
+ public:
+  /// `logits` is [..., choices]. Where the bool `mask`, which broadcasts to it, is false, a choice has probability 0.
+  /// Throws Error if a mask allows nothing.
+  explicit Categorical(const at::Tensor& logits, const at::Tensor& mask = {});
+
+  /// The normalised log-probabilities, [..., choices].
+  const at::Tensor& logits() const { return logits_; }
+  at::Tensor probs() const { return logits_.exp(); }
+
+  at::Tensor mode() const override;
+  at::Tensor log_prob(const at::Tensor& value) const override;
+  at::Tensor entropy() const override;
+  Draw draw(Pick pick, const std::optional<at::Generator>& generator = std::nullopt) const override;
+
+ private:
+  at::Tensor logits_;
+};
+
+class Normal final : public Distribution {
+ public:
+  /// The two broadcast. Throws Error if a scale is negative.
+  Normal(const at::Tensor& loc, const at::Tensor& scale);
+
+  at::Tensor rsample(const std::optional<at::Generator>& generator = std::nullopt) const override;
+  at::Tensor mode() const override { return loc_; }
+  at::Tensor log_prob(const at::Tensor& value) const override;
+  at::Tensor entropy() const override;
+  Draw draw(Pick pick, const std::optional<at::Generator>& generator = std::nullopt) const override;
+
+ private:
+  at::Tensor loc_;
+  at::Tensor scale_;
+};
+
+/// A Normal squashed by tanh into `[low, high]`. It has no closed-form entropy.
+class TanhNormal final : public Distribution {
+ public:
+  TanhNormal(const at::Tensor& loc, const at::Tensor& scale, double low = -1, double high = 1);
+
+  at::Tensor rsample(const std::optional<at::Generator>& generator = std::nullopt) const override;
+  /// The squashed `loc`: the usual deterministic action, and strictly the median.
+  at::Tensor mode() const override;
+  /// Finite, with a finite gradient, at the bounds too. A value beyond a bound counts as on it.
+  at::Tensor log_prob(const at::Tensor& value) const override;
+  Draw draw(Pick pick, const std::optional<at::Generator>& generator = std::nullopt) const override;
+
+ private:
+  at::Tensor squash(const at::Tensor& raw) const;
+  at::Tensor log_slope(const at::Tensor& raw) const;
+
+  Normal base_;
+  double low_;
+  double high_;
+};
+
+}  // namespace tensordict

@@ -1,0 +1,45 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/nn/probabilistic.h>
+
+namespace tensordict {
+
+ProbabilisticModule::ProbabilisticModule(Keys in_keys, Keys out_keys, ProbabilisticOptions options)
+    : TensorDictModule(std::move(in_keys), std::move(out_keys)), options_(std::move(options)) {
+  const std::size_t inputs = this->in_keys().size();
+  const bool discrete = options_.family == Family::Categorical;
+  if (inputs != 2 && !(discrete && inputs == 1)) {
+    detail::fail<KeyError>("ProbabilisticModule: in_keys must be ",
+                           discrete ? "[logits] or [logits, mask]" : "[loc, scale]");
+  }
+  if (this->out_keys().empty() || this->out_keys().size() > 2) {
+    detail::fail<KeyError>("ProbabilisticModule: out_keys must be [action] or [action, log_prob]");
+  }
+}
+
+std::unique_ptr<Distribution> ProbabilisticModule::distribution(const TensorDict& td) const {
+  const at::Tensor first = td.get(in_keys()[0]);
+  const at::Tensor second = in_keys().size() > 1 ? td.get(in_keys()[1]) : at::Tensor();
+  if (options_.family == Family::Categorical) return std::make_unique<Categorical>(first, second);
+  if (options_.family == Family::Normal) return std::make_unique<Normal>(first, second);
+  return std::make_unique<TanhNormal>(first, second, options_.low, options_.high);
+}
+
+void ProbabilisticModule::compute(TensorDict& td) {
+  using Pick = Distribution::Pick;
+  const bool samples =
+      options_.interaction == Interaction::Auto ? is_training() : options_.interaction == Interaction::Sample;
+  const Pick sampled = options_.reparameterize ? Pick::Reparameterized : Pick::Sample;
+  const auto [action, log_prob] = distribution(td)->draw(samples ? sampled : Pick::Mode, options_.generator);
+  td.set(out_keys()[0], action);
+  if (out_keys().size() == 1) return;
+  const bool vector = options_.family != Family::Categorical && log_prob.dim() > td.dim();
+  td.set(out_keys()[1], vector ? log_prob.sum(-1) : log_prob);
+}
+
+ModulePtr ProbabilisticModule::rebuild(Cloner& /*cloner*/) const {
+  ProbabilisticOptions options = options_;
+  if (options.generator) options.generator = options.generator->clone();
+  return std::make_shared<ProbabilisticModule>(in_keys(), out_keys(), std::move(options));
+}
+
+}  // namespace tensordict

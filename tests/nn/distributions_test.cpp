@@ -1,0 +1,127 @@
+#include <tensordict/core/io.h>
+#include <tensordict/nn/probabilistic.h>
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <support/errors.h>
+
+using namespace tensordict;
+using at::Tensor;
+
+namespace {
+
+/// Written by tests/fixtures/make_distributions.py.
+TensorDict reference(const Key& key) { return load("tests/fixtures/distributions.safetensors").get_tensordict(key); }
+
+Tensor leaf(const Tensor& tensor) { return tensor.clone().requires_grad_(); }
+bool close(const Tensor& a, const Tensor& b) { return a.sizes() == b.sizes() && a.allclose(b, 1e-4, 1e-5); }
+bool finite(const Tensor& tensor) { return tensor.isfinite().all().item<bool>(); }
+at::Generator seeded() { return at::detail::createCPUGenerator(7); }
+
+}  // namespace
+
+TEST_CASE("Categorical matches PyTorch, with and without a mask") {
+  for (const char* name : {"categorical", "masked"}) {
+    const TensorDict expected = reference(name);
+    const Tensor logits = leaf(expected.get("logits"));
+    const Categorical distribution(logits, expected.get("mask", {}));
+    const Tensor log_prob = distribution.log_prob(expected.get("value"));
+    CHECK(close(log_prob, expected.get("log_prob")));
+    CHECK(close(distribution.entropy(), expected.get("entropy")));
+    CHECK(distribution.mode().equal(expected.get("mode")));
+    (log_prob + distribution.entropy()).sum().backward();
+    CHECK(close(logits.grad(), expected.get("logits_grad")));
+  }
+}
+
+TEST_CASE("Normal and TanhNormal match PyTorch") {
+  for (const bool squashed : {false, true}) {
+    const TensorDict expected = reference(squashed ? "tanh_normal" : "normal");
+    const Tensor loc = leaf(expected.get("loc"));
+    const Tensor scale = leaf(expected.get("scale"));
+    const Tensor value = expected.get("value");
+    const Tensor log_prob =
+        squashed ? TanhNormal(loc, scale, -1, 3).log_prob(value) : Normal(loc, scale).log_prob(value);
+    CHECK(close(log_prob, expected.get("log_prob")));
+    log_prob.sum().backward();
+    CHECK(close(loc.grad(), expected.get("loc_grad")));
+    CHECK(close(scale.grad(), expected.get("scale_grad")));
+    if (!squashed) CHECK(close(Normal(loc, scale).entropy(), expected.get("entropy")));
+  }
+}
+
+TEST_CASE("a masked action is never sampled, and the others follow their probabilities") {
+  const Tensor logits = torch::tensor({0.0F, 1e9F, 1.0F, -1.0F}).expand({50000, 4});
+  const Tensor counts = Categorical(logits, torch::tensor({true, false, true, true})).sample(seeded()).bincount();
+  CHECK(counts[1].item<int64_t>() == 0);
+  CHECK((counts.index_select(0, torch::tensor({0, 2, 3})) / 50000.0)
+            .allclose(torch::tensor({0.0F, 1.0F, -1.0F}).softmax(0), 0, 0.01));
+}
+
+TEST_CASE("Normal samples have its moments, and only rsample has a gradient") {
+  const Tensor loc = leaf(torch::full({50000}, 2.0));
+  const Normal normal(loc, torch::tensor(3.0F));
+  const Tensor sample = normal.sample(seeded());
+  CHECK(std::abs(sample.mean().item<double>() - 2) < 0.05);
+  CHECK(std::abs(sample.std().item<double>() - 3) < 0.05);
+  CHECK(!sample.requires_grad());
+  CHECK(normal.rsample(seeded()).equal(sample));
+  normal.rsample().sum().backward();
+  CHECK(loc.grad().equal(torch::ones({50000})));
+}
+
+TEST_CASE("TanhNormal has a finite log-probability and gradient at its bounds") {
+  const Tensor loc = leaf(torch::tensor({0.0F, 0.0F, 50.0F, -50.0F}));
+  const Tensor scale = leaf(torch::ones({4}));
+  const Tensor bounds = leaf(torch::tensor({-2.0F, 0.1F, 0.1F, -2.0F}));
+  const TanhNormal distribution(loc, scale, -2, 0.1);
+  const auto [value, log_prob] = distribution.draw(Distribution::Pick::Reparameterized, seeded());
+  CHECK(((value >= -2) & (value <= 0.1)).all().item<bool>());
+  CHECK(close(log_prob.slice(0, 0, 2), distribution.log_prob(value).slice(0, 0, 2)));
+  const Tensor total = log_prob + distribution.log_prob(bounds);
+  total.sum().backward();
+  for (const Tensor& tensor : {total, loc.grad(), scale.grad(), bounds.grad()}) CHECK(finite(tensor));
+}
+
+TEST_CASE("distributions refuse what they cannot mean") {
+  const Tensor ones = torch::ones({2, 3});
+  CHECK_ERROR(Error, "allows no choice", Categorical(ones, torch::zeros({3}, at::kBool)));
+  CHECK_ERROR(TypeError, "must be bool", Categorical(ones, ones));
+  CHECK_ERROR(ShapeError, "does not fit", Categorical(ones, torch::ones({2}, at::kBool)));
+  CHECK_ERROR(IndexError, "from 0 to 2", Categorical(ones).log_prob(torch::tensor({0, 3})));
+  CHECK_ERROR(TypeError, "use sample", Categorical(ones).rsample());
+  CHECK_ERROR(Error, "negative", Normal(ones, -ones));
+  CHECK_ERROR(Error, "low below high", TanhNormal(ones, ones, 1, 1));
+  CHECK_ERROR(TypeError, "no closed form", TanhNormal(ones, ones).entropy());
+  CHECK_ERROR(KeyError, "[loc, scale]", ProbabilisticModule({"loc"}, {"action"}, {.family = Family::Normal}));
+}
+
+TEST_CASE("a probabilistic module samples in training and takes the mode in evaluation") {
+  const Tensor loc = leaf(torch::randn({4, 2, 3}));
+  const TensorDict td({{"loc", loc}, {"scale", torch::ones({4, 2, 3})}}, {4, 2});
+  const Normal normal(loc, td.get("scale"));
+  ProbabilisticModule module({"loc", "scale"}, {"action", "log_prob"},
+                             {.family = Family::Normal, .generator = seeded()});
+  const ModulePtr copy = module.deep_copy();
+
+  module.forward(td);
+  CHECK(td.get("action").equal(normal.sample(seeded())));
+  CHECK(td.get("action").requires_grad());
+  CHECK(close(td.get("log_prob"), normal.log_prob(td.get("action")).sum(-1)));
+  CHECK(copy->forward(td.copy()).get("action").equal(td.get("action")));
+
+  module.eval();
+  CHECK(module.forward(td).get("action").equal(loc));
+  module.set_interaction(Interaction::Sample);
+  CHECK(!module.forward(td).get("action").equal(loc));
+}
+
+TEST_CASE("without a generator, a probabilistic module follows LibTorch's seed") {
+  ProbabilisticModule module({"logits"}, {"action"});
+  const auto draw = [&](uint64_t seed) {
+    at::manual_seed(seed);
+    return module.forward(TensorDict({{"logits", torch::zeros({64, 5})}}, {64})).get("action");
+  };
+  CHECK(draw(1).equal(draw(1)));
+  CHECK(!draw(1).equal(draw(2)));
+}
