@@ -1,0 +1,266 @@
+// Builds the tree from yaml-cpp's events, since its own document hides duplicates and shares aliased nodes.
+
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/config/node.h>
+
+#include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/exceptions.h>
+#include <yaml-cpp/mark.h>
+#include <yaml-cpp/parser.h>
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <sstream>
+
+namespace tensordict::detail {
+namespace {
+
+using Sort = ConfigNode::Sort;
+constexpr auto kEnd = std::string::npos;
+
+// Inside `[...]` and `{...}`, YAML would end a value at the braces of `${path}`. These stand in for them.
+constexpr char kOpen = '\x01';
+constexpr char kClose = '\x02';
+
+std::string hide_references(std::string text) {
+  for (std::size_t at = text.find("${"); at != kEnd; at = text.find("${", at + 1)) {
+    const std::size_t close = text.find_first_of("}{ \n\"',", at + 2);
+    if (close == kEnd || text[close] != '}') continue;
+    text[at + 1] = kOpen;
+    text[close] = kClose;
+  }
+  return text;
+}
+
+std::string show_references(std::string text) {
+  for (std::size_t at = 1; at < text.size(); ++at) {
+    if (text[at] != kOpen || text[at - 1] != '$') continue;
+    text[at] = '{';
+    at = text.find(kClose, at);
+    if (at == kEnd) break;
+    text[at] = '}';
+  }
+  return text;
+}
+
+void forget_anchors(ConfigNode& node) {
+  node.definition = false;
+  for (ConfigNode& child : node.children) forget_anchors(child);
+}
+
+class Reader : public YAML::EventHandler {
+ public:
+  Reader(const std::string& text, std::shared_ptr<const ConfigSource> source, bool has_lines, ConfigBudget& budget)
+      : text_(hide_references(text)), source_(std::move(source)), has_lines_(has_lines), budget_(&budget) {
+    check_characters(text);
+  }
+
+  ConfigNode read() {
+    root_.place = place(0, 0);
+    std::istringstream stream(text_);
+    try {
+      YAML::Parser parser(stream);
+      while (parser.HandleNextDocument(*this)) ++documents_;
+    } catch (const YAML::Exception& error) {
+      explain(error);
+    }
+    return std::move(root_);
+  }
+
+  void OnDocumentStart(const YAML::Mark& mark) override {
+    if (documents_ == 0) return;
+    place(mark).fail(text_.compare(offset(mark), 3, "---") == 0
+                         ? "a second document starts here; a config is one YAML document"
+                         : "this lies outside the document; check its indentation and brackets");
+  }
+  void OnDocumentEnd() override {}
+
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { add(make(Sort::Null, mark, "?"), anchor); }
+
+  void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    const auto found = anchors_.find(anchor);
+    if (found == anchors_.end()) place(mark).fail("this alias lies inside its own anchor, which makes a cycle");
+    budget_->spend(found->second, open_.size(), place(mark));
+    add(found->second, YAML::NullAnchor);
+  }
+
+  void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                const std::string& value) override {
+    ConfigNode node = make(Sort::Scalar, mark, tag);
+    node.text = show_references(value);
+    node.quoted = tag == "!";
+    if (node.quoted) check_quote_closes(mark);
+    add(std::move(node), anchor);
+  }
+
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                       YAML::EmitterStyle::value /*style*/) override {
+    open_.push_back({make(Sort::List, mark, tag), anchor});
+  }
+  void OnMapStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                  YAML::EmitterStyle::value /*style*/) override {
+    open_.push_back({make(Sort::Mapping, mark, tag), anchor});
+  }
+  void OnSequenceEnd() override { close(); }
+  void OnMapEnd() override { close(); }
+
+ private:
+  /// A list or mapping that has not ended yet.
+  struct Open {
+    ConfigNode node;
+    YAML::anchor_t anchor;
+    std::optional<ConfigNode> key{};
+    std::map<std::string, int> lines{};  // of each name so far
+    std::vector<ConfigNode> merged{};
+  };
+
+  Place place(int line, int column) const { return {source_, has_lines_ ? line + 1 : 0, column + 1}; }
+  Place place(const YAML::Mark& mark) const { return place(std::max(mark.line, 0), std::max(mark.column, 0)); }
+  std::size_t offset(const YAML::Mark& mark) const { return std::min<std::size_t>(std::max(mark.pos, 0), text_.size()); }
+
+  void check_characters(const std::string& text) const {
+    int line = 0;
+    int column = 0;
+    bool indenting = true;
+    for (std::size_t at = 0; at < text.size(); ++at, ++column) {
+      const auto c = static_cast<unsigned char>(text[at]);
+      if (c == '\n') {
+        ++line;
+        column = -1;
+      } else if (c < ' ' && c != '\t' && c != '\r') {
+        place(line, column).fail("a control character cannot be part of a config");
+      } else if (c == '\t' && indenting) {
+        const std::size_t next = text.find_first_not_of(" \t", at);
+        if (next != kEnd && text[next] != '\n' && text[next] != '#') {
+          place(line, column).fail("a tab indents this line; YAML is indented with spaces");
+        }
+      }
+      indenting = c == '\n' || (indenting && c == ' ');
+    }
+  }
+
+  /// Whether the quote at `at` is closed on its own line. One that is not would swallow the lines after it.
+  bool closes(std::size_t at) const {
+    const char mark = text_[at];
+    for (++at; at < text_.size() && text_[at] != '\n'; ++at) {
+      const char next = text_[at + 1];
+      if (mark == '"' ? text_[at] == '\\' && next != '\n' : text_[at] == mark && next == mark) {
+        ++at;
+      } else if (text_[at] == mark) {
+        return true;
+      }
+    }
+    return false;
+  }
+
+  void check_quote_closes(const YAML::Mark& mark) const {
+    std::size_t at = offset(mark);
+    while (at < text_.size() && (text_[at] == '&' || text_[at] == '#')) {
+      at = text_.find_first_not_of(" \t\n", text_.find_first_of(text_[at] == '&' ? " \t\n" : "\n", at));
+    }
+    if (at < text_.size() && (text_[at] == '"' || text_[at] == '\'') && !closes(at)) fail_unclosed(place(mark));
+  }
+
+  [[noreturn]] static void fail_unclosed(const Place& place) { place.fail("this quote is not closed on its line"); }
+
+  /// yaml-cpp notices an unclosed quote or bracket far from where it opened, so this looks for that place.
+  [[noreturn]] void explain(const YAML::Exception& error) const {
+    int line = 0;
+    std::size_t line_start = 0;
+    for (std::size_t at = 0; at < offset(error.mark); ++at) {
+      const bool starts_word = at == line_start || std::string_view(" [{,").find(text_[at - 1]) != kEnd;
+      if (text_[at] == '\n') {
+        ++line;
+        line_start = at + 1;
+      } else if (starts_word && text_[at] == '#') {
+        at = std::min(text_.find('\n', at), text_.size()) - 1;
+      } else if (starts_word && (text_[at] == '"' || text_[at] == '\'')) {
+        if (!closes(at)) fail_unclosed(place(line, static_cast<int>(at - line_start)));
+        at = text_.find(text_[at], at + 1);
+      }
+    }
+    if (!open_.empty() && (error.msg == YAML::ErrorMsg::END_OF_SEQ_FLOW || error.msg == YAML::ErrorMsg::END_OF_MAP_FLOW)) {
+      open_.back().node.place.fail("this bracket is not closed, or a comma is missing inside it");
+    }
+    place(error.mark).fail("not valid YAML: " + error.msg);
+  }
+
+  ConfigNode make(Sort sort, const YAML::Mark& mark, const std::string& tag) {
+    if (!tag.empty() && tag != "?" && tag != "!") place(mark).fail("a config has no YAML tags; remove this one");
+    ConfigNode node{.sort = sort, .place = place(mark)};
+    budget_->spend(node, open_.size(), node.place);
+    return node;
+  }
+
+  void close() {
+    Open done = std::move(open_.back());
+    open_.pop_back();
+    // A mapping's own fields win over merged ones, and earlier merged ones over later.
+    for (ConfigNode& from : done.merged) {
+      for (ConfigNode& field : from.children) {
+        if (done.lines.emplace(field.name, 0).second) done.node.children.push_back(std::move(field));
+      }
+    }
+    add(std::move(done.node), done.anchor);
+  }
+
+  void add(ConfigNode node, YAML::anchor_t anchor) {
+    if (anchor != YAML::NullAnchor) {
+      budget_->spend(node, open_.size(), node.place);
+      forget_anchors(anchors_[anchor] = node);
+      node.definition = true;
+    }
+    if (open_.empty()) {
+      root_ = std::move(node);
+    } else if (open_.back().node.sort == Sort::List) {
+      open_.back().node.children.push_back(std::move(node));
+    } else {
+      add_to_mapping(open_.back(), std::move(node));
+    }
+  }
+
+  static void add_to_mapping(Open& mapping, ConfigNode node) {
+    if (!mapping.key) {
+      if (node.sort != Sort::Scalar || node.text.empty()) node.place.fail("expected the name of a field");
+      const auto [first, fresh] = mapping.lines.emplace(node.text, node.place.line);
+      if (!fresh) {
+        node.place.fail("the field " + quote(node.text) + " is given twice" +
+                        (first->second > 0 ? ", first on line " + std::to_string(first->second) : ""));
+      }
+      mapping.key = std::move(node);
+      return;
+    }
+    const ConfigNode key = std::move(*mapping.key);
+    mapping.key.reset();
+    if (key.text == "<<" && !key.quoted) {
+      mapping.merged = node.sort == Sort::List ? std::move(node.children) : std::vector{std::move(node)};
+      for (const ConfigNode& from : mapping.merged) {
+        if (from.sort != Sort::Mapping) key.place.fail("<< takes a mapping or a list of mappings, such as *name");
+      }
+      return;
+    }
+    node.name = key.text;
+    node.name_place = key.place;
+    if (node.sort == Sort::Null) node.place = key.place;  // An empty value is marked at whatever follows it.
+    mapping.node.children.push_back(std::move(node));
+  }
+
+  std::string text_;
+  std::shared_ptr<const ConfigSource> source_;
+  bool has_lines_;
+  ConfigBudget* budget_;
+  int documents_ = 0;
+  std::vector<Open> open_;
+  std::map<YAML::anchor_t, ConfigNode> anchors_;
+  ConfigNode root_;
+};
+
+}  // namespace
+
+ConfigNode parse_yaml(const std::string& text, const std::shared_ptr<const ConfigSource>& source, bool has_lines,
+                      ConfigBudget& budget) {
+  return Reader(text, source, has_lines, budget).read();
+}
+
+}  // namespace tensordict::detail
