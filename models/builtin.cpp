@@ -5,7 +5,7 @@ namespace tensordict {
 Registry Registry::builtin() {
   Registry registry;
   // Uncomment a line when its function lands.
-  // detail::register_composition(registry);
+  detail::register_composition(registry);
   //
   // detail::register_layers(registry);
   //

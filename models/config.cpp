@@ -153,7 +153,9 @@ Config Config::child(const std::string& field) const {
   if (has(field)) return Config({node_, node_->find(field)});
   // A field that is left empty is there for an override to fill.
   if (const ConfigNode* empty = node_->find(field)) {
-    fail_at(empty->place, *empty, "needs a value; write one here, or add " + empty->path() + "=VALUE to the command");
+    detail::fail<detail::BlankFieldError>(empty->place.str(), ": ", empty->path(),
+                                          " needs a value; write one here, or add ", empty->path(),
+                                          "=VALUE to the command");
   }
   // Fields that are still to be read look unknown too. The first letter keeps in_features apart from out_features.
   for (const ConfigNode& other : node_->children) {

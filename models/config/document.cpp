@@ -156,7 +156,8 @@ class Resolver {
         node = std::move(copy);
         return;
       }
-      if (target.sort != Sort::Scalar) place.fail("${" + reference->path + "} is no single value, so it cannot be part of a text");
+      if (target.sort != Sort::Scalar)
+        place.fail("${" + reference->path + "} is no single value, so it cannot be part of a text");
       // A path that starts with a reference is relative to whatever gave that start.
       if (reference->start == 0 && target.place.source != place.source) node.place = target.place;
       text += target.text;

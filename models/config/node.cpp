@@ -19,7 +19,7 @@ std::string Place::str() const {
   return line == 0 ? source->name : source->name + ":" + std::to_string(line) + ":" + std::to_string(column);
 }
 
-void Place::fail(const std::string& message) const { throw ConfigError(str() + ": " + message); }
+void Place::fail(const std::string& message) const { throw PlacedError(str() + ": " + message); }
 
 const ConfigNode* ConfigNode::find(std::string_view field) const {
   if (sort != Sort::Mapping) return nullptr;

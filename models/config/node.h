@@ -13,6 +13,16 @@ constexpr std::size_t kMaxConfigBytes = 1U << 20U;
 constexpr std::size_t kMaxConfigValues = 100'000;
 constexpr std::size_t kMaxConfigDepth = 64;
 
+/// A ConfigError that already says where.
+struct PlacedError : ConfigError {
+  using ConfigError::ConfigError;
+};
+
+/// A required field that the file leaves empty, for an override to fill.
+struct BlankFieldError : PlacedError {
+  using PlacedError::PlacedError;
+};
+
 /// A file or an override.
 struct ConfigSource {
   std::string name;

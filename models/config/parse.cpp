@@ -117,7 +117,9 @@ class Reader : public YAML::EventHandler {
 
   Place place(int line, int column) const { return {source_, has_lines_ ? line + 1 : 0, column + 1}; }
   Place place(const YAML::Mark& mark) const { return place(std::max(mark.line, 0), std::max(mark.column, 0)); }
-  std::size_t offset(const YAML::Mark& mark) const { return std::min<std::size_t>(std::max(mark.pos, 0), text_.size()); }
+  std::size_t offset(const YAML::Mark& mark) const {
+    return std::min<std::size_t>(std::max(mark.pos, 0), text_.size());
+  }
 
   void check_characters(const std::string& text) const {
     int line = 0;
@@ -180,7 +182,8 @@ class Reader : public YAML::EventHandler {
         at = text_.find(text_[at], at + 1);
       }
     }
-    if (!open_.empty() && (error.msg == YAML::ErrorMsg::END_OF_SEQ_FLOW || error.msg == YAML::ErrorMsg::END_OF_MAP_FLOW)) {
+    if (!open_.empty() &&
+        (error.msg == YAML::ErrorMsg::END_OF_SEQ_FLOW || error.msg == YAML::ErrorMsg::END_OF_MAP_FLOW)) {
       open_.back().node.place.fail("this bracket is not closed, or a comma is missing inside it");
     }
     place(error.mark).fail("not valid YAML: " + error.msg);

@@ -1,0 +1,233 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/config/builder.h>
+#include <tensordict/models/config/document.h>
+#include <tensordict/models/config/memory_guard.h>
+#include <tensordict/models/config/node.h>
+#include <tensordict/nn/sequential.h>
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/grad_mode.h>
+
+#include <algorithm>
+
+namespace tensordict::detail {
+namespace {
+
+using Entries = std::vector<std::pair<Key, Spec>>;
+
+/// The entries at and below each of `keys`, once each.
+Entries entries_at(const Specs& specs, const Keys& keys) {
+  Entries entries;
+  for (const Key& key : keys) {
+    for (auto at = specs.lower_bound(key); at != specs.end() && at->first.starts_with(key); ++at) {
+      if (std::ranges::count(entries, at->first, &Entries::value_type::first) == 0) entries.emplace_back(*at);
+    }
+  }
+  return entries;
+}
+
+Entries inputs_of(const TensorDictModule& module, const Specs& specs) {
+  Keys keys = module.in_keys();
+  keys.insert(keys.end(), module.optional_keys().begin(), module.optional_keys().end());
+  return entries_at(specs, keys);
+}
+
+/// Puts a module in evaluation mode, and afterwards leaves it and the default generator as they were.
+class TrialScope {
+ public:
+  explicit TrialScope(const ModulePtr& module)
+      : generator_(at::detail::getDefaultCPUGenerator()), random_state_(generator_.get_state()) {
+    for (const auto& part : module->modules()) modes_.emplace_back(part, part->is_training());
+    module->eval();
+  }
+  TrialScope(const TrialScope&) = delete;
+  TrialScope& operator=(const TrialScope&) = delete;
+  ~TrialScope() {
+    for (const auto& [part, training] : modes_) {
+      if (part->is_training() != training) part->train(training);
+    }
+    generator_.set_state(random_state_);
+  }
+
+ private:
+  at::NoGradGuard no_grad_;
+  at::Generator generator_;
+  at::Tensor random_state_;
+  std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>> modes_;
+};
+
+/// Two rows show up a module that squeezes or broadcasts the batch; long sequences get one, to stay quick.
+int64_t trial_rows(const Entries& inputs) {
+  constexpr int64_t kLong = 256;
+  const auto is_long = [](const auto& entry) { return !entry.second.shape.empty() && entry.second.shape[0] >= kLong; };
+  return std::ranges::any_of(inputs, is_long) ? 1 : 2;
+}
+
+/// Runs the module on zeros, and enters what it writes in `specs`.
+void follow(const ModulePtr& module, Specs& specs) {
+  const Entries inputs = inputs_of(*module, specs);
+  const int64_t rows = trial_rows(inputs);
+  TensorDict td({}, {rows});
+  for (const auto& [key, spec] : inputs) {
+    std::vector<int64_t> sizes{rows};
+    sizes.insert(sizes.end(), spec.shape.begin(), spec.shape.end());
+    td.set(key, at::zeros(sizes, spec.dtype));
+  }
+  const TrialScope scope(module);
+  module->forward(td);
+  for (const Key& out : module->out_keys()) {
+    std::erase_if(specs,
+                  [&](const auto& entry) { return entry.first.starts_with(out) || out.starts_with(entry.first); });
+    for (const Key& key : td.keys(Scope::Leaves)) {
+      if (!key.starts_with(out)) continue;
+      const at::Tensor tensor = td.get(key);
+      specs[key] = {tensor.sizes().slice(1).vec(), tensor.scalar_type()};
+    }
+  }
+}
+
+bool only_runs(const TensorDictModule& module, const std::vector<ModulePtr>& inner) {
+  const auto* sequence = dynamic_cast<const SequentialTensorDict*>(&module);
+  return sequence != nullptr && std::ranges::equal(sequence->steps(), inner, {}, &SequentialTensorDict::Step::module);
+}
+
+void check_loss(const BuiltStep& step, const Config& section) {
+  if (step.outputs.empty()) section.fail("a loss must write one number for each row, and this one has no out_keys");
+  const auto& [key, spec] = step.outputs.front();
+  if (!spec.shape.empty() || !at::isFloatingType(spec.dtype)) {
+    section.fail(c10::str("a loss must write one floating-point number for each row, and ", quote_key(key), " has ",
+                          describe(spec), " for each"));
+  }
+}
+
+}  // namespace
+
+void rethrow_at(const Config& where, const std::string& prefix) {
+  try {
+    throw;
+  } catch (const PlacedError&) {
+    throw;
+  } catch (const std::exception& error) {
+    where.fail(prefix + plain_message(error));
+  }
+}
+
+ModulePtr Builder::build(const Config& section, bool is_loss) {
+  const std::string path = ConfigAccess::node(section).path();
+  const auto name = section.get<std::string>("name", path.substr(path.rfind('.') + 1));
+  if (name.empty() || name.find('.') != std::string::npos) section.fail("name", "a name is one word, without dots");
+  return !is_loss && section.has("repeat") ? build_repeated(section, name) : build_one(section, name, is_loss);
+}
+
+ModulePtr Builder::build_repeated(const Config& section, const std::string& name) {
+  const int64_t count = section.get_count("repeat");
+  if (count > kMaxRepeat) section.fail("repeat", "must be at most " + std::to_string(kMaxRepeat));
+  const Specs before = specs_;
+  const std::size_t index = begin_step(section, name, false);
+  try {
+    std::vector<SequentialTensorDict::Step> copies;
+    for (int64_t i = 0; i < count; ++i) {
+      copies.emplace_back(build_one(section, std::to_string(i), false));
+      if (i != 1) continue;
+      // What the second copy does not share with the first is what each further one costs.
+      const auto first = copies[0].module->parameters();
+      double bytes = 0;
+      for (const at::Tensor& weight : copies[1].module->parameters()) {
+        const bool shared = std::ranges::any_of(first, [&](const at::Tensor& other) { return other.is_same(weight); });
+        bytes += shared ? 0 : static_cast<double>(weight.nbytes());
+      }
+      check_memory(bytes * static_cast<double>(count - 2));
+    }
+    steps_[index].is_sequence = steps_[index].is_repeat = true;
+    end_step(index, std::make_shared<SequentialTensorDict>(std::move(copies)), before);
+  } catch (...) {
+    rethrow_at(section.child("repeat"));
+  }
+  return steps_[index].module;
+}
+
+ModulePtr Builder::build_one(const Config& section, const std::string& name, bool is_loss) {
+  const Registry::ModuleFactory& factory = factory_for(section, is_loss);
+  const std::size_t index = begin_step(section, name, is_loss);
+  const std::string type = steps_[index].type;
+  const auto state = std::make_shared<StepState>(StepState{this, is_loss, specs_});
+  ModulePtr module;
+  try {
+    module = factory(ModuleConfig(section, state));
+  } catch (...) {
+    rethrow_at(section, type + ": ");
+  }
+  if (module == nullptr) section.fail("the factory of " + quote(type) + " returned no module");
+  check_all_read(section);
+
+  steps_[index].is_sequence = only_runs(*module, state->inner);
+  if (!steps_[index].is_sequence) {
+    specs_ = state->before;
+    for (const Key& key : module->in_keys()) require(key, section);
+    try {
+      follow(module, specs_);
+    } catch (...) {
+      std::vector<std::string> given;
+      for (const auto& [key, spec] : inputs_of(*module, state->before))
+        given.push_back(key.str() + " " + describe(spec));
+      rethrow_at(section, type + " cannot run on " + list_names(given) + ": ");
+    }
+  }
+  end_step(index, module, state->before);
+  if (is_loss) check_loss(steps_[index], section);
+  return module;
+}
+
+const Registry::ModuleFactory& Builder::factory_for(const Config& section, bool is_loss) const {
+  const auto& modules = RegistryAccess::modules(*registry_);
+  const auto& losses = RegistryAccess::losses(*registry_);
+  const auto& factories = is_loss ? losses : modules;
+  const auto type = section.get<std::string>("type");
+  if (const auto found = factories.find(type); found != factories.end()) return found->second;
+  if ((is_loss ? modules : losses).contains(type)) {
+    section.fail("type",
+                 quote(type) + (is_loss ? " is a module, not a loss; the losses are " + list_names(type_names(losses))
+                                        : " is a loss, which belongs in the loss section"));
+  }
+  section.fail("type", "unknown type " + quote(type) + suggest(type, type_names(factories)));
+}
+
+std::size_t Builder::begin_step(const Config& section, const std::string& name, bool is_loss) {
+  if (steps_.size() >= kMaxModules)
+    section.fail("the config makes more than " + std::to_string(kMaxModules) + " modules");
+  steps_.push_back({name, section.get<std::string>("type"), static_cast<int>(path_.size()), is_loss});
+  path_.push_back(name);
+  return steps_.size() - 1;
+}
+
+void Builder::end_step(std::size_t index, const ModulePtr& module, const Specs& before) {
+  BuiltStep& step = steps_[index];
+  step.module = module;
+  step.inputs = inputs_of(*module, before);
+  step.outputs = entries_at(specs_, module->out_keys());
+  std::string path;
+  for (const std::string& name : path_) path.append(".").append(name);
+  finished_.emplace_back(path, module);
+  path_.pop_back();
+}
+
+ModulePtr Builder::find(const Config& reference) const {
+  const auto name = reference.as<std::string>();
+  std::vector<std::string> known;
+  for (auto at = finished_.rbegin(); at != finished_.rend(); ++at) {
+    if (at->first.ends_with("." + name)) return at->second;
+    std::string last = at->first.substr(at->first.rfind('.') + 1);
+    if (last.find_first_not_of("0123456789") != std::string::npos) known.push_back(std::move(last));
+  }
+  reference.fail("no module before this one is named " + quote(name) + suggest(name, known));
+}
+
+void Builder::require(const Key& key, const Config& where) const {
+  if (!entries_at(specs_, {key}).empty()) return;
+  std::vector<std::string> known;
+  known.reserve(specs_.size());
+  for (const auto& entry : specs_) known.push_back(entry.first.str());
+  where.fail("no input or earlier module produces " + quote_key(key) + suggest(key.str(), known));
+}
+
+}  // namespace tensordict::detail

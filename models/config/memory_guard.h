@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+
+namespace tensordict::detail {
+
+/// Throws ConfigError if `bytes` more would not fit in this machine's memory.
+void check_memory(double bytes);
+
+/// While one lives, this thread's CPU tensors go through `check_memory`. The system grants more than it has, so a
+/// slip such as three extra zeros in a width would otherwise get the process killed without a word.
+class MemoryGuard {
+ public:
+  MemoryGuard();
+  MemoryGuard(const MemoryGuard&) = delete;
+  MemoryGuard& operator=(const MemoryGuard&) = delete;
+  ~MemoryGuard();
+};
+
+}  // namespace tensordict::detail
