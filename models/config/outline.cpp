@@ -1,0 +1,216 @@
+#include <tensordict/models/config/outline.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <span>
+
+namespace tensordict::detail {
+namespace {
+
+using Entries = std::vector<std::pair<Key, Spec>>;
+/// A step, followed by all that lie inside it.
+using Family = std::span<const BuiltStep>;
+
+std::vector<Family> split_families(Family steps) {
+  std::vector<Family> families;
+  while (!steps.empty()) {
+    std::size_t size = 1;
+    while (size < steps.size() && steps[size].depth > steps[0].depth) ++size;
+    families.push_back(steps.first(size));
+    steps = steps.subspan(size);
+  }
+  return families;
+}
+
+/// The families directly inside one. Copies that all look alike are shown as the first of them.
+struct Inside {
+  std::vector<Family> shown;
+  std::size_t times = 1;
+};
+
+Inside inside(Family family) {
+  std::vector<Family> all = split_families(family.subspan(1));
+  const auto alike = [&](Family copy) {
+    return copy[0].inputs == all[0][0].inputs && copy[0].outputs == all[0][0].outputs;
+  };
+  if (!family[0].is_repeat || !std::ranges::all_of(all, alike)) return {all};
+  return {{all[0]}, all.size()};
+}
+
+int64_t parameter_count(const TensorDictModule& module) {
+  int64_t count = 0;
+  for (const at::Tensor& weight : module.parameters()) count += weight.numel();
+  return count;
+}
+
+std::string with_commas(int64_t number) {
+  std::string text = std::to_string(number);
+  for (std::size_t at = text.size(); at > 3; at -= 3) text.insert(at - 3, ",");
+  return text;
+}
+
+std::string count_parameters(int64_t count) { return with_commas(count) + (count == 1 ? " parameter" : " parameters"); }
+
+std::string show(const std::pair<Key, Spec>& entry) { return entry.first.str() + " " + describe(entry.second); }
+
+using Row = std::array<std::string, 5>;
+
+void add_rows(Family family, std::vector<Row>& rows) {
+  const BuiltStep& step = family[0];
+  const Inside inner = inside(family);
+  const int64_t count = parameter_count(*step.module);
+  const std::size_t first = rows.size();
+  rows.push_back({std::string(2 * static_cast<std::size_t>(step.depth), ' ') + step.name,
+                  step.is_repeat ? "repeat " + std::to_string(std::max(inner.times, inner.shown.size())) : step.type,
+                  count == 0 ? "" : with_commas(count)});
+  if (!step.is_sequence) {
+    // One key a line keeps the table narrow.
+    rows.resize(first + std::max({std::size_t{1}, step.inputs.size(), step.outputs.size()}));
+    for (std::size_t i = 0; i < step.inputs.size(); ++i) rows[first + i][3] = show(step.inputs[i]);
+    for (std::size_t i = 0; i < step.outputs.size(); ++i) rows[first + i][4] = show(step.outputs[i]);
+  }
+  for (const Family part : inner.shown) add_rows(part, rows);
+}
+
+std::size_t width_of(const std::string& text) {
+  return std::ranges::count_if(text, [](unsigned char c) { return (c & 0xC0U) != 0x80; });
+}
+
+/// Lines of text as a DOT string.
+std::string dot_text(const std::vector<std::string>& lines) {
+  std::string text;
+  for (const std::string& line : lines) {
+    if (!text.empty()) text += "\\n";
+    for (const char c : line) {
+      if (c == '"' || c == '\\') text += '\\';
+      text += static_cast<unsigned char>(c) < ' ' ? ' ' : c;
+      if (c == '&') text += "amp;";
+    }
+  }
+  return '"' + text + '"';
+}
+
+class Drawing {
+ public:
+  std::string draw(const Assembly& assembly) {
+    for (const auto& entry : assembly.inputs) {
+      latest_.insert_or_assign(entry.first, Source{add_entry(entry), entry.second, true});
+    }
+    for (const Family family : split_families(assembly.steps)) add_family(family);
+    for (const auto& [key, source] : latest_) {
+      if (!source.is_input && !read_.contains({source.node, key})) edges_[{source.node, add_entry({key, source.spec})}];
+    }
+    for (const auto& [ends, labels] : edges_) {
+      body_ += "  n" + std::to_string(ends.first) + " -> n" + std::to_string(ends.second) +
+               (labels.empty() ? "" : " [label=" + dot_text(labels) + "]") + ";\n";
+    }
+    return R"(digraph pipeline {
+  graph [fontname="Helvetica", fontsize=11, fontcolor="#555555", color="#bbbbbb", style=rounded, labeljust=l, ranksep=0.25];
+  node [fontname="Helvetica", fontsize=11, shape=box, style="rounded,filled", color="#4c78a8", fillcolor="#e8f0f9"];
+  edge [fontname="Helvetica", fontsize=10, fontcolor="#444444", color="#888888", arrowsize=0.7];
+)" + body_ +
+           "}\n";
+  }
+
+ private:
+  struct Source {
+    int node;
+    Spec spec;
+    bool is_input = false;
+  };
+
+  int add_node(const std::vector<std::string>& lines, const std::string& style) {
+    body_ += "  n" + std::to_string(nodes_) + " [label=" + dot_text(lines) + style + "];\n";
+    return nodes_++;
+  }
+
+  int add_entry(const std::pair<Key, Spec>& entry) {
+    return add_node({show(entry)}, R"(, shape=ellipse, color="#888888", fillcolor="#f4f4f4")");
+  }
+
+  void connect(const Key& key, const Source& source, int node) {
+    std::vector<std::string>& labels = edges_[{source.node, node}];
+    if (!source.is_input) labels.push_back("  " + show({key, source.spec}));
+    read_.emplace(source.node, key);
+  }
+
+  static bool is_named(const BuiltStep& step) {
+    return step.name != step.type && step.name.find_first_not_of("0123456789") != std::string::npos;
+  }
+
+  int add_step(const BuiltStep& step, bool is_leaf) {
+    std::vector<std::string> lines{is_leaf && is_named(step) ? step.name + ": " + step.type : step.type};
+    if (const int64_t count = parameter_count(*step.module); is_leaf && count > 0)
+      lines.push_back(count_parameters(count));
+    return add_node(lines, step.is_loss ? R"(, color="#e08a2e", fillcolor="#fdf0e0")" : "");
+  }
+
+  void add_family(Family family) {
+    const BuiltStep& step = family[0];
+    const Inside inner = inside(family);
+    const bool framed = !inner.shown.empty() && step.depth > 0 && (is_named(step) || step.is_repeat);
+    if (framed) {
+      const std::string times = inner.times > 1 ? " × " + std::to_string(inner.times) : "";
+      body_ += "  subgraph cluster" + std::to_string(frames_++) +
+               " {\n  label=" + dot_text({(is_named(step) ? step.name : step.type) + times}) + ";\n";
+    }
+    const std::map<Key, Source> before = latest_;
+    const int first_inner = nodes_;
+    for (const Family part : inner.shown) add_family(part);
+    if (!step.is_sequence) finish(step, before, first_inner, inner.shown.empty());
+    if (framed) body_ += "  }\n";
+  }
+
+  /// A step with others inside takes what they leave, and the inputs that go around them, as a residual's does.
+  void finish(const BuiltStep& step, const std::map<Key, Source>& before, int first_inner, bool is_leaf) {
+    const int node = add_step(step, is_leaf);
+    for (const auto& [key, spec] : step.inputs) {
+      const auto source = before.find(key);
+      if (source == before.end()) continue;
+      const bool read_inside =
+          edges_.lower_bound({source->second.node, first_inner}) != edges_.lower_bound({source->second.node, node});
+      if (is_leaf || !read_inside || (!step.is_loss && step.inputs.size() + step.outputs.size() == 2) ||
+          std::ranges::count(step.outputs, key, &Entries::value_type::first) > 0) {
+        connect(key, source->second, node);
+      }
+    }
+    for (const auto& [key, source] : latest_) {
+      if (source.node >= first_inner && !read_.contains({source.node, key})) connect(key, source, node);
+    }
+    latest_ = before;
+    for (const auto& [key, spec] : step.outputs) latest_.insert_or_assign(key, Source{node, spec});
+  }
+
+  std::map<Key, Source> latest_;  // who wrote each key last
+  std::set<std::pair<int, Key>> read_;
+  std::map<std::pair<int, int>, std::vector<std::string>> edges_;
+  std::string body_;
+  int nodes_ = 0;
+  int frames_ = 0;
+};
+
+}  // namespace
+
+std::string outline_table(const Assembly& assembly) {
+  std::vector<Row> rows{{"step", "type", "parameters", "reads", "writes"}};
+  for (const Family family : split_families(assembly.steps)) add_rows(family, rows);
+  std::array<std::size_t, 5> widths{};
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width_of(row[i]));
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      const std::string padding(widths[i] - width_of(row[i]), ' ');
+      text.append(i == 2 ? padding + row[i] : row[i] + padding).append("  ");
+    }
+    text.erase(text.find_last_not_of(' ') + 1);
+    text += '\n';
+  }
+  return text + "\n" + count_parameters(parameter_count(*assembly.model)) + ". Shapes leave the batch out.\n";
+}
+
+std::string outline_dot(const Assembly& assembly) { return Drawing().draw(assembly); }
+
+}  // namespace tensordict::detail
