@@ -7,11 +7,11 @@ Registry Registry::builtin() {
   // Uncomment a line when its function lands.
   detail::register_composition(registry);
   //
-  // detail::register_layers(registry);
+  detail::register_layers(registry);
   //
-  // detail::register_policies(registry);
+  detail::register_policies(registry);
   //
-  // detail::register_losses(registry);
+  detail::register_losses(registry);
   //
   // detail::register_transformer(registry);
   //

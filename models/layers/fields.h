@@ -1,0 +1,33 @@
+#pragma once
+
+// Reads the fields that many built-in types share.
+
+#include <tensordict/models/registry.h>
+
+#include <cstddef>
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+namespace tensordict::detail {
+
+/// Returns `keys` if their number is one of `counts`, and otherwise fails at `field`, showing `form`: "[x, mask]".
+Keys expect_keys(const Config& config, const std::string& field, Keys keys, std::initializer_list<std::size_t> counts,
+                 const std::string& form);
+
+struct UnaryKeys {
+  Keys in;
+  Keys out;
+};
+
+/// One in key and one out key, which is the in key unless it is given.
+UnaryKeys unary_keys(const ModuleConfig& config);
+
+/// Fails unless the input at `position` is floating-point.
+void expect_floating(const ModuleConfig& config, std::size_t position);
+/// The last dimension of the first input, which is floating-point. `field` may state it too.
+int64_t float_width(const ModuleConfig& config, const std::string& field = "in_features");
+/// A list of positive integers, empty if it is left out.
+std::vector<int64_t> get_counts(const Config& config, const std::string& field);
+
+}  // namespace tensordict::detail
