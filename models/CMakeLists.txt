@@ -5,8 +5,15 @@ tensordict_library(models PUBLIC_HEADERS
   config.h
   data.h
   registry.h
+  transformer.h
+  transformer/decode.h
 )
 target_link_libraries(tensordict_models
   PUBLIC TensorDict::nn
   PRIVATE yaml-cpp::yaml-cpp spdlog::spdlog $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 tensordict_precompile(tensordict_models REUSE_FROM tensordict_nn)
+
+include(${PROJECT_SOURCE_DIR}/cmake/Pcre2.cmake)
+find_path(TENSORDICT_PCRE2_INCLUDE_DIR pcre2.h REQUIRED)
+target_include_directories(tensordict_models SYSTEM PRIVATE "${TENSORDICT_PCRE2_INCLUDE_DIR}")
+target_link_libraries(tensordict_models PRIVATE TensorDictDependency::pcre2)

@@ -13,7 +13,7 @@ Registry Registry::builtin() {
   //
   detail::register_losses(registry);
   //
-  // detail::register_transformer(registry);
+  detail::register_transformer(registry);
   //
   // detail::register_data(registry);
   //

@@ -1,5 +1,6 @@
 #include <tensordict/core/ops.h>
 #include <tensordict/nn/adamw.h>
+#include <tensordict/nn/kernels/attention.h>
 #include <tensordict/nn/kernels/linear.h>
 #include <tensordict/nn/linear.h>
 
@@ -41,7 +42,7 @@ TEST_CASE("oneDNN's products match at::linear, forward and backward, and repeat 
   at::manual_seed(0);
   for (const at::ScalarType product : {at::kFloat, at::kBFloat16}) {
     if (!detail::onednn_supports(product)) continue;
-    for (const auto [rows, in, out] : {std::array{1, 1, 1}, {1, 33, 7}, {5, 1, 9}, {9, 7, 1}, {130, 128, 65}}) {
+    for (const auto& [rows, in, out] : {std::array{1, 1, 1}, {1, 33, 7}, {5, 1, 9}, {9, 7, 1}, {130, 128, 65}}) {
       CAPTURE(product, rows, in, out);
       const at::Tensor x = leaf({rows, 3, in}), w = leaf({out, in}), b = leaf({out});
       const auto run = [&] {
@@ -78,6 +79,29 @@ TEST_CASE("under autocast the products are rounded but the result stays float32"
     CHECK(rounded.scalar_type() == at::kFloat);
     CHECK(at::allclose(rounded, layer.forward(x), 0, 0.05));
     CHECK(rounded.equal(layer.forward(x)) == (rows == 0));
+  }
+}
+
+TEST_CASE("packed attention matches ATen's at every length, head width and kind of mask") {
+  if (!detail::packed_attention_supports(torch::ones({1, 48}), 1)) SKIP("this CPU has no AVX-512");
+  at::manual_seed(0);
+  for (const auto& [length, heads, width] :
+       {std::array{2, 1, 16}, {15, 3, 16}, {16, 2, 32}, {17, 1, 48}, {70, 2, 64}}) {
+    for (const bool causal : {false, true}) {
+      for (const bool masked : {false, true}) {
+        CAPTURE(length, heads, width, causal, masked);
+        const at::Tensor packed = (torch::randn({3, length, 3 * heads * width}) * 2).requires_grad_();
+        const at::Tensor mask = torch::rand({3, length}) < (masked ? 0.6 : 2);
+        if (masked) mask[0].zero_();
+        at::Tensor visible = mask.view({3, 1, 1, length}).expand({3, 1, length, length});
+        if (causal) visible = visible.tril();
+        const at::Tensor parts = packed.view({3, length, 3, heads, width}).permute({2, 0, 3, 1, 4});
+        const at::Tensor expected = at::scaled_dot_product_attention(parts[0], parts[1], parts[2], visible);
+        check_close(
+            with_gradients(detail::packed_attention(packed, heads, masked ? mask : at::Tensor(), causal), {packed}),
+            with_gradients(expected.transpose(1, 2).flatten(2), {packed}), 2e-5);
+      }
+    }
   }
 }
 
