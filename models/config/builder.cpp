@@ -71,7 +71,8 @@ void follow(const ModulePtr& module, Specs& specs) {
   for (const auto& [key, spec] : inputs) {
     std::vector<int64_t> sizes{rows};
     sizes.insert(sizes.end(), spec.shape.begin(), spec.shape.end());
-    td.set(key, at::zeros(sizes, spec.dtype));
+    // A mask that allows nothing would be refused.
+    td.set(key, at::full(sizes, spec.dtype == at::kBool ? 1 : 0, spec.dtype));
   }
   const TrialScope scope(module);
   module->forward(td);
