@@ -1,0 +1,115 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/data/pair_file.h>
+#include <tensordict/models/data/sources.h>
+#include <tensordict/models/text/encoding.h>
+
+#include <array>
+
+namespace tensordict::detail {
+namespace {
+
+/// The text read with one delimiter, as far as that works.
+class Reading {
+ public:
+  Reading(std::string_view text, char delimiter) : text_(text), delimiter_(delimiter) {
+    while (at_ < text_.size() && problem.empty()) read_record();
+  }
+
+  std::vector<Pair> pairs;
+  std::string problem;
+  int64_t line = 0;  // where the last record starts
+
+ private:
+  void read_record() {
+    line = next_line_;
+    std::vector<std::string> fields{read_field()};
+    while (problem.empty() && at_ < text_.size() && text_[at_] == delimiter_) {
+      ++at_;
+      fields.push_back(read_field());
+    }
+    ++at_;
+    ++next_line_;
+    const auto is_blank = [](const std::string& field) { return field.find_first_not_of(" \t") == std::string::npos; };
+    if (!problem.empty() || std::ranges::all_of(fields, is_blank)) return;
+    while (fields.size() > 2 && fields.back().empty()) fields.pop_back();  // Spreadsheets pad their rows.
+    if (fields.size() != 2) {
+      problem = c10::str("expected a source and a target separated by ", name(), ", but found ", fields.size(),
+                         fields.size() == 1 ? " column" : " columns");
+    } else if (fields[0].empty()) {
+      problem = "the source is empty";
+    } else {
+      pairs.push_back({std::move(fields[0]), std::move(fields[1]), line});
+    }
+  }
+
+  std::string read_field() {
+    const std::array ends{delimiter_, '\n'};
+    const auto end_from = [&](std::size_t from) {
+      return std::min(text_.find_first_of(std::string_view(ends.data(), ends.size()), from), text_.size());
+    };
+    if (delimiter_ == '\t' || at_ >= text_.size() || text_[at_] != '"') {
+      const std::size_t start = std::exchange(at_, end_from(at_));
+      return std::string(text_.substr(start, at_ - start));
+    }
+    std::string field;
+    for (++at_; at_ < text_.size(); ++at_) {
+      if (text_[at_] == '"' && text_.substr(++at_, 1) != "\"") {
+        if (at_ != end_from(at_)) problem = "text follows a closing quote; write a quote inside quotes as \"\"";
+        return field;
+      }
+      if (text_[at_] == '\n') ++next_line_;
+      field += text_[at_];
+    }
+    problem = "a quote is never closed";
+    return field;
+  }
+
+  const char* name() const { return delimiter_ == '\t' ? "a tab" : delimiter_ == ',' ? "a comma" : "a semicolon"; }
+
+  std::string_view text_;
+  char delimiter_;
+  std::size_t at_ = 0;
+  int64_t next_line_ = 1;
+};
+
+bool is_column_name(std::string name) {
+  constexpr std::array<std::string_view, 22> kNames{
+      "source", "target", "src",     "tgt",         "trg",    "input",  "output",     "in",
+      "out",    "from",   "to",      "question",    "answer", "prompt", "completion", "response",
+      "text",   "label",  "english", "translation", "date",   "iso"};
+  for (char& letter : name) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  std::erase(name, ' ');
+  return std::ranges::find(kNames, name) != kNames.end();
+}
+
+Reading choose_reading(std::string_view text, const std::string& file, std::optional<char> delimiter) {
+  if (delimiter) return {text, *delimiter};
+  Reading tabs(text, '\t');
+  // A file that starts with a tab-separated line is never taken for CSV because a later line is faulty.
+  if (tabs.problem.empty() || !tabs.pairs.empty()) return tabs;
+  Reading commas(text, ',');
+  Reading semicolons(text, ';');
+  if (commas.problem.empty() && semicolons.problem.empty()) {
+    fail<IoError>(file, ":", commas.pairs[0].line, ": every line splits in two at a comma and at a semicolon; ",
+                  "choose with data.delimiter=comma or data.delimiter=semicolon");
+  }
+  Reading& best = semicolons.pairs.size() > commas.pairs.size() || semicolons.problem.empty() ? semicolons : commas;
+  if (commas.problem.empty()) return commas;
+  return std::move(best.pairs.empty() ? tabs : best);
+}
+
+}  // namespace
+
+std::vector<Pair> read_pairs(const std::filesystem::path& path, const PairFormat& format) {
+  const std::string text = read_text_file(path, kMaxTextBytes);
+  Reading reading = choose_reading(text, path.string(), format.delimiter);
+  if (!reading.problem.empty()) fail<IoError>(path.string(), ":", reading.line, ": ", reading.problem);
+  std::vector<Pair>& pairs = reading.pairs;
+  if (!pairs.empty() && format.header.value_or(is_column_name(pairs[0].source) && is_column_name(pairs[0].target))) {
+    pairs.erase(pairs.begin());
+  }
+  if (pairs.empty()) fail<IoError>(path.string(), ": the file has no source and target lines");
+  return std::move(pairs);
+}
+
+}  // namespace tensordict::detail

@@ -1,0 +1,45 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/builtin.h>
+#include <tensordict/models/data/sources.h>
+
+#include <cmath>
+
+namespace tensordict {
+
+TensorDict DataSource::validation(int64_t /*start*/, int64_t /*count*/) {
+  detail::fail<ConfigError>("a data source that overrides validation_size must override validation too");
+}
+
+namespace detail {
+
+void register_data(Registry& registry) {
+  registry.add_data("text", make_text_source)
+      .add_data("pairs", make_pair_source)
+      .add_data("tensordict", make_stored_source);
+}
+
+std::filesystem::path data_path(const Config& config, std::string_view what) {
+  if (!config.has("path")) config.fail("path", c10::str("the data needs a path: add data.path=FILE, naming ", what));
+  return config.get<std::filesystem::path>("path");
+}
+
+int64_t held_out_count(const Config& config, int64_t total) {
+  const double share = config.get_within("validation", 0.1, 0, 0.9);
+  if (share == 0 || total < 2) return 0;
+  const auto kept = static_cast<int64_t>((1 - share) * static_cast<double>(total) + 1e-6);
+  return total - std::clamp<int64_t>(kept, 1, total - 1);
+}
+
+Fingerprint& Fingerprint::add(std::string_view bytes) {
+  for (const char byte : bytes) hash_ = (hash_ ^ static_cast<unsigned char>(byte)) * 0x100000001B3;
+  return *this;
+}
+
+std::uint64_t mix_bits(std::uint64_t value) {
+  value = (value ^ (value >> 30U)) * 0xBF58476D1CE4E5B9;
+  value = (value ^ (value >> 27U)) * 0x94D049BB133111EB;
+  return value ^ (value >> 31U);
+}
+
+}  // namespace detail
+}  // namespace tensordict

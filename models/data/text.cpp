@@ -1,0 +1,72 @@
+// The data type `text`: windows of one long text, each token's target being the next.
+
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/data/sources.h>
+#include <tensordict/models/text/characters.h>
+#include <tensordict/models/text/encoding.h>
+#include <tensordict/models/text/pretrained.h>
+
+#include <ATen/ATen.h>
+
+namespace tensordict::detail {
+namespace {
+
+class TextSource final : public TextualSource {
+ public:
+  explicit TextSource(const Config& config) : context_(config.get_count("context", 64)) {
+    const std::filesystem::path path = data_path(config, "a text file");
+    std::string text = read_text_file(path, kMaxTextBytes);
+    // Editors differ in the blank lines they leave at the end.
+    text.erase(text.find_last_not_of('\n') + 1);
+    if (!text.empty()) text += '\n';
+    tokenizer_ = config.has("tokenizer") ? pretrained_tokenizer(config.get<std::filesystem::path>("tokenizer"))
+                                         : character_tokenizer(text, false);
+    fingerprint_ = Fingerprint().add(text).add(tokenizer_->to_json()).str();
+    const at::Tensor tokens = at::tensor(tokenizer_->encode(text), at::kLong).to(at::kInt);
+    const int64_t total = tokens.numel();
+    const int64_t held_out = held_out_count(config, total);
+    const int64_t kept = total - held_out;
+    if (kept <= context_ || (held_out > 0 && held_out <= context_)) {
+      config.fail("path", c10::str(path.string(), " is too short for one window: its ", total, " tokens give ", kept,
+                                   " to train on and ", held_out, " to validate on, and each part needs more than the ",
+                                   context_, " of data.context"));
+    }
+    training_ = tokens.slice(0, 0, kept).unfold(0, context_ + 1, 1);
+    if (held_out > 0) validation_ = tokens.slice(0, kept).unfold(0, context_ + 1, context_);
+  }
+
+  Specs specs() const override {
+    const Spec window{{context_}, at::kLong, tokenizer_->size()};
+    return {{"tokens", window}, {"targets", window}};
+  }
+
+  TensorDict sample(int64_t batch_size, at::Generator& generator) override {
+    const at::Tensor starts = at::randint(training_.size(0), {batch_size}, generator, at::kLong);
+    // Unlike index_select, this never copies the whole of the overlapping windows.
+    return batch_of(training_.index({starts}));
+  }
+
+  int64_t validation_size() const override { return validation_.defined() ? validation_.size(0) : 0; }
+  TensorDict validation(int64_t start, int64_t count) override { return batch_of(validation_.narrow(0, start, count)); }
+  std::string fingerprint() const override { return fingerprint_; }
+  TokenizerPtr tokenizer() const override { return tokenizer_; }
+
+ private:
+  TensorDict batch_of(const at::Tensor& windows) const {
+    return TensorDict({{"tokens", windows.narrow(1, 0, context_).to(at::kLong).contiguous()},
+                       {"targets", windows.narrow(1, 1, context_).to(at::kLong).contiguous()}},
+                      {windows.size(0)});
+  }
+
+  int64_t context_;
+  TokenizerPtr tokenizer_;
+  std::string fingerprint_;
+  at::Tensor training_;    // [windows, context + 1], a view with one window at each token
+  at::Tensor validation_;  // the same, with windows that follow one another
+};
+
+}  // namespace
+
+std::shared_ptr<DataSource> make_text_source(const Config& config) { return std::make_shared<TextSource>(config); }
+
+}  // namespace tensordict::detail

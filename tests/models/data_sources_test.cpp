@@ -1,0 +1,163 @@
+#include <tensordict/core/io.h>
+#include <tensordict/core/ops.h>
+#include <tensordict/models/config/document.h>
+#include <tensordict/models/data/pair_file.h>
+#include <tensordict/models/data/sources.h>
+#include <tensordict/models/text/encoding.h>
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <ctime>
+#include <set>
+
+#include "support/errors.h"
+#include "support/files.h"
+
+using namespace tensordict;
+using namespace tensordict::detail;
+using tensordict::testing::TempDir;
+
+namespace {
+
+using Texts = std::vector<std::pair<std::string, std::string>>;
+
+Texts pairs_in(std::string_view bytes, const PairFormat& format = {}) {
+  const TempDir dir;
+  Texts texts;
+  for (const Pair& pair : read_pairs(dir.write("my pairs.txt", bytes), format))
+    texts.emplace_back(pair.source, pair.target);
+  return texts;
+}
+
+std::string utf16(std::u16string_view text, bool big_endian) {
+  std::string bytes;
+  for (const char16_t unit : text) {
+    bytes += static_cast<char>(big_endian ? unit >> 8 : unit);
+    bytes += static_cast<char>(big_endian ? unit : unit >> 8);
+  }
+  return bytes;
+}
+
+std::vector<std::string> decode_rows(const DataSource& source, const at::Tensor& tokens) {
+  const TokenizerPtr tokenizer = dynamic_cast<const TextualSource&>(source).tokenizer();
+  std::vector<std::string> rows;
+  for (const at::Tensor& row : tokens.contiguous().unbind()) {
+    rows.push_back(tokenizer->decode({row.data_ptr<int64_t>(), static_cast<size_t>(row.numel())}));
+  }
+  return rows;
+}
+
+}  // namespace
+
+TEST_CASE("pairs read the same however the file was saved") {
+  const Texts wanted{{"été", "summer"}, {"😀", "smile"}};
+  CHECK(pairs_in("été\tsummer\n😀\tsmile") == wanted);
+  CHECK(pairs_in("\uFEFFété\tsummer\r\n😀\tsmile\r\n\r\n\r\n") == wanted);
+  CHECK(pairs_in("été\tsummer\r😀\tsmile\r") == wanted);
+  CHECK(pairs_in(utf16(u"\uFEFFété\tsummer\r\n😀\tsmile\r\n", false)) == wanted);
+  CHECK(pairs_in(utf16(u"\uFEFFété\tsummer\n😀\tsmile\n", true)) == wanted);
+  CHECK(pairs_in(utf16(u"été\tsummer\n😀\tsmile\n", false)) == wanted);
+  CHECK(pairs_in("Source,Target\nété,summer\n,\n😀,smile\n") == wanted);
+  CHECK(pairs_in("\"été\";\"summer\";\n\"😀\";\"smile\";\n") == wanted);
+  CHECK(pairs_in("mot;word\nété;summer\n😀;smile\n", {.header = true}) == wanted);
+}
+
+TEST_CASE("quotes are special only in CSV") {
+  CHECK(pairs_in("\"May 1, 2020\",\"say \"\"hi\"\"\nthen go\"\n") == Texts{{"May 1, 2020", "say \"hi\"\nthen go"}});
+  CHECK(pairs_in("May 1, 2020;a\n1 May;b\n") == Texts{{"May 1, 2020", "a"}, {"1 May", "b"}});
+  CHECK(pairs_in("\"Hi\", he said\t\"Salut\"\n") == Texts{{"\"Hi\", he said", "\"Salut\""}});
+}
+
+TEST_CASE("a faulty or ambiguous pair file is refused at its line") {
+  CHECK_ERROR(IoError, ":3: expected a source and a target separated by a tab, but found 1 column",
+              pairs_in("a\tb\n\nc d\n"));
+  CHECK_ERROR(IoError, ":2: expected a source and a target separated by a comma, but found 3",
+              pairs_in("a,b\nc,d,e\n"));
+  CHECK_ERROR(IoError, ":2: a quote is never closed", pairs_in("a,b\n\"c,d\ne,f\n"));
+  CHECK_ERROR(IoError, ":2: the source is empty", pairs_in("a\tb\n\tc\n"));
+  CHECK_ERROR(IoError, ":2: this line is not UTF-8", pairs_in("a\tb\ncaf\xE9\tc\n"));
+  CHECK_ERROR(IoError, "no source and target lines", pairs_in("\n\n"));
+  CHECK_ERROR(IoError, "data.delimiter", pairs_in("1,5;x\n2,5;y\n"));
+  CHECK(pairs_in("1,5;x\n", {.delimiter = ';'}) == Texts{{"1,5", "x"}});
+}
+
+TEST_CASE("only well-formed UTF-8 decodes") {
+  CHECK((decode_utf8("aé€😀", "") == U"aé€😀"));
+  CHECK(encode_utf8(U"aé€😀") == "aé€😀");
+  for (const char* bad : {"\x80", "\xC0\xAF", "\xE2\x82", "\xED\xA0\x80", "\xF4\x90\x80\x80"}) {
+    CHECK_THROWS_AS(decode_utf8(bad, ""), IoError);
+  }
+}
+
+TEST_CASE("every sample date occurs once, and the C library reads its spelling as its target") {
+  std::set<std::string> targets;
+  int64_t understood = 0;
+  for (const Pair& pair : date_pairs()) {
+    targets.insert(pair.target);
+    std::string text = pair.source;
+    for (std::size_t i = 1; i + 1 < text.size(); ++i) {
+      if (std::isdigit(text[i - 1]) != 0 && std::isalpha(text[i]) != 0) text.erase(i, 2);  // "3rd"
+    }
+    for (const char* format : {"%d %B %Y", "%B %d, %Y", "%d of %B %Y", "%d.%m.%Y", "%Y/%m/%d"}) {
+      std::tm date{};
+      const char* end = strptime(text.c_str(), format, &date);
+      if (end == nullptr || *end != 0) continue;
+      std::string iso(11, 0);
+      iso.resize(std::strftime(iso.data(), iso.size(), "%Y-%m-%d", &date));
+      understood += iso == pair.target ? 1 : 0;
+    }
+  }
+  CHECK(targets.size() == 73'049);
+  CHECK(understood == 73'049);
+}
+
+TEST_CASE("no held-out source is trained on, even if it is repeated") {
+  const TempDir dir;
+  std::string lines;
+  for (int i = 0; i < 300; ++i) lines += std::to_string(i % 50) + "\t" + std::to_string(i) + "\n";
+  dir.write("pairs.tsv", lines);
+  const auto source = make_pair_source(parse_config("{path: pairs.tsv, validation: 0.2}", dir / "c.yaml"));
+  REQUIRE(source->validation_size() == 60);
+  const auto held_out = decode_rows(*source, source->validation(0, 60).get("source"));
+  at::Generator generator = at::detail::createCPUGenerator(0);
+  const TensorDict batch = source->sample(2000, generator);
+  const auto trained = decode_rows(*source, batch.get("source"));
+  CHECK(std::set(trained.begin(), trained.end()).size() == 40);
+  CHECK(std::ranges::find_first_of(trained, held_out) == trained.end());
+
+  const auto targets = decode_rows(*source, batch.get("targets"));
+  for (std::size_t i = 0; i < 20; ++i) CHECK(std::to_string(std::stoi(targets[i]) % 50) == trained[i]);
+  CHECK(batch.get("tokens").slice(1, 1).equal(batch.get("targets").slice(1, 0, -1)));
+  CHECK(batch.get("target_mask").sum(1).equal(batch.get("targets").ne(0).sum(1) + 1));
+}
+
+TEST_CASE("text trains on its start and validates on windows of its end") {
+  const TempDir dir;
+  dir.write("text.txt", "abcdefghijklmnopqrs\r\n\r\n");
+  const auto source = make_text_source(parse_config("{path: text.txt, context: 3, validation: 0.4}", dir / "c.yaml"));
+  CHECK(source->specs().at("tokens") == Spec{{3}, at::kLong, 20});
+  const TensorDict held_out = source->validation(0, source->validation_size());
+  CHECK(decode_rows(*source, held_out.get("tokens")) == std::vector<std::string>{"mno", "pqr"});
+  CHECK(decode_rows(*source, held_out.get("targets")) == std::vector<std::string>{"nop", "qrs"});
+  at::Generator generator = at::detail::createCPUGenerator(0);
+  const auto targets = decode_rows(*source, source->sample(200, generator).get("targets"));
+  CHECK(std::ranges::min(targets) == "bcd");
+  CHECK(std::ranges::max(targets) == "jkl");
+}
+
+TEST_CASE("stored rows are sampled and held out, from either format") {
+  const TempDir dir;
+  const at::Tensor ids = at::arange(20);
+  save(TensorDict({{"id", ids}, {{"next", "twice"}, ids * 2}, {"other", at::zeros({3})}}, {}),
+       dir / "rows.safetensors");
+  save(TensorDict({{"id", ids.view({4, 5})}, {{"next", "twice"}, ids.view({4, 5}) * 2}}, {4, 5}), dir / "rows");
+  for (const char* yaml : {"{path: rows.safetensors, keys: [id, next]}", "{path: rows}"}) {
+    const auto source = make_stored_source(parse_config(yaml, dir / "c.yaml"));
+    at::Generator generator = at::detail::createCPUGenerator(0);
+    const TensorDict batch = source->sample(500, generator);
+    CHECK(batch.get("id").max().item<int64_t>() == 17);
+    CHECK(batch.get({"next", "twice"}).equal(batch.get("id") * 2));
+    CHECK(source->validation(0, source->validation_size()).get("id").equal(at::arange(18, 20)));
+  }
+  CHECK_ERROR(IoError, "data.keys", make_stored_source(parse_config("{path: rows.safetensors}", dir / "c.yaml")));
+}
