@@ -17,3 +17,16 @@ include(${PROJECT_SOURCE_DIR}/cmake/Pcre2.cmake)
 find_path(TENSORDICT_PCRE2_INCLUDE_DIR pcre2.h REQUIRED)
 target_include_directories(tensordict_models SYSTEM PRIVATE "${TENSORDICT_PCRE2_INCLUDE_DIR}")
 target_link_libraries(tensordict_models PRIVATE TensorDictDependency::pcre2)
+
+if(TENSORDICT_USE_MPI)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI QUIET COMPONENTS CXX)
+endif()
+if(MPI_CXX_FOUND)
+  # Only one file sees MPI's flags, so the others can share the precompiled header.
+  target_link_libraries(tensordict_models PRIVATE $<LINK_ONLY:MPI::MPI_CXX>)
+  set_source_files_properties(train/cluster.cpp PROPERTIES
+    COMPILE_DEFINITIONS "TENSORDICT_HAS_MPI;${MPI_CXX_COMPILE_DEFINITIONS}"
+    INCLUDE_DIRECTORIES "${MPI_CXX_INCLUDE_DIRS}")
+  set(TENSORDICT_HAS_MPI ON PARENT_SCOPE)
+endif()

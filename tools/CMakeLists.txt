@@ -6,6 +6,11 @@ target_link_libraries(tensordict_cli
   PUBLIC TensorDict::models
   PRIVATE spdlog::spdlog $<BUILD_INTERFACE:CLI11::CLI11> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 target_compile_definitions(tensordict_cli PRIVATE TENSORDICT_VERSION="${PROJECT_VERSION}")
+# The program finds the sample configs relative to itself, in the build folder as it does once installed.
+file(RELATIVE_PATH samples_from_bin "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_DATADIR}/tensordict/configs")
+set_source_files_properties(samples.cpp PROPERTIES COMPILE_DEFINITIONS TENSORDICT_SAMPLES_FROM_BIN="${samples_from_bin}")
+file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/share/tensordict")
+file(CREATE_LINK "${PROJECT_SOURCE_DIR}/configs" "${PROJECT_BINARY_DIR}/share/tensordict/configs" SYMBOLIC)
 tensordict_precompile(tensordict_cli REUSE_FROM tensordict_nn)
 
 add_executable(tensordict main.cpp)

@@ -16,7 +16,7 @@ constexpr const char* kRunPlot = "loss.svg";
 
 /// Everything that a run needs to go on, in one safetensors file.
 struct Checkpoint {
-  TensorDict tensors;         // model, optimizer, random, data, progress
+  TensorDict tensors;         // model, loss, optimizer, random and data
   int64_t step = 0;           // steps taken
   std::string config{};       // resolved YAML
   std::string vocabulary{};   // Tokenizer::to_json; empty without text

@@ -1,0 +1,16 @@
+#pragma once
+
+// Everything in core, nn and models. The narrower headers compile faster.
+
+#include <tensordict/core/collate.h>
+#include <tensordict/core/io.h>
+#include <tensordict/core/ops.h>
+#include <tensordict/core/tensordict.h>
+#include <tensordict/core/tree.h>
+#include <tensordict/models/registry.h>
+#include <tensordict/nn/adamw.h>
+#include <tensordict/nn/linear.h>
+#include <tensordict/nn/make_module.h>
+#include <tensordict/nn/module.h>
+#include <tensordict/nn/sequential.h>
+#include <tensordict/nn/state.h>

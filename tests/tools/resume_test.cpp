@@ -1,0 +1,182 @@
+// These tests run the real program, so that they can kill it.
+
+#include <tensordict/core/ops.h>
+
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <random>
+#include <thread>
+
+#include "tools/training.h"
+
+using namespace tensordict;
+using namespace tensordict::testing;
+using Catch::Matchers::ContainsSubstring;
+namespace fs = std::filesystem;
+using Arguments = std::vector<std::string>;
+
+namespace {
+
+class Process {
+ public:
+  Process(Arguments arguments, const fs::path& log) {
+    std::vector<char*> argv;
+    for (std::string& argument : arguments) argv.push_back(argument.data());
+    argv.push_back(nullptr);
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+    posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0666);
+    posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
+    const int error = posix_spawn(&id_, argv[0], &actions, nullptr, argv.data(), environ);
+    posix_spawn_file_actions_destroy(&actions);
+    REQUIRE(error == 0);
+  }
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+  ~Process() { end(SIGKILL); }
+
+  /// Returns once the run has logged `step`, or the process has ended.
+  void await_step(const fs::path& run, int64_t step) {
+    while (!status_ &&
+           !(fs::exists(run / "metrics.jsonl") && std::ranges::count(read_text(run / "metrics.jsonl"), '\n') >= step)) {
+      std::this_thread::sleep_for(std::chrono::microseconds(500));
+      if (int status = 0; waitpid(id_, &status, WNOHANG) == id_) status_ = status;
+    }
+  }
+
+  /// Sends a signal (0 for none) and waits. Returns the exit status, or -1 if a signal ended the process.
+  int end(int signal) {
+    if (!status_) {
+      kill(id_, signal);
+      waitpid(id_, &status_.emplace(), 0);
+    }
+    return WIFEXITED(*status_) ? WEXITSTATUS(*status_) : -1;
+  }
+
+ private:
+  pid_t id_ = 0;
+  std::optional<int> status_;
+};
+
+Arguments operator+(Arguments a, const Arguments& b) {
+  a.insert(a.end(), b.begin(), b.end());
+  return a;
+}
+
+void check_same_run(const fs::path& a, const fs::path& b) {
+  CHECK(equal(load(a / "checkpoint.safetensors"), load(b / "checkpoint.safetensors")));
+  const auto steps_and_losses = [](const fs::path& run) {
+    std::vector<std::pair<int64_t, double>> rows;
+    for (const auto& record : read_metrics(run)) rows.emplace_back(record["step"], record["loss"]);
+    return rows;
+  };
+  CHECK((steps_and_losses(a) == steps_and_losses(b)));
+  CHECK(read_summary(a)["val_loss"] == read_summary(b)["val_loss"]);
+}
+
+}  // namespace
+
+TEST_CASE("a run that is killed 20 times ends bit for bit as an unbroken one") {
+  const TempDir dir;
+  const Arguments train{
+      TENSORDICT_PROGRAM, "train", write_classifier(dir), "train.steps=1500", "train.checkpoint_every=7",
+      "--resume",         "--out"};
+  REQUIRE(Process(train + Arguments{dir / "whole"}, dir / "log").end(0) == 0);
+
+  std::mt19937 random(1);
+  const fs::path run = dir / "broken";
+  int killed = 0;
+  for (int64_t round = 0; round < 20; ++round) {
+    Process process(train + Arguments{run}, dir / "log");
+    const auto logged = fs::exists(run) ? std::ranges::count(read_text(run / "metrics.jsonl"), '\n') : 0;
+    process.await_step(run, logged + 1 + static_cast<int64_t>(random() % 20));
+    std::this_thread::sleep_for(std::chrono::microseconds(random() % 3000));
+    killed += process.end(SIGKILL) == -1 ? 1 : 0;
+  }
+  CHECK(killed > 0);  // All 20, unless this process was held up for long enough to let the run finish.
+  INFO("killed " << killed << " times");
+  REQUIRE(Process(train + Arguments{run}, dir / "log").end(0) == 0);
+  check_same_run(dir / "whole", run);
+  CHECK(std::distance(fs::directory_iterator(run), {}) == 5);
+}
+
+TEST_CASE("Ctrl-C and SIGTERM save a checkpoint of the last step") {
+  const int signal = GENERATE(SIGINT, SIGTERM);
+  const TempDir dir;
+  const fs::path run = dir / "run";
+  Process process({TENSORDICT_PROGRAM, "train", write_classifier(dir), "train.steps=100000000",
+                   "train.checkpoint_every=0", "--out", run},
+                  dir / "log");
+  process.await_step(run, 5);
+  CHECK_THAT(cli({"train", run, "--resume"}).err, ContainsSubstring("in use by another"));
+  CHECK(process.end(signal) == 1);
+  const std::string step = std::to_string(read_metrics(run).size());
+  CHECK_THAT(read_text(dir / "log"),
+             ContainsSubstring("step " + step + " is saved") && !ContainsSubstring("\033") && !ContainsSubstring("\r"));
+  CHECK_THAT(read_text(run / "checkpoint.safetensors"), ContainsSubstring("\"step\":\"" + step + "\""));
+  CHECK_FALSE(fs::exists(run / "summary.json"));
+}
+
+TEST_CASE("resuming a finished run changes nothing, and a changed config or data is named") {
+  const TempDir dir;
+  const Arguments train{"train", write_classifier(dir), "--resume", "--out", dir / "run"};
+  REQUIRE(cli(train).status == 0);
+  const auto written = fs::last_write_time(dir / "run/checkpoint.safetensors");
+  CHECK(cli(train + Arguments{"train.eval_every=3"}).status == 0);
+  CHECK(cli({"train", dir / "run", "--resume"}).status == 0);
+
+  const CliResult other_rate = cli(train + Arguments{"optimizer.lr=0.5"});
+  CHECK(other_rate.status == 2);
+  CHECK_THAT(other_rate.err, ContainsSubstring("optimizer.lr was 0.02 and is now 0.5"));
+  write_classifier(dir, 1);
+  CHECK_THAT(cli(train).err, ContainsSubstring("rows.safetensors is not what the run was trained on"));
+  CHECK((fs::last_write_time(dir / "run/checkpoint.safetensors") == written));
+}
+
+TEST_CASE("a checkpoint of format version 1 loads and resumes") {
+  const TempDir dir;
+  fs::copy("tests/fixtures/run_v1", dir / "run");
+  const TensorDict saved = read_model(dir / "run").clone();
+  const at::Tensor x = at::ones({1, 2});
+  const at::Tensor expected = at::linear(x, saved.get({"head", "weight"}), saved.get({"head", "bias"}));
+  CHECK(load_pipeline(dir / "run")->forward(TensorDict({{"x", x}}, {1})).get("logits").allclose(expected));
+
+  const CliResult result = cli({"train", dir / "run", "data.path=tests/fixtures/run_v1_rows.safetensors", "--resume"});
+  REQUIRE(result.err.empty());
+  CHECK(read_metrics(dir / "run").size() == 6);
+  CHECK_FALSE(equal(read_model(dir / "run"), saved));
+}
+
+#ifdef TENSORDICT_MPIEXEC
+TEST_CASE("two ranks match one process, and resume after one of them dies") {
+  const TempDir dir;
+  // Each rank draws its own dropout, so only a model without it can match. The batch does not divide evenly.
+  const Arguments train{
+      TENSORDICT_PROGRAM, "train", write_classifier(dir), "model.modules.2.p=0", "train.batch_size=15",
+      "--resume",         "--out"};
+  const Arguments two{TENSORDICT_MPIEXEC, "-n", "2"};
+  REQUIRE(Process(train + Arguments{dir / "one"}, dir / "log").end(0) == 0);
+  REQUIRE(Process(two + train + Arguments{dir / "two"}, dir / "log").end(0) == 0);
+  CHECK(allclose(read_model(dir / "one"), read_model(dir / "two"), 0, 1e-5));
+
+  const Arguments longer{"train.steps=3000", "train.checkpoint_every=100", "train.eval_every=0"};
+  REQUIRE(Process(two + train + Arguments{dir / "whole"} + longer, dir / "log").end(0) == 0);
+  // A shell in front of each rank notes its process id, and then becomes the rank.
+  const Arguments noting{"/bin/sh", "-c", R"(echo $$ > "$0.${PMI_RANK:-$OMPI_COMM_WORLD_RANK}"; exec "$@")",
+                         dir / "pid"};
+  Process job(two + noting + train + Arguments{dir / "broken"} + longer, dir / "log");
+  job.await_step(dir / "broken", 150);
+  if (kill(std::stoi(read_text(dir / "pid.1")), SIGKILL) == 0) CHECK(job.end(0) != 0);
+  REQUIRE(Process(two + train + Arguments{dir / "broken"} + longer, dir / "log").end(0) == 0);
+  check_same_run(dir / "whole", dir / "broken");
+}
+#endif

@@ -1,0 +1,53 @@
+#pragma once
+
+// A small model with dropout, for tests of training.
+
+#include <tensordict/core/io.h>
+
+#include <nlohmann/json.hpp>
+
+#include <sstream>
+
+#include "support/cli.h"
+#include "support/files.h"
+
+namespace tensordict::testing {
+
+/// Writes rows whose label says which half of a plane they are in, and a config that learns it. Returns the config.
+inline std::string write_classifier(const TempDir& dir, uint64_t data_seed = 0) {
+  at::manual_seed(data_seed);
+  const at::Tensor points = at::randn({400, 2});
+  save(TensorDict({{"x", points}, {"label", points.sum(1).gt(0).to(at::kLong)}}, {400}), dir / "rows.safetensors");
+  return dir
+      .write("classifier.yaml", R"(
+data: {type: tensordict, path: rows.safetensors, accuracy: [logits, label]}
+model:
+  type: sequential
+  modules:
+    - {type: linear, name: trunk, in_keys: [x], out_keys: [h], out_features: 16}
+    - {type: tanh, in_keys: [h], out_keys: [h]}
+    - {type: dropout, in_keys: [h], out_keys: [h], p: 0.1}
+    - {type: linear, name: head, in_keys: [h], out_keys: [logits], out_features: 2}
+loss: {type: cross_entropy, in_keys: [logits, label]}
+optimizer: {lr: 0.02, warmup_steps: 5, clip: 1.0}
+train: {steps: 60, batch_size: 16, eval_every: 20, checkpoint_every: 25, threads: 1}
+)")
+      .string();
+}
+
+inline nlohmann::json read_summary(const std::filesystem::path& run) {
+  return nlohmann::json::parse(read_text(run / "summary.json"));
+}
+
+inline std::vector<nlohmann::json> read_metrics(const std::filesystem::path& run) {
+  std::vector<nlohmann::json> records;
+  std::istringstream lines(read_text(run / "metrics.jsonl"));
+  for (std::string line; std::getline(lines, line);) records.push_back(nlohmann::json::parse(line));
+  return records;
+}
+
+inline TensorDict read_model(const std::filesystem::path& run) {
+  return load(run / "checkpoint.safetensors").get_tensordict("model");
+}
+
+}  // namespace tensordict::testing
