@@ -5,7 +5,9 @@ project(TensorDict VERSION 0.1.0 LANGUAGES CXX
 option(TENSORDICT_BUILD_MODELS "Build the models layer and the program (needs yaml-cpp, spdlog, CLI11, PCRE2)" ON)
 option(TENSORDICT_BUILD_TESTS "Build the tests (needs Catch2 3)" OFF)
 option(TENSORDICT_BUILD_BENCHMARKS "Build the benchmarks (needs Google Benchmark)" OFF)
+option(TENSORDICT_BUILD_FUZZERS "With the tests, build the libFuzzer programs (needs Clang)" OFF)
 option(TENSORDICT_USE_ONEDNN "Run matrix products on oneDNN if it is found" ON)
+option(TENSORDICT_USE_MPI "Train on several machines if MPI is found" ON)
 option(TENSORDICT_PRECOMPILE_HEADERS "Precompile LibTorch's headers: a faster build, 1 GB more disk" ON)
 option(TENSORDICT_STRICT "Compile with strict warnings, as errors" OFF)
 

@@ -41,3 +41,28 @@ tensordict_tests(models TensorDict::models)
 tensordict_tests(tools TensorDict::cli)
 
 add_subdirectory(docs)
+
+if(TARGET tools_tests)
+  # Some tests start the real program, alone and under MPI.
+  add_dependencies(tools_tests tensordict)
+  set(program_definitions TENSORDICT_PROGRAM="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/tensordict")
+  if(TENSORDICT_HAS_MPI AND MPIEXEC_EXECUTABLE)
+    list(APPEND program_definitions TENSORDICT_MPIEXEC="${MPIEXEC_EXECUTABLE}")
+  endif()
+  set_source_files_properties(tools/resume_test.cpp PROPERTIES COMPILE_DEFINITIONS "${program_definitions}")
+  target_link_libraries(tools_tests PRIVATE nlohmann_json::nlohmann_json)
+endif()
+
+if(TARGET tensordict)
+  add_test(NAME package
+           COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DBUILD=${PROJECT_BINARY_DIR}"
+                   "-DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/package" "-DGENERATOR=${CMAKE_GENERATOR}"
+                   "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DLAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER}"
+                   "-DFLAGS=${CMAKE_CXX_FLAGS}" "-DTORCH_DIR=${Torch_DIR}"
+                   -P "${CMAKE_CURRENT_SOURCE_DIR}/package/run.cmake")
+  set_tests_properties(package PROPERTIES TIMEOUT 900)
+endif()
+
+if(TENSORDICT_BUILD_FUZZERS)
+  add_subdirectory(fuzz)
+endif()

@@ -1,0 +1,20 @@
+# A user's project. It takes the installed package, or with -DTENSORDICT_GIT=URL fetches and builds the library.
+cmake_minimum_required(VERSION 3.25)
+project(consumer CXX)
+
+option(CORE_ONLY "Use only TensorDict::core" OFF)
+if(TENSORDICT_GIT)
+  include(FetchContent)
+  FetchContent_Declare(tensordict GIT_REPOSITORY "${TENSORDICT_GIT}" GIT_TAG main)
+  FetchContent_MakeAvailable(tensordict)
+else()
+  find_package(TensorDict 0.1 REQUIRED)
+endif()
+
+if(CORE_ONLY)
+  add_executable(consumer core.cpp)
+  target_link_libraries(consumer PRIVATE TensorDict::core)
+else()
+  add_executable(consumer everything.cpp)
+  target_link_libraries(consumer PRIVATE TensorDict::models)
+endif()
