@@ -8,9 +8,13 @@
 #include <tensordict/core/tensordict.h>
 #include <tensordict/core/tree.h>
 #include <tensordict/models/registry.h>
+#include <tensordict/models/transformer.h>
+#include <tensordict/models/transformer/decode.h>
 #include <tensordict/nn/adamw.h>
+#include <tensordict/nn/distributions.h>
 #include <tensordict/nn/linear.h>
 #include <tensordict/nn/make_module.h>
 #include <tensordict/nn/module.h>
+#include <tensordict/nn/probabilistic.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/state.h>

@@ -15,7 +15,7 @@ Registry Registry::builtin() {
   //
   detail::register_transformer(registry);
   //
-  // detail::register_data(registry);
+  detail::register_data(registry);
   //
   // detail::register_tree_data(registry);
   return registry;

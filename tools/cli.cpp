@@ -21,12 +21,12 @@ constexpr int kFailure = 1;
 std::vector<detail::Command> all_commands() {
   return {
       // Uncomment a line when its function lands.
-      // detail::train_command(),
+      detail::train_command(),
       //
       // detail::check_command(),
       // detail::run_command(),
       //
-      // detail::generate_command(),
+      detail::generate_command(),
       //
       // detail::profile_command(),
       //
