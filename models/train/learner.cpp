@@ -120,7 +120,7 @@ void Learner::set_training(bool on) {
 at::Tensor Learner::row_losses(const TensorDict& batch) {
   const Autocast autocast(settings_.device.type(), settings_.bfloat16);
   const TensorDict outputs = parts_.loss->forward(parts_.model->forward(batch.to(settings_.device)));
-  return outputs.get(parts_.loss->out_keys().back()).to(at::kFloat);
+  return outputs.get(parts_.loss->out_keys().front()).to(at::kFloat);
 }
 
 StepRecord Learner::step(int64_t index, bool& stop) {

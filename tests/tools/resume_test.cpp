@@ -152,7 +152,7 @@ TEST_CASE("a checkpoint of format version 1 loads and resumes") {
 
   const CliResult result = cli({"train", dir / "run", "data.path=tests/fixtures/run_v1_rows.safetensors", "--resume"});
   REQUIRE(result.err.empty());
-  CHECK(read_metrics(dir / "run").size() == 6);
+  CHECK(read_metrics(dir / "run").size() == 60);
   CHECK_FALSE(equal(read_model(dir / "run"), saved));
 }
 
