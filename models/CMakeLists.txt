@@ -7,6 +7,7 @@ tensordict_library(models PUBLIC_HEADERS
   registry.h
   transformer.h
   transformer/decode.h
+  search.h
 )
 target_link_libraries(tensordict_models
   PUBLIC TensorDict::nn

@@ -1,0 +1,103 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/search.h>
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <array>
+
+namespace tensordict {
+namespace {
+
+constexpr int64_t kLongestSide = 1024;
+
+/// Whether the stone at `cell` is one of `k` in a line.
+bool completes_line(const KInARowOptions& rules, const float* stones, int64_t cell) {
+  const int64_t row = cell / rules.columns;
+  const int64_t column = cell % rules.columns;
+  const auto run = [&](int64_t up, int64_t right) {
+    int64_t length = 0;
+    for (int64_t r = row + up, c = column + right;
+         r >= 0 && r < rules.rows && c >= 0 && c < rules.columns && stones[r * rules.columns + c] != 0;
+         r += up, c += right) {
+      ++length;
+    }
+    return length;
+  };
+  constexpr std::array<std::pair<int64_t, int64_t>, 4> kDirections{{{0, 1}, {1, 0}, {1, 1}, {1, -1}}};
+  return std::ranges::any_of(kDirections, [&](const auto& direction) {
+    return 1 + run(direction.first, direction.second) + run(-direction.first, -direction.second) >= rules.k;
+  });
+}
+
+at::Tensor checked(const at::Tensor& tensor, const char* name, at::ScalarType dtype, at::IntArrayRef shape) {
+  if (tensor.sizes() != shape) {
+    detail::fail<ShapeError>("KInARow::step: ", name, " has shape ", tensor.sizes(), ", not ", shape);
+  }
+  if (tensor.scalar_type() != dtype) {
+    detail::fail<TypeError>("KInARow::step: ", name, " has dtype ", tensor.scalar_type(), ", not ", dtype);
+  }
+  return tensor.cpu().contiguous();
+}
+
+}  // namespace
+
+KInARow::KInARow(const KInARowOptions& options) : options_(options) {
+  const auto [shorter, longer] = std::minmax(options.rows, options.columns);
+  if (shorter < 1 || longer > kLongestSide) {
+    detail::fail<ConfigError>("KInARow: rows and columns must be from 1 to ", kLongestSide, ", not ", options.rows,
+                              " and ", options.columns);
+  }
+  if (options.k < 1 || options.k > longer) {
+    detail::fail<ConfigError>("KInARow: k must be from 1 to ", longer, " on this board, not ", options.k);
+  }
+}
+
+TensorDict KInARow::start(int64_t count) const {
+  if (count < 0) detail::fail<ShapeError>("KInARow::start: the count is ", count, ", which is negative");
+  return TensorDict({{"board", at::zeros({count, 2 * options_.rows * options_.columns}, at::kFloat)},
+                     {"legal", at::ones({count, actions()}, at::kBool)},
+                     {"reward", at::zeros({count}, at::kFloat)}},
+                    {count});
+}
+
+TensorDict KInARow::step(const TensorDict& states, const at::Tensor& actions) const {
+  const int64_t count = states.size(0);
+  const int64_t cells = options_.rows * options_.columns;
+  const int64_t width = this->actions();
+  const at::Tensor old_boards = checked(states.get("board"), "\"board\"", at::kFloat, {count, 2 * cells});
+  const at::Tensor old_legal = checked(states.get("legal"), "\"legal\"", at::kBool, {count, width});
+  const at::Tensor moves = checked(actions, "the tensor of actions", at::kLong, {count});
+  const at::Tensor boards = at::empty_like(old_boards);
+  const at::Tensor legal = at::empty_like(old_legal);
+  const at::Tensor rewards = at::empty({count}, at::kFloat);
+
+  const auto* move = moves.const_data_ptr<int64_t>();
+  const auto* before = old_boards.const_data_ptr<float>();
+  const auto* was_legal = old_legal.const_data_ptr<bool>();
+  auto* after = boards.data_ptr<float>();
+  auto* is_legal = legal.data_ptr<bool>();
+  auto* reward = rewards.data_ptr<float>();
+  for (int64_t i = 0; i < count; ++i, before += 2 * cells, after += 2 * cells, was_legal += width, is_legal += width) {
+    const int64_t action = move[i];
+    if (action < 0 || action >= width || !was_legal[action]) {
+      detail::fail<IndexError>("KInARow::step: action ", action, " is not legal in state ", i);
+    }
+    // The turn passes, so the two halves of the board change places.
+    float* const mover = after + cells;
+    std::copy_n(before + cells, cells, after);
+    std::copy_n(before, cells, mover);
+    int64_t cell = action;
+    while (cell + width < cells && mover[cell] + after[cell] != 0) cell += width;  // only with gravity
+    mover[cell] = 1;
+
+    const bool won = completes_line(options_, mover, cell);
+    reward[i] = won ? 1 : 0;
+    std::copy_n(was_legal, width, is_legal);
+    is_legal[action] = cell + width < cells;
+    if (won) std::fill_n(is_legal, width, false);
+  }
+  return TensorDict({{"board", boards}, {"legal", legal}, {"reward", rewards}}, {count});
+}
+
+}  // namespace tensordict
