@@ -17,7 +17,7 @@ Registry Registry::builtin() {
   //
   detail::register_data(registry);
   //
-  // detail::register_tree_data(registry);
+  detail::register_tree_data(registry);
   return registry;
 }
 

@@ -59,11 +59,11 @@ class KInARow : public Game {
 };
 
 struct SearchOptions {
-  double exploration = 1.5;    ///< The weight of the prior. Scale it with the rewards; this suits -1 to 1.
-  double noise = 0;            ///< The share of a root's prior that each run replaces by Dirichlet noise.
-  double noise_alpha = 1;      ///< That noise's concentration; smaller is spikier.
-  Key logits_key = "logits";   ///< Where the network writes its policy, [actions].
-  Key value_key = "value";     ///< Where it writes the state's value to the player to move, [] or [1].
+  double exploration = 1.5;            ///< The weight of the prior. Scale it with the rewards; this suits -1 to 1.
+  double noise = 0;                    ///< The share of a root's prior that each run replaces by Dirichlet noise.
+  double noise_alpha = 1;              ///< That noise's concentration; smaller is spikier.
+  Key logits_key = "logits";           ///< Where the network writes its policy, [actions].
+  Key value_key = "value";             ///< Where it writes the state's value to the player to move, [] or [1].
   std::optional<at::Device> device{};  ///< Where the network is, if the states are elsewhere.
 };
 

@@ -145,7 +145,8 @@ class Forest {
       fail<TypeError>("Search: ", source, " have \"legal\" of dtype ", legal.scalar_type(), ", not bool");
     }
     const at::Tensor rewards = on_cpu(reward, at::kFloat);
-    if (!std::ranges::all_of(std::span(rewards.const_data_ptr<float>(), count), [](float r) { return std::isfinite(r); })) {
+    if (!std::ranges::all_of(std::span(rewards.const_data_ptr<float>(), count),
+                             [](float r) { return std::isfinite(r); })) {
       fail<Error>("Search: ", source, " have a \"reward\" that is not finite");
     }
   }
@@ -171,7 +172,8 @@ class Forest {
         index = free_.back();
         free_.pop_back();
       }
-      slot(index) = {.id = *id++, .reward = *reward++, .final = std::find(is_legal, is_legal + width_, true) == is_legal + width_};
+      slot(index) = {
+          .id = *id++, .reward = *reward++, .final = std::find(is_legal, is_legal + width_, true) == is_legal + width_};
       for (Edge& action : edges(index)) action = {.legal = *is_legal++};
     }
     return opened;
@@ -278,7 +280,8 @@ class Forest {
     for (int32_t a = 0; a < width_; ++a) {
       const Edge& action = actions[a];
       const double prior = priors != nullptr ? priors[a] : action.prior;
-      const double bound = action.legal ? action.mean + weight * prior / static_cast<double>(action.visits + 1) : -kInfinity;
+      const double bound =
+          action.legal ? action.mean + weight * prior / static_cast<double>(action.visits + 1) : -kInfinity;
       best = bound > highest ? a : best;
       highest = std::max(highest, bound);
     }
@@ -330,7 +333,8 @@ class Forest {
       const std::span<const Edge> actions = edges(root);
       double mean = 0;
       for (const Edge& action : actions) {
-        const double share = node.visits > 0 ? static_cast<double>(action.visits) / static_cast<double>(node.visits) : action.prior;
+        const double share =
+            node.visits > 0 ? static_cast<double>(action.visits) / static_cast<double>(node.visits) : action.prior;
         *visits++ = action.visits;
         *policy++ = static_cast<float>(share);
         mean += share * action.mean;
@@ -365,7 +369,8 @@ Search::Search(Search&&) noexcept = default;
 Search& Search::operator=(Search&&) noexcept = default;
 Search::~Search() = default;
 
-SearchResult Search::run(TensorDictModule& network, int64_t simulations, const std::optional<at::Generator>& generator) {
+SearchResult Search::run(TensorDictModule& network, int64_t simulations,
+                         const std::optional<at::Generator>& generator) {
   return forest_->run(network, simulations, generator);
 }
 

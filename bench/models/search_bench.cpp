@@ -1,0 +1,76 @@
+// Connect Four search: simulations per second, and the share of the time that is spent outside the network.
+
+#include <tensordict/models/search.h>
+#include <tensordict/nn/module.h>
+
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+#include <benchmark/benchmark.h>
+
+#include <chrono>
+#include <cmath>
+
+namespace {
+
+using namespace tensordict;
+using Clock = std::chrono::steady_clock;
+
+constexpr int64_t kSimulations = 64;
+constexpr int64_t kMoves = 4;
+
+/// An untrained policy-value MLP that times itself.
+class Network : public TensorDictModule {
+ public:
+  Network(int64_t width, int64_t layers) : TensorDictModule({"board"}, {"logits", "value"}) {
+    for (int64_t layer = 0; layer <= layers; ++layer) {
+      const int64_t inputs = layer == 0 ? 84 : width;
+      const int64_t outputs = layer == layers ? 8 : width;
+      weights_.push_back(at::randn({outputs, inputs}) * std::sqrt(2.0 / static_cast<double>(inputs)));
+      biases_.push_back(at::zeros({outputs}));
+    }
+  }
+
+  Clock::duration spent{};
+
+ private:
+  void compute(TensorDict& td) override {
+    const Clock::time_point start = Clock::now();
+    at::Tensor hidden = td.get("board");
+    for (std::size_t layer = 0; layer < weights_.size(); ++layer) {
+      hidden = at::linear(layer == 0 ? hidden : hidden.relu_(), weights_[layer], biases_[layer]);
+    }
+    td.set("logits", hidden.slice(1, 1)).set("value", hidden.select(1, 0).tanh());
+    spent += Clock::now() - start;
+  }
+
+  std::vector<at::Tensor> weights_, biases_;
+};
+
+/// The first moves of many games, with root noise and subtree reuse. Everything but `compute` counts as outside.
+void connect_four(benchmark::State& state) {
+  at::set_num_threads(1);
+  at::manual_seed(0);
+  const int64_t roots = state.range(0);
+  const auto game = std::make_shared<KInARow>(KInARowOptions{.rows = 6, .columns = 7, .k = 4, .gravity = true});
+  Network network(state.range(1), state.range(2));
+  const Clock::time_point start = Clock::now();
+  for ([[maybe_unused]] auto iteration : state) {
+    Search search(game, game->start(roots), {.noise = 0.25});
+    for (int64_t move = 0; move < kMoves; ++move) {
+      search.reroot(search.run(network, kSimulations).policy.multinomial(1).squeeze(1));
+    }
+  }
+  state.counters["outside_network"] = 1 - std::chrono::duration<double>(network.spent) / (Clock::now() - start);
+  state.counters["simulations"] = {static_cast<double>(roots * kMoves * kSimulations),
+                                   benchmark::Counter::kIsIterationInvariantRate};
+}
+
+BENCHMARK(connect_four)
+    ->ArgNames({"roots", "width", "layers"})
+    ->ArgsProduct({{1, 16, 256}, {128}, {2}})
+    ->ArgsProduct({{1, 16, 256}, {256}, {3}})
+    ->Unit(benchmark::kMillisecond);
+
+}  // namespace
+
+BENCHMARK_MAIN();

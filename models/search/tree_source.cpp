@@ -1,0 +1,242 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/builtin.h>
+#include <tensordict/models/search/solved_game.h>
+#include <tensordict/models/search/sources.h>
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <c10/util/hash.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <string_view>
+
+namespace tensordict::detail {
+namespace {
+
+constexpr int64_t kOrdersPerHeldOutPosition = 4;
+constexpr int64_t kRowsAtOnce = 1024;
+
+enum class Sample : std::uint8_t { Nodes, Paths, Children };
+
+Sample read_sample(const Config& config) {
+  const std::string name = config.get_choice("sample", {"nodes", "paths", "children"});
+  if (name == "nodes") return Sample::Nodes;
+  return name == "paths" ? Sample::Paths : Sample::Children;
+}
+
+/// Nodes in groups, such as the move orders of one position. A draw picks a group, then one of its nodes.
+class Pool {
+ public:
+  Pool(const at::Tensor& ids, const at::Tensor& groups) {
+    const auto [sorted, order] = groups.sort(/*stable=*/true, 0, false);
+    ids_ = ids.index_select(0, order);
+    sizes_ = std::get<2>(at::unique_consecutive(sorted, false, /*return_counts=*/true));
+    starts_ = sizes_.cumsum(0) - sizes_;
+  }
+
+  int64_t groups() const { return sizes_.numel(); }
+  at::Tensor draw_from(const at::Tensor& groups, at::Generator& generator) const {
+    const at::Tensor within = at::rand(groups.sizes(), generator, at::kDouble) * sizes_.index_select(0, groups);
+    return ids_.index_select(0, starts_.index_select(0, groups) + within.to(at::kLong));
+  }
+
+ private:
+  at::Tensor ids_, sizes_, starts_;
+};
+
+/// A random share of `count` things, as a mask; at least one unless the share is 0.
+at::Tensor hold_out(int64_t count, double share, at::Generator& generator) {
+  return at::randperm(count, generator, at::kLong) <
+         static_cast<int64_t>(std::ceil(share * static_cast<double>(count)));
+}
+
+struct Split {
+  Tree tree;
+  Pool training;
+  at::Tensor held_out;  // ids
+  std::string origin;   // changes when the tree does
+  bool is_game;
+};
+
+/// A hash of the whole structure and of the values of evenly spread nodes.
+std::size_t digest(const Tree& tree, const at::Tensor& ids) {
+  std::size_t hash = 0;
+  for (const NodeId id : at::IntArrayRef(ids.const_data_ptr<int64_t>(), ids.numel())) {
+    hash = c10::get_hash(hash, id, tree.parent(id));
+  }
+  for (const Value& leaf : tree.gather(ids.slice(0, 0, {}, ids.numel() / kRowsAtOnce + 1)).values(Scope::Leaves)) {
+    const at::Tensor bytes = leaf.tensor().contiguous();
+    hash = c10::get_hash(hash, std::string_view(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()));
+  }
+  return hash;
+}
+
+Split split_saved(const Config& config, Sample sample, double share, at::Generator& generator) {
+  if (config.has("game")) config.fail("game", "give either `path` or `game`, not both");
+  const Tree tree = load_tree(config.get<std::filesystem::path>("path"));
+  const at::Tensor all = tree.nodes().contiguous();
+  const at::Tensor ids = sample == Sample::Children ? all.masked_select(at::isin(all, tree.leaves(), true, true)) : all;
+  const at::Tensor held = hold_out(ids.numel(), share, generator);
+  const at::Tensor kept = ids.masked_select(~held);
+  return {tree, Pool(kept, at::zeros_like(kept)), ids.masked_select(held),
+          c10::str(tree.size(), " nodes, ", digest(tree, all)), false};
+}
+
+/// Holds out positions. One that is held out is nowhere in a training row: neither its node, nor on its path, nor
+/// among its children.
+Split split_game(const Config& config, Sample sample, double share, at::Generator& generator) {
+  const KInARow game = read_game(config.section("game"));
+  const std::optional<SolvedGame> solved = solve(game);
+  const std::optional<GameTree> whole = solved ? whole_tree(*solved) : std::nullopt;
+  if (!solved || !whole) {
+    config.fail("game", "the whole tree of this game (" + describe(game) +
+                            ") is too large; choose a smaller board, or give the `path` of a saved tree");
+  }
+  const at::Tensor playable = solved->states.get("legal").any(1);
+  // The empty board is on every path, so it always trains.
+  const at::Tensor candidates = at::where(playable)[0].slice(0, 1);
+  const at::Tensor held_positions =
+      at::zeros_like(playable).index_put_({candidates}, hold_out(candidates.numel(), share, generator));
+  const at::Tensor held = held_positions.index_select(0, whole->positions);
+
+  const at::Tensor barred = held.clone();
+  const auto parent = whole->parents.accessor<int64_t, 1>();
+  const auto is_held = held.accessor<bool, 1>();
+  auto is_barred = barred.accessor<bool, 1>();
+  for (int64_t node = 1; node < parent.size(0); ++node) {
+    if (sample == Sample::Paths && is_barred[parent[node]]) is_barred[node] = true;
+    if (sample == Sample::Children && is_held[node]) is_barred[parent[node]] = true;
+  }
+  const auto pool = [&](const at::Tensor& mask) {
+    return Pool(whole->ids.masked_select(mask), whole->positions.masked_select(mask));
+  };
+  const Pool validation = pool(held);
+  const at::Tensor rows =
+      at::arange(validation.groups(), at::kLong).repeat({sample == Sample::Paths ? kOrdersPerHeldOutPosition : 1});
+  return {whole->tree, pool(playable.index_select(0, whole->positions) & ~barred),
+          validation.draw_from(rows, generator), describe(game), true};
+}
+
+class TreeSource final : public DataSource {
+ public:
+  TreeSource(const Config& config, Sample sample, Split split)
+      : sample_(sample), split_(std::move(split)), keys_(config.get<Keys>("keys", split_.tree.keys(Scope::Leaves))) {
+    if (split_.training.groups() == 0) config.fail("validation", "no node is left to train on");
+    if (keys_.empty()) config.fail("keys", "there is no field to read");
+    const Node root = split_.tree.root();
+    const TensorDict fields = root.tensordict();
+    for (const Key& key : keys_) {
+      if (!fields.contains(key)) {
+        config.fail("keys", "the tree has no field " + quote_key(key) +
+                                suggest(key.str(), dotted_names(split_.tree.keys(Scope::Leaves))));
+      }
+      if (sample_ != Sample::Nodes && (key.starts_with("mask") || key.starts_with(list_key()))) {
+        config.fail("keys", "the field " + quote_key(key) +
+                                " collides with an entry that this source adds; list the others in `keys`");
+      }
+    }
+    const int64_t longest = longest_list();
+    for (const Item& field : fields.select(keys_).items(Scope::Leaves)) {
+      Spec spec{.shape = field.value.tensor().sizes().vec(),
+                .dtype = field.value.tensor().scalar_type(),
+                .classes = count_classes(field)};
+      specs_[field.key] = spec;
+      if (sample_ == Sample::Nodes) continue;
+      spec.shape.insert(spec.shape.begin(), longest);
+      specs_[list_key() / field.key] = spec;
+    }
+    if (sample_ != Sample::Nodes) specs_["mask"] = {.shape = {longest}, .dtype = at::kBool};
+  }
+
+  Specs specs() const override { return specs_; }
+  const Tree* tree() const override { return &split_.tree; }
+  std::string fingerprint() const override { return split_.origin; }
+
+  TensorDict sample(int64_t batch_size, at::Generator& generator) override {
+    const Pool& pool = split_.training;
+    return gather(pool.draw_from(at::randint(pool.groups(), {batch_size}, generator, at::kLong), generator));
+  }
+
+  int64_t validation_size() const override { return split_.held_out.numel(); }
+  TensorDict validation(int64_t start, int64_t count) override {
+    return gather(split_.held_out.narrow(0, start, count));
+  }
+
+  std::optional<double> accuracy(TensorDictModule& model, at::Device device) override {
+    if (!split_.is_game || validation_size() == 0) return std::nullopt;
+    double hits = 0;
+    for (const at::Tensor& ids : split_.held_out.split(kRowsAtOnce)) {
+      const TensorDict truth = split_.tree.gather(ids, {"legal", "optimal"});
+      const at::Tensor logits = model.forward(gather(ids).to(device)).get("logits", {});
+      if (!logits.defined() || logits.sizes() != truth.get("legal").sizes()) return std::nullopt;
+      const at::Tensor moves =
+          logits.to(at::kCPU, at::kFloat).masked_fill(~truth.get("legal"), -INFINITY).argmax(1, true);
+      hits += truth.get("optimal").gather(1, moves).count_nonzero().item<double>();
+    }
+    return hits / static_cast<double>(validation_size());
+  }
+
+ private:
+  Key list_key() const { return sample_ == Sample::Paths ? "path" : "children"; }
+
+  TensorDict gather(const at::Tensor& ids) const {
+    TensorDict batch = split_.tree.gather(ids, keys_);
+    batch.set_batch_size({ids.numel()});
+    if (sample_ == Sample::Nodes) return batch;
+    const PaddedNodes list =
+        sample_ == Sample::Paths ? split_.tree.gather_paths(ids, keys_) : split_.tree.gather_children(ids, keys_);
+    return batch.set(list_key(), list.values).set("mask", list.mask);
+  }
+
+  int64_t longest_list() const {
+    if (sample_ == Sample::Nodes) return 0;
+    const Tree& tree = split_.tree;
+    const at::Tensor ids = tree.nodes().contiguous();
+    // `nodes` is depth first, so this is the path to the current node, with the children seen of each.
+    std::vector<std::pair<NodeId, int64_t>> path;
+    int64_t longest = 1;
+    for (const NodeId id : at::IntArrayRef(ids.const_data_ptr<int64_t>(), ids.numel())) {
+      while (!path.empty() && path.back().first != tree.parent(id)) path.pop_back();
+      const int64_t siblings = path.empty() ? 0 : ++path.back().second;
+      path.emplace_back(id, 0);
+      longest = std::max<int64_t>(longest, sample_ == Sample::Paths ? std::ssize(path) : siblings);
+    }
+    return longest;
+  }
+
+  /// An int64 field with no negative value may hold tokens or labels.
+  int64_t count_classes(const Item& field) const {
+    if (field.value.tensor().scalar_type() != at::kLong || field.value.tensor().numel() == 0) return 0;
+    int64_t largest = 0;
+    for (const at::Tensor& ids : split_.tree.nodes().split(16 * kRowsAtOnce)) {
+      const auto [least, most] = split_.tree.gather(ids, Keys(1, field.key)).get(field.key).aminmax();
+      if (least.item<int64_t>() < 0 || most.item<int64_t>() == INT64_MAX) return 0;
+      largest = std::max(largest, most.item<int64_t>());
+    }
+    return largest + 1;
+  }
+
+  Sample sample_;
+  Split split_;
+  Keys keys_;
+  Specs specs_;
+};
+
+}  // namespace
+
+std::shared_ptr<DataSource> make_tree_source(const Config& config) {
+  const Sample sample = read_sample(config);
+  const double share = config.get_within("validation", 0.1, 0, 1);
+  at::Generator generator = at::detail::createCPUGenerator(config.get_count("seed", 0, 0));
+  return std::make_shared<TreeSource>(
+      config, sample, (config.has("path") ? split_saved : split_game)(config, sample, share, generator));
+}
+
+void register_tree_data(Registry& registry) {
+  registry.add_data("tree", make_tree_source).add_data("self_play", make_self_play_source);
+}
+
+}  // namespace tensordict::detail
