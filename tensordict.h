@@ -8,6 +8,7 @@
 #include <tensordict/core/tensordict.h>
 #include <tensordict/core/tree.h>
 #include <tensordict/models/registry.h>
+#include <tensordict/models/search.h>
 #include <tensordict/models/transformer.h>
 #include <tensordict/models/transformer/decode.h>
 #include <tensordict/nn/adamw.h>

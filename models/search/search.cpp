@@ -16,9 +16,9 @@ namespace detail {
 namespace {
 
 constexpr int32_t kNoSlot = -1;
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-at::Tensor id_tensor(const std::vector<int64_t>& values) { return at::tensor(values, at::kLong); }
+constexpr int32_t kIllegal = -2;
+constexpr int64_t kMostVisits = std::numeric_limits<int32_t>::max() - 1;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 at::Tensor on_cpu(const at::Tensor& tensor, at::ScalarType dtype) { return tensor.to(at::kCPU, dtype).contiguous(); }
 
@@ -48,14 +48,21 @@ class Forest {
   at::Tensor roots() const { return ids(roots_); }
 
   SearchResult run(TensorDictModule& network, int64_t simulations, const std::optional<at::Generator>& generator) {
-    if (simulations < 0) fail<ConfigError>("Search::run: simulations is ", simulations, ", which is negative");
+    int64_t most = kMostVisits;
+    for (const int32_t root : roots_) most = std::min(most, kMostVisits - slot(root).visits);
+    if (simulations < 0 || simulations > most) {
+      fail<ConfigError>("Search::run: simulations must be from 0 to ", most, ", not ", simulations);
+    }
     const at::NoGradGuard no_grad;
     std::vector<int32_t> fresh;
     std::ranges::copy_if(roots_, std::back_inserter(fresh),
                          [&](int32_t root) { return !slot(root).evaluated && !slot(root).final; });
     if (!fresh.empty()) store(predict(network, tree_.gather(ids(fresh))), fresh);
 
-    const std::vector<double> priors = root_priors(generator);
+    const std::vector<float> priors = root_priors(generator);
+    // Most simulations add a node, but not in a small game, whose tree fills up.
+    constexpr int64_t kRoundsAhead = 256;
+    make_room(std::ssize(roots_) * std::min(simulations, kRoundsAhead));
     for (int64_t round = 0; round < simulations; ++round) simulate(network, priors);
     return result();
   }
@@ -72,7 +79,7 @@ class Forest {
     std::vector<Step> unexplored;
     for (std::size_t i = 0; i < roots_.size(); ++i) {
       if (slot(roots_[i]).final) continue;
-      if (action[i] < 0 || action[i] >= width_ || !edges(roots_[i])[action[i]].legal) {
+      if (action[i] < 0 || action[i] >= width_ || !edges(roots_[i])[action[i]].legal()) {
         fail<IndexError>("Search::reroot: action ", action[i], " is not legal at root ", i);
       }
       const Step step{roots_[i], static_cast<int32_t>(action[i])};
@@ -84,35 +91,38 @@ class Forest {
       if (slot(roots_[i]).final) continue;
       const int32_t kept = std::exchange(edges(roots_[i])[action[i]].child, kNoSlot);
       for (const Edge& other : edges(roots_[i])) {
-        if (other.child != kNoSlot) tree_.erase(slot(other.child).id);
+        if (other.child >= 0) tree_.erase(slot(other.child).id);
       }
       release(std::exchange(roots_[i], kept));
+      slot(kept).from = {};
     }
     drop_history();
   }
 
  private:
+  struct Step {
+    int32_t slot = kNoSlot;
+    int32_t action = 0;
+  };
   struct Slot {
     NodeId id = kNoNode;
-    int64_t visits = 0;  // of all its actions
+    Step from{};         // no slot at a root
+    int32_t visits = 0;  // of all its actions
     float reward = 0;
     float value = 0;  // the network's; 0 if final
     bool final = false;
     bool evaluated = false;
   };
   struct Edge {
-    double mean = 0;  // of the returns, to the player who takes the action
-    double prior = 0;
-    int64_t visits = 0;
+    float mean = 0;  // of the returns, to the player who takes the action
+    float prior = 0;
+    int32_t visits = 0;
     int32_t child = kNoSlot;
-    bool legal = false;
-  };
-  struct Step {
-    int32_t slot;
-    int32_t action;
+
+    bool legal() const { return child != kIllegal; }
   };
   struct Prediction {
-    std::vector<double> priors;
+    std::vector<float> priors;
     at::Tensor values;
   };
 
@@ -123,7 +133,7 @@ class Forest {
   at::Tensor ids(const std::vector<int32_t>& slots) const {
     std::vector<int64_t> ids(slots.size());
     std::ranges::transform(slots, ids.begin(), [&](int32_t index) { return slots_[index].id; });
-    return id_tensor(ids);
+    return at::tensor(ids, at::kLong);
   }
 
   static int64_t count_actions(const TensorDict& roots) {
@@ -156,6 +166,13 @@ class Forest {
     if (roots_.size() == 1) tree_.reroot(slot(roots_[0]).id);
   }
 
+  void make_room(int64_t nodes) {
+    if (tree_.size() + nodes <= tree_.capacity()) return;
+    tree_.reserve(2 * (tree_.size() + nodes));
+    slots_.reserve(tree_.capacity());
+    edges_.reserve(tree_.capacity() * width_);
+  }
+
   std::vector<int32_t> open_slots(const TensorDict& states, const at::Tensor& new_ids) {
     const at::Tensor legal = on_cpu(states.get("legal"), at::kBool);
     const at::Tensor rewards = on_cpu(states.get("reward"), at::kFloat);
@@ -174,7 +191,7 @@ class Forest {
       }
       slot(index) = {
           .id = *id++, .reward = *reward++, .final = std::find(is_legal, is_legal + width_, true) == is_legal + width_};
-      for (Edge& action : edges(index)) action = {.legal = *is_legal++};
+      for (Edge& action : edges(index)) action = {.child = *is_legal++ ? kNoSlot : kIllegal};
     }
     return opened;
   }
@@ -184,7 +201,7 @@ class Forest {
     free_.push_back(top);
     for (std::size_t next = free_.size() - 1; next < free_.size(); ++next) {
       for (const Edge& action : edges(free_[next])) {
-        if (action.child != kNoSlot) free_.push_back(action.child);
+        if (action.child >= 0) free_.push_back(action.child);
       }
     }
   }
@@ -205,13 +222,13 @@ class Forest {
     const auto* is_legal = legal.const_data_ptr<bool>();
     const auto* logit = logits.const_data_ptr<float>();
     const auto* value = values.const_data_ptr<float>();
-    std::vector<double> priors(count * width_);
-    double* prior = priors.data();
+    std::vector<float> priors(count * width_);
+    float* prior = priors.data();
     for (int64_t i = 0; i < count; ++i, is_legal += width_, logit += width_, prior += width_) {
       if (std::find(is_legal, is_legal + width_, true) == is_legal + width_) continue;
-      float largest = -std::numeric_limits<float>::infinity();
+      float largest = -kInfinity;
       for (int64_t a = 0; a < width_; ++a) largest = is_legal[a] ? std::max(largest, logit[a]) : largest;
-      double sum = 0;
+      float sum = 0;
       for (int64_t a = 0; a < width_; ++a) sum += prior[a] = is_legal[a] ? std::exp(logit[a] - largest) : 0;
       if (!std::isfinite(sum) || !std::isfinite(value[i])) {
         fail<Error>("Search: the network's ", quote_key(std::isfinite(sum) ? options_.value_key : options_.logits_key),
@@ -223,7 +240,7 @@ class Forest {
   }
 
   void store(const Prediction& prediction, const std::vector<int32_t>& slots) {
-    const double* prior = prediction.priors.data();
+    const float* prior = prediction.priors.data();
     const auto* value = prediction.values.const_data_ptr<float>();
     for (std::size_t i = 0; i < slots.size(); ++i) {
       Slot& node = slot(slots[i]);
@@ -244,26 +261,29 @@ class Forest {
     const TensorDict states = game_->step(tree_.gather(parents), actions);
     check_states(states, count, "the states from Game::step");
     const Prediction prediction = network != nullptr ? predict(*network, states) : Prediction{};
-    if (tree_.size() + count > tree_.capacity()) tree_.reserve(2 * (tree_.size() + count));
+    make_room(count);
     const std::vector<int32_t> children = open_slots(states, tree_.add_children(parents, actions, states).contiguous());
     if (network != nullptr) store(prediction, children);
-    for (std::size_t i = 0; i < steps.size(); ++i) edge(steps[i]).child = children[i];
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      edge(steps[i]).child = children[i];
+      slot(children[i]).from = steps[i];
+    }
   }
 
   /// [roots, actions], kept apart from the edges so that noise does not pile up over runs.
-  std::vector<double> root_priors(const std::optional<at::Generator>& generator) {
-    std::vector<double> priors;
+  std::vector<float> root_priors(const std::optional<at::Generator>& generator) {
+    std::vector<float> priors;
     for (const int32_t root : roots_) std::ranges::transform(edges(root), std::back_inserter(priors), &Edge::prior);
     if (options_.noise == 0) return priors;
     const at::Tensor gammas =
         at::_standard_gamma(at::full({std::ssize(priors)}, options_.noise_alpha, at::kDouble), generator);
     const auto* gamma = gammas.const_data_ptr<double>();
-    double* prior = priors.data();
+    float* prior = priors.data();
     for (const int32_t root : roots_) {
       double sum = 0;
-      for (int64_t a = 0; a < width_; ++a) sum += edges(root)[a].legal ? gamma[a] : 0;
+      for (int64_t a = 0; a < width_; ++a) sum += edges(root)[a].legal() ? gamma[a] : 0;
       for (int64_t a = 0; a < width_; ++a) {
-        if (edges(root)[a].legal) prior[a] += options_.noise * (gamma[a] / sum - prior[a]);
+        if (edges(root)[a].legal()) prior[a] += static_cast<float>(options_.noise * (gamma[a] / sum - prior[a]));
       }
       gamma += width_;
       prior += width_;
@@ -272,50 +292,73 @@ class Forest {
   }
 
   /// The legal action with the highest bound; the first of equals.
-  int32_t choose(int32_t index, const double* priors) {
-    const double weight = options_.exploration * std::sqrt(static_cast<double>(slot(index).visits + 1));
+  int32_t choose(int32_t index, const float* priors) {
+    const float weight =
+        static_cast<float>(options_.exploration) * std::sqrt(static_cast<float>(slot(index).visits + 1));
     const std::span<const Edge> actions = edges(index);
     int32_t best = 0;
-    double highest = -kInfinity;
+    float highest = -kInfinity;
     for (int32_t a = 0; a < width_; ++a) {
       const Edge& action = actions[a];
-      const double prior = priors != nullptr ? priors[a] : action.prior;
-      const double bound =
-          action.legal ? action.mean + weight * prior / static_cast<double>(action.visits + 1) : -kInfinity;
+      const float prior = priors != nullptr ? priors[a] : action.prior;
+      const float bound =
+          action.legal() ? action.mean + weight * prior / static_cast<float>(action.visits + 1) : -kInfinity;
       best = bound > highest ? a : best;
       highest = std::max(highest, bound);
     }
     return best;
   }
 
-  void simulate(TensorDictModule& network, const std::vector<double>& priors) {
-    steps_.clear();
-    path_ends_.clear();
-    frontier_.clear();
+  /// All roots go down and up a level at a time, so that their waits for memory overlap.
+  void simulate(TensorDictModule& network, const std::vector<float>& priors) {
+    std::vector<Step> level;
+    level.reserve(roots_.size());
     for (std::size_t i = 0; i < roots_.size(); ++i) {
-      if (slot(roots_[i]).final) continue;
-      const double* prior = &priors[i * width_];
-      for (int32_t at = roots_[i]; at != kNoSlot && !slot(at).final; prior = nullptr) {
-        steps_.push_back({at, choose(at, prior)});
-        at = edge(steps_.back()).child;
-      }
-      if (edge(steps_.back()).child == kNoSlot) frontier_.push_back(steps_.back());
-      path_ends_.push_back(steps_.size());
+      if (!slot(roots_[i]).final) level.push_back({roots_[i], choose(roots_[i], &priors[i * width_])});
     }
-    if (!frontier_.empty()) expand(frontier_, &network);
+    std::vector<Step> frontier;
+    std::vector<std::pair<int32_t, float>> returns;  // a slot, and its value in this simulation
+    while (!level.empty()) {
+      for (const Step step : level) {
+        if (const int32_t child = edge(step).child; child != kNoSlot) prefetch(child);
+      }
+      std::size_t kept = 0;
+      for (const Step step : level) {
+        const int32_t child = edge(step).child;
+        if (child == kNoSlot) {
+          frontier.push_back(step);
+        } else if (slot(child).final) {
+          returns.emplace_back(child, 0);
+        } else {
+          level[kept++] = {child, choose(child, nullptr)};
+        }
+      }
+      level.resize(kept);
+    }
 
-    const double discount = game_->discount();
-    std::size_t begin = 0;
-    for (const std::size_t end : path_ends_) {
-      double value = slot(edge(steps_[end - 1]).child).value;
-      for (std::size_t i = end; i-- > begin;) {
-        Edge& taken = edge(steps_[i]);
-        value = slot(taken.child).reward + discount * value;
-        taken.mean += (value - taken.mean) / static_cast<double>(++taken.visits);
-        ++slot(steps_[i].slot).visits;
+    if (!frontier.empty()) expand(frontier, &network);
+    for (const Step step : frontier) returns.emplace_back(edge(step).child, slot(edge(step).child).value);
+
+    const auto discount = static_cast<float>(game_->discount());
+    while (!returns.empty()) {
+      std::size_t kept = 0;
+      for (const auto& [index, value] : returns) {
+        const Step from = slot(index).from;
+        const float gain = slot(index).reward + discount * value;
+        Edge& taken = edge(from);
+        taken.mean += (gain - taken.mean) / static_cast<float>(++taken.visits);
+        ++slot(from.slot).visits;
+        if (slot(from.slot).from.slot != kNoSlot) returns[kept++] = {from.slot, gain};
       }
-      begin = end;
+      returns.resize(kept);
     }
+  }
+
+  void prefetch(int32_t index) {
+    __builtin_prefetch(&slot(index));
+    __builtin_prefetch(&edges(index).front());
+    __builtin_prefetch(&edges(index)[width_ / 2]);
+    __builtin_prefetch(&edges(index).back());
   }
 
   SearchResult result() {
@@ -340,7 +383,7 @@ class Forest {
         mean += share * action.mean;
       }
       *value++ = node.visits > 0 ? static_cast<float>(mean) : node.value;
-      const auto rank = [](const Edge& e) { return std::tuple(e.legal, e.visits, e.mean, e.prior); };
+      const auto rank = [](const Edge& e) { return std::tuple(e.legal(), e.visits, e.mean, e.prior); };
       *best++ = node.final ? -1 : std::ranges::max_element(actions, {}, rank) - actions.begin();
     }
     return found;
@@ -354,11 +397,6 @@ class Forest {
   std::vector<Edge> edges_;  // [slots, actions]
   std::vector<int32_t> free_;
   std::vector<int32_t> roots_;
-
-  // One round's descents, end to end, and those of their last steps that lead out of the tree.
-  std::vector<Step> steps_;
-  std::vector<std::size_t> path_ends_;
-  std::vector<Step> frontier_;
 };
 
 }  // namespace detail
