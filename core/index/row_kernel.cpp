@@ -4,8 +4,11 @@
 #include <ATen/Parallel.h>
 #include <c10/core/GradMode.h>
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
+#include <memory>
 
 namespace tensordict::detail {
 namespace {
@@ -76,17 +79,21 @@ void with_copier(int64_t width, Action action) {
   return action(Wide{width});
 }
 
+void prefetch_row(const std::byte* row, int64_t width) {
+  const int64_t fetched = std::min(width, kPrefetchedBytes);
+  for (int64_t offset = 0; offset < fetched; offset += kCacheLine) __builtin_prefetch(row + offset);
+  // Rows of these widths start where a line does, or lie within one.
+  if (width % kCacheLine != 0 && (width & (width - 1)) != 0) __builtin_prefetch(row + fetched - 1);
+}
+
 void gather_serial(std::byte* target, const std::byte* source, int64_t width, Rows rows) {
   with_copier(width, [=](auto copier) {
     const auto row = [=](int64_t i) { return source + (rows.numbers[i] & rows.mask) * copier.width(); };
     int64_t i = 0;
     // Short rows need no help: the processor overlaps their independent loads.
     if (copier.width() > 16) {
-      const int64_t fetched = std::min(copier.width(), kPrefetchedBytes);
       for (; i + kRowsAhead < rows.count; ++i) {
-        const std::byte* ahead = row(i + kRowsAhead);
-        for (int64_t offset = 0; offset < fetched; offset += kCacheLine) __builtin_prefetch(ahead + offset);
-        if (fetched % 32 != 0 || fetched > kCacheLine) __builtin_prefetch(ahead + fetched - 1);
+        prefetch_row(row(i + kRowsAhead), copier.width());
         copier.copy(target + i * copier.width(), row(i));
       }
     }
@@ -115,6 +122,23 @@ at::Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype) { return at::de
 std::byte* bytes_for_writing(const at::Tensor& tensor) {
   tensor.unsafeGetTensorImpl()->bump_version();
   return static_cast<std::byte*>(tensor.mutable_data_ptr());
+}
+
+void prefetch_rows(const std::byte* source, int64_t width, Rows rows) {
+  for (int64_t i = 0; i < std::min(rows.count, kRowsAhead); ++i) {
+    prefetch_row(source + (rows.numbers[i] & rows.mask) * width, width);
+  }
+}
+
+void advise_huge_pages([[maybe_unused]] const at::Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  void* start = tensor.mutable_data_ptr();
+  std::size_t bytes = tensor.nbytes();
+  // It is only advice, so a refusal does no harm.
+  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr)
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
 }
 
 void gather_rows(std::byte* target, const std::byte* source, int64_t width, Rows rows) {

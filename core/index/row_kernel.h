@@ -31,6 +31,12 @@ inline const std::byte* bytes_of(const at::Tensor& tensor) {
   return static_cast<const std::byte*>(tensor.const_data_ptr());
 }
 
+/// Starts loading the first few of `rows`, so that a `gather_rows` that follows soon need not wait for them.
+void prefetch_rows(const std::byte* source, int64_t width, Rows rows);
+
+/// Asks the system to back a large raw tensor with huge pages, under which its rows are quicker to reach at random.
+void advise_huge_pages(const at::Tensor& tensor);
+
 /// target[i] = source[rows[i]], on LibTorch's threads if there is much to copy.
 void gather_rows(std::byte* target, const std::byte* source, int64_t width, Rows rows);
 

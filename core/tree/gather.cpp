@@ -20,11 +20,29 @@ PlainPtr chosen_fields(std::string_view op, const TreeState& state, const Keys& 
   return as_plain_or_snapshot(wrap(state.source).select(keys));
 }
 
+/// Lets the first rows of all fields load at once, while the results are being allocated.
+void prefetch(const PlainStorage& fields, const Ids& ids) {
+  for (const auto& entry : fields.entries()) {
+    const at::Tensor& field = Access::tensor(entry.value);
+    if (!entry.value.is_tensor()) {
+      prefetch(*plain_child(entry.value), ids);
+    } else if (is_raw(field)) {
+      prefetch_rows(bytes_of(field), row_bytes(field, 1), ids.rows());
+    }
+  }
+}
+
 /// Gathers field by field: with the row kernel where it applies, and otherwise with ATen.
 class Gatherer {
  public:
   explicit Gatherer(const Ids& ids) : ids_(ids) {}
 
+  PlainPtr run(const PlainStorage& fields) {
+    if (fields.entries().size() > 1) prefetch(fields, ids_);
+    return level(fields);
+  }
+
+ private:
   PlainPtr level(const PlainStorage& fields) {
     PlainPtr result = make_plain(replace_prefix(fields.batch(), 1, ids_.shape()), fields.device());
     result->reserve(fields.entries().size());
@@ -34,7 +52,6 @@ class Gatherer {
     return result;
   }
 
- private:
   at::Tensor leaf(const at::Tensor& field) {
     const Shape sizes = replace_prefix(field.sizes(), 1, ids_.shape());
     if (is_raw(field)) {
@@ -57,10 +74,12 @@ class DirectGather {
   DirectGather(const PlainStorage& source, const Ids& ids) : source_(source), ids_(ids) {}
 
   bool try_into(const PlainStorage& out) {
-    if (!visit_pairs(out, source_,
-                     [&](const at::Tensor& leaf, const at::Tensor& field) { return fits(leaf, field); })) {
-      return false;
-    }
+    const bool all_fit = visit_pairs(out, source_, [&](const at::Tensor& leaf, const at::Tensor& field) {
+      if (!fits(leaf, field)) return false;
+      prefetch_rows(bytes_of(field), row_bytes(field, 1), ids_.rows());
+      return true;
+    });
+    if (!all_fit) return false;
     return visit_pairs(out, source_, [&](const at::Tensor& leaf, const at::Tensor& field) {
       gather_rows(bytes_for_writing(leaf), bytes_of(field), row_bytes(field, 1), ids_.rows());
       return true;
@@ -138,7 +157,7 @@ PaddedNodes gather_lists(std::string_view op, const TreeState& state, const Plai
     present[i] = members[i] != kNoNode;
     if (!present[i]) members[i] = root;
   }
-  const TensorDict values = wrap(Gatherer(Ids(op, padded)).level(fields));
+  const TensorDict values = wrap(Gatherer(Ids(op, padded)).run(fields));
   for (int64_t i = 0; i < count; ++i) members[i] = present[i] ? members[i] : kNoNode;
   for (const Value& leaf : values.values(Scope::Leaves)) zero_padding(leaf.tensor(), mask);
   return {values, mask, padded};
@@ -168,11 +187,11 @@ PaddedNodes children_of(const TreeState& state, const PlainStorage& fields, cons
 }  // namespace
 
 TensorDict Tree::gather(const at::Tensor& ids) const {
-  return wrap(Gatherer(Ids("gather", ids, *state_)).level(*state_->source));
+  return wrap(Gatherer(Ids("gather", ids, *state_)).run(*state_->source));
 }
 
 TensorDict Tree::gather(const at::Tensor& ids, const Keys& keys) const {
-  return wrap(Gatherer(Ids("gather", ids, *state_)).level(*chosen_fields("gather", *state_, keys)));
+  return wrap(Gatherer(Ids("gather", ids, *state_)).run(*chosen_fields("gather", *state_, keys)));
 }
 
 TensorDict Tree::gather_out(TensorDict out, const at::Tensor& ids) const {
@@ -186,7 +205,7 @@ TensorDict Tree::gather_out(TensorDict out, const at::Tensor& ids) const {
   if (plain != nullptr && DirectGather(*state_->source, nodes).try_into(*plain)) return out;
 
   // This way serves every kind and device, reads before it writes, and names what is wrong.
-  const PlainPtr values = Gatherer(nodes).level(*chosen_fields(op, *state_, out.keys(Scope::Leaves)));
+  const PlainPtr values = Gatherer(nodes).run(*chosen_fields(op, *state_, out.keys(Scope::Leaves)));
   Transaction tx(op);
   const BatchIndex all(batch);
   write_rows(tx, storage_of(out), all, *values, false);

@@ -8,7 +8,7 @@ namespace tensordict {
 
 using namespace detail;
 
-static_assert(std::endian::native == std::endian::little, "short names are packed with little-endian loads");
+static_assert(std::endian::native == std::endian::little, "short names are unpacked from their low bytes first");
 
 Label::Label(std::string_view name) {
   if (name.empty()) fail<KeyError>("a label cannot be empty");
@@ -32,9 +32,9 @@ std::optional<int64_t> detail::canonical_integer(std::string_view name) {
   return leading_zero ? std::nullopt : std::optional(number);
 }
 
-PackedLabel LabelPool::find_unusual(const std::string& name) const {
+PackedLabel LabelPool::find(const std::string& name) const {
   if (const std::optional<int64_t> number = canonical_integer(name)) return {*number};
-  if (name.size() <= PackedLabel::kLongest) return pack_short(name);
+  if (name.size() <= PackedLabel::kLongest) return PackedLabel::of_short(name);
   const auto found = codes_.find(name);
   return {found != codes_.end() ? found->second : -1, PackedLabel::kInterned};
 }
@@ -62,7 +62,9 @@ void LabelPool::release(PackedLabel label) {
 Label LabelPool::unpack(PackedLabel label) const {
   if (label.sort == PackedLabel::kInteger) return label.code;
   if (label.sort == PackedLabel::kInterned) return names_.at(label.code).text;
-  return std::string_view(reinterpret_cast<const char*>(&label.code), label.sort);
+  const std::string_view bytes(reinterpret_cast<const char*>(&label.code), sizeof(label.code));
+  if (label.sort < 4) return bytes.substr(0, label.sort);
+  return std::string(bytes.substr(0, label.sort - 4)).append(bytes.substr(4));
 }
 
 }  // namespace tensordict

@@ -17,6 +17,20 @@ struct PackedLabel {
   int64_t code = 0;
   std::uint8_t sort = kInteger;
 
+  /// Packs a name of 1 to `kLongest` bytes as its start and its end, which may overlap, so that no loop is needed.
+  static PackedLabel of_short(std::string_view name) {
+    const std::size_t size = name.size();
+    const auto byte = [&](std::size_t i) { return std::uint64_t{static_cast<unsigned char>(name[i])}; };
+    const auto word = [&](std::size_t i) {
+      std::uint32_t bytes = 0;
+      std::memcpy(&bytes, name.data() + i, sizeof(bytes));
+      return std::uint64_t{bytes};
+    };
+    const std::uint64_t code =
+        size >= 4 ? word(0) | word(size - 4) << 32 : byte(0) | byte(size / 2) << 8 | byte(size - 1) << 16;
+    return {static_cast<int64_t>(code), static_cast<std::uint8_t>(size)};
+  }
+
   bool operator==(const PackedLabel&) const = default;
 };
 
@@ -27,13 +41,7 @@ std::optional<int64_t> canonical_integer(std::string_view name);
 class LabelPool {
  public:
   /// A long name that is not in use gives a label that nothing has.
-  PackedLabel find(const std::string& name) const {
-    const char first = name[0];
-    if (name.size() > PackedLabel::kLongest || (first <= '9' && first >= '-')) [[unlikely]] {
-      return find_unusual(name);
-    }
-    return pack_short(name);
-  }
+  PackedLabel find(const std::string& name) const;
   PackedLabel find(const Label& label) const {
     return label.is_integer() ? PackedLabel{label.integer()} : find(label.str());
   }
@@ -48,20 +56,6 @@ class LabelPool {
     std::string text;
     int64_t uses = 0;
   };
-
-  // Loads that overlap cover any length without a loop.
-  static PackedLabel pack_short(std::string_view name) {
-    const std::size_t size = name.size();
-    const auto byte = [&](std::size_t i) { return std::uint64_t{static_cast<unsigned char>(name[i])} << (8 * i); };
-    const auto word = [&](std::size_t i) {
-      std::uint32_t bytes = 0;
-      std::memcpy(&bytes, name.data() + i, sizeof(bytes));
-      return std::uint64_t{bytes} << (8 * i);
-    };
-    const std::uint64_t code = size >= 4 ? word(0) | word(size - 4) : byte(0) | byte(size / 2) | byte(size - 1);
-    return {static_cast<int64_t>(code), static_cast<std::uint8_t>(size)};
-  }
-  PackedLabel find_unusual(const std::string& name) const;
 
   std::unordered_map<std::string, int64_t> codes_;
   std::unordered_map<int64_t, Name> names_;

@@ -12,20 +12,11 @@ using namespace detail;
 
 namespace {
 
-/// How far a path leads through children.
-struct Reached {
-  Row row;
-  std::size_t names;
-};
+using Reached = Topology::Reached;
 
+/// How far the first `limit` names of a path lead through children.
 Reached follow(const Topology& topology, Row row, const Key& path, std::size_t limit) {
-  std::size_t names = 0;
-  for (; names < limit; ++names) {
-    const Row child = topology.find_child(row, path[names]);
-    if (child == kNoRow) break;
-    row = child;
-  }
-  return {row, names};
+  return topology.follow(row, {path.begin(), limit});
 }
 
 /// The field that the names from `from` on lead to, or null.
@@ -80,7 +71,9 @@ Cell find_cell(std::string_view op, const TreeState& state, Row start, const Key
   return {&Access::tensor(*field), reached.row};
 }
 
-at::Tensor stack_cells(const Keys& paths, c10::ArrayRef<Cell> cells) {
+at::Tensor stack_cells(std::string_view op, const TreeState& state, Row start, const Keys& paths) {
+  std::vector<Cell> cells;
+  for (const Key& path : paths) cells.push_back(find_cell(op, state, start, path));
   const at::Tensor& first = *cells[0].field;
   std::vector<at::Tensor> items;
   items.reserve(cells.size());
@@ -91,7 +84,7 @@ at::Tensor stack_cells(const Keys& paths, c10::ArrayRef<Cell> cells) {
         return c10::str(quote_key(paths[place]), " is ", dtype_name(leaf.scalar_type()), " ", leaf.sizes().slice(1),
                         " on ", leaf.device());
       };
-      return c10::str("get_multiple_items: ", describe(0, first), ", but ", describe(i, field));
+      return c10::str(op, ": ", describe(0, first), ", but ", describe(i, field));
     };
     if (field.sizes() != first.sizes()) fail<ShapeError>(both());
     if (field.dtype() != first.dtype() || field.device() != first.device()) fail<TypeError>(both());
@@ -166,17 +159,15 @@ at::Tensor Node::get_multiple_items(const Keys& paths) const {
   const TreeState& state = TreeAccess::state(tree_);
   const Row start = state.row(op, id_);
   if (paths.empty()) fail<KeyError>(op, ": needs at least one path");
-  c10::SmallVector<Cell, 64> cells;
-  c10::SmallVector<int64_t, 64> rows;
-  bool one_field = true;
+  c10::SmallVector<int64_t, 128> rows;
+  rows.resize_for_overwrite(paths.size());
+  const at::Tensor& field = *find_cell(op, state, start, paths[0]).field;
+  int64_t* row = rows.data();
   for (const Key& path : paths) {
     const Cell cell = find_cell(op, state, start, path);
-    cells.push_back(cell);
-    rows.push_back(cell.row);
-    one_field &= cell.field == cells[0].field;
+    if (cell.field != &field) return stack_cells(op, state, start, paths);
+    *row++ = cell.row;
   }
-  if (!one_field) return stack_cells(paths, cells);
-  const at::Tensor& field = *cells[0].field;
   if (!is_raw(field)) return field.detach().index_select(0, int64_tensor(rows).to(field.device()));
   at::Tensor result = allocate(replace_prefix(field.sizes(), 1, {std::ssize(rows)}), field.scalar_type());
   gather_rows(static_cast<std::byte*>(result.mutable_data_ptr()), bytes_of(field), row_bytes(field, 1),

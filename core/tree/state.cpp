@@ -35,7 +35,9 @@ TreeState::TreeState(std::string_view op, const Storage& sample, std::size_t dim
   const c10::InferenceMode ordinary(false);
   try {
     source = map_leaves(*fields, replace_prefix(sample.batch(), dims, {capacity}), [&](const at::Tensor& leaf) {
-      return at::empty(replace_prefix(leaf.sizes(), dims, {capacity}), leaf.options());
+      at::Tensor field = at::empty(replace_prefix(leaf.sizes(), dims, {capacity}), leaf.options());
+      if (is_raw(field)) advise_huge_pages(field);
+      return field;
     });
     topology.reserve(capacity);
   } catch (const std::exception& error) {

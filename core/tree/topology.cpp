@@ -21,6 +21,13 @@ std::size_t Topology::bytes() const {
   return links_.capacity() * sizeof(Link) + stamps_.capacity() * sizeof(stamps_[0]) + table_.capacity() * sizeof(Row);
 }
 
+Row Topology::find_packed(Row parent, PackedLabel label) const {
+  if (links_[parent].wide) return table_[slot_of(parent, label)];
+  Row child = first_child(parent);
+  while (child != kNoRow && !links_[child].has(label)) child = next_sibling(child);
+  return child;
+}
+
 Row Topology::add(Row parent, const Label& label) {
   Row row = first_free_;
   if (row != kNoRow) {

@@ -46,16 +46,33 @@ class Topology {
   PackedLabel packed_label(Row row) const { return links_[row].label(); }
   Label label(Row row) const { return pool_.unpack(packed_label(row)); }
 
-  /// The child with a label, given as a `Label` or as a name in a path, or `kNoRow`.
-  template <class Name>
-  Row find_child(Row parent, const Name& name) const {
-    const PackedLabel label = pool_.find(name);
-    if (links_[parent].wide) [[unlikely]] {
-      return table_[slot_of(parent, label)];
+  /// The child with a label, or `kNoRow`.
+  Row find_child(Row parent, const Label& label) const { return find_packed(parent, pool_.find(label)); }
+
+  struct Reached {
+    Row row;
+    std::uint32_t names;  // How many were followed.
+  };
+  /// Goes from child to child for as long as there is one with the next name.
+  Reached follow(Row row, c10::ArrayRef<std::string> names) const {
+    const Link* links = links_.data();
+    const Link* link = links + row;
+    const std::string* name = names.begin();
+    for (; name != names.end(); ++name) {
+      // Most steps are by a short name to one of a few children, which takes no call to find.
+      Row child = name->size() <= PackedLabel::kLongest && !link->wide ? link->first_child : kNoRow;
+      if (child != kNoRow) [[likely]] {
+        const PackedLabel label = PackedLabel::of_short(*name);
+        while (child != kNoRow && !links[child].has(label)) child = links[child].next;
+      }
+      if (child == kNoRow) [[unlikely]] {
+        child = find_packed(row, pool_.find(*name));
+        if (child == kNoRow) break;
+      }
+      row = child;
+      link = links + child;
     }
-    Row child = links_[parent].first_child;
-    while (child != kNoRow && links_[child].label() != label) child = links_[child].next;
-    return child;
+    return {row, static_cast<std::uint32_t>(name - names.begin())};
   }
 
   /// The row after `row` in a depth-first walk of the subtree at `top`, or `kNoRow`.
@@ -89,8 +106,10 @@ class Topology {
     bool wide = false;
 
     PackedLabel label() const { return {code, sort}; }
+    bool has(PackedLabel other) const { return code == other.code && sort == other.sort; }
   };
 
+  Row find_packed(Row parent, PackedLabel label) const;
   void unlink(Row row);
   void free_subtree(Row top);
   bool has_many_children(Row parent) const;
