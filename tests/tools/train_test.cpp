@@ -95,7 +95,9 @@ TEST_CASE("train.init starts from another run's weights") {
   const std::string init = "train.init=" + (dir / "first").string();
   REQUIRE(cli({"train", config, init, "optimizer.lr=0", "train.steps=1", "--out", dir / "second"}).status == 0);
   CHECK(equal(read_model(dir / "first"), read_model(dir / "second")));
-  check_refused(cli({"train", config, init, "model.modules.0.out_features=4", "--out", dir / "third"}), "trunk.weight");
+  CHECK_THAT(cli({"train", config, init, "model.modules.0.out_features=4", "--out", dir / "third"}).err,
+             ContainsSubstring("trunk.weight"));
+  CHECK_FALSE(fs::exists(dir / "third"));
 }
 
 TEST_CASE("train never overwrites an earlier run or other files") {
