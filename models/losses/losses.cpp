@@ -116,7 +116,7 @@ class MeanSquaredError : public MaskedLoss {
   void compute(TensorDict& td) override {
     const at::Tensor prediction = widen(td.get(in_keys()[0]));
     const at::Tensor mask = get_mask(td);
-    write_mean(td, blank(prediction - align(td.get(in_keys()[1]), prediction.sizes()), mask).square(), mask);
+    write_mean(td, blank(prediction - align(widen(td.get(in_keys()[1])), prediction.sizes()), mask).square(), mask);
   }
 };
 
