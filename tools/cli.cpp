@@ -23,8 +23,8 @@ std::vector<detail::Command> all_commands() {
       // Uncomment a line when its function lands.
       detail::train_command(),
       //
-      // detail::check_command(),
-      // detail::run_command(),
+      detail::check_command(),
+      detail::run_command(),
       //
       detail::generate_command(),
       //

@@ -1,0 +1,114 @@
+// Keeps docs/configs.md in step with the registry.
+
+#include <tensordict/core/io.h>
+#include <tensordict/models/config/builder.h>
+#include <tensordict/models/config/document.h>
+#include <tensordict/models/config/node.h>
+
+#include <set>
+#include <sstream>
+
+#include "support/errors.h"
+#include "support/files.h"
+
+namespace tensordict {
+
+using Names = std::set<std::string>;
+
+namespace {
+
+/// The text from one heading to the next.
+struct Section {
+  std::string chapter;
+  Names types{};
+  Names fields{};
+  std::vector<std::string> examples{};
+};
+
+/// The words in backticks.
+Names code_words(const std::string& text) {
+  Names words;
+  std::istringstream stream(text);
+  for (std::string word; std::getline(stream, word, '`') && std::getline(stream, word, '`');) words.insert(word);
+  return words;
+}
+
+std::vector<Section> read_reference() {
+  std::vector<Section> sections(1);
+  std::istringstream page(testing::read_text("docs/configs.md"));
+  for (std::string line; std::getline(page, line);) {
+    if (line.starts_with("## ")) {
+      sections.push_back({line.substr(3)});
+    } else if (line.starts_with("### ")) {
+      sections.push_back({sections.back().chapter, code_words(line)});
+    } else if (line.starts_with("| `")) {
+      sections.back().fields.merge(code_words(line.substr(0, line.find('|', 1))));
+    } else if (line == "```yaml") {
+      std::string& example = sections.back().examples.emplace_back();
+      while (std::getline(page, line) && line != "```") example += line + "\n";
+    }
+  }
+  return sections;
+}
+
+template <class Factories>
+void check_listed(const std::string& chapter, const Factories& factories) {
+  Names listed;
+  for (const Section& section : read_reference()) {
+    if (section.chapter == chapter) listed.insert(section.types.begin(), section.types.end());
+  }
+  const std::vector<std::string> registered = detail::type_names(factories);
+  CHECK(listed == Names(registered.begin(), registered.end()));
+}
+
+void collect_asked(const detail::ConfigNode& node, const Names& types, Names& asked) {
+  const detail::ConfigNode* type = node.find("type");
+  if (type != nullptr && types.contains(type->text)) asked.insert(node.asked.begin(), node.asked.end());
+  for (const detail::ConfigNode& child : node.children) collect_asked(child, types, asked);
+}
+
+Names without_common(Names fields) {
+  for (const char* common : {"type", "name", "repeat", "in_keys", "out_keys"}) fields.erase(common);
+  return fields;
+}
+
+}  // namespace
+
+TEST_CASE("the reference has a section for every type, and for no other") {
+  const Registry registry = Registry::builtin();
+  check_listed("Modules", detail::RegistryAccess::modules(registry));
+  check_listed("Losses", detail::RegistryAccess::losses(registry));
+  check_listed("Data", detail::RegistryAccess::data(registry));
+}
+
+TEST_CASE("every example of the reference builds, and a type's table has the fields that it reads") {
+  // The files that examples may name.
+  const testing::TempDir folder;
+  std::string text;
+  for (int line = 0; line < 500; ++line) text += "To be, or not to be, that is the question.\n";
+  folder.write("input.txt", text);
+  save(TensorDict({{"obs", at::rand({100, 4})}, {"action", at::arange(100) % 3}}, {100}), folder / "data.safetensors");
+
+  const Registry registry = Registry::builtin();
+  for (const Section& section : read_reference()) {
+    if (section.chapter == "Training") continue;
+    INFO(section.chapter << ": " << (section.types.empty() ? "" : *section.types.begin()));
+    Names asked;
+    for (const std::string& example : section.examples) {
+      const Config root = detail::parse_config(example, folder / "example.yaml");
+      if (root.has("model")) {
+        CHECK_NOTHROW(detail::assemble(root, registry, detail::Purpose::Checking));
+      } else {
+        const Config data = root.child("data");
+        CHECK_NOTHROW(detail::RegistryAccess::data(registry).at(data.get<std::string>("type"))(data));
+        CHECK_NOTHROW(detail::check_all_read(root));
+      }
+      collect_asked(detail::ConfigAccess::node(root), section.types, asked);
+    }
+    if (section.types.empty()) continue;
+    CHECK(asked.contains("type"));  // An example uses it.
+    CHECK(without_common(section.fields) == without_common(asked));
+  }
+}
+
+}  // namespace tensordict
