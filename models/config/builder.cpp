@@ -94,7 +94,7 @@ bool only_runs(const TensorDictModule& module, const std::vector<ModulePtr>& inn
 
 void check_loss(const BuiltStep& step, const Config& section) {
   if (step.outputs.empty()) section.fail("a loss must write one number for each row, and this one has no out_keys");
-  const auto& [key, spec] = step.outputs.front();
+  const auto& [key, spec] = step.outputs.back();
   if (!spec.shape.empty() || !at::isFloatingType(spec.dtype)) {
     section.fail(c10::str("a loss must write one floating-point number for each row, and ", quote_key(key), " has ",
                           describe(spec), " for each"));
