@@ -194,11 +194,11 @@ TEST_CASE("a section of the user's own holds values that are referred to, and no
 TEST_CASE("the data supplies the inputs, and the resolved config builds without it") {
   const Config root = detail::parse_config(kTrainable, "c.yaml");
   const detail::Assembly made = detail::assemble(root, own_types(), Purpose::Training);
-  CHECK(made.inputs == Zeros().specs());
+  CHECK((made.inputs == Zeros().specs()));
   CHECK(made.loss->out_keys() == Keys{"loss"});
 
   const detail::Assembly again = build(detail::resolved_yaml(root, made.inputs), {}, Purpose::Inference);
-  CHECK(again.inputs == made.inputs);
+  CHECK((again.inputs == made.inputs));
   CHECK(again.data == nullptr);
   CHECK_ERROR(ConfigError, "but the data has [4] float32", build(kTrainable, {"inputs.obs.shape=[5]"}));
   CHECK_ERROR(ConfigError, "did you mean \"obs\"", build(kTrainable, {"inputs.obz.shape=[4]"}));
