@@ -1,6 +1,7 @@
 // Connect Four search: simulations per second, and the share of the time that is spent outside the network.
 
 #include <tensordict/models/search.h>
+#include <tensordict/nn/linear.h>
 #include <tensordict/nn/module.h>
 
 #include <ATen/ATen.h>
@@ -18,7 +19,7 @@ using Clock = std::chrono::steady_clock;
 constexpr int64_t kSimulations = 64;
 constexpr int64_t kMoves = 4;
 
-/// An untrained policy-value MLP that times itself.
+/// An untrained policy-value MLP, on the kernel that configs use, that times itself.
 class Network : public TensorDictModule {
  public:
   Network(int64_t width, int64_t layers) : TensorDictModule({"board"}, {"logits", "value"}) {
@@ -37,7 +38,7 @@ class Network : public TensorDictModule {
     const Clock::time_point start = Clock::now();
     at::Tensor hidden = td.get("board");
     for (std::size_t layer = 0; layer < weights_.size(); ++layer) {
-      hidden = at::linear(layer == 0 ? hidden : hidden.relu_(), weights_[layer], biases_[layer]);
+      hidden = fast_linear(layer == 0 ? hidden : hidden.relu_(), weights_[layer], biases_[layer]);
     }
     td.set("logits", hidden.slice(1, 1)).set("value", hidden.select(1, 0).tanh());
     spent += Clock::now() - start;
@@ -68,7 +69,7 @@ void connect_four(benchmark::State& state) {
 BENCHMARK(connect_four)
     ->ArgNames({"roots", "width", "layers"})
     ->ArgsProduct({{1, 16, 256}, {128}, {2}})
-    ->ArgsProduct({{1, 16, 256}, {256}, {3}})
+    ->ArgsProduct({{1, 16, 256}, {256, 512}, {3}})
     ->Unit(benchmark::kMillisecond);
 
 }  // namespace

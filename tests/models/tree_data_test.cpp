@@ -2,6 +2,8 @@
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/search/solved_game.h>
 #include <tensordict/models/search/sources.h>
+#include <tensordict/models/train/checkpoint.h>
+#include <tensordict/models/train/trainer.h>
 #include <tensordict/nn/module.h>
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -106,6 +108,11 @@ std::string save_heap(const std::filesystem::path& path, int64_t offset = 0) {
   for (int64_t n = 2; n <= 20; ++n) ids.push_back(tree.add_child(ids[n / 2], n % 2, fields(n)));
   save(tree, path);
   return "path: '" + path.string() + "'";
+}
+
+tensordict::detail::TrainResult train(const std::string& config, const std::vector<std::string>& overrides,
+                                      const tensordict::detail::TrainOptions& options) {
+  return tensordict::detail::train(tensordict::detail::load_config(config, overrides), Registry::builtin(), options);
 }
 
 }  // namespace
@@ -257,4 +264,29 @@ TEST_CASE("self-play's accuracy counts every game against perfect play, as eithe
   CHECK(open_self_play("simulations: 200")->accuracy(naive, at::kCPU) > 1 - losses / games);
   CHECK(open_self_play("")->accuracy(perfect, at::kCPU) == 1.0);
   CHECK_FALSE(open_self_play("game: {rows: 6, columns: 7, k: 4, gravity: true}")->accuracy(naive, at::kCPU));
+}
+
+TEST_CASE("a self-play run that is stopped between two rounds resumes bit for bit") {
+  const testing::TempDir folder;
+  const std::vector<std::string> small{"train.steps=12", "data.games=16", "data.play_every=4"};
+  int steps = 0;
+  train("configs/self_play.yaml", small, {.folder = folder / "whole"});
+  REQUIRE_FALSE(
+      train("configs/self_play.yaml", small, {.folder = folder / "parts", .should_stop = [&] { return ++steps == 6; }})
+          .finished);
+  train("configs/self_play.yaml", small, {.folder = folder / "parts", .resume = true});
+  const auto tensors = [&](const char* run) {
+    return tensordict::detail::read_checkpoint(folder / run / tensordict::detail::kRunCheckpoint)
+        .tensors.select({"model", "data"});
+  };
+  CHECK(equal(tensors("whole"), tensors("parts")));
+}
+
+TEST_CASE("both ready configs learn within a few hundred steps") {
+  const testing::TempDir folder;
+  // A random legal move is optimal in 58% of positions.
+  CHECK(train("configs/tree_transformer.yaml", {"train.steps=250"}, {.folder = folder / "paths"})
+            .last.accuracy.value_or(0) > 0.8);
+  CHECK(train("configs/self_play.yaml", {"train.steps=1000", "data.test_simulations=0"}, {.folder = folder / "games"})
+            .last.accuracy.value_or(0) > 0.9);
 }
