@@ -1,6 +1,7 @@
 // The handle: construction, reading and binding single entries.
 
 #include <tensordict/core/storage/walk.h>
+#include <tensordict/core/support/device.h>
 
 #include <c10/util/accumulate.h>
 
@@ -9,6 +10,12 @@ namespace tensordict {
 using namespace detail;
 
 namespace {
+
+constexpr std::size_t kUsualEntries = 4;
+
+void check_length(const Context& context, const Key& key) {
+  if (key.size() > kMaxNesting) fail<KeyError>(context.op(), ": a key may have at most ", kMaxNesting, " names");
+}
 
 /// A value that the receiving level may keep as its own.
 Value owned(const Value& value) { return value.is_tensor() ? value : wrap(snapshot(*Access::nested(value))); }
@@ -19,6 +26,10 @@ void set_entry(Transaction& tx, Storage& root, const Key& key, const Value& give
   std::size_t depth = 0;
   for (; depth + 1 < key.size(); ++depth) {
     StoragePtr child = level->child(key[depth]);
+    if (!child && level->kind() != Kind::Plain && !has_entry(*level, key[depth]) &&
+        complete_entry(tx, *level, key[depth], wrap(make_plain({})), 0)) {
+      child = level->child(key[depth]);
+    }
     if (!child) break;
     held = std::move(child);
     level = held.get();
@@ -30,20 +41,45 @@ void set_entry(Transaction& tx, Storage& root, const Key& key, const Value& give
     check_fits(tx, name, value, level->batch());
   } else {
     if (has_entry(*level, name)) fail<KeyError>(tx.at(name), " is a tensor, so it cannot hold ", quote_key(key));
-    if (key.size() > kMaxNesting) fail<KeyError>(tx.op(), ": a key may have at most ", kMaxNesting, " names");
+    check_length(tx, key);
     Context inner = tx;
     for (std::size_t i = depth; i + 1 < key.size(); ++i) inner.enter(key[i]);
     check_fits(inner, key.back(), value, level->batch());
     for (std::size_t i = key.size() - 1; i > depth; --i) {
       PlainPtr wrapper = make_plain(level->batch());
-      wrapper->reserve(4);
+      wrapper->reserve(kUsualEntries);
       wrapper->append(key[i], std::move(value));
       value = wrap(std::move(wrapper));
     }
   }
-  if (PlainStorage* plain = as_plain(*level)) return plain->put(tx, name, std::move(value));
+  if (root.kind() == Kind::Plain) return as_plain(*level)->put(tx, name, std::move(value));
   level->bind(tx, name, std::move(value));
   tx.commit();
+}
+
+/// For a tensordict under construction, which an error discards, so there is nothing to undo.
+void add_new_entry(PlainStorage& root, const Key& key, const Value& value) {
+  Context context("TensorDict");
+  check_length(context, key);
+  PlainStorage* level = &root;
+  for (std::size_t i = 0; i + 1 < key.size(); ++i) {
+    const Value* found = level->find(key[i]);
+    if (found == nullptr) {
+      level->append(key[i], wrap(make_plain(level->batch(), level->device())));
+      found = &level->entries().back().value;
+      plain_child(*found)->reserve(kUsualEntries);
+    }
+    if (found->is_tensor()) fail<KeyError>(context.at(key[i]), " is a tensor, so it cannot hold ", quote_key(key));
+    level = plain_child(*found);
+    context.enter(key[i]);
+  }
+  if (level->find(key.back()) != nullptr) fail<KeyError>(context.at(key.back()), " is given twice");
+  check_fits(context, key.back(), value, level->batch());
+  if (value.is_tensor() && !level->device()) {
+    level->append(key.back(), value);
+  } else {
+    level->put(context, key.back(), owned(value));
+  }
 }
 
 /// Undefined if `key` is missing or nested.
@@ -69,13 +105,10 @@ void refuse_nested(const StoragePtr& root, const Key& key) {
 
 TensorDict::TensorDict(c10::ArrayRef<Item> items, at::IntArrayRef batch_size, std::optional<at::Device> device) {
   check_batch_size("TensorDict", batch_size);
+  if (device) check_available("TensorDict", *device);
   PlainPtr plain = make_plain(batch_size, device);
   plain->reserve(items.size());
-  for (const auto& [key, value] : items) {
-    if (plain->find_nested(key) != nullptr) fail<KeyError>("TensorDict: ", quote_key(key), " is given twice");
-    Transaction tx("TensorDict");
-    set_entry(tx, *plain, key, value);
-  }
+  for (const auto& [key, value] : items) add_new_entry(*plain, key, value);
   storage_ = std::move(plain);
 }
 

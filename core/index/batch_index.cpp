@@ -25,6 +25,20 @@ at::Tensor move_dims(const at::Tensor& tensor, int64_t from, int64_t to, std::si
   return from == to ? tensor : tensor.movedim(consecutive(from, count), consecutive(to, count));
 }
 
+/// ATen's indexing lacks the wide unsigned dtypes, so their bits are moved as signed ones.
+at::Tensor indexable(const at::Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kUInt16:
+      return tensor.view(at::kShort);
+    case at::kUInt32:
+      return tensor.view(at::kInt);
+    case at::kUInt64:
+      return tensor.view(at::kLong);
+    default:
+      return tensor;
+  }
+}
+
 Rows rows_of(const at::Tensor& rows) { return {rows.const_data_ptr<int64_t>(), rows.numel()}; }
 
 /// The place of each row's last occurrence; undefined if no row repeats.
@@ -134,10 +148,13 @@ at::Tensor BatchIndex::read(const at::Tensor& leaf) const {
   if (is_raw(source)) {
     result = allocate(sizes, source.scalar_type());
     gather_rows(bytes_for_writing(result), bytes_of(source), row_bytes(source, picked), rows_of(rows_));
-  } else if (picked == 1) {
-    result = source.index_select(0, rows_.view(-1).to(source.device())).view(sizes);
+  } else if (source.is_meta()) {
+    result = source.new_empty(sizes);  // LibTorch has no index_select there.
   } else {
-    result = source.index(unravel(rows_));
+    const at::Tensor bits = indexable(source);
+    result =
+        picked == 1 ? bits.index_select(0, rows_.view(-1).to(bits.device())).view(sizes) : bits.index(unravel(rows_));
+    if (!bits.is_same(source)) result = result.view(source.scalar_type());
   }
   return move_dims(result, 0, rows_at_, rows_.dim());
 }
@@ -153,7 +170,7 @@ void BatchIndex::write(const at::Tensor& leaf, const at::Tensor& value) const {
     }
     return;
   }
-  if (value.numel() == 0) return;
+  if (value.numel() == 0 || leaf.is_meta()) return;
   const at::Tensor target = picked_first(leaf);
   at::Tensor source = move_dims(value, rows_at_, 0, rows_.dim());
   if (is_raw(target) && is_raw(source)) {
@@ -162,19 +179,19 @@ void BatchIndex::write(const at::Tensor& leaf, const at::Tensor& value) const {
   }
   // ATen leaves open which of two writes to one place wins, and may decide differently for each element.
   at::Tensor rows = rows_.view(-1);
-  source = source.flatten(0, rows_.dim() - 1).to(target.device());
+  source = indexable(source).flatten(0, rows_.dim() - 1).to(target.device());
   if (const at::Tensor last = last_occurrences(rows_of(rows)); last.defined()) {
     rows = rows.index_select(0, last);
     source = source.index_select(0, last.to(source.device()));
   }
-  target.index_put_(unravel(rows), source);
+  indexable(target).index_put_(unravel(rows), source);
 }
 
 void BatchIndex::fill(const at::Tensor& leaf, const at::Scalar& value) const {
   if (is_basic()) {
     view_of(leaf).fill_(value);
-  } else if (rows_.numel() > 0) {
-    picked_first(leaf).index_put_(unravel(rows_), at::scalar_tensor(value, leaf.options()));
+  } else if (rows_.numel() > 0 && !leaf.is_meta()) {
+    indexable(picked_first(leaf)).index_put_(unravel(rows_), indexable(at::scalar_tensor(value, leaf.options())));
   }
 }
 

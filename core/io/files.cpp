@@ -213,13 +213,13 @@ void FileWriter::finish() {
   save_step("sync", shown_, [&] { return fsync(file_.get()); });
 }
 
-void make_folder(const fs::path& path) {
-  save_step("make the folder", path, [&] { return mkdir(path.c_str(), 0777); });
+void make_folder(const fs::path& path, const fs::path& shown) {
+  save_step("make the folder", shown, [&] { return mkdir(path.c_str(), 0777); });
 }
 
-void sync_folder(const fs::path& path) {
+void sync_folder(const fs::path& path, const fs::path& shown) {
   const Descriptor folder(path, O_RDONLY);
-  save_step("sync", path, [&] { return fsync(folder.get()); });
+  save_step("sync", shown, [&] { return fsync(folder.get()); });
 }
 
 void write_file(const fs::path& path, std::string_view text) {

@@ -103,8 +103,8 @@ class FileWriter {
   Descriptor file_;
 };
 
-void make_folder(const std::filesystem::path& path);
-void sync_folder(const std::filesystem::path& path);
+void make_folder(const std::filesystem::path& path, const std::filesystem::path& shown);
+void sync_folder(const std::filesystem::path& path, const std::filesystem::path& shown);
 
 /// Replaces the file at `path` with `text` in one step.
 void write_file(const std::filesystem::path& path, std::string_view text);

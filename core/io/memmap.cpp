@@ -25,6 +25,11 @@ constexpr std::string_view kDtypePrefix = "torch.";
 // A list, because Python takes a member that is an object for an entry, and passes over a list.
 constexpr const char* kVersionField = "_tensordict_cpp_version";
 constexpr int kVersion = 1;
+// Python counts a lazy stack's folders, and so cannot tell that the last one is lost.
+constexpr const char* kMembersField = "_tensordict_cpp_members";
+// Python's own version of the layout, which its older releases leave out.
+constexpr const char* kPythonVersionField = "_format_version";
+constexpr int kPythonVersion = 1;
 
 /// The file name that Python tensordict gives a key.
 std::string escape(const std::string& name) {
@@ -75,6 +80,8 @@ Level plan(Context& context, const Storage& storage) {
     }
     meta.add("_type", "<class 'tensordict._lazy.LazyStackedTensorDict'>");
     meta.add("stack_dim", lazy->stack_dim());
+    meta.add(kMembersField, lazy->members().size());
+    meta.add(kVersionField, Json::array({kVersion}));
     level.meta = meta.text();
     return level;
   }
@@ -125,11 +132,11 @@ void write_level(const Level& level, const fs::path& folder, const fs::path& sho
   };
   for (const auto& [name, tensor] : level.files) write(name, tensor);
   for (const auto& [name, child] : level.folders) {
-    make_folder(folder / name);
+    make_folder(folder / name, shown / name);
     write_level(child, folder / name, shown / name);
   }
   write(kMetaFile, std::string_view(level.meta));
-  sync_folder(folder);
+  sync_folder(folder, shown);
 }
 
 class Reader {
@@ -157,6 +164,10 @@ class Reader {
         members.push_back(*member);
       }
       return in_meta([&] {
+        if (meta.value.value(kMembersField, Json(members.size())) != members.size() ||
+            fs::exists(folder / std::to_string(members.size() + 1))) {
+          fail<IoError>("the lazy stack has a member too few or too many: ", members.size(), " were found");
+        }
         const Json& dim = json_member(meta.value, "stack_dim", Json::value_t::number_unsigned, "a lazy stack");
         return lazy_stack(members, dim.get<int64_t>());
       });
@@ -198,6 +209,11 @@ class Reader {
     if (const auto version = meta.value.find(kVersionField);
         version != meta.value.end() && *version != Json::array({kVersion})) {
       fail<IoError>("the folder has format version ", version->dump(), ", and this release reads version ", kVersion);
+    }
+    if (const Json version = meta.value.value(kPythonVersionField, Json());
+        version.is_number() && version > kPythonVersion) {
+      fail<IoError>("the folder has Python's format version ", version.dump(), ", and this release reads up to ",
+                    kPythonVersion);
     }
     return meta;
   }

@@ -57,8 +57,14 @@ at::Tensor expand_mask(std::string_view op, const at::Tensor& mask, at::IntArray
 }
 
 at::Tensor choose(const at::Tensor& mask, const at::Tensor& leaf, const at::Tensor& other) {
+  if (leaf.is_meta()) return leaf.clone();  // LibTorch has no `where` there.
   return at::where(mask.to(leaf.device()).reshape(concat(mask.sizes(), Shape(leaf.dim() - mask.dim(), 1))), leaf,
                    other);
+}
+
+/// A Plain copy of the picked rows, where a lazy stack would give its members.
+TensorDict copy_rows(const Storage& storage, const BatchIndex& rows) {
+  return wrap(storage.kind() == Kind::LazyStack ? storage.Storage::index(rows) : storage.index(rows));
 }
 
 /// Checks that `level` can take `batch`. A child keeps its own batch size unless that is shorter.
@@ -139,8 +145,7 @@ TensorDict TensorDict::sub(Index index) const {
 
 TensorDict TensorDict::masked_select(const at::Tensor& mask) const {
   const at::IntArrayRef batch = batch_size();
-  return wrap(
-      storage_->Storage::index(BatchIndex::parse("masked_select", batch, {expand_mask("masked_select", mask, batch)})));
+  return copy_rows(*storage_, BatchIndex::parse("masked_select", batch, {expand_mask("masked_select", mask, batch)}));
 }
 
 TensorDict& TensorDict::masked_fill_(const at::Tensor& mask, const at::Scalar& value) {
@@ -198,7 +203,7 @@ TensorDict TensorDict::gather(int64_t dim, const at::Tensor& index) const {
   std::vector<at::Tensor> positions = coordinates_of(index.sizes());
   positions[dim] = index;
   const std::vector<at::indexing::TensorIndex> picks(positions.begin(), positions.end());
-  return wrap(storage_->Storage::index(BatchIndex::parse("gather", batch, picks)));
+  return copy_rows(*storage_, BatchIndex::parse("gather", batch, picks));
 }
 
 }  // namespace tensordict

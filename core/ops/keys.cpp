@@ -18,9 +18,11 @@ void merge(Transaction& tx, Storage& target, const PlainStorage& source) {
     }
     if (!target.child(name)) {
       // A source with fewer batch dimensions is welcome if its leaves fit, at any depth.
-      const Value level = wrap(make_plain(starts_with(target.batch(), from->batch()) ? target.batch() : from->batch()));
+      const at::IntArrayRef batch = starts_with(target.batch(), from->batch()) ? target.batch() : from->batch();
+      const Value level = wrap(make_plain(batch));
       check_fits(tx, name, level, target.batch());
-      target.bind(tx, name, level);
+      if (!has_entry(target, name)) complete_entry(tx, target, name, level, target.batch().size());
+      if (!target.child(name)) target.bind(tx, name, level);
     }
     const Context::Descent descent(tx, name);
     merge(tx, *target.child(name), *from);

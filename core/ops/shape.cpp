@@ -96,7 +96,8 @@ TensorDict TensorDict::reshape(at::IntArrayRef batch_size) const {
   const at::IntArrayRef old = this->batch_size();
   const Shape batch = infer_shape("reshape", old, batch_size);
   return wrap(map_leaves(*storage_, batch, [&](const at::Tensor& leaf) {
-    return leaf.reshape(replace_prefix(leaf.sizes(), old.size(), batch));
+    const Shape sizes = replace_prefix(leaf.sizes(), old.size(), batch);
+    return leaf.is_contiguous() ? leaf.view(sizes) : leaf.reshape(sizes);  // One dispatch fewer.
   }));
 }
 

@@ -88,13 +88,15 @@ class SubStorage final : public DerivedStorage {
 
   bool shares_memory() const override { return index_.is_basic() && source_->shares_memory(); }
 
+  at::Tensor read(const std::string& name) const override {
+    if (source_->kind() != Kind::Saved || !describe(name)) return DerivedStorage::read(name);
+    // The whole leaf may not fit in memory.
+    return source_->index(BatchIndex(source_batch_, index_.steps()))->read(name);
+  }
+
   // Only some rows of an entry are this tensordict's, so binding means writing, into zeros if the entry is new.
   void bind(Transaction& tx, const std::string& name, Value value) override {
-    if (!has_entry(checked_source(), name)) {
-      source_->bind(tx, name, map_value(value, batch_.size(), source_->batch(), [&](const at::Tensor& leaf) {
-                      return at::zeros(replace_prefix(leaf.sizes(), batch_.size(), source_->batch()), leaf.options());
-                    }));
-    }
+    add_zeros(tx, checked_source(), name, value, batch_.size());
     const StoragePtr nested = child(name);
     if (value.is_tensor() == static_cast<bool>(nested)) {
       fail<TypeError>(tx.at(name), " cannot change between a tensor and a nested tensordict in only some rows");

@@ -172,7 +172,7 @@ void LazyStackStorage::write(Transaction& tx, const std::string& name, const Bat
     std::vector<at::Tensor> own = coordinates;
     for (at::Tensor& positions : own) positions = positions.index_select(0, chosen);
     write_at(tx, *member(position), name, chosen.sizes(), own,
-             payload.number ? payload : Payload{rows.index_select(0, chosen.to(rows.device()))});
+             payload.number ? payload : Payload{BatchIndex({rows.size(0)}, {Step::pick(chosen)}).read(rows)});
   }
 }
 

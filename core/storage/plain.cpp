@@ -13,12 +13,17 @@ std::size_t height_of(const PlainStorage& level) {
 }
 
 /// A nested value is the caller's own, so it is moved in place.
-Value moved_to(at::Device device, Value value) {
+Value moved_to(const Context& context, const std::string& name, at::Device device, Value value) {
   PlainStorage* level = plain_child(value);
-  if (level == nullptr) return value.tensor().to(device);
+  if (level == nullptr) {
+    if (value.tensor().is_meta() && !device.is_meta()) {
+      fail<TypeError>(context.at(name), " is on the meta device, and has no values to move to ", device);
+    }
+    return value.tensor().to(device);
+  }
   level->set_device(device);
   for (const auto& entry : level->entries()) {
-    const Value moved = moved_to(device, entry.value);
+    const Value moved = moved_to(context, name, device, entry.value);
     if (moved.is_tensor()) level->relocate(entry.name, moved.tensor());
   }
   return value;
@@ -106,7 +111,7 @@ void PlainStorage::put(const Context& context, const std::string& name, Value va
     for (const PlainStorage* level = this; level != nullptr; level = level->parent_) ++nesting;
     if (nesting > kMaxNesting) fail<KeyError>(context.at(name), " would nest more than ", kMaxNesting, " levels deep");
   }
-  if (device_) value = moved_to(*device_, std::move(value));
+  if (device_) value = moved_to(context, name, *device_, std::move(value));
   if (const std::size_t place = place_of(name); place < entries_.size()) {
     replace(place, std::move(value));
   } else {

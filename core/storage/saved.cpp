@@ -31,6 +31,8 @@ class SavedFile : public std::enable_shared_from_this<SavedFile> {
 
   /// From now until `tx` ends, `contents` is a private copy, which is saved if `tx` commits.
   void begin_changes(Transaction& tx) {
+    // The hooks keep the lock until `tx` ends, so threads that write separate rows take turns.
+    const auto hold = std::make_shared<Hold>(shared_from_this());
     if (draft_) return;
     draft_ = as_plain_or_snapshot(load(path_));
     for (const Path& locked : locks) {
@@ -38,19 +40,28 @@ class SavedFile : public std::enable_shared_from_this<SavedFile> {
       if (locked.empty()) draft_->set_locked(true, false);
       if (level != nullptr && !level->is_tensor()) plain_child(*level)->set_locked(true, false);
     }
-    tx.on_rollback([self = shared_from_this()] { self->draft_ = nullptr; });
-    tx.on_commit([self = shared_from_this()] {
-      save(wrap(self->draft_), self->path_);
-      self->draft_ = self->mapped_ = nullptr;
+    tx.on_rollback([hold] { hold->file->draft_ = nullptr; });
+    tx.on_commit([hold] {
+      SavedFile& file = *hold->file;
+      save(wrap(file.draft_), file.path_);
+      file.draft_ = file.mapped_ = nullptr;
     });
   }
+
+  const fs::path& path() const { return path_; }
 
   std::set<Path> locks;
 
  private:
+  struct Hold {
+    explicit Hold(std::shared_ptr<SavedFile> held) : file(std::move(held)), lock(file->mutex_) {}
+    std::shared_ptr<SavedFile> file;
+    std::scoped_lock<std::recursive_mutex> lock;
+  };
+
   fs::path path_;
   std::unique_ptr<Scratch> folder_;  // set if the file is a temporary one
-  std::mutex mutex_;
+  std::recursive_mutex mutex_;
   FileStamp stamp_;
   PlainPtr mapped_;
   PlainPtr draft_;
@@ -106,7 +117,7 @@ class SavedStorage final : public Storage {
 
   StoragePtr clone() const override {
     auto folder = std::make_unique<Scratch>(fs::temp_directory_path() / "tensordict", Scratch::Sort::Folder);
-    const fs::path path = folder->path() / "clone.safetensors";
+    const fs::path path = folder->path() / fs::path("clone").replace_extension(file_->path().extension());
     save(wrap(level()), path);
     return std::make_shared<SavedStorage>(std::make_shared<SavedFile>(path, std::move(folder)), Path(), batch());
   }

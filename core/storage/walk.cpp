@@ -121,6 +121,23 @@ void write_level(Transaction& tx, Storage& target, const BatchIndex& index, cons
   });
 }
 
+Value zeros_like(const Value& like, std::size_t dims, at::IntArrayRef batch) {
+  return map_value(like, dims, batch, [&](const at::Tensor& leaf) {
+    return at::zeros(replace_prefix(leaf.sizes(), dims, batch), leaf.options());
+  });
+}
+
+void adopt_keys(Transaction& tx, Storage& target, const PlainStorage& like) {
+  for (const auto& [name, value] : like.entries()) {
+    check_fits(tx, name, value, target.batch());
+    add_zeros(tx, target, name, value, target.batch().size());
+    if (const StoragePtr child = target.child(name); child && !value.is_tensor()) {
+      const Context::Descent descent(tx, name);
+      adopt_keys(tx, *child, *plain_child(value));
+    }
+  }
+}
+
 }  // namespace
 
 PlainPtr map_leaves(const Storage& source, at::IntArrayRef batch, LeafFunction function) {
@@ -231,13 +248,10 @@ void write_rows(Transaction& tx, Storage& target, const BatchIndex& index, const
                      index.shape(), " that is written to");
   }
   if (adopt && !has_leaves(target)) {
-    const std::size_t dims = source.batch().size();
-    const PlainPtr zeros = map_leaves(source, target.batch(), [&](const at::Tensor& leaf) {
-      return at::zeros(replace_prefix(leaf.sizes(), dims, target.batch()), leaf.options());
+    const PlainPtr like = map_leaves(source, target.batch(), [&](const at::Tensor& leaf) {
+      return at::zeros({}, leaf.options()).expand(replace_prefix(leaf.sizes(), source.batch().size(), target.batch()));
     });
-    for (const auto& [name, value] : zeros->entries()) {
-      target.bind(tx, name, value.is_tensor() ? value : wrap(snapshot(*plain_child(value))));
-    }
+    adopt_keys(tx, target, *like);
   }
   write_level(tx, target, index, source, source.batch());
 }
@@ -248,6 +262,23 @@ void fill_entry(Transaction& tx, Storage& level, const std::string& name, const 
   if (!child) return level.write(tx, name, index, {{}, value});
   const Context::Descent descent(tx, name);
   for (const std::string& inner : child->names()) fill_entry(tx, *child, inner, index, value);
+}
+
+bool complete_entry(Transaction& tx, Storage& level, const std::string& name, const Value& like, std::size_t dims) {
+  if (level.kind() == Kind::Plain) return false;
+  const std::vector<PlainPtr> owners = owners_of(tx, level);
+  const auto lacks = [&](const PlainPtr& owner) { return owner->find(name) == nullptr; };
+  if (std::ranges::all_of(owners, lacks)) return false;
+  for (const PlainPtr& owner : owners) {
+    if (lacks(owner)) owner->bind(tx, name, zeros_like(like, dims, owner->batch()));
+  }
+  if (!has_entry(level, name)) fail<TypeError>(tx.at(name), " is a tensor in only some members of a lazy stack");
+  return true;
+}
+
+void add_zeros(Transaction& tx, Storage& level, const std::string& name, const Value& like, std::size_t dims) {
+  if (has_entry(level, name) || complete_entry(tx, level, name, like, dims)) return;
+  level.bind(tx, name, zeros_like(like, dims, level.batch()));
 }
 
 std::vector<PlainPtr> owners_of(Transaction& tx, Storage& level) {

@@ -52,6 +52,13 @@ void write_rows(Transaction& tx, Storage& target, const BatchIndex& index, const
 void fill_entry(Transaction& tx, Storage& level, const std::string& name, const BatchIndex& index,
                 const at::Scalar& value);
 
+/// If some members of a lazy stack behind `level` have the entry `name`, gives the others zeros shaped as `like`, whose
+/// first `dims` dimensions are its batch, and returns true. Binding the entry anew would wipe what those members hold.
+bool complete_entry(Transaction& tx, Storage& level, const std::string& name, const Value& like, std::size_t dims);
+
+/// Makes sure that `level` has the entry `name`: zeros shaped as `like`, wherever it is missing.
+void add_zeros(Transaction& tx, Storage& level, const std::string& name, const Value& like, std::size_t dims);
+
 /// `Storage::collect_owners` without repeats.
 std::vector<PlainPtr> owners_of(Transaction& tx, Storage& level);
 
