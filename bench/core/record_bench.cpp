@@ -1,0 +1,221 @@
+// Everyday operations on a record of eight leaves, on one thread. Times are medians for one call.
+//
+// `alone/...` has the twins of the operations in peers/record.py, which compares times and checksums.
+// `beside_loop/...` takes turns with a hand-written loop over a map of tensors; `ratio` is our time over the loop's.
+// Its arguments are the rows and the number of copies of the record's keys, to show how the ratio scales.
+
+#include <tensordict/core/ops.h>
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <benchmark/benchmark.h>
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+
+namespace {
+
+using namespace tensordict;
+using at::indexing::Slice;
+using Map = std::map<std::string, at::Tensor>;
+
+constexpr int64_t kBatch = 256;
+constexpr int64_t kBuffer = 100'000;
+
+TensorDict record(int64_t rows) {
+  const at::Tensor step = at::arange(rows, at::kLong);
+  const auto floats = [&](int64_t width) { return step.unsqueeze(1) + at::arange(width, at::kFloat); };
+  return TensorDict({{"obs", floats(64)},
+                     {"action", floats(8)},
+                     {"logp", step.to(at::kFloat)},
+                     {"value", step.to(at::kFloat)},
+                     {{"next", "obs"}, floats(64)},
+                     {{"next", "reward"}, step.to(at::kFloat)},
+                     {{"next", "done"}, step.remainder(2).eq(1)},
+                     {{"next", "step"}, step}},
+                    {rows});
+}
+
+double checksum(const at::Tensor& leaf) { return leaf.sum(at::kDouble).item<double>(); }
+
+double checksum(const TensorDict& td) {
+  double sum = 0;
+  for (const Value& leaf : td.values(Scope::Leaves)) sum += checksum(leaf.tensor());
+  return sum;
+}
+
+class Timer {
+ public:
+  /// Calls `action` a few times, with the number of its calls so far.
+  template <class Action>
+  void take_turn(Action& action) {
+    constexpr std::size_t kCalls = 64;
+    const auto start = std::chrono::steady_clock::now();
+    for (std::size_t i = 0; i < kCalls; ++i) benchmark::DoNotOptimize(action(times_.size() * kCalls + i));
+    times_.push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() /
+                     kCalls);
+  }
+
+  double median_us() {
+    std::ranges::sort(times_);
+    return times_[times_.size() / 2];
+  }
+
+ private:
+  std::vector<double> times_;
+};
+
+template <class Action>
+void add_alone(const std::string& name, Action action) {
+  benchmark::RegisterBenchmark("alone/" + name, [action](benchmark::State& state) mutable {
+    Timer timer;
+    for ([[maybe_unused]] auto turn : state) timer.take_turn(action);
+    state.counters["tensordict_us"] = timer.median_us();
+    state.counters["checksum"] = checksum(action(0));
+  });
+}
+
+void add_twins() {
+  const TensorDict td = record(kBatch);
+  std::vector<at::Tensor> leaves;
+  for (const Value& leaf : td.values(Scope::Leaves)) leaves.push_back(leaf.tensor());
+  add_alone("construct", [leaves](std::size_t) {
+    return TensorDict({{"obs", leaves[0]},
+                       {"action", leaves[1]},
+                       {"logp", leaves[2]},
+                       {"value", leaves[3]},
+                       {{"next", "obs"}, leaves[4]},
+                       {{"next", "reward"}, leaves[5]},
+                       {{"next", "done"}, leaves[6]},
+                       {{"next", "step"}, leaves[7]}},
+                      {kBatch});
+  });
+  add_alone("get", [td](std::size_t) { return td.get("action"); });
+  add_alone("nested_get", [td](std::size_t) { return td.get({"next", "reward"}); });
+  add_alone("set", [target = td.copy(), leaves](std::size_t) mutable -> TensorDict& {
+    return target.set("value", leaves[2]);
+  });
+  add_alone("select", [td](std::size_t) { return td.select({"obs", "action"}); });
+  add_alone("write_row", [target = td.clone(), row = td.index({7}).clone()](std::size_t call) mutable -> TensorDict& {
+    target[static_cast<int64_t>(call) % kBatch] = row;
+    return target;
+  });
+  add_alone("stack_64", [rows = record(64).unbind()](std::size_t) { return stack(rows); });
+  const TensorDict buffer = record(kBuffer);
+  for (const int64_t count : {16, 256}) {
+    // Scattered rows, other ones at each call, from a formula that Python can repeat.
+    const std::vector<at::Tensor> picks =
+        (at::arange(4096 * count, at::kLong).square() * 7919).remainder(999'983).remainder(kBuffer).split(count);
+    add_alone(c10::str("gather_", count),
+              [buffer, picks](std::size_t call) { return buffer.index({picks[call % picks.size()]}); });
+  }
+}
+
+template <class Function>
+Map map_each(const Map& leaves, Function function) {
+  Map result;
+  for (const auto& [name, leaf] : leaves) result.emplace_hint(result.end(), name, function(name, leaf));
+  return result;
+}
+
+struct Workload {
+  Workload(int64_t rows, int64_t copies) : td({}, {rows}), mask(at::arange(rows, at::kLong).remainder(3).eq(0)) {
+    for (int64_t copy = 0; copy < copies; ++copy) {
+      for (const Item& item : record(rows).items())
+        td.set(copy == 0 ? item.key[0] : c10::str(item.key, copy), item.value);
+    }
+    keys = td.keys(Scope::Leaves);
+    names.reserve(keys.size());
+    for (const Key& key : keys) leaves[names.emplace_back(key.str())] = td.get(key);
+  }
+
+  TensorDict td;
+  Map leaves;
+  at::Tensor mask;
+  Keys keys;
+  std::vector<std::string> names;
+};
+
+/// Each side then reads every leaf of its result by key.
+void add_beside_loop(const std::string& name, TensorDict (*ours)(const Workload&), Map (*loop)(const Workload&)) {
+  const auto run = [=](benchmark::State& state) {
+    const Workload work(state.range(0), state.range(1));
+    const TensorDict got = ours(work);
+    const Map wanted = loop(work);
+    for (const Key& key : work.keys) {
+      if (!got.get(key).equal(wanted.at(key.str()))) return state.SkipWithError("the sides differ");
+    }
+    const auto subject = [&](std::size_t) {
+      const TensorDict result = ours(work);
+      int64_t elements = 0;
+      for (const Key& key : work.keys) elements += result.get(key).numel();
+      return elements;
+    };
+    const auto baseline = [&](std::size_t) {
+      const Map result = loop(work);
+      int64_t elements = 0;
+      for (const std::string& key : work.names) elements += result.at(key).numel();
+      return elements;
+    };
+    Timer subject_timer;
+    Timer baseline_timer;
+    for ([[maybe_unused]] auto turn : state) {
+      baseline_timer.take_turn(baseline);
+      subject_timer.take_turn(subject);
+    }
+    state.counters["baseline_us"] = baseline_timer.median_us();
+    state.counters["tensordict_us"] = subject_timer.median_us();
+    state.counters["ratio"] = subject_timer.median_us() / baseline_timer.median_us();
+  };
+  benchmark::RegisterBenchmark("beside_loop/" + name, run)
+      ->ArgNames({"rows", "copies"})
+      ->Args({kBatch, 1})
+      ->Args({kBatch, 10})
+      ->Args({10 * kBatch, 1});
+}
+
+void add_loops() {
+  add_beside_loop(
+      "row", [](const Workload& w) -> TensorDict { return w.td[3]; },
+      [](const Workload& w) { return map_each(w.leaves, [](auto&, auto& leaf) { return leaf.select(0, 3); }); });
+  add_beside_loop(
+      "slice", [](const Workload& w) -> TensorDict { return w.td[Slice(1, 9)]; },
+      [](const Workload& w) { return map_each(w.leaves, [](auto&, auto& leaf) { return leaf.slice(0, 1, 9); }); });
+  add_beside_loop(
+      "mask", [](const Workload& w) -> TensorDict { return w.td[w.mask]; },
+      [](const Workload& w) {
+        const at::Tensor rows = w.mask.nonzero().squeeze(1);
+        return map_each(w.leaves, [&](auto&, auto& leaf) { return leaf.index_select(0, rows); });
+      });
+  add_beside_loop(
+      "reshape", [](const Workload& w) { return w.td.reshape({16, -1}); },
+      [](const Workload& w) {
+        return map_each(w.leaves, [](auto&, auto& leaf) {
+          at::DimVector sizes{16, leaf.size(0) / 16};
+          sizes.append(leaf.sizes().begin() + 1, leaf.sizes().end());
+          return leaf.reshape(sizes);
+        });
+      });
+  add_beside_loop(
+      "clone", [](const Workload& w) { return w.td.clone(); },
+      [](const Workload& w) { return map_each(w.leaves, [](auto&, auto& leaf) { return leaf.clone(); }); });
+  add_beside_loop(
+      "cat_4", [](const Workload& w) { return cat({w.td, w.td, w.td, w.td}); },
+      [](const Workload& w) {
+        return map_each(w.leaves, [&](auto& key, auto& leaf) {
+          return at::cat({leaf, w.leaves.at(key), w.leaves.at(key), w.leaves.at(key)});
+        });
+      });
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  at::set_num_threads(1);
+  benchmark::Initialize(&argc, argv);
+  add_twins();
+  add_loops();
+  benchmark::RunSpecifiedBenchmarks();
+}
