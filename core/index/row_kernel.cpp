@@ -14,7 +14,7 @@ namespace tensordict::detail {
 namespace {
 
 constexpr int64_t kCacheLine = 64;
-constexpr int64_t kRowsAhead = 16;
+constexpr int64_t kRowsAhead = 32;
 // Past the first lines of a row, the hardware prefetcher follows on its own.
 constexpr int64_t kPrefetchedBytes = 8 * kCacheLine;
 constexpr int64_t kBytesPerThread = int64_t{1} << 17;
@@ -90,12 +90,9 @@ void gather_serial(std::byte* target, const std::byte* source, int64_t width, Ro
   with_copier(width, [=](auto copier) {
     const auto row = [=](int64_t i) { return source + (rows.numbers[i] & rows.mask) * copier.width(); };
     int64_t i = 0;
-    // Short rows need no help: the processor overlaps their independent loads.
-    if (copier.width() > 16) {
-      for (; i + kRowsAhead < rows.count; ++i) {
-        prefetch_row(row(i + kRowsAhead), copier.width());
-        copier.copy(target + i * copier.width(), row(i));
-      }
+    for (; i + kRowsAhead < rows.count; ++i) {
+      prefetch_row(row(i + kRowsAhead), copier.width());
+      copier.copy(target + i * copier.width(), row(i));
     }
     for (; i < rows.count; ++i) copier.copy(target + i * copier.width(), row(i));
   });

@@ -24,7 +24,7 @@ bool gathers_like_index_select(int64_t width, int64_t count) {
 TEST_CASE("the row kernel gathers like index_select at every width") {
   torch::manual_seed(0);
   for (int64_t width = 0; width <= 1100; width += width < 300 ? 1 : 37) {
-    for (const int64_t count : {0, 1, 16, 17, 50}) {
+    for (const int64_t count : {0, 1, 32, 33, 70}) {
       CAPTURE(width, count);
       REQUIRE(gathers_like_index_select(width, count));
     }
