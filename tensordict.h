@@ -7,6 +7,7 @@
 #include <tensordict/core/ops.h>
 #include <tensordict/core/tensordict.h>
 #include <tensordict/core/tree.h>
+#include <tensordict/models/profile.h>
 #include <tensordict/models/registry.h>
 #include <tensordict/models/search.h>
 #include <tensordict/models/transformer.h>

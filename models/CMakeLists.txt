@@ -4,6 +4,7 @@ find_package(spdlog 1.10 REQUIRED)
 tensordict_library(models PUBLIC_HEADERS
   config.h
   data.h
+  profile.h
   registry.h
   transformer.h
   transformer/decode.h

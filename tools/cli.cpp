@@ -28,7 +28,7 @@ std::vector<detail::Command> all_commands() {
       //
       detail::generate_command(),
       //
-      // detail::profile_command(),
+      detail::profile_command(),
       //
       // detail::inspect_command(),
       // detail::convert_command(),

@@ -1,11 +1,11 @@
 #include <tensordict/core/support/device.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/data/sources.h>
+#include <tensordict/models/train/autocast.h>
 #include <tensordict/models/train/learner.h>
 #include <tensordict/nn/state.h>
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/autocast_mode.h>
 
 #include <chrono>
 #include <cmath>
@@ -23,30 +23,6 @@ std::uint64_t seed_of(int64_t seed, int64_t index, std::uint64_t stream) {
   return mix_bits(mix_bits(mix_bits(static_cast<std::uint64_t>(seed) + 1) + static_cast<std::uint64_t>(index)) +
                   stream);
 }
-
-/// Runs matrix products in bfloat16 for as long as it lives. The weights stay float32.
-class Autocast {
- public:
-  Autocast(at::DeviceType device, bool on)
-      : device_(device),
-        was_on_(at::autocast::is_autocast_enabled(device)),
-        old_dtype_(at::autocast::get_autocast_dtype(device)) {
-    at::autocast::set_autocast_enabled(device, on);
-    at::autocast::set_autocast_dtype(device, at::kBFloat16);
-  }
-  Autocast(const Autocast&) = delete;
-  Autocast& operator=(const Autocast&) = delete;
-  ~Autocast() {
-    at::autocast::clear_cache();
-    at::autocast::set_autocast_enabled(device_, was_on_);
-    at::autocast::set_autocast_dtype(device_, old_dtype_);
-  }
-
- private:
-  at::DeviceType device_;
-  bool was_on_;
-  at::ScalarType old_dtype_;
-};
 
 Assembly assemble_on_device(const Config& root, const Registry& registry, const Settings& settings) {
   try {
