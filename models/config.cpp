@@ -223,6 +223,14 @@ std::filesystem::path detail::path_in(const ConfigNode& node) {
   return home != nullptr ? std::filesystem::path(home) / node.text.substr(2) : node.place.source->folder / node.text;
 }
 
+void detail::fail_blank(const Config& config, const std::string& field, const std::string& message) {
+  try {
+    config.fail(field, message);
+  } catch (const PlacedError& error) {
+    throw BlankFieldError(error.what());
+  }
+}
+
 void detail::check_fields_read(const ConfigNode& mapping) {
   if (mapping.sort != Sort::Mapping) return;
   for (const ConfigNode& field : mapping.children) {

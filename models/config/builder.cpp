@@ -161,6 +161,7 @@ ModulePtr Builder::build_one(const Config& section, const std::string& name, boo
   if (module == nullptr) section.fail("the factory of " + quote(type) + " returned no module");
   check_all_read(section);
 
+  if (type == "shared" && section.has("module")) steps_[index].type += " " + section.get<std::string>("module");
   steps_[index].is_sequence = only_runs(*module, state->inner);
   if (!steps_[index].is_sequence) {
     specs_ = state->before;

@@ -95,6 +95,9 @@ std::string write_yaml(const ConfigNode& root);
 /// A scalar as a path that holds from the working directory.
 std::filesystem::path path_in(const ConfigNode& node);
 
+/// Throws a BlankFieldError about `field`.
+[[noreturn]] void fail_blank(const Config& config, const std::string& field, const std::string& message);
+
 /// Throws for the first field of this mapping itself that nothing has asked for.
 void check_fields_read(const ConfigNode& mapping);
 

@@ -8,7 +8,6 @@
 namespace tensordict::detail {
 namespace {
 
-using Entries = std::vector<std::pair<Key, Spec>>;
 /// A step, followed by all that lie inside it.
 using Family = std::span<const BuiltStep>;
 
@@ -106,7 +105,8 @@ class Drawing {
                (labels.empty() ? "" : " [label=" + dot_text(labels) + "]") + ";\n";
     }
     return R"(digraph pipeline {
-  graph [fontname="Helvetica", fontsize=11, fontcolor="#555555", color="#bbbbbb", style=rounded, labeljust=l, ranksep=0.25];
+  graph [fontname="Helvetica", fontsize=11, fontcolor="#555555", color="#bbbbbb", style=rounded, labeljust=l,
+         ranksep=0.25];
   node [fontname="Helvetica", fontsize=11, shape=box, style="rounded,filled", color="#4c78a8", fillcolor="#e8f0f9"];
   edge [fontname="Helvetica", fontsize=10, fontcolor="#444444", color="#888888", arrowsize=0.7];
 )" + body_ +
@@ -119,6 +119,7 @@ class Drawing {
     Spec spec;
     bool is_input = false;
   };
+  using Sources = std::map<Key, Source>;
 
   int add_node(const std::vector<std::string>& lines, const std::string& style) {
     body_ += "  n" + std::to_string(nodes_) + " [label=" + dot_text(lines) + style + "];\n";
@@ -129,60 +130,75 @@ class Drawing {
     return add_node({show(entry)}, R"(, shape=ellipse, color="#888888", fillcolor="#f4f4f4")");
   }
 
-  void connect(const Key& key, const Source& source, int node) {
+  void connect(const Key& key, const Sources& sources, int node) {
+    const Source& source = sources.at(key);
     std::vector<std::string>& labels = edges_[{source.node, node}];
     if (!source.is_input) labels.push_back("  " + show({key, source.spec}));
     read_.emplace(source.node, key);
   }
 
   static bool is_named(const BuiltStep& step) {
-    return step.name != step.type && step.name.find_first_not_of("0123456789") != std::string::npos;
+    return step.name != step.type && step.name != "module" &&
+           step.name.find_first_not_of("0123456789") != std::string::npos;
   }
 
-  int add_step(const BuiltStep& step, bool is_leaf) {
-    std::vector<std::string> lines{is_leaf && is_named(step) ? step.name + ": " + step.type : step.type};
-    if (const int64_t count = parameter_count(*step.module); is_leaf && count > 0)
-      lines.push_back(count_parameters(count));
+  int add_step(const BuiltStep& step, const std::vector<std::string>& lines) {
     return add_node(lines, step.is_loss ? R"(, color="#e08a2e", fillcolor="#fdf0e0")" : "");
+  }
+
+  void add_leaf(const BuiltStep& step, const std::string& times) {
+    std::vector<std::string> lines{(is_named(step) ? step.name + ": " : "") + step.type + times};
+    if (const int64_t count = parameter_count(*step.module); count > 0) lines.push_back(count_parameters(count));
+    const int node = add_step(step, lines);
+    for (const auto& entry : step.inputs) connect(entry.first, latest_, node);
+    set_outputs(step, node);
   }
 
   void add_family(Family family) {
     const BuiltStep& step = family[0];
     const Inside inner = inside(family);
-    const bool framed = !inner.shown.empty() && step.depth > 0 && (is_named(step) || step.is_repeat);
+    const std::string times = inner.times > 1 ? " × " + std::to_string(inner.times) : "";
+    if (inner.shown.empty() || (inner.times > 1 && inner.shown[0].size() == 1)) {
+      add_leaf(step, times);
+      return;
+    }
+    const bool framed = step.is_repeat || (step.depth > 0 && is_named(step));
     if (framed) {
-      const std::string times = inner.times > 1 ? " × " + std::to_string(inner.times) : "";
       body_ += "  subgraph cluster" + std::to_string(frames_++) +
                " {\n  label=" + dot_text({(is_named(step) ? step.name : step.type) + times}) + ";\n";
     }
-    const std::map<Key, Source> before = latest_;
-    const int first_inner = nodes_;
-    for (const Family part : inner.shown) add_family(part);
-    if (!step.is_sequence) finish(step, before, first_inner, inner.shown.empty());
+    const Sources before = latest_;
+    std::vector<Sources> results;
+    for (const Family part : inner.shown) {
+      add_family(part);
+      Sources& written = results.emplace_back();
+      for (const auto& entry : part[0].outputs) written.insert(*latest_.find(entry.first));
+    }
+    if (!step.is_sequence) add_join(step, before, results);
     if (framed) body_ += "  }\n";
   }
 
-  /// A step with others inside takes what they leave, and the inputs that go around them, as a residual's does.
-  void finish(const BuiltStep& step, const std::map<Key, Source>& before, int first_inner, bool is_leaf) {
-    const int node = add_step(step, is_leaf);
-    for (const auto& [key, spec] : step.inputs) {
-      const auto source = before.find(key);
-      if (source == before.end()) continue;
-      const bool read_inside =
-          edges_.lower_bound({source->second.node, first_inner}) != edges_.lower_bound({source->second.node, node});
-      if (is_leaf || !read_inside || (!step.is_loss && step.inputs.size() + step.outputs.size() == 2) ||
-          std::ranges::count(step.outputs, key, &Entries::value_type::first) > 0) {
-        connect(key, source->second, node);
+  /// A step with others inside takes what they leave, and its own inputs too, as a residual does. A sum of losses
+  /// only hands its inputs on.
+  void add_join(const BuiltStep& step, const Sources& before, const std::vector<Sources>& results) {
+    const int node = add_step(step, {step.type});
+    for (const auto& entry : step.inputs) {
+      if (!step.is_loss) connect(entry.first, before, node);
+    }
+    for (const Sources& written : results) {
+      for (const auto& [key, source] : written) {
+        if (!read_.contains({source.node, key})) connect(key, written, node);
       }
     }
-    for (const auto& [key, source] : latest_) {
-      if (source.node >= first_inner && !read_.contains({source.node, key})) connect(key, source, node);
-    }
     latest_ = before;
+    set_outputs(step, node);
+  }
+
+  void set_outputs(const BuiltStep& step, int node) {
     for (const auto& [key, spec] : step.outputs) latest_.insert_or_assign(key, Source{node, spec});
   }
 
-  std::map<Key, Source> latest_;  // who wrote each key last
+  Sources latest_;  // who wrote each key last
   std::set<std::pair<int, Key>> read_;
   std::map<std::pair<int, int>, std::vector<std::string>> edges_;
   std::string body_;

@@ -1,5 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/builtin.h>
+#include <tensordict/models/config/node.h>
 #include <tensordict/models/data/sources.h>
 
 #include <cmath>
@@ -19,7 +20,8 @@ void register_data(Registry& registry) {
 }
 
 std::filesystem::path data_path(const Config& config, std::string_view what) {
-  if (!config.has("path")) config.fail("path", c10::str("the data needs a path: add data.path=FILE, naming ", what));
+  if (!config.has("path"))
+    fail_blank(config, "path", c10::str("the data needs a path: add data.path=FILE, naming ", what));
   return config.get<std::filesystem::path>("path");
 }
 

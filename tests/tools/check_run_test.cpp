@@ -108,6 +108,27 @@ TEST_CASE("copies that look alike are shown once") {
   CHECK_THAT(cli({"check", yaml("policy"), repeat, "--dot"}).out, ContainsSubstring("tanh × 12"));
 }
 
+TEST_CASE("the drawing leads every term into a sum of losses, and a residual's input around its module") {
+  const testing::TempDir folder;
+  const std::string dot = cli({"check", "--dot", folder.write("c.yaml", R"(inputs: {x: {shape: [2]}}
+model: {type: residual, in_keys: [x], module: {type: tanh, in_keys: [x]}}
+loss: {type: weighted_sum, terms: [&mse {type: mse, in_keys: [x, x]}, *mse]}
+)")})
+                              .out;
+  for (const char* edge :
+       {"n0 -> n1", "n0 -> n2", "n1 -> n2", "n2 -> n3", "n2 -> n4", "n3 -> n5", "n4 -> n5", "n5 -> n6"}) {
+    CHECK_THAT(dot, ContainsSubstring(edge));
+  }
+  CHECK(std::ranges::count(dot, '>') == 8);
+}
+
+TEST_CASE("check asks for the data's path only when it cannot know the inputs without it") {
+  CHECK(cli({"check", yaml("policy"), "data.type=tensordict"}).status == 0);
+  check_refused(cli({"check", yaml("policy"), "data.type=tensordict", "inputs="}), "add data.path=");
+  check_refused(cli({"check", yaml("policy"), "data.type=tensordict", "data.path=none.safetensors"}),
+                "none.safetensors");
+}
+
 TEST_CASE("run gives what PyTorch gives for the same weights and input") {
   const Files files;
   const CliResult result = cli(
@@ -145,6 +166,7 @@ TEST_CASE("run names what is wrong with its input, and writes nothing") {
   check_refused(files.run(TensorDict({{"obs", at::ones({})}}, {})), "each row should be [4]");
   check_refused(files.run(TensorDict({{"obs", at::ones({2, 4}, at::kLong)}}, {})),
                 "is int64, and the model takes float32");
+  check_refused(files.run(TensorDict({{"obs", at::ones({4})}}, {4})), "each row should be [4]");
   check_refused(files.run(sound, {"--batch-size", "0"}), "at least 1");
   check_refused(files.run(sound, {"model.modules.0.out_features=9"}), "trunk.weight");
   CHECK_FALSE(std::filesystem::exists(files.output));

@@ -17,9 +17,11 @@ struct CheckArguments {
 };
 
 void check(const CheckArguments& arguments, const Registry& registry) {
-  const Config root = load_config(config_file(arguments.config), arguments.overrides);
+  const std::filesystem::path file = config_file(arguments.config);
+  const Config root = load_config(file, arguments.overrides);
   if (root.has("train") || root.has("optimizer")) read_settings(root);
-  const Assembly assembly = assemble(root, registry, Purpose::Checking);
+  // A run is of use without the data that it was trained on.
+  const Assembly assembly = assemble(root, registry, file == arguments.config ? Purpose::Checking : Purpose::Inference);
   if (!assembly.left_out.empty()) spdlog::warn("The data and the loss were not checked: {}", assembly.left_out);
   std::cout << (arguments.dot ? outline_dot(assembly) : outline_table(assembly));
 }

@@ -57,8 +57,9 @@ TensorDict model_inputs(const TensorDict& stored, const Assembly& assembly, cons
     }
     const at::Tensor tensor = stored.get(key);
     const at::IntArrayRef sizes = tensor.sizes();
-    if (sizes.size() < spec.shape.size()) {
-      fail<ShapeError>(source, ": ", quote_key(key), " has shape ", sizes, ", and each row should be ", describe(spec));
+    if (sizes.size() < stored.batch_size().size() + spec.shape.size()) {
+      fail<ShapeError>(source, ": ", quote_key(key), " has shape ", sizes, " in a batch of ", stored.batch_size(),
+                       ", and each row should be ", describe(spec));
     }
     if (!converts_to(tensor.scalar_type(), spec.dtype)) {
       fail<TypeError>(source, ": ", quote_key(key), " is ", dtype_name(tensor.scalar_type()), ", and the model takes ",
