@@ -8,10 +8,30 @@
 namespace tensordict::detail {
 namespace {
 
+/// What a first line such as "sep=;", which Excel understands, says.
+std::optional<char> declared_delimiter(std::string_view text) {
+  return text.size() > 5 && text.starts_with("sep=") && text[5] == '\n' ? std::optional(text[4]) : std::nullopt;
+}
+
+/// Whether a quote stands at both ends of every tab-separated field, as when a program has quoted them all.
+bool is_all_quoted(std::string_view text) {
+  for (std::size_t start = 0; start < text.size();) {
+    const std::size_t stop = std::min(text.find_first_of("\t\n", start), text.size());
+    if (stop > start && (stop == start + 1 || text[start] != '"' || text[stop - 1] != '"')) return false;
+    start = stop + 1;
+  }
+  return true;
+}
+
 /// The text read with one delimiter, as far as that works.
 class Reading {
  public:
-  Reading(std::string_view text, char delimiter) : text_(text), delimiter_(delimiter) {
+  Reading(std::string_view text, char delimiter)
+      : text_(text), delimiter_(delimiter), quotes_(delimiter != '\t' || is_all_quoted(text)) {
+    if (declared_delimiter(text)) {
+      at_ = text.find('\n') + 1;
+      ++next_line_;
+    }
     while (at_ < text_.size() && problem.empty()) read_record();
   }
 
@@ -35,8 +55,8 @@ class Reading {
     if (fields.size() != 2) {
       problem = c10::str("expected a source and a target separated by ", name(), ", but found ", fields.size(),
                          fields.size() == 1 ? " column" : " columns");
-    } else if (fields[0].empty()) {
-      problem = "the source is empty";
+    } else if (fields[0].empty() || fields[1].empty()) {
+      problem = fields[0].empty() ? "the source is empty" : "the target is empty";
     } else {
       pairs.push_back({std::move(fields[0]), std::move(fields[1]), line});
     }
@@ -47,13 +67,16 @@ class Reading {
     const auto end_from = [&](std::size_t from) {
       return std::min(text_.find_first_of(std::string_view(ends.data(), ends.size()), from), text_.size());
     };
-    if (delimiter_ == '\t' || at_ >= text_.size() || text_[at_] != '"') {
+    skip_spaces();
+    if (!quotes_ || at_ >= text_.size() || text_[at_] != '"') {
       const std::size_t start = std::exchange(at_, end_from(at_));
-      return std::string(text_.substr(start, at_ - start));
+      const std::string_view field = text_.substr(start, at_ - start);
+      return std::string(field.substr(0, field.find_last_not_of(' ') + 1));
     }
     std::string field;
     for (++at_; at_ < text_.size(); ++at_) {
       if (text_[at_] == '"' && text_.substr(++at_, 1) != "\"") {
+        skip_spaces();
         if (at_ != end_from(at_)) problem = "text follows a closing quote; write a quote inside quotes as \"\"";
         return field;
       }
@@ -64,22 +87,26 @@ class Reading {
     return field;
   }
 
+  void skip_spaces() { at_ = std::min(text_.find_first_not_of(' ', at_), text_.size()); }
+
   const char* name() const { return delimiter_ == '\t' ? "a tab" : delimiter_ == ',' ? "a comma" : "a semicolon"; }
 
   std::string_view text_;
   char delimiter_;
+  bool quotes_;
   std::size_t at_ = 0;
   int64_t next_line_ = 1;
 };
 
-bool is_column_name(std::string name) {
-  constexpr std::array<std::string_view, 22> kNames{
-      "source", "target", "src",     "tgt",         "trg",    "input",  "output",     "in",
-      "out",    "from",   "to",      "question",    "answer", "prompt", "completion", "response",
-      "text",   "label",  "english", "translation", "date",   "iso"};
-  for (char& letter : name) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
-  std::erase(name, ' ');
-  return std::ranges::find(kNames, name) != kNames.end();
+/// Whether a header's two names are the usual ones for a source and a target, in that order.
+bool names_columns(std::string source, std::string target) {
+  constexpr auto kSources = std::to_array<std::string_view>({"source", "src", "input", "question", "prompt", "text"});
+  constexpr auto kTargets = std::to_array<std::string_view>(
+      {"target", "tgt", "trg", "output", "answer", "completion", "response", "label", "translation"});
+  for (std::string* name : {&source, &target}) {
+    for (char& letter : *name) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  }
+  return std::ranges::count(kSources, source) > 0 && std::ranges::count(kTargets, target) > 0;
 }
 
 Reading choose_reading(std::string_view text, const std::string& file, std::optional<char> delimiter) {
@@ -95,18 +122,25 @@ Reading choose_reading(std::string_view text, const std::string& file, std::opti
   }
   Reading& best = semicolons.pairs.size() > commas.pairs.size() || semicolons.problem.empty() ? semicolons : commas;
   if (commas.problem.empty()) return commas;
-  return std::move(best.pairs.empty() ? tabs : best);
+  if (!best.pairs.empty()) return std::move(best);
+  // Not even the first line reads: report the fault under the first delimiter that the text has.
+  const std::size_t first = text.find_first_of("\t,;");
+  return {text, first == std::string_view::npos ? '\t' : text[first]};
 }
 
 }  // namespace
 
 std::vector<Pair> read_pairs(const std::filesystem::path& path, const PairFormat& format) {
   const std::string text = read_text_file(path, kMaxTextBytes);
-  Reading reading = choose_reading(text, path.string(), format.delimiter);
+  Reading reading = choose_reading(text, path.string(), format.delimiter ? format.delimiter : declared_delimiter(text));
   if (!reading.problem.empty()) fail<IoError>(path.string(), ":", reading.line, ": ", reading.problem);
   std::vector<Pair>& pairs = reading.pairs;
-  if (!pairs.empty() && format.header.value_or(is_column_name(pairs[0].source) && is_column_name(pairs[0].target))) {
-    pairs.erase(pairs.begin());
+  if (!pairs.empty() && format.header.value_or(true)) {
+    const bool swapped = names_columns(pairs[0].target, pairs[0].source);
+    if (format.header || swapped || names_columns(pairs[0].source, pairs[0].target)) pairs.erase(pairs.begin());
+    for (Pair& pair : pairs) {
+      if (swapped) pair.source.swap(pair.target);
+    }
   }
   if (pairs.empty()) fail<IoError>(path.string(), ": the file has no source and target lines");
   return std::move(pairs);

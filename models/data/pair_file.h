@@ -19,7 +19,7 @@ struct PairFormat {
   std::optional<bool> header{};     // if not given, a first line of usual column names is one
 };
 
-/// Reads two columns: tab-separated, where quotes are ordinary characters, or CSV with commas or semicolons.
+/// Reads two columns, separated by tabs, commas or semicolons, as docs/training.md describes.
 /// Passes over blank lines. Throws IoError, naming the line, for anything else.
 std::vector<Pair> read_pairs(const std::filesystem::path& path, const PairFormat& format);
 

@@ -59,6 +59,9 @@ TEST_CASE("pairs read the same however the file was saved") {
   CHECK(pairs_in(utf16(u"été\tsummer\n😀\tsmile\n", false)) == wanted);
   CHECK(pairs_in("Source,Target\nété,summer\n,\n😀,smile\n") == wanted);
   CHECK(pairs_in("\"été\";\"summer\";\n\"😀\";\"smile\";\n") == wanted);
+  CHECK(pairs_in("sep=;\nété ; summer\n 😀; \"smile\" \n") == wanted);
+  CHECK(pairs_in("\"été\"\t\"summer\"\n\"😀\"\t\"smile\"\n") == wanted);
+  CHECK(pairs_in("target\tsource\nsummer\tété\nsmile\t😀\n") == wanted);
   CHECK(pairs_in("mot;word\nété;summer\n😀;smile\n", {.header = true}) == wanted);
 }
 
@@ -74,6 +77,7 @@ TEST_CASE("a faulty or ambiguous pair file is refused at its line") {
   CHECK_ERROR(IoError, ":2: expected a source and a target separated by a comma, but found 3",
               pairs_in("a,b\nc,d,e\n"));
   CHECK_ERROR(IoError, ":2: a quote is never closed", pairs_in("a,b\n\"c,d\ne,f\n"));
+  CHECK_ERROR(IoError, ":1: the target is empty", pairs_in("My title,\nsource,target\na,b\n"));
   CHECK_ERROR(IoError, ":2: the source is empty", pairs_in("a\tb\n\tc\n"));
   CHECK_ERROR(IoError, ":2: this line is not UTF-8", pairs_in("a\tb\ncaf\xE9\tc\n"));
   CHECK_ERROR(IoError, "no source and target lines", pairs_in("\n\n"));
