@@ -4,19 +4,12 @@ namespace tensordict {
 
 Registry Registry::builtin() {
   Registry registry;
-  // Uncomment a line when its function lands.
   detail::register_composition(registry);
-  //
   detail::register_layers(registry);
-  //
   detail::register_policies(registry);
-  //
   detail::register_losses(registry);
-  //
   detail::register_transformer(registry);
-  //
   detail::register_data(registry);
-  //
   detail::register_tree_data(registry);
   return registry;
 }
