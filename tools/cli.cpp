@@ -30,8 +30,8 @@ std::vector<detail::Command> all_commands() {
       //
       detail::profile_command(),
       //
-      // detail::inspect_command(),
-      // detail::convert_command(),
+      detail::inspect_command(),
+      detail::convert_command(),
   };
 }
 

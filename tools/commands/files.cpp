@@ -1,0 +1,90 @@
+// The commands that show and convert stored tensordicts.
+
+#include <tensordict/core/io.h>
+#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/support/dtype.h>
+#include <tensordict/tools/commands/command.h>
+
+#include <nlohmann/json.hpp>
+#include <spdlog/spdlog.h>
+
+#include <iostream>
+
+namespace tensordict::detail {
+namespace {
+
+using OrderedJson = nlohmann::ordered_json;
+
+TensorDict load_and_warn(const std::string& path, std::vector<std::string>& skipped) {
+  const TensorDict td = load(path, {.skipped = &skipped});
+  if (!skipped.empty()) spdlog::warn("{}: left out entries that are not dense tensors: {}", path, list_names(skipped));
+  return td;
+}
+
+/// Reads no values. A size in which the members of a lazy stack differ is -1.
+OrderedJson describe_entries(const TensorDict& td) {
+  OrderedJson entries = OrderedJson::array();
+  for (const Key& key : all_keys(storage_of(td), true)) {
+    const StoragePtr level = find_parent(Access::storage(td), key);
+    OrderedJson entry{{"key", std::vector(key.begin(), key.end())}};
+    if (const std::optional<LeafInfo> leaf = level->describe(key.back())) {
+      entry["dtype"] = dtype_name(leaf->dtype);
+      entry["shape"] = at::IntArrayRef(concat(level->batch(), leaf->features)).vec();
+    } else {
+      entry["batch_size"] = level->child(key.back())->batch().vec();
+    }
+    entries.push_back(std::move(entry));
+  }
+  return entries;
+}
+
+}  // namespace
+
+Command inspect_command() {
+  struct Options {
+    std::string data;
+    bool json = false;
+  };
+  const auto options = std::make_shared<Options>();
+  return {"inspect",
+          "Shows the keys, shapes and dtypes of a stored tensordict.",
+          "inspect data.safetensors",
+          {{"data", &options->data, "A .safetensors file or a memmap folder", true},
+           {"--json", &options->json, "Print JSON"}},
+          [options](const Registry&) {
+            std::vector<std::string> skipped;
+            const TensorDict td = load_and_warn(options->data, skipped);
+            if (options->json) {
+              const OrderedJson report{{"kind", kind_name(td.kind())},
+                                       {"batch_size", td.batch_size().vec()},
+                                       {"entries", describe_entries(td)},
+                                       {"skipped", skipped}};
+              std::cout << report.dump() << '\n';
+            } else {
+              std::cout << td << '\n';
+            }
+          }};
+}
+
+Command convert_command() {
+  struct Options {
+    std::string source;
+    std::string target;
+  };
+  const auto options = std::make_shared<Options>();
+  return {"convert",
+          "Copies a stored tensordict between a .safetensors file and a memmap folder.",
+          "convert replay_buffer replay_buffer.safetensors",
+          {{"source", &options->source, "A .safetensors file or a memmap folder", true},
+           {"target", &options->target, "One file if it ends in .safetensors, and otherwise a folder", true}},
+          [options](const Registry&) {
+            // Rewriting in place would destroy the entries and the metadata that loading leaves out.
+            if (std::error_code ignored; std::filesystem::equivalent(options->source, options->target, ignored)) {
+              fail<IoError>("convert: the source and the target are both ", options->source);
+            }
+            std::vector<std::string> skipped;
+            save(load_and_warn(options->source, skipped), options->target);
+          }};
+}
+
+}  // namespace tensordict::detail
