@@ -88,7 +88,7 @@ class Tidy:
             return
         self.precompiled[header] = self.scratch / f"{len(self.precompiled)}.pch"
         plain = [flag for flag in flags if not flag.startswith("-D") or flag == "-DNDEBUG"]
-        command = ["clang", *plain, "-w", "-fpch-instantiate-templates", "-x", "c++-header", str(header)]
+        command = ["clang", *plain, "-c", "-w", "-fpch-instantiate-templates", "-x", "c++-header", str(header)]
         subprocess.run([*command, "-o", str(self.precompiled[header])], check=True)
 
     def check(self, file: Path) -> bool:
