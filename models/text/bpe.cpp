@@ -29,7 +29,7 @@ constexpr std::string_view kWords = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+
 
 PCRE2_SPTR units(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
 
-// Calls `visit` with each word of valid UTF-8 text. The pattern matches at every position, so nothing is skipped.
+// Calls `visit` with each word of the text. The pattern matches at every position, so nothing is skipped.
 template <class Visit>
 void for_each_word(std::string_view text, const Visit& visit) {
   static const std::unique_ptr<pcre2_code, decltype(&pcre2_code_free)> pattern = [] {
@@ -44,8 +44,10 @@ void for_each_word(std::string_view text, const Visit& visit) {
   const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(pcre2_match_data_create(1, nullptr),
                                                                                   &pcre2_match_data_free);
   for (std::size_t start = 0; start < text.size();) {
-    const int status =
-        pcre2_match(pattern.get(), units(text), text.size(), start, PCRE2_NO_UTF_CHECK, match.get(), nullptr);
+    // The first call checks all of the text.
+    const uint32_t flags = start == 0 ? 0 : PCRE2_NO_UTF_CHECK;
+    const int status = pcre2_match(pattern.get(), units(text), text.size(), start, flags, match.get(), nullptr);
+    if (status <= PCRE2_ERROR_UTF8_ERR1 && status >= PCRE2_ERROR_UTF8_ERR21) fail<ConfigError>("the text is not UTF-8");
     if (status < 0) fail<Error>("tokenizer: PCRE2 failed with code ", status, " at byte ", start);
     const std::size_t end = pcre2_get_ovector_pointer(match.get())[1];
     visit(text.substr(start, end - start));
@@ -118,7 +120,6 @@ class Bpe final : public Tokenizer {
   std::string to_json() const override { return json_; }
 
   std::vector<int64_t> encode(std::string_view text) const override {
-    decode_utf8(text, "the text");
     std::vector<int64_t> tokens;
     std::size_t start = 0;
     for (std::size_t at = 0; at < text.size();) {
