@@ -17,6 +17,6 @@ endif()
 if(dnnl_FOUND)
   target_link_libraries(tensordict_nn PRIVATE DNNL::dnnl)
   # On one file only: the later layers reuse this target's precompiled header, and must have all of its definitions.
-  set_source_files_properties(kernels/linear.cpp PROPERTIES COMPILE_DEFINITIONS TENSORDICT_HAS_ONEDNN)
+  set_source_files_properties(kernels/product.cpp PROPERTIES COMPILE_DEFINITIONS TENSORDICT_HAS_ONEDNN)
   set(TENSORDICT_HAS_ONEDNN ON PARENT_SCOPE)
 endif()

@@ -2,7 +2,8 @@
 #include <tensordict/nn/kernels/linear.h>
 #include <tensordict/nn/linear.h>
 
-#include <ATen/autocast_mode.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/linear.h>
 
 #include <cmath>
 #include <ostream>
@@ -14,9 +15,8 @@ at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight, const 
     detail::fail<ShapeError>("linear: an input of shape ", input.sizes(), " does not fit a weight of shape ",
                              weight.sizes(), ", which is [out, in]");
   }
-  const at::DeviceType device = weight.device().type();
-  const bool autocast = at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device);
-  const at::ScalarType product = autocast ? at::autocast::get_autocast_dtype(device) : weight.scalar_type();
+  const std::optional<at::ScalarType> autocast = detail::autocast_dtype(weight);
+  const at::ScalarType product = autocast.value_or(weight.scalar_type());
   if (detail::onednn_is_faster(input, weight, bias, product)) {
     return detail::onednn_linear(input, weight, bias, product);
   }

@@ -1,6 +1,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/transformer/layers.h>
 #include <tensordict/nn/kernels/attention.h>
+#include <tensordict/nn/kernels/linear.h>
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -111,6 +112,11 @@ FeedForward::FeedForward(const TransformerOptions& options, double out_std) : ac
 
 at::Tensor FeedForward::forward(const at::Tensor& x) const {
   using enum TransformerOptions::Activation;
+  const at::ScalarType product = autocast_dtype(up_->weight).value_or(at::kFloat);
+  if (activation_ == Gelu && onednn_is_faster(x, up_->weight, up_->bias, product) &&
+      down_->weight.options().type_equal(up_->weight.options())) {
+    return onednn_feed_forward(x, up_->weight, up_->bias, down_->weight, down_->bias, product);
+  }
   const at::Tensor hidden = up_->forward(x);
   if (activation_ == Relu) return down_->forward(at::relu(hidden));
   if (activation_ == Silu) return down_->forward(at::silu(hidden));

@@ -94,6 +94,7 @@ class Worker {
   // `task` counts through the heads of each sequence.
   TENSORDICT_AVX512 void forward(int64_t task, float* output) {
     start(task);
+    prefetch(output + offset(0, width_), width_);
     for (int64_t first = 0; first < padded_; first += kLanes) {
       const int64_t seen = weigh(first);
       product(result_, {weights_, 1, kLanes}, values_, kLanes, d_, seen, false);
@@ -103,6 +104,8 @@ class Worker {
 
   TENSORDICT_AVX512 void backward(int64_t task, const float* output_grad, float* packed_grad) {
     start(task);
+    prefetch(output_grad + offset(0, width_), width_);
+    for (int64_t part = 0; part < 3; ++part) prefetch(packed_grad + offset(0, 3 * width_) + part * width_, 3 * width_);
     std::fill_n(key_grads_, padded_ * d_, 0.F);
     std::fill_n(value_grads_, padded_ * d_, 0.F);
     for (int64_t first = 0; first < padded_; first += kLanes) {
@@ -132,6 +135,13 @@ class Worker {
     return (sequence_ * problem_.length + position) * stride + head_ * d_;
   }
 
+  // A head's rows lie too far apart for the CPU to fetch them ahead by itself.
+  C10_ALWAYS_INLINE void prefetch(const float* rows, int64_t stride) const {
+    for (int64_t row = 0; row < problem_.length; ++row) {
+      for (int64_t i = 0; i < d_; i += kLanes) __builtin_prefetch(rows + row * stride + i, 0, 2);
+    }
+  }
+
   // Copies `rows` rows and pads them with zeros.
   TENSORDICT_AVX512 void gather(const float* from, int64_t stride, int64_t rows, float* to, int64_t padded_rows) const {
     for (int64_t row = 0; row < padded_rows; ++row) {
@@ -156,6 +166,7 @@ class Worker {
     sequence_ = task / problem_.heads;
     head_ = task % problem_.heads;
     const float* queries = problem_.packed + offset(0, 3 * width_);
+    prefetch(queries, 3 * width_);
     gather(queries + width_, 3 * width_, problem_.length, keys_, padded_);
     gather(queries + 2 * width_, 3 * width_, problem_.length, values_, padded_);
   }

@@ -1,121 +1,82 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/kernels/linear.h>
+#include <tensordict/nn/kernels/pointwise.h>
+#include <tensordict/nn/kernels/product.h>
 
-#ifdef TENSORDICT_HAS_ONEDNN
-
-#include <ATen/Parallel.h>
-#include <oneapi/dnnl/dnnl.hpp>
+#include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/custom_function.h>
-
-#include <array>
-#include <map>
 
 namespace tensordict::detail {
 namespace {
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
+using Bias = std::optional<at::Tensor>;
 
 // Below this many multiply-adds the call costs more than it saves.
-constexpr int64_t kMinWork = 1 << 20;
-constexpr std::size_t kMaxPlans = 1024;
+constexpr int64_t kMinWork = int64_t{1} << 20;
 
-const dnnl::engine& engine() {
-  static const dnnl::engine cpu(dnnl::engine::kind::cpu, 0);
-  return cpu;
-}
-
-bool is_transposed(const at::Tensor& matrix) { return !matrix.is_contiguous(); }
-
-dnnl::memory::desc describe(const at::Tensor& matrix) {
-  using Memory = dnnl::memory;
-  return {{matrix.size(0), matrix.size(1)},
-          matrix.scalar_type() == at::kBFloat16 ? Memory::data_type::bf16 : Memory::data_type::f32,
-          is_transposed(matrix) ? Memory::format_tag::ba : Memory::format_tag::ab};
-}
-
-// The compiled product for one set of shapes, with memory objects that are pointed at each call's tensors.
-struct Plan {
-  dnnl::matmul primitive;
-  std::unordered_map<int, dnnl::memory> arguments;
-};
-
-Plan make_plan(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias, const at::Tensor& out) {
-  dnnl::primitive_attr attributes;
-  attributes.set_deterministic(true);
-  const dnnl::memory::desc bias_desc = bias.defined() ? describe(bias.unsqueeze(0)) : dnnl::memory::desc();
-  Plan plan{dnnl::matmul({engine(), describe(a), describe(b), bias_desc, describe(out), attributes}), {}};
-  const auto add = [&](int role, const dnnl::memory::desc& desc) {
-    plan.arguments.emplace(role, dnnl::memory(desc, engine(), DNNL_MEMORY_NONE));
-  };
-  add(DNNL_ARG_SRC, describe(a));
-  add(DNNL_ARG_WEIGHTS, describe(b));
-  add(DNNL_ARG_DST, describe(out));
-  if (bias.defined()) add(DNNL_ARG_BIAS, bias_desc);
-  return plan;
-}
-
-// a [M, K] times b [K, N] plus bias [N], in float32. Each factor is contiguous or the transpose of a contiguous one.
-at::Tensor matrix_product(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias = {}) {
-  using Signature = std::array<int64_t, 8>;
-  thread_local std::map<Signature, Plan> plans;
-  thread_local dnnl::stream stream(engine());
-
-  at::Tensor out = at::empty({a.size(0), b.size(1)}, a.options().dtype(at::kFloat));
-  const Signature signature{a.size(0),        a.size(1),      b.size(1),        is_transposed(a),
-                            is_transposed(b), bias.defined(), a.element_size(), at::get_num_threads()};
-  auto found = plans.find(signature);
-  if (found == plans.end()) {
-    if (plans.size() >= kMaxPlans) plans.clear();
-    found = plans.emplace(signature, make_plan(a, b, bias, out)).first;
-  }
-  auto& [primitive, arguments] = found->second;
-  arguments.at(DNNL_ARG_SRC).set_data_handle(a.data_ptr());
-  arguments.at(DNNL_ARG_WEIGHTS).set_data_handle(b.data_ptr());
-  arguments.at(DNNL_ARG_DST).set_data_handle(out.data_ptr());
-  if (bias.defined()) arguments.at(DNNL_ARG_BIAS).set_data_handle(bias.data_ptr());
-  primitive.execute(stream, arguments);
-  stream.wait();
-  return out;
-}
-
+Bias contiguous_bias(const at::Tensor& bias) { return bias.defined() ? Bias(bias.contiguous()) : std::nullopt; }
 at::Tensor as_rows(const at::Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); }
+at::Tensor bias_grad(const at::Tensor& grad) { return as_rows(grad).sum(0, false, at::kFloat); }
 
-// Not a view, so that the caller may change it in place.
-at::Tensor shaped_like(const at::Tensor& rows, const at::Tensor& model) {
-  at::DimVector sizes(model.sizes());
-  sizes.back() = rows.size(1);
-  return at::_unsafe_view(rows, sizes);
-}
-
-// Takes contiguous tensors.
-struct Product : torch::autograd::Function<Product> {
+// Both functions take contiguous tensors.
+struct LinearFunction : torch::autograd::Function<LinearFunction> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input, const at::Tensor& weight,
-                            const std::optional<at::Tensor>& bias, at::ScalarType product) {
-    const at::Tensor x = input.to(product);
-    const at::Tensor w = weight.to(product);
+                            const Bias& bias, at::ScalarType product) {
+    const at::Tensor x = rounded(input, product);
+    const at::Tensor w = rounded(weight, product);
     context->save_for_backward({x, w});
     context->saved_data["bias"] = bias.has_value();
-    return shaped_like(matrix_product(as_rows(x), w.t(), bias.value_or(at::Tensor())), input);
+    return matrix_product({x}, {w, true}, bias.value_or(at::Tensor()));
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& x = saved[0];
     const at::Tensor& w = saved[1];
-    const at::Tensor grad = as_rows(grads[0]).contiguous();
-    const at::Tensor g = grad.to(w.scalar_type());
     // A second derivative needs products that autograd can follow.
     const bool recording = at::GradMode::is_enabled();
     if (recording && w.scalar_type() != at::kFloat) fail<TypeError>("linear: second derivatives need float32");
-    const auto times = [&](const at::Tensor& a, const at::Tensor& b) {
-      return recording ? a.mm(b) : matrix_product(a, b);
-    };
+    const at::Tensor g = rounded(grads[0].contiguous(), w.scalar_type());
 
     variable_list result(4);
-    if (context->needs_input_grad(0)) result[0] = shaped_like(times(g, w), x);
-    if (context->needs_input_grad(1)) result[1] = times(g.t(), as_rows(x));
-    if (context->saved_data["bias"].toBool() && context->needs_input_grad(2)) result[2] = grad.sum(0);
+    if (context->needs_input_grad(0)) result[0] = recording ? g.matmul(w) : matrix_product({g}, {w});
+    if (context->needs_input_grad(1))
+      result[1] = recording ? as_rows(g).t().mm(as_rows(x)) : matrix_product({g, true}, {x});
+    if (context->saved_data["bias"].toBool() && context->needs_input_grad(2)) result[2] = bias_grad(grads[0]);
+    return result;
+  }
+};
+
+struct FeedForwardFunction : torch::autograd::Function<FeedForwardFunction> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input, const at::Tensor& up_weight,
+                            const at::Tensor& down_weight, const Bias& up_bias, const Bias& down_bias,
+                            at::ScalarType product) {
+    const at::Tensor x = rounded(input, product);
+    const at::Tensor up = rounded(up_weight, product);
+    const at::Tensor down = rounded(down_weight, product);
+    const at::Tensor hidden = matrix_product({x}, {up, true}, up_bias.value_or(at::Tensor()));
+    const at::Tensor active = rounded_gelu(hidden, product);
+    context->save_for_backward({x, up, down, hidden, active});
+    context->saved_data["up_bias"] = up_bias.has_value();
+    context->saved_data["down_bias"] = down_bias.has_value();
+    return matrix_product({active}, {down, true}, down_bias.value_or(at::Tensor()));
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    if (at::GradMode::is_enabled()) fail<TypeError>("feed-forward: it has no second derivative");
+    const variable_list saved = context->get_saved_variables();
+    const auto& [x, up, down, hidden, active] = std::tie(saved[0], saved[1], saved[2], saved[3], saved[4]);
+    const at::Tensor g = rounded(grads[0].contiguous(), x.scalar_type());
+
+    variable_list result(6);
+    if (context->needs_input_grad(2)) result[2] = matrix_product({g, true}, {active});
+    const at::Tensor hidden_grad = rounded_gelu_backward(matrix_product({g}, {down}), hidden, x.scalar_type());
+    if (context->needs_input_grad(0)) result[0] = matrix_product({hidden_grad}, {up});
+    if (context->needs_input_grad(1)) result[1] = matrix_product({hidden_grad, true}, {x});
+    if (context->saved_data["up_bias"].toBool()) result[3] = bias_grad(hidden_grad);
+    if (context->saved_data["down_bias"].toBool()) result[4] = bias_grad(grads[0]);
     return result;
   }
 };
@@ -130,11 +91,10 @@ bool mkl_is_tuned_here() {
 
 }  // namespace
 
-bool onednn_supports(at::ScalarType product) {
-  constexpr auto kNativeBFloat16 = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
-  static const bool bfloat16 =
-      (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & kNativeBFloat16) == kNativeBFloat16;
-  return product == at::kFloat || (product == at::kBFloat16 && bfloat16);
+std::optional<at::ScalarType> autocast_dtype(const at::Tensor& weight) {
+  const at::DeviceType device = weight.device().type();
+  if (!at::autocast::is_autocast_available(device) || !at::autocast::is_autocast_enabled(device)) return std::nullopt;
+  return at::autocast::get_autocast_dtype(device);
 }
 
 bool onednn_is_faster(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
@@ -150,24 +110,13 @@ bool onednn_is_faster(const at::Tensor& input, const at::Tensor& weight, const a
 
 at::Tensor onednn_linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                          at::ScalarType product) {
-  return Product::apply(input.contiguous(), weight.contiguous(),
-                        bias.defined() ? std::optional(bias.contiguous()) : std::nullopt, product);
+  return LinearFunction::apply(input.contiguous(), weight.contiguous(), contiguous_bias(bias), product);
+}
+
+at::Tensor onednn_feed_forward(const at::Tensor& input, const at::Tensor& up_weight, const at::Tensor& up_bias,
+                               const at::Tensor& down_weight, const at::Tensor& down_bias, at::ScalarType product) {
+  return FeedForwardFunction::apply(input.contiguous(), up_weight.contiguous(), down_weight.contiguous(),
+                                    contiguous_bias(up_bias), contiguous_bias(down_bias), product);
 }
 
 }  // namespace tensordict::detail
-
-#else
-
-namespace tensordict::detail {
-
-bool onednn_supports(at::ScalarType) { return false; }
-
-bool onednn_is_faster(const at::Tensor&, const at::Tensor&, const at::Tensor&, at::ScalarType) { return false; }
-
-at::Tensor onednn_linear(const at::Tensor&, const at::Tensor&, const at::Tensor&, at::ScalarType) {
-  fail<TypeError>("linear: this build has no oneDNN");
-}
-
-}  // namespace tensordict::detail
-
-#endif

@@ -1,20 +1,24 @@
 #pragma once
 
-// A linear map on oneDNN's matmul primitive. The reference is at::linear.
+// Differentiable layers on oneDNN's products. The references are at::linear and at::gelu.
 
 #include <ATen/core/Tensor.h>
 
 namespace tensordict::detail {
 
-/// Whether this build and CPU have native products of `product`, float32 or bfloat16.
-bool onednn_supports(at::ScalarType product);
+/// The dtype that autocast asks for on the weight's device, if it is on.
+std::optional<at::ScalarType> autocast_dtype(const at::Tensor& weight);
 
 /// Depends on shapes, dtypes and the CPU, and never on timing or history, so that a resumed run repeats exactly.
 bool onednn_is_faster(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                       at::ScalarType product);
 
-/// Differentiable. The factors are rounded to `product`; sums, the result and the weight's gradient are float32.
+/// The factors are rounded to `product`; sums, the result and the weight's gradient are float32.
 at::Tensor onednn_linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                          at::ScalarType product);
+
+/// A linear layer, exact GELU and a linear layer, all float32, as one step that is differentiable once.
+at::Tensor onednn_feed_forward(const at::Tensor& input, const at::Tensor& up_weight, const at::Tensor& up_bias,
+                               const at::Tensor& down_weight, const at::Tensor& down_bias, at::ScalarType product);
 
 }  // namespace tensordict::detail

@@ -47,7 +47,8 @@ void probe(const char* config, const char* folder, const TensorDict& input, cons
 int main(int argc, char** argv) try {
   const std::span arguments(argv, argc);
   if (arguments.size() != 5) throw tensordict::Error("usage: gpt2_probe CONFIG MODEL_FOLDER INPUT OUTPUT");
-  tensordict::probe(arguments[1], arguments[2], tensordict::load(arguments[3]).flatten_keys().unflatten_keys(), arguments[4]);
+  tensordict::probe(arguments[1], arguments[2], tensordict::load(arguments[3]).flatten_keys().unflatten_keys(),
+                    arguments[4]);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -73,6 +73,22 @@ TEST_CASE("outputs and gradients match PyTorch's encoder and decoder on the same
   }
 }
 
+TEST_CASE("at a size that takes the tuned kernels, gradients match those of ATen in float64") {
+  at::manual_seed(0);
+  Transformer model(
+      {.width = 64, .heads = 2, .encoder_layers = 1, .decoder_layers = 1, .vocab_size = 13, .init_std = 0.1});
+  const ModulePtr plain = model.deep_copy();
+  plain->to(at::kDouble);
+  const TensorDict batch = translation_batch(100);
+  logits_of(model, batch).sin().mean().backward();
+  logits_of(*plain, batch).sin().mean().backward();
+  for (const auto& parameter : plain->named_parameters()) {
+    CAPTURE(parameter.key());
+    CHECK(at::allclose(model.named_parameters()[parameter.key()].grad().to(at::kDouble), parameter.value().grad(), 1e-4,
+                       1e-6));
+  }
+}
+
 TEST_CASE("the character GPT has nanoGPT's size and initial spread") {
   at::manual_seed(0);
   const Transformer model({.width = 128, .heads = 4, .vocab_size = 65, .context = 64, .bias = false});

@@ -2,6 +2,8 @@
 #include <tensordict/nn/adamw.h>
 #include <tensordict/nn/kernels/attention.h>
 #include <tensordict/nn/kernels/linear.h>
+#include <tensordict/nn/kernels/pointwise.h>
+#include <tensordict/nn/kernels/product.h>
 #include <tensordict/nn/linear.h>
 
 #include <ATen/autocast_mode.h>
@@ -55,6 +57,38 @@ TEST_CASE("oneDNN's products match at::linear, forward and backward, and repeat 
                   with_gradients(at::linear(x.detach(), w), {w}), tolerance);
     }
   }
+}
+
+TEST_CASE("the fused feed-forward step matches two linear layers around GELU") {
+  if (!detail::onednn_supports(at::kFloat)) SKIP("built without oneDNN");
+  at::manual_seed(0);
+  for (const at::ScalarType product : {at::kFloat, at::kBFloat16}) {
+    if (!detail::onednn_supports(product)) continue;
+    for (const int64_t hidden : {7, 96}) {
+      CAPTURE(product, hidden);
+      const at::Tensor x = leaf({3, 5, 6}), up = leaf({hidden, 6}), down = leaf({4, hidden}), b = leaf({hidden}),
+                       c = leaf({4});
+      const double tolerance = product == at::kFloat ? 1e-5 : 3e-2;
+      check_close(with_gradients(detail::onednn_feed_forward(x, up, b, down, c, product), {x, up, b, down, c}),
+                  with_gradients(at::linear(at::gelu(at::linear(x, up, b)), down, c), {x, up, b, down, c}), tolerance);
+      check_close(with_gradients(detail::onednn_feed_forward(x, up, {}, down, {}, product), {x, down}),
+                  with_gradients(at::linear(at::gelu(at::linear(x, up)), down), {x, down}), tolerance);
+    }
+  }
+}
+
+TEST_CASE("rounding equals ATen's for any bits, and GELU is within 1e-6 of the exact one") {
+  at::manual_seed(0);
+  const at::Tensor bits = at::randint(INT32_MIN, INT32_MAX, {1 << 16}, at::kInt);
+  const at::Tensor ties = bits.bitwise_and(~0x7FFF);
+  const at::Tensor any = at::cat({bits, ties, bits.bitwise_or(0x7FFF0000)}).view(at::kFloat);
+  CHECK(at::allclose(detail::rounded(any, at::kBFloat16), any.to(at::kBFloat16), 0, 0, /*equal_nan=*/true));
+
+  const at::Tensor x = at::linspace(-20, 20, 1 << 16);
+  const at::Tensor exact = x.to(at::kDouble);
+  CHECK(at::allclose(detail::rounded_gelu(x, at::kFloat).to(at::kDouble), at::gelu(exact), 0, 1e-6));
+  CHECK(at::allclose(detail::rounded_gelu_backward(at::ones_like(x), x, at::kFloat).to(at::kDouble),
+                     at::gelu_backward(at::ones_like(exact), exact), 0, 1e-6));
 }
 
 TEST_CASE("fast_linear has second derivatives and a result that may be changed in place") {

@@ -1,0 +1,17 @@
+#pragma once
+
+// Passes over contiguous CPU tensors, outside autograd. Each computes and rounds in one go, and is left to ATen
+// without AVX-512 or for a size that is not a multiple of 16.
+
+#include <ATen/core/Tensor.h>
+
+namespace tensordict::detail {
+
+/// `x.to(dtype)`
+at::Tensor rounded(const at::Tensor& x, at::ScalarType dtype);
+/// `at::gelu(x).to(dtype)`
+at::Tensor rounded_gelu(const at::Tensor& x, at::ScalarType dtype);
+/// `at::gelu_backward(grad, x).to(dtype)`, which may overwrite `grad`.
+at::Tensor rounded_gelu_backward(const at::Tensor& grad, const at::Tensor& x, at::ScalarType dtype);
+
+}  // namespace tensordict::detail
