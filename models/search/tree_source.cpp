@@ -123,7 +123,9 @@ Split split_game(const Config& config, Sample sample, double share, at::Generato
 class TreeSource final : public DataSource {
  public:
   TreeSource(const Config& config, Sample sample, Split split)
-      : sample_(sample), split_(std::move(split)), keys_(config.get<Keys>("keys", split_.tree.keys(Scope::Leaves))) {
+      : sample_(sample),
+        split_(std::move(split)),
+        keys_(config.has("keys") ? config.get<Keys>("keys") : split_.tree.keys(Scope::Leaves)) {
     if (split_.training.groups() == 0) config.fail("validation", "no node is left to train on");
     if (keys_.empty()) config.fail("keys", "there is no field to read");
     const Node root = split_.tree.root();

@@ -123,9 +123,9 @@ void check_against_reference(const std::shared_ptr<const Game>& game, const Tens
       Reference& reference = *references[i];
       REQUIRE(equal(search.states().split(1)[i], reference.state));
       for (int64_t s = 0; s < simulations; ++s) reference.simulate(*game, network);
-      std::vector<int64_t> visits;
+      std::vector<int64_t> visits(actions);
       double total = 0;
-      for (int64_t a = 0; a < actions; ++a) visits.push_back(reference.visits_of(a));
+      for (int64_t a = 0; a < actions; ++a) visits[a] = reference.visits_of(a);
       for (const auto& [a, child] : reference.children) total += child->mean * static_cast<double>(child->visits);
       REQUIRE(list(found.visits[i]) == visits);
       CHECK(std::abs((found.value[i] * found.visits[i].sum()).item<double>() - total) < 1e-4);

@@ -221,8 +221,8 @@ TEST_CASE("self-play records the search's policy and the outcome for the player 
   data->before_step(0, perfect, at::kCPU, generator);
   const TensorDict rows = data->state();
   const std::vector<int64_t> boards = codes(rows.get("board"));
-  std::vector<int64_t> values;
-  for (const int64_t board : boards) values.push_back(minimax(board));
+  std::vector<int64_t> values(boards.size());
+  std::ranges::transform(boards, values.begin(), minimax);
   CHECK(std::set(values.begin(), values.end()).size() == 3);
   // A player who is lost looks at every move; one who is not keeps to the optimal ones, so each game keeps its value.
   CHECK(list(rows.get("outcome")) == values);
