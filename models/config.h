@@ -33,7 +33,7 @@ class Config {
   }
   template <class T>
   T get(const std::string& field, T fallback) const {
-    return has(field) ? get<T>(field) : fallback;
+    return has(field) ? get<T>(field) : std::move(fallback);
   }
   /// An integer of at least `least`.
   int64_t get_count(const std::string& field, int64_t fallback, int64_t least = 1) const;
