@@ -68,6 +68,7 @@ void load_state_dict(torch::nn::Module& module, const TensorDict& state) {
   // A source may be another of the module's own weights, which an earlier copy would overwrite.
   std::unordered_set<const void*> own;
   for (const auto& item : weights) own.insert(item->storage().unsafeGetStorageImpl());
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): each entry is handled by itself.
   for (auto& [weight, source] : sources) {
     if (own.contains(source.storage().unsafeGetStorageImpl())) source = source.clone();
   }
