@@ -84,6 +84,7 @@ class Editor {
       for (const Pointed* up = node; up->parent != nullptr; up = up->parent) path.insert(path.begin(), up->label);
       paths.emplace_back(path);
       std::vector<NodeId> children;
+      children.reserve(node->children.size());
       for (const auto& child : node->children) children.push_back(child->id);
       links_agree &= tree_.children(node->id) == children && tree_.depth(node->id) == std::ssize(path) - 2 &&
                      tree_.parent(node->id) == (node->parent != nullptr ? node->parent->id : kNoNode) &&
