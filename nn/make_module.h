@@ -96,7 +96,7 @@ struct CallForward {
 /// flattened, and the key `"_"` discards. A module's weights keep their names; what a callable captures is not
 /// registered, and clones share it. Throws KeyError if the number of keys does not fit.
 template <class F>
-ModulePtr make_module(F layer_or_callable, Keys in_keys, Keys out_keys) {
+ModulePtr make_module(F layer_or_callable, Keys in_keys, Keys out_keys) {  // NOLINT(*-value-param): a callable moves
   if constexpr (std::is_base_of_v<torch::detail::ModuleHolderIndicator, F>) {
     return make_module(layer_or_callable.ptr(), std::move(in_keys), std::move(out_keys));
   } else if constexpr (std::is_convertible_v<F, std::shared_ptr<torch::nn::Module>>) {

@@ -20,18 +20,8 @@ constexpr int kFailure = 1;
 
 std::vector<detail::Command> all_commands() {
   return {
-      // Uncomment a line when its function lands.
-      detail::train_command(),
-      //
-      detail::check_command(),
-      detail::run_command(),
-      //
-      detail::generate_command(),
-      //
-      detail::profile_command(),
-      //
-      detail::inspect_command(),
-      detail::convert_command(),
+      detail::train_command(),   detail::check_command(),   detail::run_command(),     detail::generate_command(),
+      detail::profile_command(), detail::inspect_command(), detail::convert_command(),
   };
 }
 

@@ -71,7 +71,8 @@ class Tidy:
 
     def flags_of(self, file: Path) -> tuple[list[str], Path | None]:
         """A file that this build does not compile, such as an example, gets the program's flags."""
-        return self.commands.get(file) or self.commands[ROOT / "tools" / "cli.cpp"]
+        flags, header = self.commands[ROOT / "tools" / "cli.cpp"]
+        return self.commands.get(file, ([*flags, f"-I{ROOT / 'tests'}"], header))
 
     def stamp(self, file: Path) -> Path:
         digest = hashlib.sha256(self.version.split(b"Host CPU")[0])

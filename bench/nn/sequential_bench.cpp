@@ -17,6 +17,7 @@ void linear_steps(benchmark::State& state) {
   const at::NoGradGuard no_grad;
   std::vector<torch::nn::Linear> layers;
   std::vector<SequentialTensorDict::Step> steps;
+  steps.reserve(state.range(0));
   for (int64_t i = 0; i < state.range(0); ++i) {
     steps.emplace_back(make_module(layers.emplace_back(32, 32), {c10::str("h", i)}, {c10::str("h", i + 1)}));
   }

@@ -25,7 +25,7 @@ constexpr std::size_t kAnySize = std::numeric_limits<std::size_t>::max();
   fail<IoError>("cannot write ", path.string(), ": ", std::generic_category().message(code));
 }
 
-const fs::path& made(const fs::path& path) {
+fs::path made(const fs::path& path) {
   std::error_code error;
   fs::create_directories(path, error);
   if (error) fail_to_write(path, error.value());
