@@ -65,18 +65,20 @@ bool is_only_a_save(const fs::path& folder) {
 
 /// A level of the folder to write. The whole is planned, and so checked, before anything is written.
 struct Level {
+  std::string name;
   std::string meta;
   std::vector<std::pair<std::string, at::Tensor>> files;
-  std::vector<std::pair<std::string, Level>> folders;
+  std::vector<Level> folders;
 };
 
-Level plan(Context& context, const Storage& storage) {
+Level plan(Context& context, const Storage& storage, std::string folder_name) {
   Level level;
+  level.name = std::move(folder_name);
   ObjectWriter meta;
   if (const auto* lazy = dynamic_cast<const LazyStackStorage*>(&storage)) {
     lazy->check();
     for (const StoragePtr& member : lazy->members()) {
-      level.folders.emplace_back(std::to_string(level.folders.size()), plan(context, *member));
+      level.folders.push_back(plan(context, *member, std::to_string(level.folders.size())));
     }
     meta.add("_type", "<class 'tensordict._lazy.LazyStackedTensorDict'>");
     meta.add("stack_dim", lazy->stack_dim());
@@ -103,7 +105,7 @@ Level plan(Context& context, const Storage& storage) {
     if (!value.is_tensor()) {
       meta.add(name, {{"type", "TensorDict"}});
       const Context::Descent descent(context, name);
-      level.folders.emplace_back(file, plan(context, *snapshot(*Access::nested(value))));
+      level.folders.push_back(plan(context, *snapshot(*Access::nested(value)), file));
       return;
     }
     const at::Tensor& leaf = value.tensor();
@@ -131,9 +133,9 @@ void write_level(const Level& level, const fs::path& folder, const fs::path& sho
     writer.finish();
   };
   for (const auto& [name, tensor] : level.files) write(name, tensor);
-  for (const auto& [name, child] : level.folders) {
-    make_folder(folder / name, shown / name);
-    write_level(child, folder / name, shown / name);
+  for (const Level& child : level.folders) {
+    make_folder(folder / child.name, shown / child.name);
+    write_level(child, folder / child.name, shown / child.name);
   }
   write(kMetaFile, std::string_view(level.meta));
   sync_folder(folder, shown);
@@ -256,7 +258,7 @@ class Reader {
 
 void write_memmap(const TensorDict& td, const fs::path& folder) try {
   Context context("save");
-  const Level root = plan(context, storage_of(td));
+  const Level root = plan(context, storage_of(td), "");
   if (fs::exists(folder) && !(fs::is_directory(folder) && is_only_a_save(folder))) {
     fail<IoError>("cannot write ", folder.string(), ": it exists, and holds something other than an earlier save");
   }

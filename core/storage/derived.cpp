@@ -81,10 +81,8 @@ class DerivedStorage : public Storage {
 
 class SubStorage final : public DerivedStorage {
  public:
-  SubStorage(const StoragePtr& source, BatchIndex index, Guard guard)
-      : DerivedStorage(Kind::Sub, source, replace_prefix(source->batch(), index.source_dims(), index.shape())),
-        index_(std::move(index)),
-        guard_(std::move(guard)) {}
+  SubStorage(StoragePtr source, at::IntArrayRef batch, BatchIndex index, Guard guard)
+      : DerivedStorage(Kind::Sub, std::move(source), batch), index_(std::move(index)), guard_(std::move(guard)) {}
 
   bool shares_memory() const override { return index_.is_basic() && source_->shares_memory(); }
 
@@ -170,8 +168,8 @@ Shape permuted(at::IntArrayRef sizes, at::IntArrayRef dims) {
 
 class PermutedStorage final : public ViewStorage {
  public:
-  PermutedStorage(const StoragePtr& source, at::IntArrayRef dims)
-      : ViewStorage(source, permuted(source->batch(), dims)), dims_(dims), inverse_(dims.size()) {
+  PermutedStorage(StoragePtr source, at::IntArrayRef batch, at::IntArrayRef dims)
+      : ViewStorage(std::move(source), batch), dims_(dims), inverse_(dims.size()) {
     for (int64_t i = 0; i < std::ssize(dims); ++i) inverse_[dims[i]] = i;
   }
 
@@ -183,7 +181,10 @@ class PermutedStorage final : public ViewStorage {
     std::iota(order.begin(), order.end(), 0);
     return leaf.permute(permuted(order, dims));
   }
-  StoragePtr derive(StoragePtr nested) const override { return std::make_shared<PermutedStorage>(nested, dims_); }
+  StoragePtr derive(StoragePtr nested) const override {
+    const Shape batch = permuted(nested->batch(), dims_);
+    return std::make_shared<PermutedStorage>(std::move(nested), batch, dims_);
+  }
   at::Tensor forward(const at::Tensor& leaf, const std::string& /*name*/) const override {
     return permute_front(leaf, dims_);
   }
@@ -196,7 +197,8 @@ class PermutedStorage final : public ViewStorage {
 }  // namespace
 
 StoragePtr make_sub(StoragePtr source, BatchIndex index, Guard guard) {
-  return std::make_shared<SubStorage>(std::move(source), std::move(index), std::move(guard));
+  const Shape batch = replace_prefix(source->batch(), index.source_dims(), index.shape());
+  return std::make_shared<SubStorage>(std::move(source), batch, std::move(index), std::move(guard));
 }
 
 StoragePtr make_reshaped(StoragePtr source, at::IntArrayRef batch) {
@@ -210,7 +212,8 @@ StoragePtr make_reshaped(StoragePtr source, at::IntArrayRef batch) {
 StoragePtr make_permuted(StoragePtr source, at::IntArrayRef dims) {
   const auto* view = dynamic_cast<const PermutedStorage*>(source.get());
   if (view != nullptr && view->is_undone_by(dims)) return view->source();
-  return std::make_shared<PermutedStorage>(std::move(source), dims);
+  const Shape batch = permuted(source->batch(), dims);
+  return std::make_shared<PermutedStorage>(std::move(source), batch, dims);
 }
 
 void write_at(Transaction& tx, Storage& target, const std::string& name, at::IntArrayRef shape,

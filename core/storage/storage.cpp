@@ -7,8 +7,8 @@ namespace tensordict::detail {
 
 void Storage::for_each(Visitor visit) const {
   for (const std::string& name : names()) {
-    StoragePtr nested = child(name);
-    visit(name, nested ? Value(wrap(std::move(nested))) : Value(read(name)));
+    const StoragePtr nested = child(name);
+    visit(name, nested ? Value(wrap(nested)) : Value(read(name)));
   }
 }
 

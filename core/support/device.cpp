@@ -7,9 +7,9 @@ namespace tensordict::detail {
 
 void check_available(std::string_view op, at::Device device) {
   if (!device.is_cuda()) return;
-  const auto count = static_cast<int>(torch::cuda::device_count());
+  const c10::DeviceIndex count = torch::cuda::device_count();
   if (count == 0) fail<TypeError>(op, ": there is no GPU, or this LibTorch was built without CUDA");
-  if (device.index() >= count) fail<TypeError>(op, ": there is no device ", device, "; the number of GPUs is ", count);
+  if (device.index() >= count) fail<TypeError>(op, ": there is no device ", device, "; the number of GPUs is ", +count);
 }
 
 }  // namespace tensordict::detail

@@ -25,7 +25,7 @@ TEST_CASE("a data loader yields batches of nested tensordicts") {
         Records().map(Collate()), torch::data::DataLoaderOptions(4).workers(workers));
     const std::vector<at::Tensor> wanted = make_ids({10}).split(4);
     std::size_t count = 0;
-    for (const TensorDict& batch : *loader) CHECK(difference(batch, wanted.at(count++)) == "");
+    for (const TensorDict& batch : *loader) CHECK(difference(batch, wanted.at(count++)) == kNothing);
     CHECK(count == wanted.size());
   }
 }

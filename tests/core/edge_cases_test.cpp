@@ -109,9 +109,9 @@ TEST_CASE("a batch of no rows is cut, joined and printed as a tensor is") {
   CHECK(td.split(2).size() == ids.split(2).size());
   CHECK(td.chunk(3).size() == ids.chunk(3).size());
   CHECK(td.unbind().empty());
-  CHECK(difference(td.reshape({2, 0}), ids.reshape({2, 0})) == "");
-  CHECK(difference(td.reshape({-1}), ids) == "");
-  CHECK(difference(cat({td, record(make_ids({2})), td}), make_ids({2})) == "");
+  CHECK(difference(td.reshape({2, 0}), ids.reshape({2, 0})) == kNothing);
+  CHECK(difference(td.reshape({-1}), ids) == kNothing);
+  CHECK(difference(cat({td, record(make_ids({2})), td}), make_ids({2})) == kNothing);
   CHECK_THAT(c10::str(td), Catch::Matchers::ContainsSubstring("x: float64 [0, 3]"));
 }
 
@@ -143,7 +143,7 @@ TEST_CASE("a child cannot leave the lock or the batch size of its parent") {
   td.lock_();
   CHECK_THROWS_AS(child.unlock_(), LockedError);
   CHECK_THROWS_AS(child.erase("odd"), LockedError);
-  CHECK(difference(td, make_ids({2, 3})) == "");
+  CHECK(difference(td, make_ids({2, 3})) == kNothing);
 }
 
 TEST_CASE("a lazy stack with a leaf of differing widths works on its other keys") {
@@ -198,7 +198,7 @@ TEST_CASE("a sub keeps its rows when the index tensor changes") {
   const at::Tensor picks = rows({1});
   const TensorDict part = record(make_ids({3})).sub({picks});
   picks.fill_(1'000'000);
-  CHECK(difference(part, rows({3})) == "");
+  CHECK(difference(part, rows({3})) == kNothing);
 }
 
 TEST_CASE("rows of every dtype and width are read, written and filled") {

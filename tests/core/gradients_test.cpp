@@ -38,7 +38,7 @@ std::vector<T> two(const T& a, const T& b) {
 
 }  // namespace
 
-#define CHECK_GRADIENT(...) SECTION(#__VA_ARGS__) check_gradient([&](auto x) -> decltype(x) { return __VA_ARGS__; })
+#define CHECK_GRADIENT(...) SECTION(#__VA_ARGS__) check_gradient([&]<class T>(const T& x) -> T { return __VA_ARGS__; })
 
 TEST_CASE("gradients flow as they do through a tensor") {
   const at::Tensor picks = at::tensor({2, 0, 2}, at::kLong);
@@ -57,7 +57,7 @@ TEST_CASE("gradients flow as they do through a tensor") {
   CHECK_GRADIENT(cat(two(x, x.index({picks})), 0));
   CHECK_GRADIENT(cat(two(x.index({Slice(), picks}), x), 1));
   CHECK_GRADIENT(x.clone().index_put_({picks.slice(0, 1)}, x.index({1})));
-  CHECK_GRADIENT(x.index_put_({0}, x.index({1}).clone()));
+  CHECK_GRADIENT(T(x).index_put_({0}, x.index({1}).clone()));
 }
 
 TEST_CASE("rows written into a buffer carry their gradients, and detach cuts them") {

@@ -71,7 +71,7 @@ TEST_CASE("chained brackets write through") {
   td[at::tensor({2, 1}, at::kLong)][1][Slice(1)] = record(at::full({}, 9, at::kLong));
   ids[0] = ids[2];
   ids[1][1] = 9;
-  CHECK(difference(td, ids) == "");
+  CHECK(difference(td, ids) == kNothing);
   td[1]["new"] = at::ones({2});
   CHECK(td.get("new").equal(at::tensor({0.F, 0.F, 1.F, 1.F, 0.F, 0.F}).view({3, 2})));
   td.index({1}).set("stays", at::ones({2}));

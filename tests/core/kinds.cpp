@@ -126,7 +126,7 @@ Subject make_subject(std::string_view variant, const at::Tensor& ids, Layout lay
   if (variant == "saved file") return saved("record.safetensors", ids, layout);
   if (variant == "saved folder") return saved("record", ids, layout);
   const TensorDict td = record(ids, layout);
-  return {td, [td] { return td; }};
+  return {td, [same = td] { return same; }};
 }
 
 }  // namespace tensordict::testing

@@ -27,6 +27,9 @@ TensorDict record(const at::Tensor& ids, Layout layout = Layout::Nested);
 /// How `td` differs from the record of `ids`; empty if it does not.
 std::string difference(const TensorDict& td, const at::Tensor& ids, Layout layout = Layout::Nested);
 
+/// Comparing a difference with this makes a failed check print it.
+constexpr std::string_view kNothing;
+
 /// Distinct ids, counting from `first`.
 at::Tensor make_ids(at::IntArrayRef shape, int64_t first = 2);
 

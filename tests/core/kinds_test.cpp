@@ -37,7 +37,7 @@ void for_each_case(const std::function<void(Case&)>& test) {
 
 }  // namespace
 
-#define CHECK_SHOWS(td, ids) CHECK(difference(td, ids, c.layout) == "")
+#define CHECK_SHOWS(td, ids) CHECK(difference(td, ids, c.layout) == kNothing)
 /// Does the same to the tensordict and to its ids.
 #define CHECK_LIKE_TENSOR(...) CHECK_SHOWS(c.td.__VA_ARGS__, c.ids.__VA_ARGS__)
 /// The tensordict and whatever it writes to both show the ids.

@@ -106,7 +106,7 @@ TEST_CASE("safetensors files from elsewhere load, nested at their dots") {
 
 TEST_CASE("files of format version 1 load") {
   for (const char* name : {"record.safetensors", "record", "lazy"}) {
-    CHECK(difference(load(fixture("version_1") / name), make_ids({2})) == "");
+    CHECK(difference(load(fixture("version_1") / name), make_ids({2})) == kNothing);
   }
 }
 

@@ -61,7 +61,7 @@ TEST_CASE("two processes see each other's writes after share_memory_ or memmap_"
         own[2] = record(ids({9})[0]);
         return saw_change;
       }));
-      CHECK(difference(subject.behind(), ids({7, 3, 9})) == "");
+      CHECK(difference(subject.behind(), ids({7, 3, 9})) == kNothing);
     }
   }
 }
@@ -91,7 +91,7 @@ TEST_CASE("threads write separate rows at once") {
     });
   }
   for (std::thread& thread : threads) thread.join();
-  CHECK(difference(td, wanted) == "");
+  CHECK(difference(td, wanted) == kNothing);
 }
 
 TEST_CASE("a tensordict with a device moves whatever is set in it") {
@@ -134,5 +134,5 @@ TEST_CASE("rows are read and written on a GPU as on the CPU") {
   CHECK(td.get({"next", "odd"}).is_cuda());
   td[ids({0, 0}).cuda()] = record(ids({8, 9}));
   td.masked_fill_(td.get("id").eq(4), 1);
-  CHECK(difference(stack({td, td}).index({1, ids({2, 1, 0})}).cpu(), ids({1, 3, 9})) == "");
+  CHECK(difference(stack({td, td}).index({1, ids({2, 1, 0})}).cpu(), ids({1, 3, 9})) == kNothing);
 }

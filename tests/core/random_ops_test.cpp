@@ -105,12 +105,12 @@ struct Pair {
       wanted = op(ids);
     } catch (const c10::Error&) {
       REQUIRE_THROWS_AS(op(td), Error);
-      REQUIRE(difference(td, ids, layout) == "");
+      REQUIRE(difference(td, ids, layout) == kNothing);
       return false;
     }
     td = op(td);
     ids = wanted;
-    REQUIRE(difference(td, ids, layout) == "");
+    REQUIRE(difference(td, ids, layout) == kNothing);
     return true;
   }
 };
@@ -249,7 +249,7 @@ TEST_CASE("random writes do what they do to a tensor, and those that fail change
     Pair pair{subject.td, ids, layout};
     for (int step = 0; step < 4; ++step) {
       accepted += random_write(dice, pair) ? 1 : 0;
-      REQUIRE(difference(subject.behind(), pair.ids, layout) == "");
+      REQUIRE(difference(subject.behind(), pair.ids, layout) == kNothing);
     }
   }
   CHECK(accepted > 2000);

@@ -104,9 +104,9 @@ TEST_CASE("changing a loaded tensor changes the file only if asked to") {
   const fs::path path = folder / EACH_FORMAT;
   save(record(make_ids({2})), path);
   load(path).zero_();
-  CHECK(difference(load(path), make_ids({2})) == "");
+  CHECK(difference(load(path), make_ids({2})) == kNothing);
   CHECK(load(path, {.write_through = true}).zero_().is_locked());
-  CHECK(difference(load(path), at::zeros({2}, at::kLong)) == "");
+  CHECK(difference(load(path), at::zeros({2}, at::kLong)) == kNothing);
 }
 
 TEST_CASE("a save leaves nothing of the one before, whose loaded tensors stay whole") {
@@ -115,10 +115,10 @@ TEST_CASE("a save leaves nothing of the one before, whose loaded tensors stay wh
   save(lazy_stack(record(make_ids({3})).unbind()), path);
   const TensorDict old = load(path);
   save(lazy_stack(record(make_ids({2}, 7)).unbind()), path);
-  CHECK(difference(load(path), make_ids({2}, 7)) == "");
+  CHECK(difference(load(path), make_ids({2}, 7)) == kNothing);
   save(load(path).select({"id"}), path);
   CHECK(load(path).keys() == Keys{"id"});
-  CHECK(difference(old, make_ids({3})) == "");
+  CHECK(difference(old, make_ids({3})) == kNothing);
   CHECK(count_entries(folder) == 1);
 }
 
@@ -151,8 +151,8 @@ TEST_CASE("a failure at any step of a save leaves the earlier one whole") {
       CHECK_THAT(error.what(), Catch::Matchers::ContainsSubstring(std::generic_category().message(code)));
       CHECK_THAT(error.what(), Catch::Matchers::ContainsSubstring(path.string()));
     }
-    CHECK(difference(load(path), make_ids({2})) == "");
-    CHECK(difference(saved, make_ids({2})) == "");
+    CHECK(difference(load(path), make_ids({2})) == kNothing);
+    CHECK(difference(saved, make_ids({2})) == kNothing);
     CHECK(count_entries(folder) == 1);
   }
   CHECK(step >= 8);
@@ -176,7 +176,7 @@ TEST_CASE("a process killed at any step of a save leaves the earlier one, and th
     int status = 0;
     REQUIRE(waitpid(pid, &status, 0) == pid);
     if (!WIFSIGNALED(status)) break;
-    REQUIRE(difference(load(path), make_ids({2})) == "");
+    REQUIRE(difference(load(path), make_ids({2})) == kNothing);
   }
   CHECK(step >= 8);
   CHECK(equal(load(path), newer));
@@ -194,7 +194,7 @@ TEST_CASE("a reader beside a writer sees all of one save") {
   });
   do {
     const TensorDict td = load(path);
-    REQUIRE(difference(td, td.get("id")) == "");
+    REQUIRE(difference(td, td.get("id")) == kNothing);
   } while (!done);
 }
 
@@ -211,9 +211,9 @@ TEST_CASE("a Saved tensordict rewrites its file once for an update, and sees the
   saved.update(record(make_ids({2}, 5)));
   CHECK(swaps == 1);
   saved.get("id").zero_();
-  CHECK(difference(saved, make_ids({2}, 5)) == "");
+  CHECK(difference(saved, make_ids({2}, 5)) == kNothing);
   save(record(make_ids({2}, 9)), path);
-  CHECK(difference(saved, make_ids({2}, 9)) == "");
+  CHECK(difference(saved, make_ids({2}, 9)) == kNothing);
   save(record(make_ids({3})), path);
   CHECK_ERROR(ShapeError, "changed its batch size", saved.get("id"));
 }
