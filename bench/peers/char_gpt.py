@@ -28,12 +28,8 @@ class Block(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         parts = self.qkv(self.attention_norm(x)).split(WIDTH, -1)
-        query, key, value = (
-            part.unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in parts
-        )
-        mixed = functional.scaled_dot_product_attention(
-            query, key, value, is_causal=True
-        )
+        query, key, value = (part.unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in parts)
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         x = x + self.down(functional.gelu(self.up(self.feed_forward_norm(x))))
         return x
@@ -49,15 +45,11 @@ class Gpt(nn.Module):
         for name, parameter in self.named_parameters():
             if parameter.dim() == 2:
                 residual = name.endswith(("out.weight", "down.weight"))
-                nn.init.normal_(
-                    parameter, 0, 0.02 / math.sqrt(2 * LAYERS) if residual else 0.02
-                )
+                nn.init.normal_(parameter, 0, 0.02 / math.sqrt(2 * LAYERS) if residual else 0.02)
 
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
         """The mean loss on windows of CONTEXT + 1 tokens."""
-        hidden = self.norm(
-            self.blocks(self.tokens(windows[:, :-1]) + self.positions.weight)
-        )
+        hidden = self.norm(self.blocks(self.tokens(windows[:, :-1]) + self.positions.weight))
         logits = functional.linear(hidden, self.tokens.weight)
         return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
@@ -65,9 +57,7 @@ class Gpt(nn.Module):
 def learning_rate(step: int, steps: int) -> float:
     if step < WARMUP:
         return 1e-3 * (step + 1) / WARMUP
-    return (
-        1e-4 + 9e-4 * (1 + math.cos(math.pi * (step - WARMUP) / (steps - WARMUP))) / 2
-    )
+    return 1e-4 + 9e-4 * (1 + math.cos(math.pi * (step - WARMUP) / (steps - WARMUP))) / 2
 
 
 def main() -> None:
@@ -75,9 +65,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument(
-        "--mode", choices=["eager", "bfloat16", "compile"], default="eager"
-    )
+    parser.add_argument("--mode", choices=["eager", "bfloat16", "compile"], default="eager")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
@@ -112,24 +100,11 @@ def main() -> None:
 
     with torch.no_grad():
         batches = held_out.unfold(0, CONTEXT + 1, CONTEXT).split(BATCH)
-        val_loss = sum(model(batch).item() * len(batch) for batch in batches) / sum(
-            map(len, batches)
-        )
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        2**20 if sys.platform == "darwin" else 2**10
-    )
+        val_loss = sum(model(batch).item() * len(batch) for batch in batches) / sum(map(len, batches))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     count = sum(p.numel() for p in parameters)
     step_ms = 1e3 * statistics.median(times)
-    print(
-        json.dumps(
-            {
-                "parameters": count,
-                "step_ms": step_ms,
-                "peak_rss_mb": peak,
-                "val_loss": val_loss,
-            }
-        )
-    )
+    print(json.dumps({"parameters": count, "step_ms": step_ms, "peak_rss_mb": peak, "val_loss": val_loss}))
 
 
 if __name__ == "__main__":

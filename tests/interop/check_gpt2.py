@@ -29,52 +29,10 @@ PIECES = [
         "東京タワー",
         "안녕",
     ],
-    *[
-        "مرحبا",
-        "हिन्दी",
-        "🙂",
-        "👩‍👩‍👧",
-        "2026",
-        "3.14159",
-        "٣٤",
-        "½²",
-        "'s",
-        "'ll",
-        "'RE",
-        "’t",
-        "don't",
-        "''",
-        "...",
-    ],
-    *[
-        "!?",
-        "a_b-c",
-        "x = f(y[0]);",
-        "<|endoftext|>",
-        "<|endof",
-        "\\",
-        '"',
-        "\0",
-        "\x1c",
-        "\x7f",
-        "\ufeff",
-        "=" * 70,
-    ],
+    *["مرحبا", "हिन्दी", "🙂", "👩‍👩‍👧", "2026", "3.14159", "٣٤", "½²", "'s", "'ll", "'RE", "’t", "don't", "''", "..."],
+    *["!?", "a_b-c", "x = f(y[0]);", "<|endoftext|>", "<|endof", "\\", '"', "\0", "\x1c", "\x7f", "\ufeff", "=" * 70],
     *[" "] * 12,
-    *[
-        "  ",
-        "\n",
-        "\n\n",
-        "\r\n",
-        "\t",
-        " " * 9,
-        "\u00a0",
-        "\u0085",
-        "\u180e",
-        "\u200b",
-        "\u2028",
-        "\u3000",
-    ],
+    *["  ", "\n", "\n\n", "\r\n", "\t", " " * 9, "\u00a0", "\u0085", "\u180e", "\u200b", "\u2028", "\u3000"],
 ]
 
 
@@ -87,13 +45,7 @@ def varied_texts() -> list[str]:
 
 def main() -> None:
     programs = Path(sys.argv[1])
-    files = [
-        "config.json",
-        "model.safetensors",
-        "tokenizer*.json",
-        "vocab.json",
-        "merges.txt",
-    ]
+    files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
     folder = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     model = AutoModelForCausalLM.from_pretrained(folder).eval().requires_grad_(False)
@@ -101,76 +53,38 @@ def main() -> None:
     texts = varied_texts()
     prompt = torch.tensor([tokenizer.encode(PROMPT)])
     passage = torch.tensor([tokenizer.encode(PROMPT + " ".join(texts))[:200]])
-    given = {
-        f"texts.{i}": torch.tensor(list(text.encode()), dtype=torch.uint8)
-        for i, text in enumerate(texts)
-    }
+    given = {f"texts.{i}": torch.tensor(list(text.encode()), dtype=torch.uint8) for i, text in enumerate(texts)}
 
     def generate() -> torch.Tensor:
         made: torch.Tensor = model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            max_new_tokens=NEW_TOKENS,
-            do_sample=False,
+            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=NEW_TOKENS, do_sample=False
         )
         return made
 
     greedy = generate()
     our_seconds, their_seconds = [], []
     with tempfile.TemporaryDirectory() as scratch:
-        config, source, result = (
-            Path(scratch) / name
-            for name in ("c.yaml", "in.safetensors", "out.safetensors")
-        )
-        save_file(
-            given
-            | {
-                "prompt": prompt,
-                "passage": passage,
-                "max_tokens": torch.tensor(NEW_TOKENS),
-            },
-            source,
-        )
+        config, source, result = (Path(scratch) / name for name in ("c.yaml", "in.safetensors", "out.safetensors"))
+        save_file(given | {"prompt": prompt, "passage": passage, "max_tokens": torch.tensor(NEW_TOKENS)}, source)
         for _ in range(3):
-            subprocess.run(
-                [programs / "gpt2_probe", config, folder, source, result], check=True
-            )
+            subprocess.run([programs / "gpt2_probe", config, folder, source, result], check=True)
             ours = load_file(result)
             our_seconds.append(ours["seconds"].item())
             start = time.perf_counter()
             generate()
             their_seconds.append(time.perf_counter() - start)
 
-    wrong = [
-        text
-        for i, text in enumerate(texts)
-        if ours[f"ids.{i}"].tolist() != tokenizer.encode(text)
-    ]
+    wrong = [text for i, text in enumerate(texts) if ours[f"ids.{i}"].tolist() != tokenizer.encode(text)]
     print(f"token ids: equal on {len(texts) - len(wrong)} of {len(texts)} strings")
     assert not wrong, ascii(wrong[0])
     gap = (ours["logits"] - model(passage).logits).abs().max().item()
     print(f"logits: at most {gap:.1e} apart on {passage.numel()} tokens")
     assert gap <= 1e-3
     assert ours["greedy"].equal(greedy[:, prompt.numel() :])
-    command = [
-        str(programs / "tensordict"),
-        "generate",
-        folder,
-        "--prompt",
-        PROMPT,
-        "--max-tokens",
-        str(NEW_TOKENS),
-    ]
-    assert (
-        subprocess.check_output(command).decode() == tokenizer.decode(greedy[0]) + "\n"
-    )
-    print(
-        f"greedy: {ours['greedy'].numel()} identical tokens, and the same text from `tensordict generate`"
-    )
-    our_rate, their_rate = (
-        NEW_TOKENS / statistics.median(seconds)
-        for seconds in (our_seconds, their_seconds)
-    )
+    command = [str(programs / "tensordict"), "generate", folder, "--prompt", PROMPT, "--max-tokens", str(NEW_TOKENS)]
+    assert subprocess.check_output(command).decode() == tokenizer.decode(greedy[0]) + "\n"
+    print(f"greedy: {ours['greedy'].numel()} identical tokens, and the same text from `tensordict generate`")
+    our_rate, their_rate = (NEW_TOKENS / statistics.median(seconds) for seconds in (our_seconds, their_seconds))
     print(f"tokens a second: {our_rate:.0f} here, {their_rate:.0f} in transformers")
 
 
