@@ -223,6 +223,13 @@ std::filesystem::path detail::path_in(const ConfigNode& node) {
   return home != nullptr ? std::filesystem::path(home) / node.text.substr(2) : node.place.source->folder / node.text;
 }
 
+int64_t detail::get_depth(const Config& config, const std::string& field, int64_t fallback, int64_t least) {
+  constexpr int64_t kMost = 1000;
+  const int64_t depth = config.get_count(field, fallback, least);
+  if (depth > kMost) config.fail(field, "must be at most " + std::to_string(kMost) + ", got " + std::to_string(depth));
+  return depth;
+}
+
 void detail::fail_blank(const Config& config, const std::string& field, const std::string& message) {
   try {
     config.fail(field, message);

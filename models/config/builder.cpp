@@ -9,6 +9,7 @@
 #include <ATen/core/grad_mode.h>
 
 #include <algorithm>
+#include <ranges>
 
 namespace tensordict::detail {
 namespace {
@@ -121,8 +122,7 @@ ModulePtr Builder::build(const Config& section, bool is_loss) {
 }
 
 ModulePtr Builder::build_repeated(const Config& section, const std::string& name) {
-  const int64_t count = section.get_count("repeat");
-  if (count > kMaxRepeat) section.fail("repeat", "must be at most " + std::to_string(kMaxRepeat));
+  const int64_t count = get_depth(section, "repeat", 1);
   const Specs before = specs_;
   const std::size_t index = begin_step(section, name, false);
   try {
@@ -216,9 +216,9 @@ void Builder::end_step(std::size_t index, const ModulePtr& module, const Specs& 
 ModulePtr Builder::find(const Config& reference) const {
   const auto name = reference.as<std::string>();
   std::vector<std::string> known;
-  for (auto at = finished_.rbegin(); at != finished_.rend(); ++at) {
-    if (at->first.ends_with("." + name)) return at->second;
-    std::string last = at->first.substr(at->first.rfind('.') + 1);
+  for (const auto& [path, module] : std::views::reverse(finished_)) {
+    if (path.ends_with("." + name)) return module;
+    std::string last = path.substr(path.rfind('.') + 1);
     if (last.find_first_not_of("0123456789") != std::string::npos) known.push_back(std::move(last));
   }
   reference.fail("no module before this one is named " + quote(name) + suggest(name, known));

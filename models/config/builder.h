@@ -8,7 +8,6 @@
 
 namespace tensordict::detail {
 
-constexpr int64_t kMaxRepeat = 1000;
 constexpr std::size_t kMaxModules = 10'000;
 
 struct RegistryAccess {

@@ -16,6 +16,10 @@ Config parse_config(const std::string& text, const std::filesystem::path& file,
 /// Throws for the first field, at any depth, that nothing has asked for, naming the nearest one that was.
 void check_all_read(const Config& config);
 
+/// As `get_count`, for how many layers or copies to build. More than 1,000 is taken for a slip, since it would fill the
+/// memory slowly and in small pieces.
+int64_t get_depth(const Config& config, const std::string& field, int64_t fallback, int64_t least = 1);
+
 /// YAML that reads back as `config`: resolved, with every path that was read as one made absolute.
 std::string to_yaml(const Config& config);
 

@@ -48,7 +48,8 @@ struct CheckingAllocator final : c10::Allocator {
 
   c10::DataPtr allocate(std::size_t bytes) override {
     constexpr std::size_t kCheckEvery = 32U << 20U;
-    if (guards_here > 0 && (unchecked_bytes += bytes) >= kCheckEvery) {
+    if (guards_here > 0) unchecked_bytes += bytes;
+    if (unchecked_bytes >= kCheckEvery) {
       unchecked_bytes = 0;
       check_memory(static_cast<double>(bytes));
     }

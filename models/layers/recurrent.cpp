@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/config/document.h>
 #include <tensordict/models/layers/layers.h>
 
 namespace tensordict::detail {
@@ -95,7 +96,7 @@ ModulePtr build_recurrent(const ModuleConfig& config, bool lstm) {
                                                     .sequence = config.input_shape(0).size() > 1,
                                                     .input_size = float_width(config, "input_size"),
                                                     .hidden_size = config.get_count("hidden_size"),
-                                                    .num_layers = config.get_count("num_layers", 1)});
+                                                    .num_layers = get_depth(config, "num_layers", 1)});
 }
 
 }  // namespace

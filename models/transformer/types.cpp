@@ -2,6 +2,7 @@
 
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/builtin.h>
+#include <tensordict/models/config/document.h>
 #include <tensordict/models/transformer/blocks.h>
 
 #include <algorithm>
@@ -115,8 +116,8 @@ ModulePtr make_transformer(const ModuleConfig& config) {
   read_common(config, options);
   read_embedding(config, options);
   read_block(config, options);
-  options.encoder_layers = config.get_count("encoder_layers", options.encoder_layers, 0);
-  options.decoder_layers = config.get_count("decoder_layers", options.decoder_layers, 0);
+  options.encoder_layers = get_depth(config, "encoder_layers", options.encoder_layers, 0);
+  options.decoder_layers = get_depth(config, "decoder_layers", options.decoder_layers, 0);
   options.out_features = config.get_count("out_features", 0, 0);
   options.pool = get_enum<Options::Pool>(config, "pool", {"none", "last", "mean"});
   options.tie_head = config.get<bool>("tie_head", options.tie_head);
