@@ -102,6 +102,7 @@ T convert(const ConfigNode& node) {
   } else {
     if (node.sort != Sort::List) fail_expected(node, "a list in [ ]");
     T values;
+    values.reserve(node.children.size());
     for (const ConfigNode& child : node.children) values.push_back(convert<typename T::value_type>(child));
     return values;
   }
