@@ -1,6 +1,7 @@
 """Runs the benchmarks: `tools/dev bench [NAMES] [OPTIONS]`."""
 
 import argparse
+import itertools
 import json
 import random
 import statistics
@@ -11,10 +12,12 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 
 Summary = dict[str, float]
+Row = dict[str, Any]
 
 
 def generated_text() -> str:
@@ -32,13 +35,13 @@ def output_of(*command: object) -> str:
     return done.stdout
 
 
-def train_here(args: argparse.Namespace, precision: str) -> Summary:
-    with tempfile.TemporaryDirectory() as scratch:
-        run = Path(scratch) / "run"
-        settings = {"steps": args.steps, "threads": args.threads, "precision": precision}
-        overrides = [f"data.path={args.text}", *(f"train.{name}={value}" for name, value in settings.items())]
-        output_of(args.bin / "tensordict", "train", ROOT / "configs/char_gpt.yaml", *overrides, "--out", run)
-        summary: Summary = json.loads((run / "summary.json").read_text())
+def train_here(args: argparse.Namespace, precision: str, threads: int, ranks: int = 1) -> Summary:
+    launcher = ["mpiexec", "-n", ranks] if ranks > 1 else []
+    settings = {"steps": args.steps, "threads": threads, "precision": precision}
+    overrides = [f"data.path={args.text}", *(f"train.{name}={value}" for name, value in settings.items())]
+    with tempfile.TemporaryDirectory() as run:
+        output_of(*launcher, args.bin / "tensordict", "train", ROOT / "configs/char_gpt.yaml", *overrides, "--out", run)
+        summary: Summary = json.loads((Path(run) / "summary.json").read_text())
         return summary
 
 
@@ -49,21 +52,34 @@ def train_peer(args: argparse.Namespace, mode: str) -> Summary:
 
 
 def char_gpt(args: argparse.Namespace) -> None:
-    """The sides take turns, and each speed-up is the median over the rounds, since a machine's speed drifts."""
     baseline = "PyTorch, eager float32"
     sides: dict[str, Callable[[], Summary]] = {
-        "tensordict, float32": partial(train_here, args, "float32"),
+        "tensordict, float32": partial(train_here, args, "float32", args.threads),
         baseline: partial(train_peer, args, "eager"),
-        "tensordict, bfloat16": partial(train_here, args, "bfloat16"),
+        "tensordict, bfloat16": partial(train_here, args, "bfloat16", args.threads),
     }
     if args.all_peers:
         sides["PyTorch, bfloat16 autocast"] = partial(train_peer, args, "bfloat16")
         sides["PyTorch, torch.compile"] = partial(train_peer, args, "compile")
+    compare_training(args, sides, baseline)
+
+
+def ranks(args: argparse.Namespace) -> None:
+    baseline = "1 rank of 1 thread"
+    sides: dict[str, Callable[[], Summary]] = {
+        baseline: partial(train_here, args, "float32", 1),
+        "2 ranks of 1 thread": partial(train_here, args, "float32", 1, ranks=2),
+    }
+    compare_training(args, sides, baseline)
+
+
+def compare_training(args: argparse.Namespace, sides: dict[str, Callable[[], Summary]], baseline: str) -> None:
+    """The sides take turns, and each speed-up is the median over the rounds, since a machine's speed drifts."""
     rounds = [{name: train() for name, train in sides.items()} for _ in range(args.rounds)]
     if len({summary["parameters"] for summary in rounds[0].values()}) != 1:
         sys.exit(f"the models differ in size: {rounds[0]}")
 
-    print(f"Character GPT: {args.rounds} rounds of {args.steps} steps on {args.threads} threads\n")
+    print(f"Character GPT: {args.rounds} rounds of {args.steps} steps\n")
     print("| | Step, ms | Speed-up | Peak memory, MB | Validation loss |\n|---|---|---|---|---|")
     for name in sides:
         step, memory, loss = (
@@ -74,22 +90,65 @@ def char_gpt(args: argparse.Namespace) -> None:
         print(f"| {name} | {step:.1f} | {ratio:.2f}x | {memory:.0f} | {loss:.3f} |")
 
 
+def print_tables(rows: list[Row]) -> None:
+    """One Markdown table for each run of rows with the same columns."""
+    for columns, group in itertools.groupby(rows, key=list):
+        print(f"| {' | '.join(columns)} |")
+        print("|---" * len(columns) + "|")
+        for row in group:
+            cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row.values())
+            print(f"| {' | '.join(cells)} |")
+        print()
+
+
+def measure(args: argparse.Namespace, name: str, only: str) -> list[Row]:
+    """The counters of a Google Benchmark program, which follow its standard fields."""
+    report = output_of(args.bin / f"{name}_bench", "--benchmark_format=json", f"--benchmark_filter={only}")
+    rows = []
+    for result in json.loads(report)["benchmarks"]:
+        if result.get("error_occurred"):
+            sys.exit(f"{result['name']}: {result['error_message']}")
+        counters = list(result.items())[list(result).index("time_unit") + 1 :]
+        rows.append({"name": result["name"].split("/iterations:")[0], **dict(counters)})
+    return rows
+
+
 def run_program(name: str, args: argparse.Namespace) -> None:
-    subprocess.run([args.bin / f"{name}_bench"], cwd=ROOT, check=True)
+    print_tables(measure(args, name, "."))
+
+
+def record(args: argparse.Namespace) -> None:
+    lines = output_of(sys.executable, ROOT / "bench/peers/record.py", args.bin, "--rounds", args.rounds).splitlines()
+    print_tables([json.loads(line) for line in lines] + measure(args, "record", "^beside_loop/"))
+
+
+def search(args: argparse.Namespace) -> None:
+    rows = measure(args, "search", "^connect_four/")
+    for roots in (16, 256):
+        ours = measure(args, "search", f"^tic_tac_toe/roots:{roots}$")[0]
+        theirs = float(output_of(sys.executable, ROOT / "bench/peers/mctx_search.py", roots, 32))
+        rows.append({**ours, "mctx_simulations": theirs, "speedup": ours["simulations"] / theirs})
+    print_tables(rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/dev bench")
     parser.add_argument("bin", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("names", nargs="*", help="the benchmarks to run; by default, all")
-    parser.add_argument("--text", type=Path, help="the character GPT's text; by default, a generated one")
+    parser.add_argument(
+        "--text",
+        type=Path,
+        help="the character GPT's text; by default, a generated one",
+    )
     parser.add_argument("--steps", type=int, default=200, help="of each character GPT run")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--all-peers", action="store_true", help="also time torch.compile and PyTorch's autocast")
     args = parser.parse_intermixed_args()
 
-    benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {"char_gpt": char_gpt}
+    benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
+        run.__name__: run for run in (char_gpt, ranks, record, search)
+    }
     for source in sorted(ROOT.glob("bench/*/*_bench.cpp")):
         name = source.stem.removesuffix("_bench")
         benchmarks.setdefault(name, partial(run_program, name))

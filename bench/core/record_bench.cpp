@@ -1,8 +1,8 @@
 // Everyday operations on a record of eight leaves, on one thread. Times are medians for one call.
 //
 // `alone/...` has the twins of the operations in peers/record.py, which compares times and checksums.
-// `beside_loop/...` takes turns with a hand-written loop over a map of tensors; `ratio` is our time over the loop's.
-// Its arguments are the rows and the number of copies of the record's keys, to show how the ratio scales.
+// `beside_loop/...` takes turns with a hand-written loop over a map of tensors; `speedup` is its time over ours.
+// Its arguments are the rows and the number of copies of the record's keys, to show how that scales.
 
 #include <tensordict/core/ops.h>
 
@@ -12,12 +12,14 @@
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
-#include <chrono>
 #include <map>
+
+#include "../interleave.h"
 
 namespace {
 
 using namespace tensordict;
+using namespace tensordict::bench;
 using at::indexing::Slice;
 using Map = std::map<std::string, at::Tensor>;
 
@@ -45,27 +47,6 @@ double checksum(const TensorDict& td) {
   for (const Value& leaf : td.values(Scope::Leaves)) sum += checksum(leaf.tensor());
   return sum;
 }
-
-class Timer {
- public:
-  /// Calls `action` a few times, with the number of its calls so far.
-  template <class Action>
-  void take_turn(Action& action) {
-    constexpr std::size_t kCalls = 64;
-    const auto start = std::chrono::steady_clock::now();
-    for (std::size_t i = 0; i < kCalls; ++i) benchmark::DoNotOptimize(action(times_.size() * kCalls + i));
-    times_.push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() /
-                     kCalls);
-  }
-
-  double median_us() {
-    std::ranges::sort(times_);
-    return times_[times_.size() / 2];
-  }
-
- private:
-  std::vector<double> times_;
-};
 
 template <class Action>
 void add_alone(const std::string& name, Action action) {
@@ -159,15 +140,7 @@ void add_beside_loop(const std::string& name, TensorDict (*ours)(const Workload&
       for (const std::string& key : work.names) elements += result.at(key).numel();
       return elements;
     };
-    Timer subject_timer;
-    Timer baseline_timer;
-    for ([[maybe_unused]] auto turn : state) {
-      baseline_timer.take_turn(baseline);
-      subject_timer.take_turn(subject);
-    }
-    state.counters["baseline_us"] = baseline_timer.median_us();
-    state.counters["tensordict_us"] = subject_timer.median_us();
-    state.counters["ratio"] = subject_timer.median_us() / baseline_timer.median_us();
+    compare(state, baseline, subject);
   };
   benchmark::RegisterBenchmark("beside_loop/" + name, run)
       ->ArgNames({"rows", "copies"})

@@ -1,7 +1,7 @@
 // Tree gathers beside their baselines, on one thread unless a name says otherwise.
 //
 // Both sides of a comparison run in one benchmark, taking turns, and their results are checked to be equal first.
-// The counters `baseline_us` and `tree_us` are medians for one call, and `speedup` is their ratio.
+// The counters `baseline_us` and `tensordict_us` are medians for one call, and `speedup` is their ratio.
 
 #include <tensordict/core/ops.h>
 #include <tensordict/core/tree/state.h>
@@ -17,48 +17,16 @@
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
-#include <chrono>
+
+#include "../interleave.h"
 
 namespace {
 
 using namespace tensordict;
-
-template <class Action>
-double microseconds(Action action) {
-  const auto start = std::chrono::steady_clock::now();
-  action();
-  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
-}
-
-double median(std::vector<double> times) {
-  std::ranges::nth_element(times, times.begin() + std::ssize(times) / 2);
-  return times[times.size() / 2];
-}
+using namespace tensordict::bench;
 
 void require(bool holds, const char* what) {
   if (!holds) throw std::logic_error(what);
-}
-
-/// Each side is called with the number of its calls so far.
-template <class Baseline, class Subject>
-void compare(benchmark::State& state, Baseline baseline, Subject subject) {
-  constexpr int kCallsInTurn = 32;
-  std::vector<double> baseline_times;
-  std::vector<double> subject_times;
-  const auto take_turn = [](auto& side, std::vector<double>& times) {
-    const std::size_t done = times.size() * kCallsInTurn;
-    const double elapsed = microseconds([&] {
-      for (int i = 0; i < kCallsInTurn; ++i) benchmark::DoNotOptimize(side(done + i));
-    });
-    times.push_back(elapsed / kCallsInTurn);
-  };
-  for ([[maybe_unused]] auto turn : state) {
-    take_turn(baseline, baseline_times);
-    take_turn(subject, subject_times);
-  }
-  state.counters["baseline_us"] = median(baseline_times);
-  state.counters["tree_us"] = median(subject_times);
-  state.counters["speedup"] = median(baseline_times) / median(subject_times);
 }
 
 // Gathers by path

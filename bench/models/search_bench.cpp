@@ -1,4 +1,4 @@
-// Connect Four search: simulations per second, and the share of the time that is spent outside the network.
+// Search on one thread: simulations per second, and the share of the time that is spent outside the network.
 
 #include <tensordict/models/search.h>
 #include <tensordict/nn/linear.h>
@@ -22,10 +22,10 @@ constexpr int64_t kMoves = 4;
 /// An untrained policy-value MLP, on the kernel that configs use, that times itself.
 class Network : public TensorDictModule {
  public:
-  Network(int64_t width, int64_t layers) : TensorDictModule({"board"}, {"logits", "value"}) {
+  Network(const KInARow& game, int64_t width, int64_t layers) : TensorDictModule({"board"}, {"logits", "value"}) {
     for (int64_t layer = 0; layer <= layers; ++layer) {
-      const int64_t inputs = layer == 0 ? 84 : width;
-      const int64_t outputs = layer == layers ? 8 : width;
+      const int64_t inputs = layer == 0 ? 2 * game.options().rows * game.options().columns : width;
+      const int64_t outputs = layer == layers ? 1 + game.actions() : width;
       weights_.push_back(at::randn({outputs, inputs}) * std::sqrt(2.0 / static_cast<double>(inputs)));
       biases_.push_back(at::zeros({outputs}));
     }
@@ -53,7 +53,7 @@ void connect_four(benchmark::State& state) {
   at::manual_seed(0);
   const int64_t roots = state.range(0);
   const auto game = std::make_shared<KInARow>(KInARowOptions{.rows = 6, .columns = 7, .k = 4, .gravity = true});
-  Network network(state.range(1), state.range(2));
+  Network network(*game, state.range(1), state.range(2));
   const Clock::time_point start = Clock::now();
   for ([[maybe_unused]] auto iteration : state) {
     Search search(game, game->start(roots), {.noise = 0.25});
@@ -71,6 +71,21 @@ BENCHMARK(connect_four)
     ->ArgsProduct({{1, 16, 256}, {128}, {2}})
     ->ArgsProduct({{1, 16, 256}, {256, 512}, {3}})
     ->Unit(benchmark::kMillisecond);
+
+/// The workload of peers/mctx_search.py: one search with root noise from empty boards.
+void tic_tac_toe(benchmark::State& state) {
+  constexpr int64_t kFewer = 32;
+  at::set_num_threads(1);
+  const auto game = std::make_shared<KInARow>();
+  Network network(*game, 128, 2);
+  for ([[maybe_unused]] auto iteration : state) {
+    Search(game, game->start(state.range(0)), {.noise = 0.25}).run(network, kFewer);
+  }
+  state.counters["simulations"] = {static_cast<double>(state.range(0) * kFewer),
+                                   benchmark::Counter::kIsIterationInvariantRate};
+}
+
+BENCHMARK(tic_tac_toe)->ArgName("roots")->Arg(16)->Arg(256)->Unit(benchmark::kMillisecond);
 
 }  // namespace
 

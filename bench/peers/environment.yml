@@ -13,3 +13,4 @@ dependencies:
       - tensordict
       - safetensors
       - transformers
+      - mctx
