@@ -155,6 +155,13 @@ bool TensorDict::contains(const Key& key) const {
 }
 
 TensorDict& TensorDict::set(const Key& key, const Value& value) {
+  // Each step of a pipeline comes here, and a single change of a Plain level has nothing to undo.
+  if (PlainStorage* plain = as_plain(*storage_); plain != nullptr && key.size() == 1 && value.is_tensor()) {
+    const Context context("set");
+    check_fits(context, key[0], value, plain->batch());
+    plain->put(context, key[0], value);
+    return *this;
+  }
   Transaction tx("set");
   set_entry(tx, *storage_, key, value);
   return *this;
