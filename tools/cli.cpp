@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/config/memory_guard.h>
 #include <tensordict/tools/cli.h>
 #include <tensordict/tools/commands/command.h>
 
@@ -43,6 +44,7 @@ void set_up_process() {
   auto logger = std::make_shared<spdlog::logger>("tensordict", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
   logger->set_pattern("%^%v%$");
   spdlog::set_default_logger(std::move(logger));
+  detail::allow_memory_guards(true);
 #ifdef __GLIBC__
   // Each step frees what the next allocates. Handing that memory back costs a page fault for every 4 kB.
   constexpr int kLargestFromHeap = 32 << 20;

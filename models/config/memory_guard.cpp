@@ -14,6 +14,7 @@
 namespace tensordict::detail {
 namespace {
 
+std::atomic<bool> guards_allowed = false;
 thread_local int guards_here = 0;
 thread_local std::size_t unchecked_bytes = 0;
 
@@ -77,7 +78,10 @@ void check_memory(double bytes) {
   }
 }
 
-MemoryGuard::MemoryGuard() {
+void allow_memory_guards(bool allowed) { guards_allowed = allowed; }
+
+MemoryGuard::MemoryGuard() : active_(guards_allowed) {
+  if (!active_) return;
   CheckingAllocator& allocator = CheckingAllocator::instance();
   const std::scoped_lock lock(allocator.mutex);
   ++guards_here;
@@ -87,6 +91,7 @@ MemoryGuard::MemoryGuard() {
 }
 
 MemoryGuard::~MemoryGuard() {
+  if (!active_) return;
   CheckingAllocator& allocator = CheckingAllocator::instance();
   const std::scoped_lock lock(allocator.mutex);
   --guards_here;

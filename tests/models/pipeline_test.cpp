@@ -1,5 +1,6 @@
 #include <tensordict/models/config/assemble.h>
 #include <tensordict/models/config/document.h>
+#include <tensordict/models/config/memory_guard.h>
 #include <tensordict/models/train/checkpoint.h>
 #include <tensordict/nn/make_module.h>
 #include <tensordict/nn/state.h>
@@ -174,11 +175,25 @@ TEST_CASE("a module that cannot be built or run is reported at its line") {
 TEST_CASE("a model too large for any machine fails before it fills the memory") {
   const std::string text = sequence({"type: linear, in_keys: [obs], out_keys: [obs], out_features: 4"});
   c10::Allocator* const allocator = c10::GetAllocator(at::kCPU);
+  detail::allow_memory_guards(true);
   CHECK_ERROR(ConfigError, "GB of memory", build(text, {"model.modules.0.out_features=4000000000000"}));
   CHECK_ERROR(ConfigError, "GB of memory", build(text, {"inputs.obs.shape=[4000000, 4000000, 4]"}));
   CHECK_ERROR(ConfigError, "c.yaml:5:7", build(text, {"model.modules.0.out_features=9000000000000000000"}));
   CHECK_ERROR(ConfigError, "at most 1000", load_pipeline("configs/transformer.yaml", {"model.decoder_layers=1000000"}));
   CHECK(c10::GetAllocator(at::kCPU) == allocator);
+  detail::allow_memory_guards(false);
+}
+
+TEST_CASE("building a pipeline leaves the allocator of a user's program alone") {
+  const testing::TempDir dir;
+  const c10::Allocator* during = nullptr;
+  Registry registry = Registry::builtin();
+  registry.add_module("spy", [&](const ModuleConfig& config) {
+    during = c10::GetAllocator(at::kCPU);
+    return function([](const at::Tensor& x) { return x; })(config);
+  });
+  load_pipeline(dir.write("c.yaml", sequence({"type: spy, in_keys: [obs], out_keys: [y]"})), {}, registry);
+  CHECK(during == c10::GetAllocator(at::kCPU));
 }
 
 TEST_CASE("a section of the user's own holds values that are referred to, and nothing else") {
