@@ -94,7 +94,7 @@ TEST_CASE("rounding equals ATen's for any bits, and GELU is within 1e-6 of the e
 TEST_CASE("fast_linear has second derivatives and a result that may be changed in place") {
   at::manual_seed(0);
   const at::Tensor x = leaf({4, 64, 96}), w = leaf({80, 96});
-  const auto penalty = [&](at::Tensor y) {
+  const auto penalty = [&](const at::Tensor& y) {
     const at::Tensor slope = torch::autograd::grad({y.mul_(0.1).tanh().sum()}, {x}, {}, true, true)[0];
     return torch::autograd::grad({slope.square().sum()}, {x, w});
   };

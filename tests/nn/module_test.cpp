@@ -113,6 +113,10 @@ TEST_CASE("other kinds receive only the out keys") {
     CHECK(members[1].keys() == Keys{"x", "y"});
     CHECK(stack(members).get("y").equal(expected));
   }
+  SECTION("a lazy stack with another leaf of differing widths") {
+    for (int64_t i = 0; i < std::ssize(members); ++i) members[i]["ragged"] = torch::zeros({2, i + 1});
+    CHECK(shift.forward(lazy_stack(members)).get("y").equal(expected));
+  }
   SECTION("a view") {
     shift.forward(source.transpose(0, 1));
     CHECK(source.keys() == Keys{"x", "y"});

@@ -177,6 +177,21 @@ TEST_CASE("the sample Transformer trains on a user's own pairs") {
   CHECK(cli({"generate", run, "--prompt", "two"}).out == "dos\n");
 }
 
+TEST_CASE("a Hugging Face folder can be fine-tuned, and its run generates without it") {
+  const TempDir dir;
+  const fs::path folder = dir / "my gpt2";
+  fs::copy("tests/fixtures/transformer/gpt2", folder);
+  std::string text;
+  for (int i = 0; i < 100; ++i) text += "To be, or not to be. ";
+  REQUIRE(cli({"train", folder, "data.path=" + dir.write("text.txt", text).string(), "data.context=16", "train.steps=1",
+               "optimizer.lr=0", "--out", dir / "run"})
+              .status == 0);
+  const CliResult before = cli({"generate", folder, "--prompt", "To be", "--max-tokens", "8"});
+  REQUIRE(before.status == 0);
+  fs::remove_all(folder);
+  CHECK(cli({"generate", dir / "run", "--prompt", "To be", "--max-tokens", "8"}).out == before.out);
+}
+
 TEST_CASE("every command has help with an example") {
   for (const std::string command : {"train", "check", "run", "generate", "profile", "inspect", "convert"}) {
     const CliResult result = cli({command, "--help"});
