@@ -192,6 +192,14 @@ TEST_CASE("a Hugging Face folder can be fine-tuned, and its run generates withou
   CHECK(cli({"generate", dir / "run", "--prompt", "To be", "--max-tokens", "8"}).out == before.out);
 }
 
+TEST_CASE("every command that takes a config finds a sample by its name") {
+  const TempDir dir;
+  CHECK(cli({"check", "actor_critic"}).out == cli({"check", "configs/actor_critic.yaml"}).out);
+  CHECK(cli({"profile", "actor_critic", "--repeats", "1", "--batch-sizes", "2"}).status == 0);
+  CHECK(cli({"run", "actor_critic", "--input", "configs/data/thrusters.safetensors", "--output", dir / "out"}).status ==
+        0);
+}
+
 TEST_CASE("every command has help with an example") {
   for (const std::string command : {"train", "check", "run", "generate", "profile", "inspect", "convert"}) {
     const CliResult result = cli({command, "--help"});

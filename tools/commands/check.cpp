@@ -2,6 +2,7 @@
 #include <tensordict/models/config/outline.h>
 #include <tensordict/models/train/settings.h>
 #include <tensordict/tools/commands/command.h>
+#include <tensordict/tools/samples.h>
 
 #include <spdlog/spdlog.h>
 
@@ -17,11 +18,12 @@ struct CheckArguments {
 };
 
 void check(const CheckArguments& arguments, const Registry& registry) {
-  const std::filesystem::path file = config_file(arguments.config);
+  const std::filesystem::path source = find_config(arguments.config);
+  const std::filesystem::path file = config_file(source);
   const Config root = load_config(file, arguments.overrides);
   if (root.has("train") || root.has("optimizer")) read_settings(root);
   // A run is of use without the data that it was trained on.
-  const Assembly assembly = assemble(root, registry, file == arguments.config ? Purpose::Checking : Purpose::Inference);
+  const Assembly assembly = assemble(root, registry, file == source ? Purpose::Checking : Purpose::Inference);
   if (!assembly.left_out.empty()) spdlog::warn("The data and the loss were not checked: {}", assembly.left_out);
   std::cout << (arguments.dot ? outline_dot(assembly) : outline_table(assembly));
 }

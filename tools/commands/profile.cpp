@@ -5,6 +5,7 @@
 #include <tensordict/models/profile.h>
 #include <tensordict/models/train/settings.h>
 #include <tensordict/tools/commands/command.h>
+#include <tensordict/tools/samples.h>
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
@@ -60,7 +61,7 @@ Tree tree_of(const TensorDict& rows) {
 }
 
 void run(const Arguments& arguments, const Registry& registry) {
-  const Config root = load_config(arguments.config, arguments.overrides);
+  const Config root = load_config(find_config(arguments.config), arguments.overrides);
   const Settings settings = root.has("train") ? read_settings(root) : Settings{};
   check_available("profile", settings.device);
   if (settings.threads > 0) at::set_num_threads(static_cast<int>(settings.threads));

@@ -8,6 +8,7 @@
 #include <tensordict/models/train/settings.h>
 #include <tensordict/nn/state.h>
 #include <tensordict/tools/commands/command.h>
+#include <tensordict/tools/samples.h>
 
 #include <spdlog/spdlog.h>
 
@@ -113,8 +114,9 @@ void run(const RunArguments& arguments, const Registry& registry) {
   if (arguments.batch_size < 1) fail<ConfigError>("--batch-size must be at least 1, got ", arguments.batch_size);
   const at::Device device = parse_device(arguments.device);
   check_available("--device", device);
-  const fs::path file = config_file(arguments.config);
-  const fs::path weights = arguments.weights.empty() && file != arguments.config ? arguments.config : arguments.weights;
+  const fs::path given = find_config(arguments.config);
+  const fs::path file = config_file(given);
+  const fs::path weights = arguments.weights.empty() && file != given ? arguments.config : arguments.weights;
   for (const fs::path& source :
        {fs::path(arguments.input), weights, weights / kRunCheckpoint, file.parent_path() / kRunCheckpoint}) {
     refuse_to_replace(arguments.output, source);
