@@ -1,3 +1,4 @@
+#include <tensordict/core/support/hash.h>
 #include <tensordict/core/tree/topology.h>
 
 #include <algorithm>
@@ -109,11 +110,9 @@ void Topology::free_subtree(Row top) {
 }
 
 std::size_t Topology::home_of(Row parent, PackedLabel label) const {
-  // The finaliser of SplitMix64.
-  std::uint64_t hash = static_cast<std::uint64_t>(label.code) + static_cast<std::uint64_t>(parent) * 0x9e3779b97f4a7c15;
-  hash = (hash ^ hash >> 30) * 0xbf58476d1ce4e5b9;
-  hash = (hash ^ hash >> 27) * 0x94d049bb133111eb;
-  return (hash ^ hash >> 31) & (table_.size() - 1);
+  const std::uint64_t key =
+      static_cast<std::uint64_t>(label.code) + static_cast<std::uint64_t>(parent) * 0x9e3779b97f4a7c15;
+  return mix_bits(key) & (table_.size() - 1);
 }
 
 std::size_t Topology::slot_of(Row parent, PackedLabel label) const {

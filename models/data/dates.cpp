@@ -1,7 +1,7 @@
 // The sample task: dates as people write them.
 
+#include <tensordict/core/support/hash.h>
 #include <tensordict/models/data/pair_file.h>
-#include <tensordict/models/data/sources.h>
 
 #include <spdlog/fmt/fmt.h>
 

@@ -1,5 +1,6 @@
 // The data type `pairs`: source and target texts for an encoder-decoder.
 
+#include <tensordict/core/support/hash.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/data/pair_file.h>
 #include <tensordict/models/data/sources.h>

@@ -37,11 +37,5 @@ Fingerprint& Fingerprint::add(std::string_view bytes) {
   return *this;
 }
 
-std::uint64_t mix_bits(std::uint64_t value) {
-  value = (value ^ (value >> 30U)) * 0xBF58476D1CE4E5B9;
-  value = (value ^ (value >> 27U)) * 0x94D049BB133111EB;
-  return value ^ (value >> 31U);
-}
-
 }  // namespace detail
 }  // namespace tensordict

@@ -38,7 +38,4 @@ class Fingerprint {
   std::uint64_t hash_ = 0xCBF29CE484222325;
 };
 
-/// Scatters the bits of a number (the finaliser of SplitMix64).
-std::uint64_t mix_bits(std::uint64_t value);
-
 }  // namespace tensordict::detail

@@ -1,6 +1,6 @@
 #include <tensordict/core/support/device.h>
+#include <tensordict/core/support/hash.h>
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/data/sources.h>
 #include <tensordict/models/train/autocast.h>
 #include <tensordict/models/train/learner.h>
 #include <tensordict/nn/state.h>

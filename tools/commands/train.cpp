@@ -1,4 +1,5 @@
 #include <tensordict/core/io/json.h>
+#include <tensordict/models/config/assemble.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/text/pretrained.h>
 #include <tensordict/models/train/checkpoint.h>
@@ -82,7 +83,7 @@ void run(const Request& request, const Registry& registry) {
   const bool is_run = is_folder && fs::exists(source / kRunConfig);
   const Config root = !is_run && is_folder && is_pretrained(source)
                           ? pretrained_config(source, request.overrides)
-                          : load_config(is_folder ? source / kRunConfig : source, request.overrides);
+                          : load_config(config_file(source), request.overrides);
   const fs::path folder = !request.out.empty()       ? fs::path(request.out)
                           : is_run && request.resume ? source
                                                      : default_folder(source, request.resume);
