@@ -65,8 +65,7 @@ void add_new_entry(PlainStorage& root, const Key& key, const Value& value) {
   for (std::size_t i = 0; i + 1 < key.size(); ++i) {
     const Value* found = level->find(key[i]);
     if (found == nullptr) {
-      level->append(key[i], wrap(make_plain(level->batch(), level->device())));
-      found = &level->entries().back().value;
+      found = &level->append(key[i], wrap(make_plain(level->batch(), level->device())));
       plain_child(*found)->reserve(kUsualEntries);
     }
     if (found->is_tensor()) fail<KeyError>(context.at(key[i]), " is a tensor, so it cannot hold ", quote_key(key));

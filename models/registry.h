@@ -17,7 +17,8 @@ struct StepState;
 }  // namespace detail
 
 /// A module's section of a config, and what is known of the entries that reach the module.
-/// What the module writes is found by running it once on zeros, so a factory declares no output shapes.
+/// What the module writes is found by running it once on zeros (true for a bool), so a factory declares no output
+/// shapes.
 class ModuleConfig : public Config {
  public:
   /// The `in_keys` field, each of which something has produced. With `fallback`, the field may be left out.

@@ -2,10 +2,8 @@
 
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/module.h>
+#include <tensordict/nn/support/scopes.h>
 
-#include <ATen/CPUGeneratorImpl.h>
-
-#include <mutex>
 #include <typeinfo>
 
 namespace tensordict {
@@ -17,25 +15,6 @@ template <class... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
   detail::fail<TypeError>("clone: ", parts...);
 }
-
-/// Constructors draw initial weights, which must not move the caller's random sequence.
-class KeepRandomState {
- public:
-  KeepRandomState() {
-    const std::scoped_lock lock(generator_.mutex());
-    state_ = generator_.get_state();
-  }
-  KeepRandomState(const KeepRandomState&) = delete;
-  KeepRandomState& operator=(const KeepRandomState&) = delete;
-  ~KeepRandomState() {
-    const std::scoped_lock lock(generator_.mutex());
-    generator_.set_state(state_);
-  }
-
- private:
-  at::Generator generator_ = at::detail::getDefaultCPUGenerator();
-  at::Tensor state_;
-};
 
 void copy_weights(const Weights& sources, const Weights& targets, const std::optional<at::Device>& device) {
   if (sources.keys() != targets.keys()) {
@@ -88,7 +67,7 @@ std::shared_ptr<torch::nn::Module> Cloner::counterpart(const torch::nn::Module& 
 ModulePtr TensorDictModule::rebuild(Cloner& /*cloner*/) const { return nullptr; }
 
 ModulePtr TensorDictModule::deep_copy(const std::optional<at::Device>& device) const {
-  const KeepRandomState random_state;
+  const detail::KeepRandomState random_state;  // Constructors draw initial weights.
   ModulePtr copy = std::static_pointer_cast<TensorDictModule>(Cloner().counterpart(*this));
   copy_weights(Module::named_parameters(), copy->Module::named_parameters(), device);
   copy_weights(named_buffers(), copy->named_buffers(), device);

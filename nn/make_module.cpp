@@ -1,22 +1,16 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/make_module.h>
+#include <tensordict/nn/support/discard.h>
 
 #include <sstream>
 
 namespace tensordict::detail {
 namespace {
 
-bool discards(const Key& key) { return key.size() == 1 && key[0] == "_"; }
-
-Keys without_discarded(Keys keys) {
-  std::erase_if(keys, discards);
-  return keys;
-}
-
 class FunctionModule : public TensorDictModule {
  public:
   FunctionModule(TensorFunction function, Keys in_keys, Keys targets)
-      : TensorDictModule(std::move(in_keys), without_discarded(targets)),
+      : TensorDictModule(std::move(in_keys), without_discards(targets)),
         function_(std::move(function)),
         targets_(std::move(targets)) {
     const std::size_t given = this->in_keys().size();

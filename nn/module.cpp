@@ -1,6 +1,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/module.h>
 #include <tensordict/nn/sequential.h>
+#include <tensordict/nn/support/module_access.h>
 
 #include <algorithm>
 #include <ostream>

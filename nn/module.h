@@ -87,24 +87,16 @@ class TensorDictModule : public torch::nn::Module {
  private:
   friend class Cloner;
   friend struct detail::ModuleAccess;
+  template <std::derived_from<TensorDictModule> M, class... Arguments>
+  friend std::shared_ptr<M> make_cloneable(Arguments... arguments);
 
   Keys in_keys_;
   Keys out_keys_;
   Keys optional_keys_;
-  std::function<ModulePtr(Cloner&)> recipe_;
+  std::function<ModulePtr(Cloner&)> recipe_;  // makes another such module, in place of `rebuild`
 };
 
 namespace detail {
-
-struct ModuleAccess {
-  /// Computes on a Plain tensordict whose inputs are known to be there, as the step `name` of the running module.
-  static void run(TensorDictModule& module, TensorDict& td, const std::string* name);
-  /// Tells `clone` how to make another such module, in place of `rebuild`.
-  static void set_recipe(TensorDictModule& module, std::function<ModulePtr(Cloner&)> recipe) {
-    module.recipe_ = std::move(recipe);
-  }
-  static std::string label(const TensorDictModule& module) { return module.label(); }
-};
 
 template <class T>
 T clone_argument(Cloner& cloner, const T& argument) {
@@ -126,9 +118,10 @@ T clone_argument(Cloner& cloner, const T& argument) {
 template <std::derived_from<TensorDictModule> M, class... Arguments>
 std::shared_ptr<M> make_cloneable(Arguments... arguments) {
   auto module = std::make_shared<M>(arguments...);
-  detail::ModuleAccess::set_recipe(*module, [... arguments = std::move(arguments)]([[maybe_unused]] Cloner& cloner) {
+  static_cast<TensorDictModule&>(*module).recipe_ = [... arguments =
+                                                         std::move(arguments)]([[maybe_unused]] Cloner& cloner) {
     return make_cloneable<M>(detail::clone_argument(cloner, arguments)...);
-  });
+  };
   return module;
 }
 

@@ -41,7 +41,7 @@ class SequentialTensorDict : public TensorDictModule {
 
  private:
   struct Flow;
-  SequentialTensorDict(Flow flow, std::vector<Step>&& steps);
+  SequentialTensorDict(const Flow& flow, std::vector<Step>&& steps);
 
   std::vector<Step> steps_;
 };

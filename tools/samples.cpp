@@ -34,6 +34,7 @@ fs::path find_config(const std::string& given) {
   const fs::path samples = (program_folder() / TENSORDICT_SAMPLES_FROM_BIN).lexically_normal();
   std::vector<std::string> names;
   for (const fs::directory_entry& entry : fs::directory_iterator(samples, ignored)) {
+    if (entry.path().extension() != ".yaml") continue;
     if (entry.path().filename() == path || entry.path().stem() == path) return entry.path();
     names.push_back(entry.path().stem().string());
   }

@@ -94,6 +94,10 @@ std::string dump_json(const Json& value) {
   }
 }
 
+std::string repair_utf8(const std::string& bytes) {
+  return Json::parse(Json(bytes).dump(-1, ' ', false, Json::error_handler_t::replace)).get<std::string>();
+}
+
 void ObjectWriter::add(const std::string& name, const Json& value) {
   members_.append(members_.empty() ? "" : ",").append(dump_json(name)).append(":").append(dump_json(value));
 }

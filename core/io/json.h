@@ -38,6 +38,9 @@ std::size_t byte_count(at::IntArrayRef sizes, at::ScalarType dtype, std::string_
 /// Compact JSON text. Throws if a string is not UTF-8.
 std::string dump_json(const Json& value);
 
+/// `bytes` with U+FFFD for each sequence that is not UTF-8.
+std::string repair_utf8(const std::string& bytes);
+
 /// Writes an object's members in the order given, which `Json` itself does not keep.
 class ObjectWriter {
  public:

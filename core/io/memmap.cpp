@@ -7,6 +7,7 @@
 #include <tensordict/core/storage/lazy_stack.h>
 #include <tensordict/core/storage/walk.h>
 #include <tensordict/core/support/dtype.h>
+#include <tensordict/core/support/text.h>
 
 #include <ATen/ops/empty.h>
 
@@ -98,10 +99,8 @@ Level plan(Context& context, const Storage& storage, std::string folder_name) {
     constexpr std::size_t kLongestFileName = 255;
     const std::string file = escape(name) + (value.is_tensor() ? kDataSuffix : "");
     if (file.size() > kLongestFileName) refuse(" is too long for a file name");
-    std::string folded = file;
-    for (char& letter : folded)
-      letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
-    if (!taken.insert(folded).second) refuse(" would share its file with another, at least where case is ignored");
+    if (!taken.insert(ascii_lower(file)).second)
+      refuse(" would share its file with another, at least where case is ignored");
     if (!value.is_tensor()) {
       meta.add(name, {{"type", "TensorDict"}});
       const Context::Descent descent(context, name);
@@ -149,6 +148,10 @@ class Reader {
   std::optional<TensorDict> read(const fs::path& folder, const std::string& prefix, std::size_t depth) {
     const fs::path meta_path = folder / kMetaFile;
     const std::shared_ptr<Mapping> text = Mapping::of_file(meta_path, false);
+    // Two names for one folder, at each of many levels, would double the work each time.
+    if (!visited_.insert(fs::canonical(folder)).second) {
+      fail<IoError>(folder.string(), ": two entries lead to this folder");
+    }
     const auto in_meta = [&](auto action) {
       try {
         return action();
@@ -252,6 +255,7 @@ class Reader {
 
   bool write_through_;
   std::vector<std::string>& skipped_;
+  std::set<fs::path> visited_;
 };
 
 }  // namespace

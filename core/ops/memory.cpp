@@ -39,16 +39,6 @@ std::vector<PlainPtr> movable_parts(std::string_view op, const TensorDict& td) {
   return parts;
 }
 
-void take_leaves(PlainStorage& level, const PlainStorage& moved) {
-  for (const auto& [name, value] : moved.entries()) {
-    if (value.is_tensor()) {
-      level.relocate(name, value.tensor());
-    } else {
-      take_leaves(*plain_child(*level.find(name)), *plain_child(value));
-    }
-  }
-}
-
 }  // namespace
 
 TensorDict& TensorDict::memmap_(const std::filesystem::path& folder) {
@@ -59,7 +49,7 @@ TensorDict& TensorDict::memmap_(const std::filesystem::path& folder) {
   }
   save(*this, folder);
   const std::vector<PlainPtr> moved = movable_parts("memmap_", load(folder, {.write_through = true}));
-  for (std::size_t i = 0; i < parts.size(); ++i) take_leaves(*parts[i], *moved[i]);
+  for (std::size_t i = 0; i < parts.size(); ++i) parts[i]->take_leaves(*moved[i]);
   return lock_();
 }
 
@@ -75,7 +65,7 @@ TensorDict& TensorDict::share_memory_() {
       return shared.copy_(leaf);
     }));
   }
-  for (std::size_t i = 0; i < parts.size(); ++i) take_leaves(*parts[i], *moved[i]);
+  for (std::size_t i = 0; i < parts.size(); ++i) parts[i]->take_leaves(*moved[i]);
   return lock_();
 }
 

@@ -132,10 +132,7 @@ TensorDict TensorDict::to(at::Device device, bool non_blocking) const {
   check_available("to", device);
   Context context("to");
   PlainPtr result = zip_leaves(context, {*this}, batch_size(), [&](const std::string& name, at::TensorList leaf) {
-    if (leaf[0].is_meta() && !device.is_meta()) {
-      fail<TypeError>(context.at(name), " is on the meta device, and has no values to move to ", device);
-    }
-    return leaf[0].to(device, non_blocking);
+    return move_leaf(context, name, leaf[0], device, non_blocking);
   });
   set_devices(*result, device);
   return wrap(std::move(result));

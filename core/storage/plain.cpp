@@ -2,34 +2,14 @@
 #include <tensordict/core/storage/transaction.h>
 
 namespace tensordict::detail {
-namespace {
 
-std::size_t height_of(const PlainStorage& level) {
-  std::size_t below = 0;
-  for (const auto& entry : level.entries()) {
-    if (const PlainStorage* child = plain_child(entry.value)) below = std::max(below, height_of(*child));
+at::Tensor move_leaf(const Context& context, const std::string& name, const at::Tensor& leaf, at::Device device,
+                     bool non_blocking) {
+  if (leaf.is_meta() && !device.is_meta()) {
+    fail<TypeError>(context.at(name), " is on the meta device, and has no values to move to ", device);
   }
-  return below + 1;
+  return leaf.to(device, non_blocking);
 }
-
-/// A nested value is the caller's own, so it is moved in place.
-Value moved_to(const Context& context, const std::string& name, at::Device device, Value value) {
-  PlainStorage* level = plain_child(value);
-  if (level == nullptr) {
-    if (value.tensor().is_meta() && !device.is_meta()) {
-      fail<TypeError>(context.at(name), " is on the meta device, and has no values to move to ", device);
-    }
-    return value.tensor().to(device);
-  }
-  level->set_device(device);
-  for (const auto& entry : level->entries()) {
-    const Value moved = moved_to(context, name, device, entry.value);
-    if (moved.is_tensor()) level->relocate(entry.name, moved.tensor());
-  }
-  return value;
-}
-
-}  // namespace
 
 PlainStorage::~PlainStorage() {
   for (const Entry& entry : entries_) {
@@ -83,36 +63,32 @@ std::optional<LeafInfo> PlainStorage::describe(const std::string& name) const {
   return LeafInfo{replace_prefix(leaf.sizes(), batch_.size(), {}), leaf.scalar_type(), leaf.device()};
 }
 
-const Value* PlainStorage::find_nested(const Key& key) const {
-  const PlainStorage* level = this;
-  const Value* value = nullptr;
-  for (const std::string& name : key) {
-    value = level != nullptr ? level->find(name) : nullptr;
-    if (value == nullptr) return nullptr;
-    level = plain_child(*value);
+std::size_t PlainStorage::height() const {
+  std::size_t below = 0;
+  for (const Entry& entry : entries_) {
+    if (const PlainStorage* child = plain_child(entry.value)) below = std::max(below, child->height());
   }
-  return value;
+  return below + 1;
 }
 
 void PlainStorage::for_each(Visitor visit) const {
   for (const Entry& entry : entries_) visit(entry.name, entry.value);
 }
 
-void PlainStorage::append(std::string name, Value value) {
+const Value& PlainStorage::append(std::string name, Value value) {
   if (PlainStorage* child = plain_child(value)) child->parent_ = this;
-  entries_.push_back({std::move(name), std::move(value)});
-  if (places_ || entries_.size() > kScanned) renumber(entries_.size() - 1);
+  return entries_[entries_.append(std::move(name), std::move(value))];
 }
 
 void PlainStorage::put(const Context& context, const std::string& name, Value value) {
   check_unlocked(context, name);
   if (const PlainStorage* child = plain_child(value)) {
-    std::size_t nesting = height_of(*child);
+    std::size_t nesting = child->height();
     for (const PlainStorage* level = this; level != nullptr; level = level->parent_) ++nesting;
     if (nesting > kMaxNesting) fail<KeyError>(context.at(name), " would nest more than ", kMaxNesting, " levels deep");
   }
   if (device_) value = moved_to(context, name, *device_, std::move(value));
-  if (const std::size_t place = place_of(name); place < entries_.size()) {
+  if (const std::size_t place = entries_.place_of(name); place != EntryTable::kMissing) {
     replace(place, std::move(value));
   } else {
     append(name, std::move(value));
@@ -120,30 +96,50 @@ void PlainStorage::put(const Context& context, const std::string& name, Value va
 }
 
 void PlainStorage::bind(Transaction& tx, const std::string& name, Value value) {
-  const std::size_t place = place_of(name);
-  std::optional<Value> old = place < entries_.size() ? std::optional(entries_[place].value) : std::nullopt;
+  const std::size_t place = entries_.place_of(name);
+  std::optional<Value> old = place != EntryTable::kMissing ? std::optional(entries_[place]) : std::nullopt;
   put(tx, name, std::move(value));
-  tx.on_rollback([self = shared_from_this(), place, old = std::move(old)] {
-    if (old) {
-      self->replace(place, *old);
-    } else {
-      self->take(place);
-    }
-  });
+  if (old) {
+    tx.on_rollback([self = shared_from_this(), place, old = std::move(*old)] { self->replace(place, old); });
+  } else {
+    tx.on_rollback([self = shared_from_this(), added = plain_child(*find(name))] {
+      if (added != nullptr) added->parent_ = nullptr;
+      self->entries_.pop_back();
+    });
+  }
 }
 
 Value PlainStorage::remove(Transaction& tx, const std::string& name) {
   check_unlocked(tx, name);
-  const std::size_t place = place_of(name);
-  const Entry entry = take(place);
-  tx.on_rollback([self = shared_from_this(), place, entry] { self->insert(place, entry); });
+  const std::size_t place = entries_.place_of(name);
+  const Entry entry = entries_.take(place);
+  if (PlainStorage* child = plain_child(entry.value)) child->parent_ = nullptr;
+  tx.on_rollback([self = shared_from_this(), place, entry] {
+    if (PlainStorage* child = plain_child(entry.value)) child->parent_ = self.get();
+    self->entries_.restore(place, entry);
+  });
+  // Undoing relies on places, so they stay until nothing can be undone.
+  if (entries_.is_mostly_holes()) tx.after_commit([self = shared_from_this()] { self->entries_.compact(); });
   return entry.value;
 }
 
 void PlainStorage::rename(Transaction& tx, const std::string& from, const std::string& to) {
-  const std::size_t place = place_of(from);
-  insert(place, {to, remove(tx, from)});
-  tx.on_rollback([self = shared_from_this(), place] { self->take(place); });
+  check_unlocked(tx, from);
+  const std::size_t place = entries_.place_of(from);
+  entries_.rename(place, to);
+  tx.on_rollback([self = shared_from_this(), place, from] { self->entries_.rename(place, from); });
+}
+
+void PlainStorage::take_leaves(const PlainStorage& moved) {
+  set_batch(moved.batch());
+  for (const auto& [name, value] : moved.entries_) {
+    Value& own = entries_[entries_.place_of(name)];
+    if (value.is_tensor()) {
+      own = value;
+    } else {
+      plain_child(own)->take_leaves(*plain_child(value));
+    }
+  }
 }
 
 void PlainStorage::write(Transaction& tx, const std::string& name, const BatchIndex& index, const Payload& payload) {
@@ -163,33 +159,19 @@ void PlainStorage::check_unlocked(const Context& context, const std::string& nam
 }
 
 void PlainStorage::replace(std::size_t place, Value value) {
-  if (PlainStorage* child = plain_child(entries_[place].value)) child->parent_ = nullptr;
+  if (PlainStorage* child = plain_child(entries_[place])) child->parent_ = nullptr;
   if (PlainStorage* child = plain_child(value)) child->parent_ = this;
-  entries_[place].value = std::move(value);
+  entries_[place] = std::move(value);
 }
 
-void PlainStorage::insert(std::size_t place, Entry entry) {
-  if (PlainStorage* child = plain_child(entry.value)) child->parent_ = this;
-  entries_.insert(entries_.begin() + static_cast<std::ptrdiff_t>(place), std::move(entry));
-  renumber(place);
-}
-
-PlainStorage::Entry PlainStorage::take(std::size_t place) {
-  Entry entry = std::move(entries_[place]);
-  entries_.erase(entries_.begin() + static_cast<std::ptrdiff_t>(place));
-  if (PlainStorage* child = plain_child(entry.value)) child->parent_ = nullptr;
-  if (places_) places_->erase(entry.name);
-  renumber(place);
-  return entry;
-}
-
-void PlainStorage::renumber(std::size_t from) {
-  if (!places_) {
-    if (entries_.size() <= kScanned) return;
-    places_ = std::make_unique<std::unordered_map<std::string, std::size_t>>();
-    from = 0;
+Value PlainStorage::moved_to(const Context& context, const std::string& name, at::Device device, Value value) {
+  PlainStorage* level = plain_child(value);
+  if (level == nullptr) return move_leaf(context, name, value.tensor(), device);
+  level->set_device(device);
+  for (const Entry& entry : level->entries_) {
+    level->entries_[level->entries_.place_of(entry)] = moved_to(context, name, device, entry.value);
   }
-  for (std::size_t place = from; place < entries_.size(); ++place) (*places_)[entries_[place].name] = place;
+  return value;
 }
 
 }  // namespace tensordict::detail

@@ -1,8 +1,7 @@
 #pragma once
 
+#include <tensordict/core/storage/entry_table.h>
 #include <tensordict/core/storage/storage.h>
-
-#include <unordered_map>
 
 namespace tensordict::detail {
 
@@ -11,11 +10,6 @@ class Context;
 /// The kind that holds tensors. Its children are Plain too, and it is their only parent.
 class PlainStorage final : public Storage, public std::enable_shared_from_this<PlainStorage> {
  public:
-  struct Entry {
-    std::string name;
-    Value value;
-  };
-
   PlainStorage(at::IntArrayRef batch, std::optional<at::Device> device)
       : Storage(Kind::Plain, batch), device_(device) {}
   ~PlainStorage() override;
@@ -33,25 +27,37 @@ class PlainStorage final : public Storage, public std::enable_shared_from_this<P
   bool shares_memory() const override { return true; }
   void for_each(Visitor visit) const override;
 
-  const std::vector<Entry>& entries() const { return entries_; }
+  const EntryTable& entries() const { return entries_; }
   const Value* find(const std::string& name) const {
-    const std::size_t place = place_of(name);
-    return place < entries_.size() ? &entries_[place].value : nullptr;
+    const std::size_t place = entries_.place_of(name);
+    return place != EntryTable::kMissing ? &entries_[place] : nullptr;
   }
-  /// The entry at a key, or null.
-  const Value* find_nested(const Key& key) const;
+  /// The entry that the names of `key` lead to, starting with the one at `from`; or null.
+  const Value* find_nested(const Key& key, std::size_t from = 0) const {
+    const PlainStorage* level = this;
+    const Value* value = nullptr;
+    for (std::size_t i = from; i < key.size(); ++i) {
+      value = level != nullptr ? level->find(key[i]) : nullptr;
+      if (value == nullptr) return nullptr;
+      level = static_cast<const PlainStorage*>(Access::nested(*value).get());
+    }
+    return value;
+  }
+  /// The number of levels, this one included.
+  std::size_t height() const;
 
   void reserve(std::size_t count) { entries_.reserve(count); }
   /// Adds an entry whose name is new and whose shape and device fit. For building results.
-  void append(std::string name, Value value);
+  const Value& append(std::string name, Value value);
   /// `bind` for an operation that makes one change, and so has nothing to undo.
   void put(const Context& context, const std::string& name, Value value);
   /// Removes an entry that exists, and returns it.
   Value remove(Transaction& tx, const std::string& name);
   /// Renames an entry in its place, to a name that is not taken.
   void rename(Transaction& tx, const std::string& from, const std::string& to);
-  /// Swaps a leaf for its moved copy, whether or not the keys are locked.
-  void relocate(const std::string& name, at::Tensor leaf) { entries_[place_of(name)].value = std::move(leaf); }
+  /// Takes the batch sizes and the leaves of `moved`, which has the same keys, whether or not they are locked.
+  /// The levels themselves stay, since handles refer to them.
+  void take_leaves(const PlainStorage& moved);
 
   const PlainStorage* parent() const { return parent_; }
   void set_batch(at::IntArrayRef batch) { batch_ = Shape(batch.begin(), batch.end()); }
@@ -62,31 +68,13 @@ class PlainStorage final : public Storage, public std::enable_shared_from_this<P
   bool belongs_to_tree() const { return in_tree_; }
 
  private:
-  static constexpr std::size_t kScanned = 16;
-
-  std::size_t place_of(const std::string& name) const {
-    if (places_) {
-      const auto found = places_->find(name);
-      return found != places_->end() ? found->second : entries_.size();
-    }
-    std::size_t place = 0;
-    while (place < entries_.size() && !same_name(entries_[place].name, name)) ++place;
-    return place;
-  }
-  // Most names that differ do so in length or in their first letter, which saves a call to memcmp.
-  static bool same_name(const std::string& a, const std::string& b) {
-    return a.size() == b.size() && a[0] == b[0] && a == b;
-  }
-
   void check_unlocked(const Context& context, const std::string& name) const;
   void replace(std::size_t place, Value value);
-  void insert(std::size_t place, Entry entry);
-  Entry take(std::size_t place);
-  void renumber(std::size_t from);
+  /// A nested value is the caller's own, so it is moved in place.
+  static Value moved_to(const Context& context, const std::string& name, at::Device device, Value value);
   void lock_all(bool locked);
 
-  std::vector<Entry> entries_;
-  std::unique_ptr<std::unordered_map<std::string, std::size_t>> places_;  // only past kScanned entries
+  EntryTable entries_;
   std::optional<at::Device> device_;
   PlainStorage* parent_ = nullptr;
   bool locked_ = false;
@@ -100,6 +88,10 @@ inline PlainPtr make_plain(at::IntArrayRef batch, std::optional<at::Device> devi
 inline PlainStorage* as_plain(Storage& storage) {
   return storage.kind() == Kind::Plain ? static_cast<PlainStorage*>(&storage) : nullptr;
 }
+
+/// `leaf.to(device)` for the entry `name`. Throws TypeError if it has no values to move.
+at::Tensor move_leaf(const Context& context, const std::string& name, const at::Tensor& leaf, at::Device device,
+                     bool non_blocking = false);
 
 /// The nested tensordict in an entry of a Plain one; null for a leaf.
 inline PlainStorage* plain_child(const Value& value) { return static_cast<PlainStorage*>(Access::nested(value).get()); }

@@ -114,6 +114,7 @@ void Transaction::commit() {
   }
   for (const auto& flush : flush_) flush();
   undo_.clear();
+  for (const auto& tidy : tidy_) tidy();
 }
 
 }  // namespace tensordict::detail

@@ -56,6 +56,9 @@ class Transaction : public Context {
   /// Runs after the writes.
   void on_commit(std::function<void()> flush) { flush_.push_back(std::move(flush)); }
 
+  /// Runs once nothing can be undone, and must not throw.
+  void after_commit(std::function<void()> tidy) { tidy_.push_back(std::move(tidy)); }
+
   void commit();
 
  private:
@@ -70,6 +73,7 @@ class Transaction : public Context {
   std::forward_list<BatchIndex> kept_;
   std::vector<std::function<void()>> undo_;
   std::vector<std::function<void()>> flush_;
+  std::vector<std::function<void()>> tidy_;
 };
 
 /// Throws TypeError unless `dtype`, that of the entry `name`, can hold `value`.

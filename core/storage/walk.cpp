@@ -27,9 +27,9 @@ class Zip {
     PlainPtr result = make_plain(replace_prefix(first.batch(), dims_, batch_), first.device());
     result->reserve(first.entries().size());
     for (std::size_t i = 1; i < levels.size(); ++i) check_no_extra_keys(first, *levels[i], i);
-    for (std::size_t place = 0; place < first.entries().size(); ++place) {
-      const auto& [name, value] = first.entries()[place];
-      result->append(name, value.is_tensor() ? Value(join_leaves(levels, place)) : wrap(join_children(levels, place)));
+    for (const Entry& entry : first.entries()) {
+      result->append(entry.name,
+                     entry.value.is_tensor() ? Value(join_leaves(levels, entry)) : wrap(join_children(levels, entry)));
     }
     return result;
   }
@@ -44,30 +44,32 @@ class Zip {
     }
   }
 
-  const Value& counterpart(const std::vector<const PlainStorage*>& levels, std::size_t input, std::size_t place) const {
-    const auto& [name, first] = levels[0]->entries()[place];
-    const auto& entries = levels[input]->entries();
-    const Value* value =
-        place < entries.size() && entries[place].name == name ? &entries[place].value : levels[input]->find(name);
-    if (value == nullptr) fail<KeyError>(context_.at(name), " is in tensordict 0 but not in tensordict ", input);
-    if (value->is_tensor() != first.is_tensor()) {
-      fail<TypeError>(context_.at(name), " is a tensor in only one of tensordicts 0 and ", input);
+  /// What input number `input` has for `entry`, which is one of the first input's.
+  const Value& counterpart(const std::vector<const PlainStorage*>& levels, std::size_t input,
+                           const Entry& entry) const {
+    const EntryTable& entries = levels[input]->entries();
+    const std::size_t place = entries.place_of(entry.name, levels[0]->entries().place_of(entry));
+    if (place == EntryTable::kMissing) {
+      fail<KeyError>(context_.at(entry.name), " is in tensordict 0 but not in tensordict ", input);
     }
-    return *value;
+    if (entries[place].is_tensor() != entry.value.is_tensor()) {
+      fail<TypeError>(context_.at(entry.name), " is a tensor in only one of tensordicts 0 and ", input);
+    }
+    return entries[place];
   }
 
-  at::Tensor join_leaves(const std::vector<const PlainStorage*>& levels, std::size_t place) {
+  at::Tensor join_leaves(const std::vector<const PlainStorage*>& levels, const Entry& entry) {
     leaves_.clear();
-    for (std::size_t i = 0; i < levels.size(); ++i) leaves_.push_back(Access::tensor(counterpart(levels, i, place)));
-    return function_(levels[0]->entries()[place].name, leaves_);
+    for (std::size_t i = 0; i < levels.size(); ++i) leaves_.push_back(Access::tensor(counterpart(levels, i, entry)));
+    return function_(entry.name, leaves_);
   }
 
-  PlainPtr join_children(const std::vector<const PlainStorage*>& levels, std::size_t place) {
-    const std::string& name = levels[0]->entries()[place].name;
+  PlainPtr join_children(const std::vector<const PlainStorage*>& levels, const Entry& entry) {
+    const std::string& name = entry.name;
     std::vector<const PlainStorage*> children;
     children.reserve(levels.size());
     for (std::size_t i = 0; i < levels.size(); ++i) {
-      children.push_back(plain_child(counterpart(levels, i, place)));
+      children.push_back(plain_child(counterpart(levels, i, entry)));
       const at::IntArrayRef extra = children[i]->batch().slice(levels[i]->batch().size());
       if (extra != children[0]->batch().slice(levels[0]->batch().size())) {
         fail<ShapeError>(context_.at(name), " has batch size ", children[0]->batch(), " in tensordict 0 but ",
@@ -284,6 +286,7 @@ void add_zeros(Transaction& tx, Storage& level, const std::string& name, const V
 std::vector<PlainPtr> owners_of(Transaction& tx, Storage& level) {
   std::vector<PlainPtr> owners;
   level.collect_owners(tx, owners);
+  if (owners.size() == 1) return owners;
   std::unordered_set<const PlainStorage*> seen;
   std::erase_if(owners, [&](const PlainPtr& owner) { return !seen.insert(owner.get()).second; });
   return owners;

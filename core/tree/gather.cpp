@@ -89,7 +89,7 @@ class DirectGather {
  private:
   template <class Visitor>
   static bool visit_pairs(const PlainStorage& out, const PlainStorage& fields, const Visitor& visit) {
-    return std::ranges::all_of(out.entries(), [&](const PlainStorage::Entry& entry) {
+    return std::ranges::all_of(out.entries(), [&](const Entry& entry) {
       const Value* field = fields.find(entry.name);
       if (field == nullptr || field->is_tensor() != entry.value.is_tensor()) return false;
       return field->is_tensor() ? visit(Access::tensor(entry.value), Access::tensor(*field))
@@ -98,7 +98,7 @@ class DirectGather {
   }
 
   static bool is_in(const at::Tensor& leaf, const PlainStorage& fields) {
-    return std::ranges::any_of(fields.entries(), [&](const PlainStorage::Entry& entry) {
+    return std::ranges::any_of(fields.entries(), [&](const Entry& entry) {
       return entry.value.is_tensor() ? leaf.is_alias_of(Access::tensor(entry.value))
                                      : is_in(leaf, *plain_child(entry.value));
     });

@@ -19,18 +19,6 @@ Reached follow(const Topology& topology, Row row, const Key& path, std::size_t l
   return topology.follow(row, {path.begin(), limit});
 }
 
-/// The field that the names from `from` on lead to, or null.
-const Value* field_at(const TreeState& state, const Key& path, std::size_t from) {
-  const PlainStorage* level = state.source.get();
-  const Value* field = nullptr;
-  for (std::size_t i = from; i < path.size(); ++i) {
-    field = level != nullptr ? level->find(path[i]) : nullptr;
-    if (field == nullptr) return nullptr;
-    level = plain_child(*field);
-  }
-  return field;
-}
-
 Key part_of(const Key& path, std::size_t from, std::size_t to) {
   return std::vector<std::string>(path.begin() + from, path.begin() + to);
 }
@@ -50,7 +38,7 @@ Key part_of(const Key& path, std::size_t from, std::size_t to) {
 [[noreturn]] void fail_no_field(std::string_view op, const TreeState& state, Row start, const Key& path) {
   const Reached reached = follow(state.topology, start, path, path.size());
   if (reached.names == path.size()) fail<TypeError>(op, ": ", quote_key(path), " is a node, not a field");
-  if (field_at(state, path, reached.names) != nullptr) {
+  if (state.source->find_nested(path, reached.names) != nullptr) {
     fail<TypeError>(op, ": ", quote_key(path), " is a nested tensordict, not a tensor");
   }
   if (reached.names + 1 < path.size() && state.source->find(path[reached.names]) == nullptr) {
@@ -66,7 +54,7 @@ struct Cell {
 
 Cell find_cell(std::string_view op, const TreeState& state, Row start, const Key& path) {
   const Reached reached = follow(state.topology, start, path, path.size() - 1);
-  const Value* field = field_at(state, path, reached.names);
+  const Value* field = state.source->find_nested(path, reached.names);
   if (field == nullptr || !field->is_tensor()) fail_no_field(op, state, start, path);
   return {&Access::tensor(*field), reached.row};
 }
@@ -132,14 +120,6 @@ class Graft {
   NewNodes added_;
 };
 
-std::size_t height_of(const PlainStorage& level) {
-  std::size_t below = 0;
-  for (const auto& entry : level.entries()) {
-    if (!entry.value.is_tensor()) below = std::max(below, height_of(*plain_child(entry.value)));
-  }
-  return below + 1;
-}
-
 }  // namespace
 
 TensorDict Node::tensordict() const {
@@ -185,7 +165,7 @@ Node Node::child(const Key& path) const {
 bool Node::contains(const Key& path) const {
   const TreeState& state = TreeAccess::state(tree_);
   const Reached reached = follow(state.topology, state.row("contains", id_), path, path.size());
-  return reached.names == path.size() || field_at(state, path, reached.names) != nullptr;
+  return reached.names == path.size() || state.source->find_nested(path, reached.names) != nullptr;
 }
 
 void Node::set(const Key& path, const Value& value) const {
@@ -220,7 +200,7 @@ TensorDict Node::to_nested() const {
   const TreeState& state = TreeAccess::state(tree_);
   const Topology& topology = state.topology;
   const Row top = state.row("to_nested", id_);
-  const std::size_t deepest = kMaxNesting - height_of(*state.source);
+  const std::size_t deepest = kMaxNesting - state.source->height();
   std::vector<PlainPtr> ancestors;
   for (Row row = top; row != kNoRow; row = topology.next_within(top, row)) {
     ancestors.resize(topology.depth(row) - topology.depth(top));

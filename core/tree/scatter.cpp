@@ -63,6 +63,17 @@ void plan_additions(Context& context, const PlainStorage& fields, const PlainSto
   }
 }
 
+/// Adding to one field would otherwise change what is then added to another.
+void copy_addends_held_by_fields(std::vector<Addition>& plan) {
+  c10::SmallVector<const void*, 8> fields;
+  for (const Addition& addition : plan) fields.push_back(addition.field.storage().unsafeGetStorageImpl());
+  std::ranges::sort(fields);
+  for (Addition& addition : plan) {
+    const void* memory = addition.addend.storage().unsafeGetStorageImpl();
+    if (std::ranges::binary_search(fields, memory)) addition.addend = addition.addend.clone();
+  }
+}
+
 }  // namespace
 
 Tree& Tree::scatter_(const at::Tensor& ids, const TensorDict& values) {
@@ -83,10 +94,7 @@ Tree& Tree::scatter_add_(const at::Tensor& ids, const TensorDict& values) {
 
   std::vector<Addition> plan;
   plan_additions(trial, *state_->source, *addends, nodes.shape(), plan);
-  for (Addition& addition : plan) {
-    const auto holds_addend = [&](const Addition& other) { return other.field.is_alias_of(addition.addend); };
-    if (std::ranges::any_of(plan, holds_addend)) addition.addend = addition.addend.clone();
-  }
+  copy_addends_held_by_fields(plan);
   const at::Tensor rows = nodes.row_tensor();
   const c10::ArrayRef<int64_t> row_list(rows.const_data_ptr<int64_t>(), nodes.list().size());
   for (const Addition& addition : plan) {

@@ -1,4 +1,5 @@
 #include <tensordict/core/support/dtype.h>
+#include <tensordict/core/support/memory.h>
 #include <tensordict/core/tree/state.h>
 
 #include <ATen/ops/empty.h>
@@ -8,6 +9,18 @@
 
 namespace tensordict::detail {
 namespace {
+
+double bytes_in_a_row(const PlainStorage& fields, std::size_t dims) {
+  double bytes = 0;
+  for (const auto& [name, field] : fields.entries()) {
+    if (!field.is_tensor()) {
+      bytes += bytes_in_a_row(*plain_child(field), dims);
+    } else if (field.tensor().is_cpu()) {
+      bytes += static_cast<double>(row_bytes(field.tensor(), dims));
+    }
+  }
+  return bytes;
+}
 
 void check_has_all(Context& context, const PlainStorage& fields, const Storage& value) {
   for (const auto& [name, field] : fields.entries()) {
@@ -34,6 +47,8 @@ TreeState::TreeState(std::string_view op, const Storage& sample, std::size_t dim
   // Otherwise a tree made in inference mode could not be changed outside it.
   const c10::InferenceMode ordinary(false);
   try {
+    const double bytes = (bytes_in_a_row(*fields, dims) + Topology::bytes_in_a_row()) * static_cast<double>(capacity);
+    if (bytes > kBytesWorthChecking) check_memory(bytes);
     source = map_leaves(*fields, replace_prefix(sample.batch(), dims, {capacity}), [&](const at::Tensor& leaf) {
       at::Tensor field = at::empty(replace_prefix(leaf.sizes(), dims, {capacity}), leaf.options());
       if (is_raw(field)) advise_huge_pages(field);

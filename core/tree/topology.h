@@ -28,6 +28,7 @@ class Topology {
   /// All rows from here on have never been used.
   int64_t rows_touched() const { return std::ssize(stamps_); }
   void reserve(int64_t rows);
+  static constexpr double bytes_in_a_row() { return sizeof(Link) + sizeof(std::uint32_t); }
   /// The memory that is reserved, apart from long names.
   std::size_t bytes() const;
 

@@ -23,18 +23,6 @@ void copy_rows(const TreeState& from, const PlainPtr& to) {
   wrap(to).index_put_({used}, wrap(from.source).index({used}));
 }
 
-/// Gives `level` the leaves of `larger`. The levels themselves stay, since the tensordicts of nodes refer to them.
-void take_leaves(PlainStorage& level, const PlainStorage& larger) {
-  level.set_batch(larger.batch());
-  for (const auto& [name, value] : larger.entries()) {
-    if (value.is_tensor()) {
-      level.relocate(name, value.tensor());
-    } else {
-      take_leaves(*plain_child(*level.find(name)), *plain_child(value));
-    }
-  }
-}
-
 Tree copy_tree(std::string_view op, const TreeState& state, const TensorDict& sample) {
   auto copy = std::make_shared<TreeState>(op, storage_of(sample), 1, state.capacity(), state.topology);
   copy_rows(state, copy->source);
@@ -188,7 +176,7 @@ void Tree::reserve(int64_t n_nodes) {
   if (n_nodes >= 0 && n_nodes <= capacity()) return;
   TreeState larger("reserve", *state_->source, 1, n_nodes, state_->topology);
   copy_rows(*state_, larger.source);
-  take_leaves(*state_->source, *larger.source);
+  state_->source->take_leaves(*larger.source);
   state_->topology = std::move(larger.topology);
 }
 

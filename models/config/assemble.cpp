@@ -6,6 +6,8 @@
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/train/checkpoint.h>
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 
 namespace tensordict::detail {
@@ -47,10 +49,7 @@ Specs reconcile(const Specs& declared, Specs given, const Config& inputs) {
   for (const auto& [key, spec] : declared) {
     const auto found = given.find(key);
     if (found == given.end()) {
-      std::vector<std::string> known;
-      known.reserve(given.size());
-      for (const auto& entry : given) known.push_back(entry.first.str());
-      inputs.fail(key.str(), "the data has no such entry" + suggest(key.str(), known));
+      inputs.fail(key.str(), "the data has no such entry" + suggest(key.str(), dotted_names(given)));
     }
     Spec& actual = found->second;
     if (spec.shape != actual.shape || spec.dtype != actual.dtype) {
@@ -81,6 +80,17 @@ std::shared_ptr<DataSource> open_data(const Config& section, const Registry& reg
   if (data == nullptr) section.fail("the factory of " + quote(type) + " returned no data source");
   check_all_read(section);
   return data;
+}
+
+/// An actor's `action` beside the data's is a slip as often as a fresh `value` beside a recorded one is meant.
+Keys replaced_for_loss(const Assembly& made) {
+  const Keys& read = made.model->in_keys();
+  Keys replaced;
+  for (const Key& key : made.loss->in_keys()) {
+    const bool written = std::ranges::count(made.model->out_keys(), key) > 0;
+    if (written && made.inputs.contains(key) && std::ranges::count(read, key) == 0) replaced.push_back(key);
+  }
+  return replaced;
 }
 
 ConfigNode scalar(std::string name, std::string text) {
@@ -118,6 +128,12 @@ Assembly assemble(const Config& root, const Registry& registry, Purpose purpose)
   made.outputs = builder.specs();
   if (training || (checking && root.has("loss") && made.left_out.empty())) {
     made.loss = builder.build(root.child("loss"), true);
+    for (const Key& key : replaced_for_loss(made)) {
+      spdlog::warn(
+          "The model replaces the data's {} before the loss reads it. If that is the target, rename the "
+          "model's in out_keys.",
+          quote_key(key));
+    }
   }
   made.steps = builder.steps();
   return made;
@@ -148,6 +164,13 @@ std::filesystem::path config_file(const std::filesystem::path& config_or_run) {
     fail<ConfigError>(config_or_run.string(), " is a folder without ", kRunConfig, "; give a config or a run folder");
   }
   return file;
+}
+
+std::vector<std::string> dotted_names(const Specs& specs) {
+  std::vector<std::string> names;
+  names.reserve(specs.size());
+  for (const auto& entry : specs) names.push_back(entry.first.str());
+  return names;
 }
 
 std::string describe(const Spec& spec) {

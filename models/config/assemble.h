@@ -45,6 +45,8 @@ std::string resolved_yaml(const Config& root, const Specs& inputs);
 /// The path itself, or the config in it if it is a run folder. Throws ConfigError for any other folder.
 std::filesystem::path config_file(const std::filesystem::path& config_or_run);
 
+std::vector<std::string> dotted_names(const Specs& specs);
+
 /// "[4, 3]", followed by the dtype unless that is float32.
 std::string describe(const Spec& spec);
 

@@ -1,12 +1,10 @@
+#include <tensordict/core/support/memory.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/builder.h>
 #include <tensordict/models/config/document.h>
-#include <tensordict/models/config/memory_guard.h>
 #include <tensordict/models/config/node.h>
 #include <tensordict/nn/sequential.h>
-
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/core/grad_mode.h>
+#include <tensordict/nn/support/scopes.h>
 
 #include <algorithm>
 #include <ranges>
@@ -33,30 +31,6 @@ Entries inputs_of(const TensorDictModule& module, const Specs& specs) {
   return entries_at(specs, keys);
 }
 
-/// Puts a module in evaluation mode, and afterwards leaves it and the default generator as they were.
-class TrialScope {
- public:
-  explicit TrialScope(const ModulePtr& module)
-      : generator_(at::detail::getDefaultCPUGenerator()), random_state_(generator_.get_state()) {
-    for (const auto& part : module->modules()) modes_.emplace_back(part, part->is_training());
-    module->eval();
-  }
-  TrialScope(const TrialScope&) = delete;
-  TrialScope& operator=(const TrialScope&) = delete;
-  ~TrialScope() {
-    for (const auto& [part, training] : modes_) {
-      if (part->is_training() != training) part->train(training);
-    }
-    generator_.set_state(random_state_);
-  }
-
- private:
-  at::NoGradGuard no_grad_;
-  at::Generator generator_;
-  at::Tensor random_state_;
-  std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>> modes_;
-};
-
 /// Two rows show up a module that squeezes or broadcasts the batch; long sequences get one, to stay quick.
 int64_t trial_rows(const Entries& inputs) {
   constexpr int64_t kLong = 256;
@@ -64,7 +38,7 @@ int64_t trial_rows(const Entries& inputs) {
   return std::ranges::any_of(inputs, is_long) ? 1 : 2;
 }
 
-/// Runs the module on zeros, and enters what it writes in `specs`.
+/// Runs the module on zeros and true masks, and enters what it writes in `specs`.
 void follow(const ModulePtr& module, Specs& specs) {
   const Entries inputs = inputs_of(*module, specs);
   const int64_t rows = trial_rows(inputs);
@@ -75,7 +49,8 @@ void follow(const ModulePtr& module, Specs& specs) {
     // A mask that allows nothing would be refused.
     td.set(key, at::full(sizes, spec.dtype == at::kBool ? 1 : 0, spec.dtype));
   }
-  const TrialScope scope(module);
+  const KeepRandomState random_state;
+  const Evaluating evaluating(*module);
   module->forward(td);
   for (const Key& out : module->out_keys()) {
     std::erase_if(specs,
@@ -95,7 +70,7 @@ bool only_runs(const TensorDictModule& module, const std::vector<ModulePtr>& inn
 
 void check_loss(const BuiltStep& step, const Config& section) {
   if (step.outputs.empty()) section.fail("a loss must write one number for each row, and this one has no out_keys");
-  const auto& [key, spec] = step.outputs.back();
+  const auto& [key, spec] = step.outputs.front();
   if (!spec.shape.empty() || !at::isFloatingType(spec.dtype)) {
     section.fail(c10::str("a loss must write one floating-point number for each row, and ", quote_key(key), " has ",
                           describe(spec), " for each"));
@@ -226,10 +201,7 @@ ModulePtr Builder::find(const Config& reference) const {
 
 void Builder::require(const Key& key, const Config& where) const {
   if (!entries_at(specs_, {key}).empty()) return;
-  std::vector<std::string> known;
-  known.reserve(specs_.size());
-  for (const auto& entry : specs_) known.push_back(entry.first.str());
-  where.fail("no input or earlier module produces " + quote_key(key) + suggest(key.str(), known));
+  where.fail("no input or earlier module produces " + quote_key(key) + suggest(key.str(), dotted_names(specs_)));
 }
 
 }  // namespace tensordict::detail

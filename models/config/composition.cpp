@@ -4,32 +4,12 @@
 #include <tensordict/models/builtin.h>
 #include <tensordict/models/config/builder.h>
 #include <tensordict/nn/sequential.h>
+#include <tensordict/nn/support/discard.h>
 
-#include <algorithm>
 #include <set>
 
 namespace tensordict::detail {
 namespace {
-
-const Key& discard() {
-  static const Key key("_");
-  return key;
-}
-
-Keys without_discards(Keys keys) {
-  std::erase(keys, discard());
-  return keys;
-}
-
-void copy_entry(const TensorDict& from, const Key& key, TensorDict& to, const Key& as) {
-  for (const Item& item : from.items(Scope::Leaves)) {
-    if (item.key == key) {
-      to.set(as, item.value);
-      return;
-    }
-  }
-  to.set(as, from.get_tensordict(key));
-}
 
 /// Runs a module under other keys, which stand for its own in order.
 class Shared : public TensorDictModule {
@@ -44,12 +24,12 @@ class Shared : public TensorDictModule {
   void compute(TensorDict& td) override {
     TensorDict own = td.empty();
     for (const Key& key : optional_keys()) {
-      if (td.contains(key)) copy_entry(td, key, own, key);
+      if (td.contains(key)) own.set(key, td[key]);
     }
-    for (std::size_t i = 0; i < in_keys().size(); ++i) copy_entry(td, in_keys()[i], own, module_->in_keys()[i]);
+    for (std::size_t i = 0; i < in_keys().size(); ++i) own.set(module_->in_keys()[i], td[in_keys()[i]]);
     module_->forward(own);
     for (std::size_t i = 0; i < targets_.size(); ++i) {
-      if (targets_[i] != discard()) copy_entry(own, sources_[i], td, targets_[i]);
+      if (!discards(targets_[i])) td.set(targets_[i], own[sources_[i]]);
     }
   }
 

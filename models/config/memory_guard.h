@@ -1,27 +1,26 @@
 #pragma once
 
-#include <cstddef>
+#include <string>
 
 namespace tensordict::detail {
-
-/// Throws ConfigError if `bytes` more would not fit in this machine's memory.
-void check_memory(double bytes);
 
 /// Guards do nothing until this allows them: they stand in for the process's CPU allocator, which only a program may
 /// change.
 void allow_memory_guards(bool allowed);
 
-/// While one lives, this thread's CPU tensors go through `check_memory`. The system grants more than it has, so a
-/// slip such as three extra zeros in a width would otherwise get the process killed without a word.
+/// While one lives, this thread's CPU tensors go through `check_memory`.
 class MemoryGuard {
  public:
-  MemoryGuard();
+  /// `subject` is what the error says needs the memory.
+  explicit MemoryGuard(std::string subject = "it");
   MemoryGuard(const MemoryGuard&) = delete;
   MemoryGuard& operator=(const MemoryGuard&) = delete;
   ~MemoryGuard();
 
  private:
   bool active_;
+  std::string subject_;
+  const std::string* outer_ = nullptr;
 };
 
 }  // namespace tensordict::detail

@@ -1,7 +1,7 @@
 #include <tensordict/models/config/outline.h>
+#include <tensordict/models/text/table.h>
 
 #include <algorithm>
-#include <array>
 #include <set>
 #include <span>
 
@@ -53,27 +53,22 @@ std::string count_parameters(int64_t count) { return with_commas(count) + (count
 
 std::string show(const std::pair<Key, Spec>& entry) { return entry.first.str() + " " + describe(entry.second); }
 
-using Row = std::array<std::string, 5>;
-
-void add_rows(Family family, std::vector<Row>& rows) {
+void add_rows(Family family, std::vector<TableRow>& rows) {
   const BuiltStep& step = family[0];
   const Inside inner = inside(family);
   const int64_t count = parameter_count(*step.module);
   const std::size_t first = rows.size();
   rows.push_back({std::string(2 * static_cast<std::size_t>(step.depth), ' ') + step.name,
                   step.is_repeat ? "repeat " + std::to_string(std::max(inner.times, inner.shown.size())) : step.type,
-                  count == 0 ? "" : with_commas(count)});
+                  count == 0 ? "" : with_commas(count), "", ""});
   if (!step.is_sequence) {
     // One key a line keeps the table narrow.
-    rows.resize(first + std::max({std::size_t{1}, step.inputs.size(), step.outputs.size()}));
+    rows.resize(first + std::max({std::size_t{1}, step.inputs.size(), step.outputs.size()}),
+                TableRow(rows.back().size()));
     for (std::size_t i = 0; i < step.inputs.size(); ++i) rows[first + i][3] = show(step.inputs[i]);
     for (std::size_t i = 0; i < step.outputs.size(); ++i) rows[first + i][4] = show(step.outputs[i]);
   }
   for (const Family part : inner.shown) add_rows(part, rows);
-}
-
-std::size_t width_of(const std::string& text) {
-  return std::ranges::count_if(text, [](unsigned char c) { return (c & 0xC0U) != 0x80; });
 }
 
 /// Lines of text as a DOT string.
@@ -209,22 +204,10 @@ class Drawing {
 }  // namespace
 
 std::string outline_table(const Assembly& assembly) {
-  std::vector<Row> rows{{"step", "type", "parameters", "reads", "writes"}};
+  std::vector<TableRow> rows{{"step", "type", "parameters", "reads", "writes"}};
   for (const Family family : split_families(assembly.steps)) add_rows(family, rows);
-  std::array<std::size_t, 5> widths{};
-  for (const Row& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width_of(row[i]));
-  }
-  std::string text;
-  for (const Row& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i) {
-      const std::string padding(widths[i] - width_of(row[i]), ' ');
-      text.append(i == 2 ? padding + row[i] : row[i] + padding).append("  ");
-    }
-    text.erase(text.find_last_not_of(' ') + 1);
-    text += '\n';
-  }
-  return text + "\n" + count_parameters(parameter_count(*assembly.model)) + ". Shapes leave the batch out.\n";
+  return format_table(rows, "<<><<") + "\n" + count_parameters(parameter_count(*assembly.model)) +
+         ". Shapes leave the batch out.\n";
 }
 
 std::string outline_dot(const Assembly& assembly) { return Drawing().draw(assembly); }

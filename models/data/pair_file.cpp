@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/core/support/text.h>
 #include <tensordict/models/data/pair_file.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/text/encoding.h>
@@ -99,14 +100,11 @@ class Reading {
 };
 
 /// Whether a header's two names are the usual ones for a source and a target, in that order.
-bool names_columns(std::string source, std::string target) {
+bool names_columns(const std::string& source, const std::string& target) {
   constexpr auto kSources = std::to_array<std::string_view>({"source", "src", "input", "question", "prompt", "text"});
   constexpr auto kTargets = std::to_array<std::string_view>(
       {"target", "tgt", "trg", "output", "answer", "completion", "response", "label", "translation"});
-  for (std::string* name : {&source, &target}) {
-    for (char& letter : *name) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
-  }
-  return std::ranges::count(kSources, source) > 0 && std::ranges::count(kTargets, target) > 0;
+  return std::ranges::count(kSources, ascii_lower(source)) > 0 && std::ranges::count(kTargets, ascii_lower(target)) > 0;
 }
 
 Reading choose_reading(std::string_view text, const std::string& file, std::optional<char> delimiter) {

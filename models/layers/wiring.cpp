@@ -2,6 +2,7 @@
 
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/layers/layers.h>
+#include <tensordict/nn/support/module_access.h>
 
 #include <algorithm>
 

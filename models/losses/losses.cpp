@@ -5,6 +5,7 @@
 #include <tensordict/models/layers/fields.h>
 #include <tensordict/models/policies/family.h>
 #include <tensordict/nn/sequential.h>
+#include <tensordict/nn/support/module_access.h>
 
 #include <limits>
 

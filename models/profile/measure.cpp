@@ -2,6 +2,7 @@
 #include <tensordict/models/profile.h>
 #include <tensordict/models/train/autocast.h>
 #include <tensordict/nn/sequential.h>
+#include <tensordict/nn/support/module_access.h>
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>

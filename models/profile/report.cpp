@@ -1,54 +1,31 @@
 #include <tensordict/models/profile.h>
+#include <tensordict/models/text/table.h>
 
 #include <nlohmann/json.hpp>
-
-#include <algorithm>
-#include <iomanip>
-#include <sstream>
+#include <spdlog/fmt/fmt.h>
 
 namespace tensordict {
 namespace {
 
 using Json = nlohmann::ordered_json;
-using Cells = std::vector<std::string>;
+using detail::format_table;
+using detail::TableRow;
 
-std::string fixed(double value, int decimals) {
-  std::ostringstream text;
-  text << std::fixed << std::setprecision(decimals) << value;
-  return text.str();
-}
-
-std::string microseconds(double value) { return fixed(value, value < 10 ? 2 : 1); }
-
-/// The first `text_columns` are aligned to the left, and the others to the right.
-std::string align(const std::vector<Cells>& rows, std::size_t text_columns) {
-  std::vector<std::size_t> widths(rows[0].size());
-  for (const Cells& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  std::ostringstream text;
-  for (const Cells& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i) {
-      text << "  " << (i < text_columns ? std::left : std::right) << std::setw(static_cast<int>(widths[i])) << row[i];
-    }
-    text << '\n';
-  }
-  return text.str();
-}
+std::string microseconds(double value) { return fmt::format("{:.{}f}", value, value < 10 ? 2 : 1); }
 
 std::string gather_table(const Profile& profile) {
-  std::vector<Cells> rows{{"batch", "tree", "p99", "stack", "p99", "index_select", "p99", "rows/s", "GB/s"}};
+  std::vector<TableRow> rows{{"batch", "tree", "p99", "stack", "p99", "index_select", "p99", "rows/s", "GB/s"}};
   for (const Profile::Gather& gather : profile.gather) {
-    Cells& row = rows.emplace_back(Cells{std::to_string(gather.batch_size)});
+    TableRow& row = rows.emplace_back(TableRow{std::to_string(gather.batch_size)});
     for (const Profile::Timing& timing : {gather.tree, gather.stack, gather.index_select}) {
       row.insert(row.end(), {microseconds(timing.median_us), microseconds(timing.p99_us)});
     }
-    row.insert(row.end(), {fixed(gather.rows_per_s, 0), fixed(gather.gb_per_s, 2)});
+    row.insert(row.end(), {fmt::format("{:.0f}", gather.rows_per_s), fmt::format("{:.2f}", gather.gb_per_s)});
   }
-  return align(rows, 0);
+  return format_table(rows, ">>>>>>>>>", "  ");
 }
 
-Cells timed_row(const std::string& name, const std::string& type, const Profile::Timing& timing) {
+TableRow timed_row(const std::string& name, const std::string& type, const Profile::Timing& timing) {
   return {name, type, microseconds(timing.median_us), microseconds(timing.p99_us)};
 }
 
@@ -67,15 +44,15 @@ std::string to_table(const Profile& profile) {
   const std::size_t steps = profile.passes.empty() ? 0 : profile.modules.size() / profile.passes.size();
   auto module = profile.modules.begin();
   for (const Profile::Pass& pass : profile.passes) {
-    std::vector<Cells> rows{{"step", "type", "median", "p99", "share"}};
+    std::vector<TableRow> rows{{"step", "type", "median", "p99", "share"}};
     for (std::size_t i = 0; i < steps; ++i, ++module) {
       rows.push_back(timed_row(module->name, module->type, module->forward));
-      rows.back().push_back(fixed(100 * module->share, 1) + '%');
+      rows.back().push_back(fmt::format("{:.1f}%", 100 * module->share));
     }
     rows.push_back(timed_row("(forward)", "", pass.forward));
     if (pass.backward) rows.push_back(timed_row("(backward)", "", *pass.backward));
     text += c10::str("\nModules at batch size ", pass.batch_size, ", from ", pass.forward.samples, " samples\n",
-                     align(rows, 2));
+                     format_table(rows, "<<>>>", "  "));
   }
   return text;
 }

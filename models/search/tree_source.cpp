@@ -1,15 +1,14 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/builtin.h>
+#include <tensordict/models/data/sources.h>
 #include <tensordict/models/search/solved_game.h>
 #include <tensordict/models/search/sources.h>
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
-#include <c10/util/hash.h>
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
 #include <numeric>
 #include <string_view>
 
@@ -62,16 +61,16 @@ struct Split {
 };
 
 /// A hash of the whole structure and of the values of evenly spread nodes.
-std::size_t digest(const Tree& tree, const at::Tensor& ids) {
-  std::size_t hash = 0;
+std::string digest(const Tree& tree, const at::Tensor& ids) {
+  Fingerprint fingerprint;
   for (const NodeId id : at::IntArrayRef(ids.const_data_ptr<int64_t>(), ids.numel())) {
-    hash = c10::get_hash(hash, id, tree.parent(id));
+    fingerprint.add(std::to_string(id)).add("<").add(std::to_string(tree.parent(id))).add(",");
   }
   for (const Value& leaf : tree.gather(ids.slice(0, 0, {}, ids.numel() / kRowsAtOnce + 1)).values(Scope::Leaves)) {
     const at::Tensor bytes = leaf.tensor().contiguous();
-    hash = c10::get_hash(hash, std::string_view(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()));
+    fingerprint.add({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
   }
-  return hash;
+  return fingerprint.str();
 }
 
 Split split_saved(const Config& config, Sample sample, double share, at::Generator& generator) {
@@ -81,8 +80,7 @@ Split split_saved(const Config& config, Sample sample, double share, at::Generat
   const at::Tensor ids = sample == Sample::Children ? all.masked_select(at::isin(all, tree.leaves(), true, true)) : all;
   const at::Tensor held = hold_out(ids.numel(), share, generator);
   const at::Tensor kept = ids.masked_select(~held);
-  return {tree, Pool(kept, at::zeros_like(kept)), ids.masked_select(held),
-          c10::str(tree.size(), " nodes, ", digest(tree, all)), false};
+  return {tree, Pool(kept, at::zeros_like(kept)), ids.masked_select(held), digest(tree, all), false};
 }
 
 /// Holds out positions. One that is held out is nowhere in a training row: neither its node, nor on its path, nor

@@ -66,11 +66,6 @@ std::array<char32_t, 256> byte_symbols() {
   return symbols;
 }
 
-// A model may stop in the middle of a character. Each broken sequence becomes U+FFFD.
-std::string repair_utf8(const std::string& bytes) {
-  return Json::parse(Json(bytes).dump(-1, ' ', false, Json::error_handler_t::replace)).get<std::string>();
-}
-
 class Bpe final : public Tokenizer {
  public:
   // `source` has "vocab" (token to id), "merges" (in order), "added" (tokens that are never split) and "prefix_space".
@@ -143,7 +138,7 @@ class Bpe final : public Tokenizer {
       // A model's vocabulary may be padded with ids that have no text.
       if (token >= 0 && token < size()) bytes += texts_[token];
     }
-    return repair_utf8(bytes);
+    return repair_utf8(bytes);  // A model may stop in the middle of a character.
   }
 
  private:

@@ -62,11 +62,7 @@ Learner::Learner(const Config& root, const Registry& registry, const Settings& s
       cluster_(cluster),
       parts_(assemble_on_device(root, registry, settings)),
       parameters_(trainable(root, parts_)),
-      optimizer_(parameters_, {.lr = settings.schedule.peak,
-                               .beta1 = settings.beta1,
-                               .beta2 = settings.beta2,
-                               .eps = settings.eps,
-                               .weight_decay = settings.weight_decay}),
+      optimizer_(parameters_, settings.adamw),
       data_generator_(at::detail::createCPUGenerator()) {
   if (settings.batch_size < cluster.size()) {
     root.section("train").fail("batch_size",

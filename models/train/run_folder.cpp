@@ -1,8 +1,7 @@
+#include <tensordict/core/io/json.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/train/run_folder.h>
-
-#include <nlohmann/json.hpp>
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -40,11 +39,8 @@ bool is_unused(const fs::path& folder) {
   });
 }
 
-/// The folder's name, with U+FFFD for any byte that is not UTF-8.
 std::string title_of(const fs::path& folder) {
-  using Json = nlohmann::json;
-  const Json name = fs::weakly_canonical(fs::absolute(folder)).filename().string();
-  return Json::parse(name.dump(-1, ' ', false, Json::error_handler_t::replace)).get<std::string>();
+  return repair_utf8(fs::weakly_canonical(fs::absolute(folder)).filename().string());
 }
 
 std::map<std::string, std::string> fields_of(const std::string& config, const fs::path& file) {

@@ -42,10 +42,11 @@ void read_optimizer(const Config& optimizer, Settings& settings) {
   if (betas.size() != 2 || !std::ranges::all_of(betas, [](double beta) { return beta >= 0 && beta < 1; })) {
     optimizer.fail("betas", "betas must be two numbers from 0 to less than 1");
   }
-  settings.beta1 = betas[0];
-  settings.beta2 = betas[1];
-  settings.eps = optimizer.get_within("eps", 1e-8, 1e-30, 1);
-  settings.weight_decay = optimizer.get_within("weight_decay", 0.01, 0, kLargest);
+  settings.adamw = {.lr = peak,
+                    .beta1 = betas[0],
+                    .beta2 = betas[1],
+                    .eps = optimizer.get_within("eps", 1e-8, 1e-30, 1),
+                    .weight_decay = optimizer.get_within("weight_decay", 0.01, 0, kLargest)};
   settings.clip = optimizer.get_within("clip", 0, 0, kLargest);
   check_all_read(optimizer);
 }

@@ -1,8 +1,7 @@
 #pragma once
 
 #include <tensordict/models/config.h>
-
-#include <c10/core/Device.h>
+#include <tensordict/nn/adamw.h>
 
 #include <optional>
 
@@ -32,10 +31,7 @@ struct Settings {
   std::optional<std::filesystem::path> init;
 
   Schedule schedule{};
-  double beta1 = 0;
-  double beta2 = 0;
-  double eps = 0;
-  double weight_decay = 0;
+  AdamWOptions adamw;
   double clip = 0;
 };
 

@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/config/memory_guard.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/train/learner.h>
 #include <tensordict/models/train/progress.h>
@@ -92,6 +93,9 @@ TrainResult train(const Config& root, const Registry& registry, const TrainOptio
   StepRecord record = history.empty() ? StepRecord{.step = first} : history.back();
   for (bool stop = false; checkpoint.step < settings.steps && !stop;) {
     stop = options.should_stop();
+    // The first step shows whether a batch fits.
+    std::optional<MemoryGuard> guard;
+    if (checkpoint.step == first) guard.emplace("a step of " + std::to_string(settings.batch_size) + " rows");
     record = learner.step(checkpoint.step++, stop);
     if (!folder) continue;
     const bool is_last = record.step == settings.steps;

@@ -1,6 +1,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/transformer/blocks.h>
 #include <tensordict/models/transformer/decode.h>
+#include <tensordict/nn/support/scopes.h>
 
 #include <algorithm>
 #include <cmath>
@@ -100,24 +101,6 @@ at::Tensor choose(const at::Tensor& logits, const DecodeOptions& options) {
   return candidates.defined() ? candidates.gather(-1, drawn) : drawn;
 }
 
-// Puts a model in evaluation mode, and later each part back in its own.
-class Evaluating {
- public:
-  explicit Evaluating(torch::nn::Module& model) {
-    modes_.emplace_back(&model, model.is_training());
-    for (const auto& part : model.modules(false)) modes_.emplace_back(part.get(), part->is_training());
-    model.eval();
-  }
-  Evaluating(const Evaluating&) = delete;
-  Evaluating& operator=(const Evaluating&) = delete;
-  ~Evaluating() {
-    for (const auto& [part, training] : modes_) part->train(training);
-  }
-
- private:
-  std::vector<std::pair<torch::nn::Module*, bool>> modes_;  // parents first
-};
-
 }  // namespace
 
 at::Tensor decode(TensorDictModule& model, const TensorDict& prompt, const DecodeOptions& options) {
@@ -134,8 +117,7 @@ at::Tensor decode(TensorDictModule& model, const TensorDict& prompt, const Decod
   }
   tokens = tokens.to(at::kLong);
 
-  const at::NoGradGuard no_grad;
-  const Evaluating evaluating(model);
+  const detail::Evaluating evaluating(model);
   const Transformer* transformer = detail::CachedDecoder::find(model);
   const Predictor predict = transformer != nullptr ? detail::CachedDecoder(*transformer, prompt, options.max_tokens)
                                                    : rerunning(model, prompt);

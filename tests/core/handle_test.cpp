@@ -1,6 +1,7 @@
 // Keys, the handle, and what operator[] allows.
 
 #include <concepts>
+#include <random>
 
 #include "core/kinds.h"
 #include "support/errors.h"
@@ -99,6 +100,39 @@ TEST_CASE("many keys keep their order through renaming, erasing and a failed upd
   CHECK(td.get("renamed").item<int>() == 10);
   CHECK(td.get("key5").item<int>() == 35);
   CHECK_FALSE(td.contains("key30"));
+}
+
+TEST_CASE("random changes of keys, some of them undone, agree with a list") {
+  std::mt19937 random(0);
+  TensorDict td({}, {});
+  std::vector<std::pair<std::string, int>> list;
+  for (int step = 0; step < 4000; ++step) {
+    const bool growing = step / 500 % 2 == 0;
+    const std::string name = c10::str("key", random() % 80);
+    const auto found = std::ranges::find(list, name, &std::pair<std::string, int>::first);
+    const std::string fresh = c10::str("key", random() % 80);
+    const unsigned choice = random() % 10;
+    if (choice == 0) {
+      // Each change fails at the second member, after the first has changed.
+      TensorDict both = lazy_stack({td, td.copy().lock_()});
+      CHECK_THROWS_AS(both.set("new", at::zeros({2})), LockedError);
+      if (found != list.end()) CHECK_THROWS_AS(both.erase(name), LockedError);
+      if (found != list.end()) CHECK_THROWS_AS(both.rename_key(name, "new"), LockedError);
+      if (found != list.end()) CHECK_THROWS_AS(both.rename_key(name, {"new", "inner"}), LockedError);
+    } else if (found == list.end()) {
+      if (growing) td.set(list.emplace_back(name, step).first, at::full({}, step));
+    } else if (choice < 8 && (!growing || choice < 2)) {
+      td.erase(name);
+      list.erase(found);
+    } else if (!td.contains(fresh)) {
+      td.rename_key(name, fresh);
+      found->first = fresh;
+    }
+    std::vector<std::pair<std::string, int>> held;
+    for (const auto& [key, value] : td.items()) held.emplace_back(key.str(), value.tensor().item<int>());
+    REQUIRE(held == list);
+    REQUIRE(td.contains(name) == (std::ranges::count(list, name, &std::pair<std::string, int>::first) == 1));
+  }
 }
 
 TEST_CASE("an error names the operation, the full key, what was expected and what came") {

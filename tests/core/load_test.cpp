@@ -86,6 +86,24 @@ TEST_CASE("the unescaped file names of older Python releases are found") {
   CHECK(load(folder / "data").get({"a b", "c d"}).equal(at::ones({2})));
 }
 
+TEST_CASE("no name in a meta.json reaches outside its folder") {
+  const TempDir folder;
+  save(TensorDict({{"secret", at::ones({1})}, {{"data", "inner"}, at::ones({1})}}, {}), folder / "outer");
+  const std::string outer = (folder / "outer").string();
+  const auto load_with = [&](const std::string& name, const std::string& entry) {
+    folder.write("outer/data/meta.json", c10::str("{\"", name, "\":", entry, R"(,"shape":[],"_type":""})"));
+    return load(folder / "outer/data");
+  };
+  const std::string leaf = R"({"shape":[1],"dtype":"torch.float32"})";
+  CHECK(load_with("inner", leaf).contains("inner"));
+  for (const std::string& name : {std::string("../secret"), outer + "/secret", std::string("..\\u002fsecret")}) {
+    CHECK_ERROR(IoError, "No such file", load_with(name, leaf));
+  }
+  for (const std::string& name : {std::string(".."), std::string("."), std::string("..\\u0000"), outer}) {
+    CHECK_ERROR(IoError, "No such file", load_with(name, R"({"type":"TensorDict"})"));
+  }
+}
+
 TEST_CASE("safetensors files from elsewhere load, nested at their dots") {
   CHECK(load(fixture("safetensors/misaligned.safetensors")).get("a").equal(at::tensor({1.F, 2.F})));
   const TensorDict weights = load(fixture("safetensors/policy_weights.safetensors"));

@@ -94,6 +94,26 @@ TEST_CASE("threads write separate rows at once") {
   CHECK(difference(td, wanted) == kNothing);
 }
 
+TEST_CASE("threads read every kind at once") {
+  const at::Tensor wanted = make_ids({6, 2});
+  for (const std::string_view variant : kVariants) {
+    CAPTURE(variant);
+    const Subject subject = make_subject(variant, wanted, Layout::Nested);
+    std::vector<std::string> differences(6);
+    std::vector<std::thread> threads;
+    threads.reserve(differences.size());
+    for (int64_t row = 0; row < std::ssize(differences); ++row) {
+      threads.emplace_back([&, row] {
+        for (int round = 0; round < 5; ++round) {
+          differences[row] += difference(subject.td, wanted) + difference(subject.td.index({row}), wanted[row]);
+        }
+      });
+    }
+    for (std::thread& thread : threads) thread.join();
+    CHECK(differences == std::vector<std::string>(6));
+  }
+}
+
 TEST_CASE("a tensordict with a device moves whatever is set in it") {
   TensorDict td = record(make_ids({3})).to("meta");
   td.set("a", at::zeros({3})).set("child", record(make_ids({3})));

@@ -6,7 +6,7 @@
 #    Otherwise it goes into main, in the page's order, so later blocks see the variables of earlier ones.
 #  - A block that defines main is a program of its own, and is run only if main takes no arguments.
 # `assert` is enabled. A program links the highest layer it includes, and runs in an empty folder that has a link to
-# configs/. Errors are reported at their line in the page. A block fenced as ```c++ is left alone.
+# configs/. Errors are reported at their line in the page.
 
 function(tensordict_doc_program name code run)
   set(source "${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp")

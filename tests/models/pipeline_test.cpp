@@ -228,6 +228,20 @@ TEST_CASE("data that waits for its path is asked for, and passed over by a check
   CHECK_THAT(build(kTrainable, overrides).left_out, Catch::Matchers::ContainsSubstring("data.path"));
 }
 
+TEST_CASE("a loss's first out key is the one that is checked") {
+  Registry registry = Registry::builtin();
+  registry.add_loss("both", [](const ModuleConfig& config) {
+    return make_module([](const at::Tensor& x) { return std::tuple(x.sum(-1), x); }, config.in_keys(),
+                       config.out_keys());
+  });
+  const Config root = detail::parse_config(R"(
+inputs: {x: {shape: [4]}}
+model: {type: tanh, in_keys: [x]}
+loss: {type: both, in_keys: [x], out_keys: [loss, extra]})",
+                                           "c.yaml");
+  CHECK(detail::assemble(root, registry, Purpose::Checking).loss->out_keys() == Keys{"loss", "extra"});
+}
+
 TEST_CASE("a loss writes one number for each row") {
   CHECK_ERROR(ConfigError, "c.yaml:3:7: loss: a loss must write one floating-point number for each row",
               build(kTrainable, {"loss.type=each"}));

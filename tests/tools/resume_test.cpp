@@ -6,66 +6,18 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <csignal>
 #include <random>
 #include <thread>
 
+#include "tools/process.h"
 #include "tools/training.h"
 
 using namespace tensordict;
 using namespace tensordict::testing;
 using Catch::Matchers::ContainsSubstring;
 namespace fs = std::filesystem;
-using Arguments = std::vector<std::string>;
 
 namespace {
-
-class Process {
- public:
-  Process(Arguments arguments, const fs::path& log) {
-    std::vector<char*> argv;
-    for (std::string& argument : arguments) argv.push_back(argument.data());
-    argv.push_back(nullptr);
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-    posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0666);
-    posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
-    const int error = posix_spawn(&id_, argv[0], &actions, nullptr, argv.data(), environ);
-    posix_spawn_file_actions_destroy(&actions);
-    REQUIRE(error == 0);
-  }
-  Process(const Process&) = delete;
-  Process& operator=(const Process&) = delete;
-  ~Process() { end(SIGKILL); }
-
-  /// Returns once the run has logged `step`, or the process has ended.
-  void await_step(const fs::path& run, int64_t step) {
-    while (!status_ &&
-           !(fs::exists(run / "metrics.jsonl") && std::ranges::count(read_text(run / "metrics.jsonl"), '\n') >= step)) {
-      std::this_thread::sleep_for(std::chrono::microseconds(500));
-      if (int status = 0; waitpid(id_, &status, WNOHANG) == id_) status_ = status;
-    }
-  }
-
-  /// Sends a signal (0 for none) and waits. Returns the exit status, or -1 if a signal ended the process.
-  int end(int signal) {
-    if (!status_) {
-      kill(id_, signal);
-      waitpid(id_, &status_.emplace(), 0);
-    }
-    return WIFEXITED(*status_) ? WEXITSTATUS(*status_) : -1;
-  }
-
- private:
-  pid_t id_ = 0;
-  std::optional<int> status_;
-};
 
 Arguments operator+(Arguments a, const Arguments& b) {
   a.insert(a.end(), b.begin(), b.end());
@@ -107,6 +59,20 @@ TEST_CASE("a run that is killed 20 times ends bit for bit as an unbroken one") {
   REQUIRE(Process(train + Arguments{run}, dir / "log").end(0) == 0);
   check_same_run(dir / "whole", run);
   CHECK(std::distance(fs::directory_iterator(run), {}) == 5);
+}
+
+TEST_CASE("a model that replaces the target of its loss is warned of, in a log without terminal codes") {
+  const TempDir dir;
+  const auto log_of = [&](const Arguments& overrides) {
+    const Arguments command{TENSORDICT_PROGRAM, "train", "actor_critic",
+                            "train.steps=2",    "--out", dir / std::to_string(overrides.size())};
+    REQUIRE(Process(command + overrides, dir / "log").end(0) == 0);
+    return read_text(dir / "log");
+  };
+  CHECK_THAT(log_of({}), !ContainsSubstring("replaces"));
+  CHECK_THAT(
+      log_of({"model.actor.out_keys=[action, log_prob, policy.logits]", "data.accuracy=null"}),
+      ContainsSubstring("replaces the data's \"action\"") && !ContainsSubstring("\033") && !ContainsSubstring("\r"));
 }
 
 TEST_CASE("Ctrl-C and SIGTERM save a checkpoint of the last step") {

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+namespace tensordict::detail {
+
+/// Checking reads files of the system, which is not worth it for less than this.
+constexpr std::size_t kBytesWorthChecking = std::size_t{32} << 20;
+
+/// Throws ConfigError if `bytes` more would fill over nine tenths of the memory that this process can have. The system
+/// grants more than it has, so three extra zeros in a size would otherwise get the process killed without a word.
+/// The message starts with `subject`.
+void check_memory(double bytes, std::string_view subject = "it");
+
+}  // namespace tensordict::detail

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <tensordict/nn/module.h>
+
+namespace tensordict::detail {
+
+/// The library's way into a module.
+struct ModuleAccess {
+  /// Computes on a Plain tensordict whose inputs are known to be there, as the step `name` of the running module.
+  static void run(TensorDictModule& module, TensorDict& td, const std::string* name);
+  static std::string label(const TensorDictModule& module) { return module.label(); }
+};
+
+}  // namespace tensordict::detail
