@@ -49,18 +49,24 @@ if(TARGET tools_tests)
   if(TENSORDICT_HAS_MPI AND MPIEXEC_EXECUTABLE)
     list(APPEND program_definitions TENSORDICT_MPIEXEC="${MPIEXEC_EXECUTABLE}")
   endif()
-  set_source_files_properties(tools/resume_test.cpp PROPERTIES COMPILE_DEFINITIONS "${program_definitions}")
+  set_source_files_properties(tools/limits_test.cpp tools/resume_test.cpp
+                              PROPERTIES COMPILE_DEFINITIONS "${program_definitions}")
   target_link_libraries(tools_tests PRIVATE nlohmann_json::nlohmann_json)
 endif()
 
 if(TARGET tensordict)
-  add_test(NAME package
-           COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DBUILD=${PROJECT_BINARY_DIR}"
-                   "-DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/package" "-DGENERATOR=${CMAKE_GENERATOR}"
-                   "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DLAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER}"
-                   "-DFLAGS=${CMAKE_CXX_FLAGS}" "-DTORCH_DIR=${Torch_DIR}"
-                   -P "${CMAKE_CURRENT_SOURCE_DIR}/package/run.cmake")
-  set_tests_properties(package PROPERTIES TIMEOUT 900)
+  set(use_as_a_stranger
+      "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DBUILD=${PROJECT_BINARY_DIR}" "-DGENERATOR=${CMAKE_GENERATOR}"
+      "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DLAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER}" "-DFLAGS=${CMAKE_CXX_FLAGS}"
+      "-DTORCH_DIR=${Torch_DIR}")
+  set(script "${CMAKE_CURRENT_SOURCE_DIR}/package/run.cmake")
+  foreach(route install archive)
+    add_test(NAME package.${route} COMMAND ${use_as_a_stranger} -DROUTE=${route} -P "${script}")
+    # Both write the build's install_manifest.txt.
+    set_tests_properties(package.${route} PROPERTIES TIMEOUT 900 RESOURCE_LOCK install_manifest)
+  endforeach()
+  # Not a test, since it compiles the whole library again.
+  add_custom_target(check_fetch_content COMMAND ${use_as_a_stranger} -DROUTE=fetch -P "${script}" USES_TERMINAL VERBATIM)
 endif()
 
 if(TENSORDICT_BUILD_FUZZERS)
