@@ -2,7 +2,6 @@
 //
 // `alone/...` has the twins of the operations in peers/record.py, which compares times and checksums.
 // `beside_loop/...` takes turns with a hand-written loop over a map of tensors; `speedup` is its time over ours.
-// Its arguments are the rows and the number of copies of the record's keys, to show how that scales.
 
 #include <tensordict/core/ops.h>
 
@@ -15,6 +14,7 @@
 #include <map>
 
 #include "../interleave.h"
+#include "record.h"
 
 namespace {
 
@@ -25,20 +25,6 @@ using Map = std::map<std::string, at::Tensor>;
 
 constexpr int64_t kBatch = 256;
 constexpr int64_t kBuffer = 100'000;
-
-TensorDict record(int64_t rows) {
-  const at::Tensor step = at::arange(rows, at::kLong);
-  const auto floats = [&](int64_t width) { return step.unsqueeze(1) + at::arange(width, at::kFloat); };
-  return TensorDict({{"obs", floats(64)},
-                     {"action", floats(8)},
-                     {"logp", step.to(at::kFloat)},
-                     {"value", step.to(at::kFloat)},
-                     {{"next", "obs"}, floats(64)},
-                     {{"next", "reward"}, step.to(at::kFloat)},
-                     {{"next", "done"}, step.remainder(2).eq(1)},
-                     {{"next", "step"}, step}},
-                    {rows});
-}
 
 double checksum(const at::Tensor& leaf) { return leaf.sum(at::kDouble).item<double>(); }
 
@@ -60,8 +46,7 @@ void add_alone(const std::string& name, Action action) {
 
 void add_twins() {
   const TensorDict td = record(kBatch);
-  std::vector<at::Tensor> leaves;
-  for (const Value& leaf : td.values(Scope::Leaves)) leaves.push_back(leaf.tensor());
+  const std::vector<at::Tensor> leaves = leaves_of(td);
   add_alone("construct", [leaves](std::size_t) {
     return TensorDict({{"obs", leaves[0]},
                        {"action", leaves[1]},
@@ -102,27 +87,22 @@ Map map_each(const Map& leaves, Function function) {
 }
 
 struct Workload {
-  Workload(int64_t rows, int64_t copies) : td({}, {rows}), mask(at::arange(rows, at::kLong).remainder(3).eq(0)) {
-    for (int64_t copy = 0; copy < copies; ++copy) {
-      for (const Item& item : record(rows).items())
-        td.set(copy == 0 ? item.key[0] : c10::str(item.key, copy), item.value);
-    }
-    keys = td.keys(Scope::Leaves);
+  Workload() {
     names.reserve(keys.size());
     for (const Key& key : keys) leaves[names.emplace_back(key.str())] = td.get(key);
   }
 
-  TensorDict td;
+  TensorDict td = record(kBatch);
   Map leaves;
-  at::Tensor mask;
-  Keys keys;
+  at::Tensor mask = at::arange(kBatch, at::kLong).remainder(3).eq(0);
+  Keys keys = td.keys(Scope::Leaves);
   std::vector<std::string> names;
 };
 
 /// Each side then reads every leaf of its result by key.
 void add_beside_loop(const std::string& name, TensorDict (*ours)(const Workload&), Map (*loop)(const Workload&)) {
   const auto run = [=](benchmark::State& state) {
-    const Workload work(state.range(0), state.range(1));
+    const Workload work;
     const TensorDict got = ours(work);
     const Map wanted = loop(work);
     for (const Key& key : work.keys) {
@@ -142,11 +122,7 @@ void add_beside_loop(const std::string& name, TensorDict (*ours)(const Workload&
     };
     compare(state, baseline, subject);
   };
-  benchmark::RegisterBenchmark("beside_loop/" + name, run)
-      ->ArgNames({"rows", "copies"})
-      ->Args({kBatch, 1})
-      ->Args({kBatch, 10})
-      ->Args({10 * kBatch, 1});
+  benchmark::RegisterBenchmark("beside_loop/" + name, run);
 }
 
 void add_loops() {
