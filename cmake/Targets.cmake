@@ -30,7 +30,11 @@ function(tensordict_library name)
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition>)
   target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${TENSORDICT_INCLUDE_ROOT}>"
                                               $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-  if(OpenMP_CXX_FOUND)
+  if(OpenMP_CXX_FOUND AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # By name: given the path, CMake warns at every program that PyTorch's wheel has a libgomp too.
+    target_compile_options(${target} PRIVATE -fopenmp)
+    target_link_libraries(${target} PRIVATE gomp)
+  elseif(OpenMP_CXX_FOUND)
     target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
   endif()
   tensordict_warnings(${target})

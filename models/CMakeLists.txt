@@ -1,5 +1,9 @@
 find_package(yaml-cpp 0.7 REQUIRED)
 find_package(spdlog 1.10 REQUIRED)
+set(yaml_cpp yaml-cpp::yaml-cpp)
+if(NOT TARGET ${yaml_cpp})
+  set(yaml_cpp yaml-cpp)  # its name before 0.8
+endif()
 
 tensordict_library(models PUBLIC_HEADERS
   config.h
@@ -12,7 +16,7 @@ tensordict_library(models PUBLIC_HEADERS
 )
 target_link_libraries(tensordict_models
   PUBLIC TensorDict::nn
-  PRIVATE yaml-cpp::yaml-cpp spdlog::spdlog $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+  PRIVATE ${yaml_cpp} spdlog::spdlog $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 tensordict_precompile(tensordict_models REUSE_FROM tensordict_nn)
 
 include(${PROJECT_SOURCE_DIR}/cmake/Pcre2.cmake)
