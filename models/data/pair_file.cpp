@@ -14,21 +14,30 @@ std::optional<char> declared_delimiter(std::string_view text) {
   return text.size() > 5 && text.starts_with("sep=") && text[5] == '\n' ? std::optional(text[4]) : std::nullopt;
 }
 
-/// Whether a quote stands at both ends of every tab-separated field, as when a program has quoted them all.
-bool is_all_quoted(std::string_view text) {
-  for (std::size_t start = 0; start < text.size();) {
-    const std::size_t stop = std::min(text.find_first_of("\t\n", start), text.size());
-    if (stop > start && (stop == start + 1 || text[start] != '"' || text[stop - 1] != '"')) return false;
-    start = stop + 1;
+/// Whether the quotes in tab-separated text are a program's rather than the author's: they stand only at both ends of
+/// a field and doubled inside it, and either some are doubled, as a spreadsheet does, or every field has them.
+bool is_quoted_by_a_program(std::string_view text) {
+  bool all_quoted = true;
+  bool some_doubled = false;
+  for (std::size_t start = 0, stop = 0; start < text.size(); start = stop + 1) {
+    stop = std::min(text.find_first_of("\t\n", start), text.size());
+    std::string_view field = text.substr(start, stop - start);
+    const bool quoted = field.size() > 1 && field.starts_with('"') && field.ends_with('"');
+    if (quoted) field = field.substr(1, field.size() - 2);
+    if (!quoted && !field.empty()) all_quoted = false;
+    for (std::size_t at = field.find('"'); at != std::string_view::npos; at = field.find('"', at + 2)) {
+      if (!quoted || field.substr(at, 2) != "\"\"") return false;
+      some_doubled = true;
+    }
   }
-  return true;
+  return all_quoted || some_doubled;
 }
 
 /// The text read with one delimiter, as far as that works.
 class Reading {
  public:
   Reading(std::string_view text, char delimiter)
-      : text_(text), delimiter_(delimiter), quotes_(delimiter != '\t' || is_all_quoted(text)) {
+      : text_(text), delimiter_(delimiter), quotes_(delimiter != '\t' || is_quoted_by_a_program(text)) {
     if (declared_delimiter(text)) {
       at_ = text.find('\n') + 1;
       ++next_line_;

@@ -26,7 +26,7 @@ std::uint64_t seed_of(int64_t seed, int64_t index, std::uint64_t stream) {
 
 Assembly assemble_on_device(const Config& root, const Registry& registry, const Settings& settings) {
   try {
-    check_available("train.device", settings.device);
+    check_available(settings.device.str(), settings.device);
   } catch (const TypeError& error) {
     root.section("train").fail("device", error.what());
   }

@@ -65,10 +65,13 @@ TEST_CASE("pairs read the same however the file was saved") {
   CHECK(pairs_in("mot;word\nété;summer\n😀;smile\n", {.header = true}) == wanted);
 }
 
-TEST_CASE("quotes are special only in CSV") {
+TEST_CASE("quotes are special in CSV, and between tabs only if a program wrote them") {
   CHECK(pairs_in("\"May 1, 2020\",\"say \"\"hi\"\"\nthen go\"\n") == Texts{{"May 1, 2020", "say \"hi\"\nthen go"}});
   CHECK(pairs_in("May 1, 2020;a\n1 May;b\n") == Texts{{"May 1, 2020", "a"}, {"1 May", "b"}});
   CHECK(pairs_in("\"Hi\", he said\t\"Salut\"\n") == Texts{{"\"Hi\", he said", "\"Salut\""}});
+  CHECK(pairs_in("\"Hi\"\tSalut\n") == Texts{{"\"Hi\"", "Salut"}});
+  CHECK(pairs_in("\"a\" or \"b\"\t\"c\"\n") == Texts{{"\"a\" or \"b\"", "\"c\""}});
+  CHECK(pairs_in("\"say \"\"hi\"\"\"\thello\n\"a, b\"\tc\n") == Texts{{"say \"hi\"", "hello"}, {"a, b", "c"}});
 }
 
 TEST_CASE("a faulty or ambiguous pair file is refused at its line") {

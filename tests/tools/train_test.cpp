@@ -126,7 +126,9 @@ TEST_CASE("bad input ends training with one message, before a folder is made") {
   check_refused(cli({"train", "configs/char_gpt.yaml", "--out", run}), "data.path");
   check_refused(cli(tiny_gpt(dir.write("short.txt", "To be."), run)), "too short for one window");
   check_refused(cli(tiny_gpt(dir.write("latin1.txt", "ok\ncaf\xE9 au lait"), run)), "latin1.txt:2");
-  if (!torch::cuda::is_available()) check_refused(cli({"train", config, "train.device=cuda", "--out", run}), "no GPU");
+  if (!torch::cuda::is_available()) {
+    check_refused(cli({"train", config, "train.device=cuda", "--out", run}), "train.device: cuda: there is no GPU");
+  }
   CHECK_FALSE(fs::exists(run));
 }
 

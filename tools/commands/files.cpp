@@ -47,7 +47,7 @@ Command inspect_command() {
   };
   const auto options = std::make_shared<Options>();
   return {"inspect",
-          "Shows the keys, shapes and dtypes of a stored tensordict.",
+          "Show the keys, shapes and dtypes of a stored tensordict",
           "inspect data.safetensors",
           {{"data", &options->data, "A .safetensors file or a memmap folder", true},
            {"--json", &options->json, "Print JSON"}},
@@ -73,7 +73,7 @@ Command convert_command() {
   };
   const auto options = std::make_shared<Options>();
   return {"convert",
-          "Copies a stored tensordict between a .safetensors file and a memmap folder.",
+          "Copy a stored tensordict between a .safetensors file and a memmap folder",
           "convert replay_buffer replay_buffer.safetensors",
           {{"source", &options->source, "A .safetensors file or a memmap folder", true},
            {"target", &options->target, "One file if it ends in .safetensors, and otherwise a folder", true}},

@@ -110,7 +110,7 @@ void run(const Arguments& arguments, const Registry& registry) {
 Command profile_command() {
   const auto arguments = std::make_shared<Arguments>();
   return {"profile",
-          "Times tree gathers, and every module on batches of the same sizes.",
+          "Time tree gathers, and every module on batches of the same sizes",
           "profile configs/tree_transformer.yaml --batch-sizes 16,256",
           {{"config", &arguments->config, "A YAML config", true},
            {"overrides", &arguments->overrides, "Changes to it, such as train.threads=1"},
