@@ -48,6 +48,24 @@ function(tensordict_library name)
   endforeach()
 endfunction()
 
+# LibTorch ships the headers of its own fmt and oneDNN, which would hide those of the libraries that are linked.
+# This puts `folder`, from the headers of `dependency`, first. A link does that even for /usr/include, which cannot move.
+function(tensordict_prefer_headers target dependency folder)
+  if(NOT TARGET ${dependency})
+    return()
+  endif()
+  get_target_property(places ${dependency} INTERFACE_INCLUDE_DIRECTORIES)
+  foreach(place IN LISTS places)
+    if(IS_DIRECTORY "${place}/${folder}")
+      set(links "${CMAKE_CURRENT_BINARY_DIR}/preferred")
+      file(MAKE_DIRECTORY "${links}")
+      file(CREATE_LINK "${place}/${folder}" "${links}/${folder}" SYMBOLIC)
+      target_include_directories(${target} SYSTEM BEFORE PRIVATE "${links}")
+      return()
+    endif()
+  endforeach()
+endfunction()
+
 # Takes target_precompile_headers' arguments. <torch/nn/module.h> alone costs over 10 s a file otherwise.
 function(tensordict_precompile target)
   if(TENSORDICT_PRECOMPILE_HEADERS)

@@ -17,6 +17,7 @@ tensordict_library(models PUBLIC_HEADERS
 target_link_libraries(tensordict_models
   PUBLIC TensorDict::nn
   PRIVATE ${yaml_cpp} spdlog::spdlog $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+tensordict_prefer_headers(tensordict_models fmt::fmt fmt)
 tensordict_precompile(tensordict_models REUSE_FROM tensordict_nn)
 
 include(${PROJECT_SOURCE_DIR}/cmake/Pcre2.cmake)

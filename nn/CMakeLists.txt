@@ -16,6 +16,7 @@ if(TENSORDICT_USE_ONEDNN)
 endif()
 if(dnnl_FOUND)
   target_link_libraries(tensordict_nn PRIVATE DNNL::dnnl)
+  tensordict_prefer_headers(tensordict_nn DNNL::dnnl oneapi)
   # On one file only: the later layers reuse this target's precompiled header, and must have all of its definitions.
   set_source_files_properties(kernels/product.cpp PROPERTIES COMPILE_DEFINITIONS TENSORDICT_HAS_ONEDNN)
   set(TENSORDICT_HAS_ONEDNN ON PARENT_SCOPE)

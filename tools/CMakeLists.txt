@@ -11,6 +11,7 @@ file(RELATIVE_PATH samples_from_bin "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INST
 set_source_files_properties(samples.cpp PROPERTIES COMPILE_DEFINITIONS TENSORDICT_SAMPLES_FROM_BIN="${samples_from_bin}")
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/share/tensordict")
 file(CREATE_LINK "${PROJECT_SOURCE_DIR}/configs" "${PROJECT_BINARY_DIR}/share/tensordict/configs" SYMBOLIC)
+tensordict_prefer_headers(tensordict_cli fmt::fmt fmt)
 tensordict_precompile(tensordict_cli REUSE_FROM tensordict_nn)
 
 add_executable(tensordict main.cpp)

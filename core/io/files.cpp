@@ -6,6 +6,7 @@
 #include <c10/util/accumulate.h>
 
 #include <fcntl.h>
+#include <ftw.h>
 #include <signal.h>  // NOLINT(modernize-deprecated-headers): kill is POSIX
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -70,11 +71,17 @@ void remove_abandoned(const fs::path& target, const std::string& prefix) {
     if (!name.starts_with(prefix)) continue;
     pid_t owner = 0;
     std::from_chars(name.data() + prefix.size(), name.data() + name.size(), owner);
-    if (owner > 0 && kill(owner, 0) != 0 && errno == ESRCH) fs::remove_all(entry->path(), ignored);
+    if (owner > 0 && kill(owner, 0) != 0 && errno == ESRCH) remove_tree(entry->path());
   }
 }
 
 }  // namespace
+
+void remove_tree(const fs::path& path) noexcept {
+  constexpr int kOpenFolders = 16;
+  const auto remove_one = [](const char* entry, const struct stat*, int, FTW*) { return std::remove(entry); };
+  nftw(path.c_str(), remove_one, kOpenFolders, FTW_DEPTH | FTW_PHYS);
+}
 
 std::function<int(std::string_view)> save_fault;
 
@@ -171,10 +178,7 @@ Scratch::Scratch(const fs::path& target, Sort sort) : sort_(sort) {
   if (sort == Sort::Folder) save_step("write", target_, [&] { return mkdir(path_.c_str(), 0777); });
 }
 
-Scratch::~Scratch() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
-}
+Scratch::~Scratch() { remove_tree(path_); }
 
 void Scratch::publish() {
   std::error_code ignored;

@@ -57,6 +57,10 @@ at::Tensor tensor_in(const std::shared_ptr<Mapping>& mapping, std::size_t offset
                      at::ScalarType dtype);
 bool is_shared_mapping(const at::Tensor& tensor);
 
+/// Removes a file or a whole folder, as far as it can, without following links. Use it instead of
+/// std::filesystem::remove_all: the wheel of PyTorch 2.10 exports its own copy of that, which crashes under GCC 12.
+void remove_tree(const std::filesystem::path& path) noexcept;
+
 /// A whole file of at most `limit` bytes. Pipes work too.
 std::string read_file(const std::filesystem::path& path, std::size_t limit);
 

@@ -45,7 +45,7 @@ int64_t parameter_count(const TensorDictModule& module) {
 
 std::string with_commas(int64_t number) {
   std::string text = std::to_string(number);
-  for (std::size_t at = text.size(); at > 3; at -= 3) text.insert(at - 3, ",");
+  for (std::size_t at = text.size(); at > 3; at -= 3) text.insert(at - 3, 1, ',');
   return text;
 }
 

@@ -43,7 +43,7 @@ std::string one_line(const ConfigNode& node) {
   if (node.sort == Sort::Mapping) return "{}";
   if (node.sort == Sort::Scalar) {
     std::string text = value_of(node);
-    for (auto at = text.find("${"); at != std::string::npos; at = text.find("${", at + 3)) text.insert(at, "$");
+    for (auto at = text.find("${"); at != std::string::npos; at = text.find("${", at + 3)) text.insert(at, 1, '$');
     return spell(text, node.quoted);
   }
   std::string text;

@@ -1,6 +1,7 @@
 // Reading files: those that Python wrote, those of earlier releases, and damaged ones.
 
 #include <tensordict/core/io.h>
+#include <tensordict/core/io/files.h>
 
 #include <cstring>
 #include <fstream>
@@ -178,7 +179,7 @@ TEST_CASE("a lazy stack that has lost a member is refused") {
   const TempDir folder;
   for (const char* lost : {"1", "2"}) {
     save(lazy_stack(record(make_ids({3})).unbind()), folder / "data");
-    fs::remove_all(folder / "data" / lost);
+    detail::remove_tree(folder / "data" / lost);
     CHECK_ERROR(IoError, "member", load(folder / "data"));
   }
 }

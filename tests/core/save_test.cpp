@@ -217,3 +217,16 @@ TEST_CASE("a Saved tensordict rewrites its file once for an update, and sees the
   save(record(make_ids({3})), path);
   CHECK_ERROR(ShapeError, "changed its batch size", saved.get("id"));
 }
+
+TEST_CASE("removing a folder leaves what its links lead to") {
+  const TempDir dir;
+  const fs::path kept = dir.write("kept/file", "text");
+  dir.write("old/inner/file", "text");
+  fs::create_directory_symlink(dir / "kept", dir / "old/inner/link");
+  fs::create_directory_symlink(dir / "kept", dir / "link");
+  for (const char* name : {"old", "link", "missing"}) {
+    detail::remove_tree(dir / name);
+    CHECK_FALSE(fs::exists(dir / name));
+  }
+  CHECK(read_text(kept) == "text");
+}

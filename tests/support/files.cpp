@@ -1,5 +1,7 @@
 #include "support/files.h"
 
+#include <tensordict/core/io/files.h>
+
 #include <cstdlib>
 #include <fstream>
 #include <sstream>
@@ -13,10 +15,7 @@ TempDir::TempDir() {
   path_ = pattern;
 }
 
-TempDir::~TempDir() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
-}
+TempDir::~TempDir() { detail::remove_tree(path_); }
 
 std::filesystem::path TempDir::write(const std::filesystem::path& name, std::string_view text) const {
   std::filesystem::create_directories((path_ / name).parent_path());
