@@ -179,7 +179,7 @@ TEST_CASE("a lazy stack that has lost a member is refused") {
   const TempDir folder;
   for (const char* lost : {"1", "2"}) {
     save(lazy_stack(record(make_ids({3})).unbind()), folder / "data");
-    detail::remove_tree(folder / "data" / lost);
+    tensordict::detail::remove_tree(folder / "data" / lost);
     CHECK_ERROR(IoError, "member", load(folder / "data"));
   }
 }

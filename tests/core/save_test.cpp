@@ -225,7 +225,7 @@ TEST_CASE("removing a folder leaves what its links lead to") {
   fs::create_directory_symlink(dir / "kept", dir / "old/inner/link");
   fs::create_directory_symlink(dir / "kept", dir / "link");
   for (const char* name : {"old", "link", "missing"}) {
-    detail::remove_tree(dir / name);
+    tensordict::detail::remove_tree(dir / name);
     CHECK_FALSE(fs::exists(dir / name));
   }
   CHECK(read_text(kept) == "text");

@@ -191,7 +191,7 @@ TEST_CASE("a Hugging Face folder can be fine-tuned, and its run generates withou
               .status == 0);
   const CliResult before = cli({"generate", folder, "--prompt", "To be", "--max-tokens", "8"});
   REQUIRE(before.status == 0);
-  detail::remove_tree(folder);
+  tensordict::detail::remove_tree(folder);
   CHECK(cli({"generate", dir / "run", "--prompt", "To be", "--max-tokens", "8"}).out == before.out);
 }
 
