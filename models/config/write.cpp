@@ -2,6 +2,7 @@
 #include <tensordict/models/config/node.h>
 
 #include <algorithm>
+#include <functional>
 
 namespace tensordict::detail {
 namespace {
@@ -51,11 +52,18 @@ std::string one_line(const ConfigNode& node) {
   return "[" + text + "]";
 }
 
+/// Takes definitions out of a mapping. Lists stay whole, since their other items would move.
+ConfigNode without_definitions(ConfigNode node) {
+  if (node.sort != Sort::Mapping) return node;
+  std::erase_if(node.children, std::mem_fn(&ConfigNode::only_defines));
+  for (ConfigNode& child : node.children) child = without_definitions(std::move(child));
+  return node;
+}
+
 /// Writes the children of `node`. With `continued`, the first goes on the line that is already begun.
 void write_block(const ConfigNode& node, std::size_t indent, bool continued, std::string& out) {
   const bool is_list = node.sort == Sort::List;
   for (const ConfigNode& child : node.children) {
-    if (child.only_defines()) continue;
     if (!continued) out.append(indent, ' ');
     continued = false;
     out += is_list ? "-" : spell(child.name, false) + ":";
@@ -70,17 +78,16 @@ void write_block(const ConfigNode& node, std::size_t indent, bool continued, std
 
 void flatten(const ConfigNode& node, std::vector<std::pair<std::string, std::string>>& out) {
   if (node.sort == Sort::Scalar) out.emplace_back(node.path(), value_of(node));
-  for (const ConfigNode& child : node.children) {
-    if (!child.only_defines()) flatten(child, out);
-  }
+  for (const ConfigNode& child : node.children) flatten(child, out);
 }
 
 }  // namespace
 
 std::string write_yaml(const ConfigNode& root) {
-  if (fits_one_line(root)) return one_line(root) + "\n";
+  const ConfigNode kept = without_definitions(root);
+  if (fits_one_line(kept)) return one_line(kept) + "\n";
   std::string out;
-  write_block(root, 0, false, out);
+  write_block(kept, 0, false, out);
   return out;
 }
 
@@ -88,7 +95,7 @@ std::string to_yaml(const Config& config) { return write_yaml(ConfigAccess::node
 
 std::vector<std::pair<std::string, std::string>> flatten_config(const Config& config) {
   std::vector<std::pair<std::string, std::string>> out;
-  flatten(ConfigAccess::node(config), out);
+  flatten(ConfigAccess::node(ConfigAccess::adopt(without_definitions(ConfigAccess::node(config)))), out);
   return out;
 }
 

@@ -201,6 +201,11 @@ TEST_CASE("a written config reads back the same") {
   CHECK(detail::to_yaml(parse(written)) == written);
 }
 
+TEST_CASE("a written config leaves definitions out, but moves no item of a list") {
+  const Config root = parse("own: {gone: &a 1, list: [&b {x: 2}, {y: &c 3}, 4]}\nmodel: {z: *a}");
+  CHECK(detail::to_yaml(root) == "own:\n  list:\n    - x: 2\n    - y: 3\n    - 4\nmodel:\n  z: 1\n");
+}
+
 TEST_CASE("size, nesting and expansion are bounded") {
   const testing::TempDir folder;
   CHECK_ERROR(ConfigError, "big.yaml", detail::load_config(folder.write("big.yaml", repeated("# comment\n", 110'000))));
