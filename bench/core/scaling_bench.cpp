@@ -12,6 +12,10 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include <unordered_map>
 
 #include "../growth.h"
@@ -236,6 +240,11 @@ void add_keys() {
 }  // namespace
 
 int main(int argc, char** argv) {
+#ifdef __GLIBC__
+  // Otherwise whichever side happens to have the top of the heap pays a page fault for every 4 kB of its results.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+#endif
   at::set_num_threads(1);
   benchmark::Initialize(&argc, argv);
   for (const auto add_family : {add_indexing, add_writing, add_shapes, add_values, add_joins, add_trees, add_keys}) {

@@ -9,6 +9,9 @@ using namespace detail;
 namespace {
 
 void merge(Transaction& tx, Storage& target, const PlainStorage& source) {
+  if (PlainStorage* plain = as_plain(target); plain != nullptr && plain->entries().size() == 0) {
+    plain->reserve(source.entries().size());
+  }
   for (const auto& [name, value] : source.entries()) {
     const PlainStorage* from = plain_child(value);
     if (from == nullptr) {
@@ -66,8 +69,12 @@ PlainPtr copy_without(const Storage& source, const std::vector<const Key*>& keys
   std::unordered_map<std::string_view, std::vector<const Key*>> by_name;
   for (const Key* key : keys) by_name[(*key)[depth]].push_back(key);
   PlainPtr result = make_plain(source.batch(), source.device());
-  for (const std::string& name : source.names()) {
-    const std::vector<const Key*>& below = by_name[name];
+  const std::vector<std::string> names = source.names();
+  const std::vector<const Key*> none;
+  result->reserve(names.size());
+  for (const std::string& name : names) {
+    const auto found = by_name.find(name);
+    const std::vector<const Key*>& below = found != by_name.end() ? found->second : none;
     if (std::ranges::any_of(below, [&](const Key* key) { return key->size() == depth + 1; })) continue;
     const StoragePtr child = source.child(name);
     result->append(name, child ? Value(wrap(copy_without(*child, below, depth + 1))) : Value(source.read(name)));

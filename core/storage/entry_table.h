@@ -74,6 +74,16 @@ class EntryTable {
     if (slots_.size() > kScanned || !index_.empty()) enter(slots_.size() - 1);
     return slots_.size() - 1;
   }
+  /// Fills an empty table with the names of `source` and `function` of each of its values, without hashing them again.
+  template <class Function>
+  void fill_like(const EntryTable& source, const Function& function) {
+    slots_.reserve(source.size());
+    for (const Entry& entry : source) slots_.push_back({entry.name, function(entry.value)});
+    if (size() <= kScanned) return;
+    if (source.holes_ > 0) return build_index(size());
+    index_ = source.index_;
+    indexed_ = source.indexed_;
+  }
   /// Undoes the latest `append`.
   void pop_back() { slots_.pop_back(); }
 
@@ -91,9 +101,10 @@ class EntryTable {
   static constexpr std::size_t kScanned = 16;
   static constexpr std::uint32_t kUnused = UINT32_MAX;
 
-  // Most names that differ do so in length or in their first letter, which saves a call to memcmp.
+  // Most names that differ do so in length or at one end, which saves a call to memcmp.
   static bool is_named(const Entry& entry, const std::string& name) {
-    return entry.name.size() == name.size() && entry.name[0] == name[0] && entry.name == name;
+    return entry.name.size() == name.size() && entry.name[0] == name[0] && entry.name.back() == name.back() &&
+           entry.name == name;
   }
 
   std::size_t look_up(const std::string& name) const;

@@ -80,6 +80,14 @@ const Value& PlainStorage::append(std::string name, Value value) {
   return entries_[entries_.append(std::move(name), std::move(value))];
 }
 
+void PlainStorage::fill_like(const PlainStorage& source, c10::function_ref<Value(const Value&)> function) {
+  entries_.fill_like(source.entries_, [&](const Value& value) {
+    Value result = function(value);
+    if (PlainStorage* child = plain_child(result)) child->parent_ = this;
+    return result;
+  });
+}
+
 void PlainStorage::put(const Context& context, const std::string& name, Value value) {
   check_unlocked(context, name);
   if (const PlainStorage* child = plain_child(value)) {

@@ -49,6 +49,8 @@ class PlainStorage final : public Storage, public std::enable_shared_from_this<P
   void reserve(std::size_t count) { entries_.reserve(count); }
   /// Adds an entry whose name is new and whose shape and device fit. For building results.
   const Value& append(std::string name, Value value);
+  /// Gives an empty level the names of `source`, with `function` of each of its values.
+  void fill_like(const PlainStorage& source, c10::function_ref<Value(const Value&)> function);
   /// `bind` for an operation that makes one change, and so has nothing to undo.
   void put(const Context& context, const std::string& name, Value value);
   /// Removes an entry that exists, and returns it.

@@ -10,10 +10,12 @@ namespace {
 
 PlainPtr map_level(const Storage& source, std::size_t dims, at::IntArrayRef batch, LeafFunction function) {
   PlainPtr result = make_plain(replace_prefix(source.batch(), dims, batch), source.device());
-  if (source.kind() == Kind::Plain) result->reserve(static_cast<const PlainStorage&>(source).entries().size());
-  source.for_each([&](const std::string& name, const Value& value) {
-    result->append(name, map_value(value, dims, batch, function));
-  });
+  const auto mapped = [&](const Value& value) { return map_value(value, dims, batch, function); };
+  if (source.kind() == Kind::Plain) {
+    result->fill_like(static_cast<const PlainStorage&>(source), mapped);
+  } else {
+    source.for_each([&](const std::string& name, const Value& value) { result->append(name, mapped(value)); });
+  }
   return result;
 }
 

@@ -131,6 +131,7 @@ TEST_CASE("random changes of keys, some of them undone, agree with a list") {
     std::vector<std::pair<std::string, int>> held;
     for (const auto& [key, value] : td.items()) held.emplace_back(key.str(), value.tensor().item<int>());
     REQUIRE(held == list);
+    if (step % 97 == 0) td = td.copy();
     REQUIRE(td.contains(name) == (std::ranges::count(list, name, &std::pair<std::string, int>::first) == 1));
   }
 }
