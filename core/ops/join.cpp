@@ -62,6 +62,15 @@ at::Tensor join_leaves(const Join& join, at::TensorList leaves) {
   return result;
 }
 
+/// Copies each leaf to the start of its row of `padded`. All are raw.
+void copy_to_row_starts(const at::Tensor& padded, at::TensorList leaves) {
+  std::byte* const target = bytes_for_writing(padded);
+  const int64_t width = row_bytes(padded, 1);
+  for (int64_t i = 0; i < std::ssize(leaves); ++i) {
+    if (leaves[i].numel() > 0) std::memcpy(target + i * width, bytes_of(leaves[i]), leaves[i].nbytes());
+  }
+}
+
 TensorDict join_all(std::string_view op, c10::ArrayRef<TensorDict> inputs, int64_t dim, bool stacks) {
   const Join join(op, inputs, dim, stacks);
   Context context(op);
@@ -149,14 +158,19 @@ Padded pad_sequence(c10::ArrayRef<TensorDict> sequences, const at::Scalar& value
   const int64_t longest = std::ranges::max(lengths);
   const Shape front{std::ssize(sequences), longest};
   const at::Tensor mask = at::arange(longest, at::kLong).lt(at::tensor(lengths, at::kLong).unsqueeze(1));
-  const BatchIndex real = BatchIndex::parse("pad_sequence", front, {mask});
+  std::optional<BatchIndex> real;
   Context context("pad_sequence");
   const TensorDict values = wrap(zip_leaves(
       context, sequences, replace_prefix(join.batch, 1, front), [&](const std::string& name, at::TensorList leaves) {
         check_alike(context, name, leaves, 0);
         check_holds(context, name, leaves[0].scalar_type(), value);
         at::Tensor result = leaves[0].new_full(replace_prefix(leaves[0].sizes(), 1, front), value);
-        real.write(result, join_leaves(join, leaves));
+        if (is_raw(result) && std::ranges::all_of(leaves, is_raw)) {
+          copy_to_row_starts(result, leaves);
+        } else {
+          if (!real) real = BatchIndex::parse("pad_sequence", front, {mask});
+          real->write(result, join_leaves(join, leaves));
+        }
         return result;
       }));
   return {values, mask.to(values.device().value_or(at::kCPU))};

@@ -75,3 +75,19 @@ TEST_CASE("autograd notices a write into a tensor that it has saved") {
   td[0] = TensorDict({{"a", at::zeros({})}}, {});
   CHECK_THROWS_AS(loss.backward(), c10::Error);
 }
+
+TEST_CASE("pad_sequence gives the same values with gradients as without") {
+  for (const bool tracked : {false, true}) {
+    std::vector<at::Tensor> leaves;
+    std::vector<TensorDict> sequences;
+    for (const int64_t length : {2, 0, 3, 1}) {
+      leaves.push_back(at::rand({length, 2}).requires_grad_(tracked));
+      sequences.push_back(TensorDict({{"x", leaves.back()}}, {length}));
+    }
+    const at::Tensor padded = pad_sequence(sequences, -1).values.get("x");
+    CHECK(padded.equal(at::pad_sequence(leaves, true, -1)));
+    if (!tracked) continue;
+    padded.sum().backward();
+    CHECK(leaves[0].grad().equal(at::ones({2, 2})));
+  }
+}
