@@ -21,7 +21,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 include(GNUInstallDirs)
 include(cmake/Targets.cmake)
 
-find_package(Torch 2.10 REQUIRED)
+# GLOBAL, since LibTorch's targets refer to one another in ways that a project above this one must resolve too.
+find_package(Torch 2.10 REQUIRED GLOBAL)
 find_package(nlohmann_json 3.11 REQUIRED)
 # at::parallel_for is inline, and runs on one thread unless its caller is compiled with OpenMP.
 find_package(OpenMP COMPONENTS CXX)
