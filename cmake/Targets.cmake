@@ -16,6 +16,17 @@ function(tensordict_warnings target)
   endif()
 endfunction()
 
+# Compiles the sources of each folder as one file, since most of a file's time goes to the LibTorch code that all of them
+# include. An edit then rebuilds one folder. So names in unnamed namespaces must differ within a folder.
+function(tensordict_unite target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${TENSORDICT_UNITY_BUILD} UNITY_BUILD_MODE GROUP)
+  foreach(source IN LISTS ARGN)
+    cmake_path(GET source PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER "${target}/${folder}" group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 # tensordict_library(NAME PUBLIC_HEADERS ...): TensorDict::NAME, from the sources in and below the current folder.
 # Only the headers that are listed are installed.
 function(tensordict_library name)
@@ -38,6 +49,7 @@ function(tensordict_library name)
     target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
   endif()
   tensordict_warnings(${target})
+  tensordict_unite(${target} ${sources})
 
   install(TARGETS ${target} EXPORT TensorDict-${name})
   install(EXPORT TensorDict-${name} NAMESPACE TensorDict:: DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/TensorDict)

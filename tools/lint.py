@@ -59,10 +59,19 @@ def clang_flags(command: str) -> tuple[list[str], Path | None]:
     return flags, precompiled
 
 
+def sources_in(compiled: Path) -> list[Path]:
+    """The files that a unity build compiles as one are checked singly, which also finds their missing includes."""
+    if compiled.parent.name != "Unity":
+        return [compiled.resolve()]
+    return [(compiled.parent / name).resolve() for name in INCLUDE.findall(compiled.read_text(encoding="utf-8"))]
+
+
 class Tidy:
     def __init__(self, build: Path, scratch: Path) -> None:
         entries = json.loads((build / "compile_commands.json").read_text(encoding="utf-8"))
-        self.commands = {Path(entry["file"]).resolve(): clang_flags(entry["command"]) for entry in entries}
+        self.commands = {
+            source: clang_flags(entry["command"]) for entry in entries for source in sources_in(Path(entry["file"]))
+        }
         self.scratch = scratch
         self.results = Path(os.environ.get("TENSORDICT_CACHE", build)) / "lint"
         self.results.mkdir(parents=True, exist_ok=True)

@@ -24,8 +24,8 @@ constexpr const char* kMetaFile = "meta.json";
 constexpr const char* kDataSuffix = ".memmap";
 constexpr std::string_view kDtypePrefix = "torch.";
 // A list, because Python takes a member that is an object for an entry, and passes over a list.
-constexpr const char* kVersionField = "_tensordict_cpp_version";
-constexpr int kVersion = 1;
+constexpr const char* kFolderVersionField = "_tensordict_cpp_version";
+constexpr int kFolderVersion = 1;
 // Python counts a lazy stack's folders, and so cannot tell that the last one is lost.
 constexpr const char* kMembersField = "_tensordict_cpp_members";
 // Python's own version of the layout, which its older releases leave out.
@@ -84,7 +84,7 @@ Level plan(Context& context, const Storage& storage, std::string folder_name) {
     meta.add("_type", "<class 'tensordict._lazy.LazyStackedTensorDict'>");
     meta.add("stack_dim", lazy->stack_dim());
     meta.add(kMembersField, lazy->members().size());
-    meta.add(kVersionField, Json::array({kVersion}));
+    meta.add(kFolderVersionField, Json::array({kFolderVersion}));
     level.meta = meta.text();
     return level;
   }
@@ -93,7 +93,7 @@ Level plan(Context& context, const Storage& storage, std::string folder_name) {
     const auto refuse = [&](std::string_view why) {
       fail<IoError>(context.at(name), why, "; save as .safetensors instead");
     };
-    if (name == "shape" || name == "device" || name == "_type" || name == kVersionField) {
+    if (name == "shape" || name == "device" || name == "_type" || name == kFolderVersionField) {
       refuse(" is a name that meta.json keeps for itself");
     }
     constexpr std::size_t kLongestFileName = 255;
@@ -120,7 +120,7 @@ Level plan(Context& context, const Storage& storage, std::string folder_name) {
   meta.add("shape", storage.batch().vec());
   meta.add("device", "cpu");
   meta.add("_type", "<class 'tensordict._td.TensorDict'>");
-  meta.add(kVersionField, Json::array({kVersion}));
+  meta.add(kFolderVersionField, Json::array({kFolderVersion}));
   level.meta = meta.text();
   return level;
 }
@@ -211,9 +211,10 @@ class Reader {
     if (text.size() > kMaxHeaderBytes) fail<IoError>("the file is over the limit of ", kMaxHeaderBytes, " bytes");
     JsonObject meta = parse_json_object(text.text());
     json_member(meta.value, "_type", Json::value_t::string, "a tensordict");
-    if (const auto version = meta.value.find(kVersionField);
-        version != meta.value.end() && *version != Json::array({kVersion})) {
-      fail<IoError>("the folder has format version ", version->dump(), ", and this release reads version ", kVersion);
+    if (const auto version = meta.value.find(kFolderVersionField);
+        version != meta.value.end() && *version != Json::array({kFolderVersion})) {
+      fail<IoError>("the folder has format version ", version->dump(), ", and this release reads version ",
+                    kFolderVersion);
     }
     if (const Json version = meta.value.value(kPythonVersionField, Json());
         version.is_number() && version > kPythonVersion) {
