@@ -1,11 +1,10 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/adamw.h>
+#include <tensordict/nn/optim/update.h>
 
 #include <ATen/ATen.h>
 
 #include <cmath>
-#include <map>
-#include <tuple>
 #include <unordered_set>
 
 namespace tensordict {
@@ -19,17 +18,6 @@ void check_beta(const char* name, double value) {
   check_not_negative(name, value);
   if (value >= 1) detail::fail<ConfigError>("AdamW: ", name, " must be below 1, not ", value);
 }
-
-// The fused kernel walks memory in order, so the gradient must lie as its parameter does.
-at::Tensor aligned_grad(const at::Tensor& parameter) {
-  const at::Tensor grad = parameter.grad().is_sparse() ? parameter.grad().to_dense() : parameter.grad();
-  return grad.strides() == parameter.strides() ? grad : at::empty_like(parameter).copy_(grad);
-}
-
-// What one call of the fused kernel can take together.
-struct Group {
-  std::vector<at::Tensor> parameters, grads, exp_avgs, exp_avg_sqs, steps;
-};
 
 }  // namespace
 
@@ -45,10 +33,8 @@ AdamW::AdamW(std::vector<at::Tensor> parameters, AdamWOptions options) : options
     if (!parameter.is_non_overlapping_and_dense()) {
       detail::fail<ShapeError>("AdamW: parameter ", slots_.size(), " is a strided view; clone it first");
     }
-    Slot slot{
-        {}, at::zeros_like(parameter), at::zeros_like(parameter), at::zeros({}, parameter.options().dtype(at::kFloat))};
-    slot.parameter = std::move(parameter);
-    slots_.push_back(std::move(slot));
+    const auto [exp_avg, exp_avg_sq, count] = detail::zero_moments(parameter);
+    slots_.push_back({std::move(parameter), exp_avg, exp_avg_sq, count});
   }
 }
 
@@ -62,40 +48,15 @@ void AdamW::zero_grad() {
 }
 
 double AdamW::step(double max_grad_norm) {
-  const at::NoGradGuard no_grad;
-  std::map<std::tuple<bool, at::ScalarType, at::DeviceType, at::DeviceIndex>, Group> groups;
+  std::vector<at::Tensor> parameters;
+  std::vector<detail::Moments> moments;
   for (const auto& [parameter, exp_avg, exp_avg_sq, count] : slots_) {
-    if (!parameter.grad().defined()) continue;
-    if (parameter.device() != exp_avg.device() || parameter.dtype() != exp_avg.dtype() ||
-        parameter.sizes() != exp_avg.sizes() || parameter.strides() != exp_avg.strides()) {
-      detail::fail<TypeError>("AdamW: a parameter has changed its device, dtype or layout; make a new optimizer");
-    }
-    const at::Device device = parameter.device();
-    Group& group = groups[{parameter.dim() >= 2, parameter.scalar_type(), device.type(), device.index()}];
-    group.parameters.push_back(parameter);
-    group.grads.push_back(aligned_grad(parameter));
-    group.exp_avgs.push_back(exp_avg);
-    group.exp_avg_sqs.push_back(exp_avg_sq);
-    group.steps.push_back(count);
+    parameters.push_back(parameter);
+    moments.push_back({exp_avg, exp_avg_sq, count});
   }
-
-  double squares = 0;
-  for (const auto& [sort, group] : groups) {
-    squares += at::stack(at::_foreach_norm(group.grads)).to(at::kCPU, at::kDouble).square().sum().item<double>();
-  }
-  const double norm = std::sqrt(squares);
-  if (!std::isfinite(norm)) return norm;
-
-  // The margin is the one of torch::nn::utils::clip_grad_norm_.
-  const double divisor = max_grad_norm > 0 ? (norm + 1e-6) / max_grad_norm : 1;
-  for (const auto& [sort, group] : groups) {
-    std::optional<at::Tensor> scale;
-    if (divisor > 1) scale = at::scalar_tensor(divisor, group.steps[0].options());
-    at::_foreach_add_(group.steps, 1);
-    at::_fused_adamw_(group.parameters, group.grads, group.exp_avgs, group.exp_avg_sqs, {}, group.steps, options_.lr,
-                      options_.beta1, options_.beta2, std::get<0>(sort) ? options_.weight_decay : 0, options_.eps,
-                      /*amsgrad=*/false, /*maximize=*/false, scale);
-  }
+  const double norm = detail::gradient_norm(parameters);
+  if (std::isfinite(norm))
+    detail::adamw_update(parameters, moments, options_, detail::clip_divisor(norm, max_grad_norm));
   return norm;
 }
 

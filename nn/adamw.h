@@ -26,7 +26,8 @@ class AdamW {
   /// Drops every gradient.
   void zero_grad();
   /// Updates the parameters that have a gradient, clipped to a joint norm of `max_grad_norm` if that is positive.
-  /// Returns the norm before clipping, and changes nothing if it is not finite.
+  /// Returns the norm before clipping, taken in float32 at least, and changes nothing if it is not finite.
+  /// Autograd sees the update as a change in place.
   double step(double max_grad_norm = 0);
 
   /// The moments and step counts, shared and not copied, with batch size []. Has the same keys before the first step.

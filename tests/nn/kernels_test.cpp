@@ -1,5 +1,3 @@
-#include <tensordict/core/ops.h>
-#include <tensordict/nn/adamw.h>
 #include <tensordict/nn/kernels/attention.h>
 #include <tensordict/nn/kernels/linear.h>
 #include <tensordict/nn/kernels/pointwise.h>
@@ -8,36 +6,14 @@
 
 #include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/autograd.h>
-#include <torch/optim/adamw.h>
 
-#include <cmath>
-#include <limits>
-
+#include "nn/gradients.h"
 #include "support/errors.h"
 
 namespace tensordict {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
-
-at::Tensor leaf(at::IntArrayRef sizes) { return torch::randn(sizes).requires_grad_(); }
-
-// The output, then the gradient of each input.
-Tensors with_gradients(const at::Tensor& output, const Tensors& inputs) {
-  const at::Tensor weights = at::arange(output.numel(), at::kFloat).sin().view(output.sizes());
-  Tensors all = torch::autograd::grad({output}, inputs, {weights});
-  all.push_back(output.detach());
-  return all;
-}
-
-void check_close(const Tensors& got, const Tensors& expected, double tolerance) {
-  REQUIRE(got.size() == expected.size());
-  for (std::size_t i = 0; i < got.size(); ++i) {
-    CAPTURE(i);
-    REQUIRE(got[i].sizes() == expected[i].sizes());
-    CHECK((got[i] - expected[i]).abs().max().item<double>() <= tolerance * expected[i].abs().max().item<double>());
-  }
-}
+using namespace testing;
 
 TEST_CASE("oneDNN's products match at::linear, forward and backward, and repeat exactly") {
   if (!detail::onednn_supports(at::kFloat)) SKIP("built without oneDNN");
@@ -145,60 +121,6 @@ TEST_CASE("a Linear clones its weights and refuses the wrong width") {
   CHECK(copy->weight.equal(layer.weight));
   CHECK(!copy->weight.is_alias_of(layer.weight));
   CHECK_ERROR(ShapeError, "[5, 4]", layer.forward(torch::ones({5, 4})));
-}
-
-TEST_CASE("AdamW follows torch::optim::AdamW with clipping, decaying only matrices") {
-  at::manual_seed(0);
-  const Tensors ours{leaf({37, 5}), leaf({19}), leaf({3})};
-  Tensors theirs;
-  for (const at::Tensor& parameter : ours) theirs.push_back(parameter.detach().clone().requires_grad_());
-  AdamW fused({ours[0], ours[1], ours[2], ours[0]}, {.lr = 0.01, .beta2 = 0.99, .weight_decay = 0.3});
-  const auto options = torch::optim::AdamWOptions(0.01).betas({0.9, 0.99});
-  torch::optim::AdamW matrices({theirs[0]}, torch::optim::AdamWOptions(options).weight_decay(0.3));
-  torch::optim::AdamW vectors({theirs[1], theirs[2]}, torch::optim::AdamWOptions(options).weight_decay(0));
-
-  for (int step = 0; step < 12; ++step) {
-    fused.zero_grad();
-    double squares = 0;
-    // The last parameter has a gradient only now and then.
-    const std::size_t active = step % 3 == 0 ? 3 : 2;
-    theirs[2].mutable_grad().reset();
-    for (std::size_t i = 0; i < active; ++i) {
-      ours[i].mutable_grad() = torch::randn_like(ours[i]) * (step % 2 == 0 ? 1 : 0.01);
-      squares += ours[i].grad().square().sum().item<double>();
-    }
-    for (std::size_t i = 0; i < active; ++i)
-      theirs[i].mutable_grad() = ours[i].grad() / std::sqrt(std::max(squares, 1.));
-    CHECK(std::abs(fused.step(1) - std::sqrt(squares)) < 1e-4);
-    matrices.step();
-    vectors.step();
-  }
-  check_close(ours, theirs, 1e-5);
-}
-
-TEST_CASE("AdamW resumes bit for bit, and a bad gradient or state changes nothing") {
-  at::manual_seed(0);
-  const at::Tensor first = leaf({8, 4});
-  AdamW optimizer({first});
-  const Keys keys = optimizer.state().keys(Scope::Leaves);
-  first.sin().sum().backward();
-  optimizer.step();
-  CHECK(optimizer.state().keys(Scope::Leaves) == keys);
-
-  const at::Tensor second = first.detach().clone().requires_grad_();
-  AdamW resumed({second});
-  resumed.load_state(optimizer.state());
-  CHECK_ERROR(ShapeError, "exp_avg", resumed.load_state(AdamW({leaf({4})}).state()));
-  CHECK_ERROR(KeyError, "need 3", resumed.load_state(TensorDict({}, {})));
-  second.mutable_grad() = torch::full({8, 4}, std::numeric_limits<float>::quiet_NaN());
-  CHECK(std::isnan(resumed.step(1)));
-
-  second.mutable_grad() = first.grad().t().contiguous().t();
-  optimizer.step();
-  resumed.step();
-  CHECK(first.equal(second));
-  CHECK(equal(optimizer.state(), resumed.state()));
-  CHECK_ERROR(ConfigError, "beta1", AdamW({first}, {.beta1 = 1}));
 }
 
 }  // namespace
