@@ -1,3 +1,4 @@
+#include <tensordict/core/error.h>
 #include <tensordict/nn/kernels/attention.h>
 #include <tensordict/nn/kernels/linear.h>
 #include <tensordict/nn/kernels/pointwise.h>
