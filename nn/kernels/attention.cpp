@@ -1,6 +1,8 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/kernels/attention.h>
 #include <tensordict/nn/kernels/avx512.h>
+#include <tensordict/nn/kernels/dot_product.h>
+#include <tensordict/nn/kernels/operands.h>
 
 #ifdef TENSORDICT_AVX512
 
@@ -229,6 +231,19 @@ void for_each_head(const at::Tensor& packed, int64_t heads, const at::Tensor& ma
   });
 }
 
+bool worker_may_read(const at::Tensor& packed, const at::Tensor& mask) {
+  return kernel_may_read(packed, at::kFloat) && (!mask.defined() || kernel_may_read(mask, at::kBool));
+}
+
+// Between [..., T, heads * width] and [..., heads, T, width].
+at::Tensor heads_apart(const at::Tensor& x, int64_t heads) { return x.unflatten(-1, {heads, -1}).transpose(-2, -3); }
+at::Tensor heads_together(const at::Tensor& x) { return x.transpose(-2, -3).flatten(-2); }
+
+AttentionInputs unpack(const at::Tensor& packed, int64_t heads, const at::Tensor& mask, bool causal) {
+  const std::vector<at::Tensor> parts = heads_apart(packed, 3 * heads).chunk(3, -3);
+  return {parts[0], parts[1], parts[2], mask.defined() ? mask.unsqueeze(-2).unsqueeze(-2) : mask, causal};
+}
+
 struct PackedAttention : torch::autograd::Function<PackedAttention> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& packed, int64_t heads,
                             const std::optional<at::Tensor>& given_mask, bool causal) {
@@ -245,14 +260,19 @@ struct PackedAttention : torch::autograd::Function<PackedAttention> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    if (at::GradMode::is_enabled()) fail<TypeError>("attention: it has no second derivative");
     const variable_list saved = context->get_saved_variables();
+    const auto& [packed, mask] = std::tie(saved[0], saved[1]);
+    const int64_t heads = context->saved_data["heads"].toInt();
+    const bool causal = context->saved_data["causal"].toBool();
     const at::Tensor output_grad = grads[0].contiguous();
-    const at::Tensor packed_grad = at::empty_like(saved[0]);
+    if (!worker_may_read(packed, mask) || !kernel_may_read(output_grad, at::kFloat)) {
+      const auto parts = plain_attention_backward(heads_apart(output_grad, heads), unpack(packed, heads, mask, causal));
+      return {heads_together(at::cat(parts, -3)), {}, {}, {}};
+    }
+    const at::Tensor packed_grad = at::empty_like(packed);
     const auto* from = output_grad.const_data_ptr<float>();
     auto* to = packed_grad.data_ptr<float>();
-    for_each_head(saved[0], context->saved_data["heads"].toInt(), saved[1], context->saved_data["causal"].toBool(),
-                  [&](Worker& worker, int64_t task) { worker.backward(task, from, to); });
+    for_each_head(packed, heads, mask, causal, [&](Worker& worker, int64_t task) { worker.backward(task, from, to); });
     return {packed_grad, {}, {}, {}};
   }
 };
@@ -270,8 +290,15 @@ at::Tensor packed_attention(const at::Tensor& packed, int64_t heads, const at::T
     fail<ShapeError>("attention: a mask of shape ", mask.sizes(), " on ", mask.device(), " does not fit ",
                      packed.sizes());
   }
-  return PackedAttention::apply(packed.contiguous(), heads,
-                                mask.defined() ? std::optional(mask.contiguous()) : std::nullopt, causal);
+  const at::Tensor rows = packed.contiguous();
+  // A copy, as in ATen, so that the caller may reuse the mask before the backward pass.
+  const at::Tensor seen = mask.defined() ? mask.clone(at::MemoryFormat::Contiguous) : mask;
+  const auto fits = [&] {
+    const at::NoGradGuard no_grad;  // as inside the Function
+    return worker_may_read(rows, seen);
+  };
+  if (!fits()) return heads_together(plain_attention(unpack(rows, heads, seen, causal)));
+  return PackedAttention::apply(rows, heads, seen.defined() ? std::optional(seen) : std::nullopt, causal);
 }
 
 }  // namespace tensordict::detail

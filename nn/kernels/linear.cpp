@@ -1,5 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/kernels/linear.h>
+#include <tensordict/nn/kernels/operands.h>
 #include <tensordict/nn/kernels/pointwise.h>
 #include <tensordict/nn/kernels/product.h>
 
@@ -20,30 +21,45 @@ Bias contiguous_bias(const at::Tensor& bias) { return bias.defined() ? Bias(bias
 at::Tensor as_rows(const at::Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); }
 at::Tensor bias_grad(const at::Tensor& grad) { return as_rows(grad).sum(0, false, at::kFloat); }
 
-// Both functions take contiguous tensors.
+// A backward pass that autograd records, for a higher derivative, runs in float32 on the products' plain path.
+at::ScalarType backward_dtype(AutogradContext* context) {
+  return at::GradMode::is_enabled() ? at::kFloat : context->saved_data["product"].toScalarType();
+}
+
+// What was saved, of which the first `factors` are the function's first inputs, rounded. Rounding cut them off from the
+// graph, so a recorded pass joins them to it again. Saving the inputs too would cost memory in every other pass.
+variable_list saved_factors(AutogradContext* context, std::size_t factors) {
+  variable_list saved = context->get_saved_variables();
+  if (!at::GradMode::is_enabled()) return saved;
+  for (std::size_t i = 0; i < factors; ++i) {
+    if (!saved[i].defined() || saved[i].scalar_type() == at::kFloat) continue;
+    saved[i] = saved[i].to(at::kFloat);
+    const torch::autograd::Edge edge = torch::autograd::get_current_node()->next_edge(i);
+    if (edge.is_valid() && !saved[i].requires_grad()) torch::autograd::impl::set_gradient_edge(saved[i], edge);
+  }
+  return saved;
+}
+
 struct LinearFunction : torch::autograd::Function<LinearFunction> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input, const at::Tensor& weight,
                             const Bias& bias, at::ScalarType product) {
     const at::Tensor x = rounded(input, product);
     const at::Tensor w = rounded(weight, product);
-    context->save_for_backward({x, w});
+    // As in at::linear, a factor that no gradient needs is free to change in place.
+    context->save_for_backward({weight.requires_grad() ? x : at::Tensor(), input.requires_grad() ? w : at::Tensor()});
     context->saved_data["bias"] = bias.has_value();
+    context->saved_data["product"] = product;
     return matrix_product({x}, {w, true}, bias.value_or(at::Tensor()));
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const variable_list saved = context->get_saved_variables();
-    const at::Tensor& x = saved[0];
-    const at::Tensor& w = saved[1];
-    // A second derivative needs products that autograd can follow.
-    const bool recording = at::GradMode::is_enabled();
-    if (recording && w.scalar_type() != at::kFloat) fail<TypeError>("linear: second derivatives need float32");
-    const at::Tensor g = rounded(grads[0].contiguous(), w.scalar_type());
+    const variable_list saved = saved_factors(context, 2);
+    const auto& [x, w] = std::tie(saved[0], saved[1]);
+    const at::Tensor g = rounded(grads[0].contiguous(), backward_dtype(context));
 
     variable_list result(4);
-    if (context->needs_input_grad(0)) result[0] = recording ? g.matmul(w) : matrix_product({g}, {w});
-    if (context->needs_input_grad(1))
-      result[1] = recording ? as_rows(g).t().mm(as_rows(x)) : matrix_product({g, true}, {x});
+    if (context->needs_input_grad(0)) result[0] = matrix_product({g}, {w});
+    if (context->needs_input_grad(1)) result[1] = matrix_product({g, true}, {x});
     if (context->saved_data["bias"].toBool() && context->needs_input_grad(2)) result[2] = bias_grad(grads[0]);
     return result;
   }
@@ -56,30 +72,41 @@ struct FeedForwardFunction : torch::autograd::Function<FeedForwardFunction> {
     const at::Tensor x = rounded(input, product);
     const at::Tensor up = rounded(up_weight, product);
     const at::Tensor down = rounded(down_weight, product);
-    const at::Tensor hidden = matrix_product({x}, {up, true}, up_bias.value_or(at::Tensor()));
+    const at::Tensor bias = up_bias.value_or(at::Tensor());
+    const at::Tensor hidden = matrix_product({x}, {up, true}, bias);
     const at::Tensor active = rounded_gelu(hidden, product);
-    context->save_for_backward({x, up, down, hidden, active});
-    context->saved_data["up_bias"] = up_bias.has_value();
+    context->save_for_backward({x, up, down, bias, hidden, active});
     context->saved_data["down_bias"] = down_bias.has_value();
+    context->saved_data["product"] = product;
     return matrix_product({active}, {down, true}, down_bias.value_or(at::Tensor()));
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    if (at::GradMode::is_enabled()) fail<TypeError>("feed-forward: it has no second derivative");
-    const variable_list saved = context->get_saved_variables();
-    const auto& [x, up, down, hidden, active] = std::tie(saved[0], saved[1], saved[2], saved[3], saved[4]);
-    const at::Tensor g = rounded(grads[0].contiguous(), x.scalar_type());
+    variable_list saved = saved_factors(context, 3);
+    auto [x, up, down, up_bias, hidden, active] = std::tie(saved[0], saved[1], saved[2], saved[3], saved[4], saved[5]);
+    const at::ScalarType product = backward_dtype(context);
+    if (at::GradMode::is_enabled()) {  // The saved ones have no history.
+      hidden = matrix_product({x}, {up, true}, up_bias);
+      active = rounded_gelu(hidden, product);
+    }
+    const at::Tensor g = rounded(grads[0].contiguous(), product);
 
     variable_list result(6);
     if (context->needs_input_grad(2)) result[2] = matrix_product({g, true}, {active});
-    const at::Tensor hidden_grad = rounded_gelu_backward(matrix_product({g}, {down}), hidden, x.scalar_type());
+    const at::Tensor hidden_grad = rounded_gelu_backward(matrix_product({g}, {down}), hidden, product);
     if (context->needs_input_grad(0)) result[0] = matrix_product({hidden_grad}, {up});
     if (context->needs_input_grad(1)) result[1] = matrix_product({hidden_grad, true}, {x});
-    if (context->saved_data["up_bias"].toBool()) result[3] = bias_grad(hidden_grad);
+    if (up_bias.defined()) result[3] = bias_grad(hidden_grad);
     if (context->saved_data["down_bias"].toBool()) result[4] = bias_grad(grads[0]);
     return result;
   }
 };
+
+// Outside a Function, so that the products see the tangents, and take their plain path.
+at::Tensor unfused_linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                          at::ScalarType product) {
+  return matrix_product({rounded(input, product)}, {rounded(weight, product), true}, bias);
+}
 
 bool mkl_is_tuned_here() {
 #if defined(__x86_64__) && defined(__GNUC__)
@@ -101,7 +128,7 @@ bool onednn_is_faster(const at::Tensor& input, const at::Tensor& weight, const a
                       at::ScalarType product) {
   if (input.numel() * weight.size(0) < kMinWork) return false;
   const auto holds = [](const at::Tensor& tensor, at::ScalarType dtype) {
-    return tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.scalar_type() == dtype;
+    return is_plain_memory(tensor) && tensor.is_cpu() && tensor.scalar_type() == dtype;
   };
   return (holds(input, at::kFloat) || holds(input, product)) && holds(weight, at::kFloat) &&
          (!bias.defined() || (holds(bias, at::kFloat) && bias.sizes().equals({weight.size(0)}))) &&
@@ -110,11 +137,16 @@ bool onednn_is_faster(const at::Tensor& input, const at::Tensor& weight, const a
 
 at::Tensor onednn_linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                          at::ScalarType product) {
+  if (has_tangent(input, weight, bias)) return unfused_linear(input, weight, bias, product);
   return LinearFunction::apply(input.contiguous(), weight.contiguous(), contiguous_bias(bias), product);
 }
 
 at::Tensor onednn_feed_forward(const at::Tensor& input, const at::Tensor& up_weight, const at::Tensor& up_bias,
                                const at::Tensor& down_weight, const at::Tensor& down_bias, at::ScalarType product) {
+  if (has_tangent(input, up_weight, up_bias, down_weight, down_bias)) {
+    return unfused_linear(at::gelu(unfused_linear(input, up_weight, up_bias, product)), down_weight, down_bias,
+                          product);
+  }
   return FeedForwardFunction::apply(input.contiguous(), up_weight.contiguous(), down_weight.contiguous(),
                                     contiguous_bias(up_bias), contiguous_bias(down_bias), product);
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// Differentiable layers on oneDNN's products. The references are at::linear and at::gelu.
+// Layers on oneDNN's products. The references are at::linear and at::gelu, and these have all of their derivatives.
 
 #include <ATen/core/Tensor.h>
 
@@ -17,7 +17,7 @@ bool onednn_is_faster(const at::Tensor& input, const at::Tensor& weight, const a
 at::Tensor onednn_linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                          at::ScalarType product);
 
-/// A linear layer, exact GELU and a linear layer, all float32, as one step that is differentiable once.
+/// A linear layer, exact GELU and a linear layer, all float32, as one step.
 at::Tensor onednn_feed_forward(const at::Tensor& input, const at::Tensor& up_weight, const at::Tensor& up_bias,
                                const at::Tensor& down_weight, const at::Tensor& down_bias, at::ScalarType product);
 

@@ -1,4 +1,5 @@
 #include <tensordict/nn/kernels/avx512.h>
+#include <tensordict/nn/kernels/operands.h>
 #include <tensordict/nn/kernels/pointwise.h>
 
 #include <ATen/ATen.h>
@@ -59,9 +60,12 @@ TENSORDICT_AVX512 void run_range(const float* input, const float* grad, Out* out
 template <Pass kPass>
 at::Tensor run(const at::Tensor& x, const at::Tensor& grad, at::ScalarType dtype) {
   constexpr int64_t kGrainVectors = 1024;
-  if (!has_avx512() || x.scalar_type() != at::kFloat || x.numel() % kLanes != 0) return {};
+  if (!has_avx512() || !kernel_may_read(x, at::kFloat) || x.numel() % kLanes != 0) return {};
+  if (grad.defined() && (!kernel_may_read(grad, at::kFloat) || grad.sizes() != x.sizes())) return {};
   if (dtype != at::kFloat && dtype != at::kBFloat16) return {};
-  at::Tensor output = grad.defined() && dtype == at::kFloat ? grad : at::empty(x.sizes(), dtype);
+  const bool in_place = grad.defined() && dtype == at::kFloat;
+  if (in_place) grad.unsafeGetTensorImpl()->bump_version();
+  at::Tensor output = in_place ? grad : at::empty(x.sizes(), dtype);
   const auto fill = [&](auto* to) {
     const auto* from = x.const_data_ptr<float>();
     const float* grads = grad.defined() ? grad.const_data_ptr<float>() : nullptr;

@@ -1,10 +1,14 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/nn/kernels/operands.h>
 #include <tensordict/nn/kernels/product.h>
 
 #ifdef TENSORDICT_HAS_ONEDNN
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/_unsafe_view.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <oneapi/dnnl/dnnl.hpp>
 
 #include <array>
@@ -49,6 +53,21 @@ Plan make_plan(const Factor& a, const Factor& b, const at::Tensor& bias, const a
   return plan;
 }
 
+bool onednn_may_read(const Factor& a, const Factor& b, const at::Tensor& bias) {
+  const at::ScalarType dtype = a.tensor.scalar_type();
+  return onednn_supports(dtype) && kernel_may_read(a.tensor, dtype) && kernel_may_read(b.tensor, dtype) &&
+         (!bias.defined() || (kernel_may_read(bias, at::kFloat) && bias.sizes().equals({b.columns()})));
+}
+
+at::Tensor plain_product(const Factor& a, const Factor& b, const at::Tensor& bias) {
+  const c10::impl::ExcludeDispatchKeyGuard full_precision(c10::autocast_dispatch_keyset);
+  const auto matrix = [](const Factor& factor) {
+    const at::Tensor rows = factor.tensor.to(at::kFloat).reshape({-1, factor.tensor.size(-1)});
+    return factor.transposed ? rows.t() : rows;
+  };
+  return bias.defined() ? at::addmm(bias, matrix(a), matrix(b)) : matrix(a).mm(matrix(b));
+}
+
 }  // namespace
 
 bool onednn_supports(at::ScalarType dtype) {
@@ -66,6 +85,7 @@ at::Tensor matrix_product(const Factor& a, const Factor& b, const at::Tensor& bi
   if (a.columns() != b.rows()) fail<ShapeError>("linear: cannot multiply ", a.tensor.sizes(), " by ", b.tensor.sizes());
   at::DimVector sizes = a.transposed ? at::DimVector{a.rows(), 0} : at::DimVector(a.tensor.sizes());
   sizes.back() = b.columns();
+  if (!onednn_may_read(a, b, bias)) return at::_unsafe_view(plain_product(a, b, bias), sizes);
   at::Tensor out = at::empty(sizes, at::kFloat);
 
   const Signature signature{a.rows(),

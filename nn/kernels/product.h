@@ -1,6 +1,6 @@
 #pragma once
 
-// Matrix products on oneDNN's matmul primitive, outside autograd.
+// Matrix products on oneDNN's matmul primitive, or on ATen's for tensors that no kernel may read.
 
 #include <ATen/core/Tensor.h>
 
@@ -9,8 +9,7 @@ namespace tensordict::detail {
 /// Whether this build and CPU have native products of `dtype`, float32 or bfloat16.
 bool onednn_supports(at::ScalarType dtype);
 
-/// A contiguous CPU tensor [..., columns], read as a matrix or as its transpose. Real views would cost more than a
-/// small product.
+/// A tensor [..., columns], read as a matrix or as its transpose. Real views would cost more than a small product.
 struct Factor {
   at::Tensor tensor;
   bool transposed = false;

@@ -47,8 +47,7 @@ void check_updatable(std::size_t index, const at::Tensor& parameter, const Momen
     fail<TypeError>("AdamW: parameter ", index, " must be floating-point, not ", dtype_name(parameter.scalar_type()));
   }
   if (!is_plain_memory(parameter)) {
-    fail<TypeError>("AdamW: parameter ", index,
-                    " is not plain memory, as a lazily negated view is not; clone it first");
+    fail<TypeError>("AdamW: parameter ", index, " is not plain memory (a lazily negated view, say); clone it first");
   }
   if (!lies_as(parameter, moments.exp_avg) || !lies_as(parameter, moments.exp_avg_sq)) {
     fail<TypeError>("AdamW: parameter ", index, " has changed its device, dtype or layout; make a new optimizer");
