@@ -1,6 +1,8 @@
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/distributions.h>
+#include <tensordict/nn/support/scopes.h>
+#include <tensordict/nn/support/value_check.h>
 
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
@@ -8,20 +10,24 @@
 #include <cmath>
 #include <limits>
 #include <numbers>
+#include <typeinfo>
 
 namespace tensordict {
 namespace {
 
+using detail::breaks_rule;
+using detail::describe_first;
 using detail::fail;
+using detail::LenientDistributions;
 using Generator = std::optional<at::Generator>;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kHalfLogTwoPi = 0.91893853320467274178;
 
 /// Half precision is too coarse for log-probabilities.
-at::Tensor widen(const char* what, const at::Tensor& tensor) {
+at::Tensor widen(const char* family, const char* what, const at::Tensor& tensor) {
   if (!tensor.is_floating_point()) {
-    fail<TypeError>(what, " must be floating-point, not ", detail::dtype_name(tensor.scalar_type()));
+    fail<TypeError>(family, ": ", what, " must be floating-point, not ", detail::dtype_name(tensor.scalar_type()));
   }
   return tensor.scalar_type() == at::kDouble ? tensor : tensor.to(at::kFloat);
 }
@@ -31,10 +37,54 @@ at::DimVector broadcast(const char* what, at::IntArrayRef a, at::IntArrayRef b) 
   return at::infer_size_dimvector(a, b);
 }
 
+// Rules for `breaks_rule`, which NaN never meets.
+constexpr auto kIsFinite = [](const auto& x) { return (x > -kInfinity) & (x < kInfinity); };
+constexpr auto kIsScale = [](const auto& x) { return (x >= 0) & (x < kInfinity); };
+constexpr auto kIsPositive = [](const auto& x) { return x > 0; };
+constexpr auto kIsBelowInfinity = [](const auto& x) { return x < kInfinity; };
+
+/// Finds out why `logits`, which are minus infinity where they are masked, have no softmax.
+void refuse_logits(const at::Tensor& logits, const at::Tensor& mask) {
+  const auto refuse_row = [](const at::Tensor& rows, const char* cause) {
+    if (!rows.any().item<bool>()) return;
+    fail<Error>("Categorical: ", cause, ", at ", at::IntArrayRef(detail::first_true(rows)));
+  };
+  if (mask.defined()) refuse_row(~mask.expand(logits.sizes()).any(-1), "a row of the mask allows no choice");
+  if (LenientDistributions::active()) return;
+  refuse_row(logits.isneginf().all(-1), "every allowed choice of a row has a logit of -inf");
+  fail<Error>("Categorical: the logit of an allowed choice must be finite or -inf, but is ",
+              describe_first(logits, ~kIsBelowInfinity(logits)));
+}
+
+void check_loc_and_scale(const char* family, const at::Tensor& loc, const at::Tensor& scale) {
+  if (breaks_rule(scale, kIsScale, "a normal distribution's scale is negative, NaN or infinite")) {
+    if (const at::Tensor negative = scale < 0; negative.any().item<bool>()) {
+      fail<Error>(family, ": a scale is negative, ", describe_first(scale, negative),
+                  "; pass it through softplus or exp");
+    }
+    if (LenientDistributions::active()) return;
+    fail<Error>(family, ": a scale must be finite, but is ", describe_first(scale, ~kIsScale(scale)));
+  }
+  if (breaks_rule(loc, kIsFinite, "a normal distribution's loc is NaN or infinite") &&
+      !LenientDistributions::active()) {
+    fail<Error>(family, ": a loc must be finite, but is ", describe_first(loc, ~kIsFinite(loc)));
+  }
+}
+
+void check_has_density(const char* family, const at::Tensor& scale) {
+  if (breaks_rule(scale, kIsPositive, "a normal distribution of scale 0 has no log-probability or entropy") &&
+      !LenientDistributions::active()) {
+    fail<Error>(family, ": a log-probability or an entropy needs a positive scale, but one is ",
+                describe_first(scale, ~kIsPositive(scale)), "; add a small minimum to it");
+  }
+}
+
 }  // namespace
 
 at::Tensor Distribution::sample(const Generator& generator) const {
   const at::NoGradGuard no_grad;
+  // These can be sampled where they have no log-probability to draw.
+  if (typeid(*this) == typeid(Normal) || typeid(*this) == typeid(TanhNormal)) return rsample(generator);
   return draw(Pick::Sample, generator).value;
 }
 
@@ -47,7 +97,7 @@ at::Tensor Distribution::entropy() const {
 }
 
 Categorical::Categorical(const at::Tensor& logits, const at::Tensor& mask)
-    : logits_(widen("Categorical: logits", logits)) {
+    : logits_(widen("Categorical", "logits", logits)) {
   if (logits.dim() == 0 || logits.size(-1) == 0) {
     fail<ShapeError>("Categorical: logits of shape ", logits.sizes(), " have no choices in their last dimension");
   }
@@ -58,10 +108,14 @@ Categorical::Categorical(const at::Tensor& logits, const at::Tensor& mask)
     if (!at::is_expandable_to(mask.sizes(), logits.sizes())) {
       fail<ShapeError>("Categorical: a mask of shape ", mask.sizes(), " does not fit logits of shape ", logits.sizes());
     }
-    if (!mask.any(-1).all().item<bool>()) fail<Error>("Categorical: a row of the mask allows no choice");
     logits_ = at::where(mask, logits_, -kInfinity);
   }
-  logits_ = logits_.log_softmax(-1);
+  // Every fault of the logits or the mask leaves a NaN here, so one check finds them all.
+  at::Tensor normalised = logits_.log_softmax(-1);
+  if (breaks_rule(normalised, kIsBelowInfinity, "Categorical: a logit is NaN or +inf, or a row allows no choice")) {
+    refuse_logits(logits_, mask);
+  }
+  logits_ = std::move(normalised);
 }
 
 at::Tensor Categorical::mode() const { return logits_.argmax(-1); }
@@ -73,8 +127,10 @@ at::Tensor Categorical::log_prob(const at::Tensor& value) const {
   at::DimVector shape = broadcast("Categorical: log_prob", value.sizes(), logits_.sizes().slice(0, logits_.dim() - 1));
   const at::Tensor index = value.to(at::kLong).expand(shape).unsqueeze(-1);
   shape.push_back(logits_.size(-1));
-  if (((index < 0) | (index >= shape.back())).any().item<bool>()) {
-    fail<IndexError>("Categorical: log_prob takes values from 0 to ", shape.back() - 1);
+  const auto is_choice = [&](const auto& x) { return (x >= 0) & (x < shape.back()); };
+  if (breaks_rule(index, is_choice, "Categorical: log_prob was given a value that is no choice")) {
+    fail<IndexError>("Categorical: log_prob takes values from 0 to ", shape.back() - 1, ", not ",
+                     describe_first(index.squeeze(-1), ~is_choice(index.squeeze(-1))));
   }
   return logits_.expand(shape).gather(-1, index).squeeze(-1);
 }
@@ -93,11 +149,14 @@ Distribution::Draw Categorical::draw(Pick pick, const Generator& generator) cons
   return {value, logits_.gather(-1, value.unsqueeze(-1)).squeeze(-1)};
 }
 
-Normal::Normal(const at::Tensor& loc, const at::Tensor& scale) {
-  const at::DimVector shape = broadcast("Normal", loc.sizes(), scale.sizes());
-  loc_ = widen("Normal: loc", loc).expand(shape);
-  scale_ = widen("Normal: scale", scale).expand(shape);
-  if ((scale < 0).any().item<bool>()) fail<Error>("Normal: a scale is negative; pass it through softplus or exp");
+Normal::Normal(const at::Tensor& loc, const at::Tensor& scale) : Normal("Normal", loc, scale) {}
+
+Normal::Normal(const char* family, const at::Tensor& loc, const at::Tensor& scale)
+    : family_(family), loc_(widen(family, "loc", loc)), scale_(widen(family, "scale", scale)) {
+  const at::DimVector shape = broadcast(family, loc.sizes(), scale.sizes());
+  check_loc_and_scale(family, loc_, scale_);
+  loc_ = loc_.expand(shape);
+  scale_ = scale_.expand(shape);
 }
 
 at::Tensor Normal::rsample(const Generator& generator) const {
@@ -106,10 +165,14 @@ at::Tensor Normal::rsample(const Generator& generator) const {
 
 at::Tensor Normal::log_prob(const at::Tensor& value) const {
   broadcast("Normal: log_prob", value.sizes(), loc_.sizes());
+  check_has_density(family_, scale_);
   return -0.5 * ((value - loc_) / scale_).square() - scale_.log() - kHalfLogTwoPi;
 }
 
-at::Tensor Normal::entropy() const { return scale_.log() + (0.5 + kHalfLogTwoPi); }
+at::Tensor Normal::entropy() const {
+  check_has_density(family_, scale_);
+  return scale_.log() + (0.5 + kHalfLogTwoPi);
+}
 
 Distribution::Draw Normal::draw(Pick pick, const Generator& generator) const {
   at::Tensor value = pick == Pick::Mode ? loc_ : rsample(generator);
@@ -118,9 +181,15 @@ Distribution::Draw Normal::draw(Pick pick, const Generator& generator) const {
 }
 
 TanhNormal::TanhNormal(const at::Tensor& loc, const at::Tensor& scale, double low, double high)
-    : base_(loc, scale), low_(low), high_(high) {
+    : base_("TanhNormal", loc, scale), low_(low), high_(high) {
   if (!std::isfinite(high - low) || low >= high) {
     fail<Error>("TanhNormal: the bounds must be finite, with low below high, not ", low, " and ", high);
+  }
+  const at::ScalarType dtype = base_.mode().scalar_type();
+  const auto held = [&](double x) { return dtype == at::kDouble ? x : static_cast<double>(static_cast<float>(x)); };
+  if (!std::isfinite(held(low) + held(high)) || held(low) == held(high)) {
+    fail<Error>("TanhNormal: the bounds ", low, " and ", high, " are too large or too close for ",
+                detail::dtype_name(dtype));
   }
 }
 
@@ -138,7 +207,7 @@ at::Tensor TanhNormal::rsample(const Generator& generator) const { return squash
 at::Tensor TanhNormal::mode() const { return squash(base_.mode()); }
 
 at::Tensor TanhNormal::log_prob(const at::Tensor& value) const {
-  const at::Tensor unit = (widen("TanhNormal: a value", value) - ((high_ + low_) / 2)) / ((high_ - low_) / 2);
+  const at::Tensor unit = (widen("TanhNormal", "a value", value) - ((high_ + low_) / 2)) / ((high_ - low_) / 2);
   const double edge = 1 - (unit.scalar_type() == at::kDouble ? std::numeric_limits<double>::epsilon()
                                                              : std::numeric_limits<float>::epsilon());
   const at::Tensor raw = unit.clamp(-edge, edge).atanh();

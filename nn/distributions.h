@@ -9,6 +9,7 @@
 namespace tensordict {
 
 /// A batch of independent distributions. Samples come from the generator given, or else from LibTorch's default one.
+/// Values that are refused throw on the CPU. On a GPU they fail an assertion there, so that no call waits for it.
 class Distribution {
  public:
   enum class Pick : std::uint8_t {
@@ -40,7 +41,7 @@ class Distribution {
 class Categorical final : public Distribution {
  public:
   /// `logits` is [..., choices]. Where the bool `mask`, which broadcasts to it, is false, a choice has probability 0.
-  /// Throws Error if a mask allows nothing.
+  /// Its logit has no effect. Throws Error if an allowed logit is NaN or +inf, or a row allows none that is above -inf.
   explicit Categorical(const at::Tensor& logits, const at::Tensor& mask = {});
 
   /// The normalised log-probabilities, [..., choices].
@@ -58,7 +59,8 @@ class Categorical final : public Distribution {
 
 class Normal final : public Distribution {
  public:
-  /// The two broadcast. Throws Error if a scale is negative.
+  /// The two broadcast. Throws Error if either is NaN or infinite, or a scale is negative. A scale of 0 has a sample
+  /// and a mode but no density: `log_prob`, `entropy` and `draw` throw Error.
   Normal(const at::Tensor& loc, const at::Tensor& scale);
 
   at::Tensor rsample(const std::optional<at::Generator>& generator = std::nullopt) const override;
@@ -68,6 +70,10 @@ class Normal final : public Distribution {
   Draw draw(Pick pick, const std::optional<at::Generator>& generator = std::nullopt) const override;
 
  private:
+  friend class TanhNormal;
+  Normal(const char* family, const at::Tensor& loc, const at::Tensor& scale);
+
+  const char* family_;  // what errors call this distribution
   at::Tensor loc_;
   at::Tensor scale_;
 };
@@ -75,12 +81,14 @@ class Normal final : public Distribution {
 /// A Normal squashed by tanh into `[low, high]`. It has no closed-form entropy.
 class TanhNormal final : public Distribution {
  public:
+  /// Refuses what Normal does, and bounds that are not finite and in order.
   TanhNormal(const at::Tensor& loc, const at::Tensor& scale, double low = -1, double high = 1);
 
   at::Tensor rsample(const std::optional<at::Generator>& generator = std::nullopt) const override;
   /// The squashed `loc`: the usual deterministic action, and strictly the median.
   at::Tensor mode() const override;
-  /// Finite, with a finite gradient, at the bounds too. A value beyond a bound counts as on it.
+  /// Finite, with a finite gradient, at the bounds too. A value beyond a bound counts as on it. A sample that has
+  /// rounded to a bound no longer says where it came from, so only `draw` gives its exact log-probability.
   at::Tensor log_prob(const at::Tensor& value) const override;
   Draw draw(Pick pick, const std::optional<at::Generator>& generator = std::nullopt) const override;
 

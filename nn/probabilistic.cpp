@@ -2,6 +2,17 @@
 #include <tensordict/nn/probabilistic.h>
 
 namespace tensordict {
+namespace {
+
+using Pick = Distribution::Pick;
+
+/// What `draw` picks, without the log-probability, which costs time and which a scale of 0 does not have.
+at::Tensor action_alone(const Distribution& distribution, Pick pick, const std::optional<at::Generator>& generator) {
+  if (pick == Pick::Mode) return distribution.mode();
+  return pick == Pick::Sample ? distribution.sample(generator) : distribution.rsample(generator);
+}
+
+}  // namespace
 
 ProbabilisticModule::ProbabilisticModule(Keys in_keys, Keys out_keys, ProbabilisticOptions options)
     : TensorDictModule(std::move(in_keys), std::move(out_keys)), options_(std::move(options)) {
@@ -25,14 +36,18 @@ std::unique_ptr<Distribution> ProbabilisticModule::distribution(const TensorDict
 }
 
 void ProbabilisticModule::compute(TensorDict& td) {
-  using Pick = Distribution::Pick;
   const bool samples =
       options_.interaction == Interaction::Auto ? is_training() : options_.interaction == Interaction::Sample;
-  const Pick sampled = options_.reparameterize ? Pick::Reparameterized : Pick::Sample;
-  const auto [action, log_prob] = distribution(td)->draw(samples ? sampled : Pick::Mode, options_.generator);
+  const bool continuous = options_.family != Family::Categorical;
+  const Pick sampled = options_.reparameterize && continuous ? Pick::Reparameterized : Pick::Sample;
+  const Pick pick = samples ? sampled : Pick::Mode;
+  if (out_keys().size() == 1) {
+    td.set(out_keys()[0], action_alone(*distribution(td), pick, options_.generator));
+    return;
+  }
+  const auto [action, log_prob] = distribution(td)->draw(pick, options_.generator);
   td.set(out_keys()[0], action);
-  if (out_keys().size() == 1) return;
-  const bool vector = options_.family != Family::Categorical && log_prob.dim() > td.dim();
+  const bool vector = continuous && log_prob.dim() > td.dim();
   td.set(out_keys()[1], vector ? log_prob.sum(-1) : log_prob);
 }
 

@@ -30,6 +30,22 @@ class KeepRandomState {
   at::Tensor state_;
 };
 
+/// For a run on made-up values that only finds shapes. On this thread and the CPU, distributions then accept a scale of
+/// 0 and parameters that are not finite. They still refuse a negative scale and a mask that allows nothing.
+class LenientDistributions {
+ public:
+  LenientDistributions() = default;
+  LenientDistributions(const LenientDistributions&) = delete;
+  LenientDistributions& operator=(const LenientDistributions&) = delete;
+  ~LenientDistributions() { lenient = before_; }
+
+  static bool active() { return lenient; }
+
+ private:
+  static inline thread_local bool lenient = false;
+  bool before_ = std::exchange(lenient, true);
+};
+
 /// Puts a model in evaluation mode without gradients, and later each part back in its own mode.
 class Evaluating {
  public:

@@ -1,9 +1,14 @@
 #include <tensordict/core/io.h>
 #include <tensordict/nn/probabilistic.h>
+#include <tensordict/nn/support/scopes.h>
 
 #include <ATen/CPUGeneratorImpl.h>
 
 #include <support/errors.h>
+
+#include <cmath>
+#include <limits>
+#include <numbers>
 
 using namespace tensordict;
 using at::Tensor;
@@ -17,6 +22,16 @@ Tensor leaf(const Tensor& tensor) { return tensor.clone().requires_grad_(); }
 bool close(const Tensor& a, const Tensor& b) { return a.sizes() == b.sizes() && a.allclose(b, 1e-4, 1e-5); }
 bool finite(const Tensor& tensor) { return tensor.isfinite().all().item<bool>(); }
 at::Generator seeded() { return at::detail::createCPUGenerator(7); }
+
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+constexpr float kInf = std::numeric_limits<float>::infinity();
+
+/// Ones [3, width], with `value` at the end of the middle row.
+Tensor ones_but(float value, int64_t width = 3) {
+  Tensor ones = torch::ones({3, width});
+  ones[1][width - 1] = value;
+  return ones;
+}
 
 }  // namespace
 
@@ -94,6 +109,86 @@ TEST_CASE("distributions refuse what they cannot mean") {
   CHECK_ERROR(Error, "low below high", TanhNormal(ones, ones, 1, 1));
   CHECK_ERROR(TypeError, "no closed form", TanhNormal(ones, ones).entropy());
   CHECK_ERROR(KeyError, "[loc, scale]", ProbabilisticModule({"loc"}, {"action"}, {.family = Family::Normal}));
+}
+
+TEST_CASE("Categorical refuses logits that have no softmax, and says where") {
+  const Tensor mask = torch::tensor({false, true, true});
+  CHECK_ERROR(Error, "nan at [1]", Categorical(torch::tensor({0.0F, kNan, 1.0F}), mask));
+  for (const int64_t width : {1, 3, 64, 40001}) {
+    for (const at::ScalarType dtype : {at::kHalf, at::kFloat, at::kDouble}) {
+      CHECK_ERROR(Error, c10::str("nan at [1, ", width - 1), Categorical(ones_but(kNan, width).to(dtype)));
+      CHECK_ERROR(Error, c10::str("is inf at [1, ", width - 1), Categorical(ones_but(kInf, width).to(dtype)));
+    }
+  }
+  CHECK_ERROR(Error, "logit of -inf, at [1]", Categorical(ones_but(-kInf, 1)));
+  CHECK_ERROR(Error, "logit of -inf", Categorical(torch::tensor({0.0F, -kInf, -kInf}), mask));
+  CHECK_ERROR(Error, "allows no choice, at [1]", Categorical(torch::ones({3, 2}), ones_but(0, 1).to(at::kBool)));
+  CHECK(Categorical(ones_but(-kInf)).probs()[1].equal(torch::tensor({0.5F, 0.5F, 0.0F})));
+  CHECK(Categorical(torch::ones({0, 3}), mask).sample().numel() == 0);
+}
+
+TEST_CASE("the logit of a masked choice has no effect on any result or gradient") {
+  const auto results = [](float masked) {
+    const Tensor logits = leaf(torch::tensor({masked, 0.5F, 1.0F}));
+    const Categorical distribution(logits, torch::tensor({false, true, true}));
+    const auto [value, log_prob] = distribution.draw(Distribution::Pick::Sample, seeded());
+    (log_prob + distribution.entropy()).backward();
+    return at::cat({at::stack({value, distribution.mode(), log_prob, distribution.entropy()}), logits.grad()});
+  };
+  for (const float masked : {kNan, kInf, -kInf}) CHECK(results(masked).equal(results(0)));
+}
+
+TEST_CASE("Normal and TanhNormal refuse a loc or scale that is not finite, and bounds that their dtype cannot hold") {
+  const Tensor one = torch::ones({});
+  for (const int64_t width : {3, 40001}) {
+    for (const float bad : {kNan, kInf, -kInf}) {
+      CHECK_ERROR(Error, c10::str("Normal: a loc must be finite, but is ", bad), Normal(ones_but(bad, width), one));
+      CHECK_ERROR(Error, c10::str(bad, " at [1, ", width - 1, "]"), Normal(one, ones_but(bad, width)));
+      CHECK_ERROR(Error, "TanhNormal: a loc", TanhNormal(ones_but(bad, width), one));
+      CHECK_ERROR(Error, "TanhNormal: a scale", TanhNormal(one, ones_but(bad, width)));
+    }
+  }
+  CHECK_ERROR(Error, "nan at []", Normal(one * kNan, one));
+  CHECK_ERROR(Error, "must be finite", TanhNormal(one, one, kNan, 1));
+  CHECK_ERROR(Error, "too large or too close", TanhNormal(one, one, 0, 1e39));
+  CHECK_ERROR(Error, "too large or too close", TanhNormal(one, one, 1, 1 + 1e-12));
+  CHECK_NOTHROW(TanhNormal(one.to(at::kDouble), one, 0, 1e39));
+}
+
+TEST_CASE("a scale of 0 has a sample and a mode, but no density") {
+  const Tensor loc = ones_but(2), scale = torch::zeros({3, 3});
+  const Normal normal(loc, scale);
+  CHECK(normal.sample().equal(loc));
+  CHECK(TanhNormal(loc, scale).sample().equal(loc.tanh()));
+  CHECK_ERROR(Error, "needs a positive scale, but one is 0 at [1, 2]", Normal(loc, ones_but(0)).log_prob(loc));
+  CHECK_ERROR(Error, "positive scale", normal.entropy());
+  CHECK_ERROR(Error, "positive scale", normal.draw(Distribution::Pick::Mode));
+  CHECK_ERROR(Error, "TanhNormal: a log-probability", TanhNormal(loc, scale).log_prob(scale));
+
+  const TensorDict td({{"loc", loc}, {"scale", scale}}, {3});
+  const ProbabilisticOptions options{.family = Family::Normal};
+  CHECK(ProbabilisticModule({"loc", "scale"}, {"action"}, options).forward(td).get("action").equal(loc));
+  CHECK_ERROR(Error, "positive scale", ProbabilisticModule({"loc", "scale"}, {"action", "p"}, options).forward(td));
+}
+
+TEST_CASE("a run that only finds shapes may give distributions made-up values") {
+  const Tensor zeros = torch::zeros({2, 3});
+  {
+    const tensordict::detail::LenientDistributions lenient;
+    CHECK(TanhNormal(zeros.log(), zeros).draw(Distribution::Pick::Mode).log_prob.sizes() == zeros.sizes());
+    CHECK(Categorical(zeros / zeros).draw(Distribution::Pick::Sample).log_prob.numel() == 2);
+    CHECK_ERROR(Error, "negative", Normal(zeros, zeros - 1));
+  }
+  CHECK_ERROR(Error, "positive scale", Normal(zeros, zeros).entropy());
+}
+
+TEST_CASE("draw keeps the log-probability of a saturated TanhNormal exact") {
+  const Tensor loc = torch::zeros({2000}), scale = torch::full({2000}, 5.0);
+  const auto [value, log_prob] = TanhNormal(loc, scale).draw(Distribution::Pick::Sample, seeded());
+  const Tensor raw = (at::randn({2000}, seeded()) * 5).to(at::kDouble);
+  const Tensor exact = -(raw / 5).square() / 2 - std::log(5 * std::sqrt(2 * std::numbers::pi)) + 2 * raw.cosh().log();
+  CHECK((value.abs() == 1).any().item<bool>());
+  CHECK(close(log_prob, exact.to(at::kFloat)));
 }
 
 TEST_CASE("a probabilistic module samples in training and takes the mode in evaluation") {
