@@ -34,12 +34,21 @@ void copy_weights(const Weights& sources, const Weights& targets, const std::opt
   }
 }
 
-void copy_modes(const torch::nn::Module& source, torch::nn::Module& target) {
-  target.train(source.is_training());
+using Modes = std::vector<std::pair<torch::nn::Module*, bool>>;
+
+void list_modes(const torch::nn::Module& source, torch::nn::Module& target, Modes& modes) {
+  modes.emplace_back(&target, source.is_training());
   const auto children = target.named_children();
   for (const auto& child : source.named_children()) {
-    if (const auto* counterpart = children.find(child.key())) copy_modes(*child.value(), **counterpart);
+    if (const auto* counterpart = children.find(child.key())) list_modes(*child.value(), **counterpart, modes);
   }
+}
+
+/// Reads every mode before it sets any, since the two may share a part that has no weights.
+void copy_modes(const torch::nn::Module& source, torch::nn::Module& target) {
+  Modes modes;
+  list_modes(source, target, modes);
+  for (const auto& [part, training] : modes) part->train(training);
 }
 
 }  // namespace
@@ -54,6 +63,7 @@ std::shared_ptr<torch::nn::Module> Cloner::counterpart(const torch::nn::Module& 
       refuse(module->label(), " cannot be rebuilt; make it with make_cloneable, or override rebuild");
     }
     if (!made->recipe_) made->recipe_ = module->recipe_;
+    copy_modes(part, *made);
     return made_[&part] = made;
   }
   try {
@@ -71,7 +81,6 @@ ModulePtr TensorDictModule::deep_copy(const std::optional<at::Device>& device) c
   ModulePtr copy = std::static_pointer_cast<TensorDictModule>(Cloner().counterpart(*this));
   copy_weights(Module::named_parameters(), copy->Module::named_parameters(), device);
   copy_weights(named_buffers(), copy->named_buffers(), device);
-  copy_modes(*this, *copy);
   if (device) copy->to(*device);
   return copy;
 }

@@ -14,23 +14,10 @@ using detail::fail;
 using detail::KeySet;
 using Step = SequentialTensorDict::Step;
 
-/// Walks backwards. `needed` holds the keys wanted after the steps, and is left holding those wanted before them.
-std::shared_ptr<SequentialTensorDict> prune(const std::vector<Step>& steps, KeySet& needed) {
-  std::vector<Step> kept;
-  for (const Step& step : std::views::reverse(steps)) {
-    const TensorDictModule& module = *step.module;
-    if (std::ranges::none_of(module.out_keys(), [&](const Key& key) { return needed.overlaps(key); })) continue;
-    if (const auto* nested = dynamic_cast<const SequentialTensorDict*>(&module)) {
-      kept.emplace_back(step.name, prune(nested->steps(), needed));
-      continue;
-    }
-    kept.push_back(step);
-    for (const Key& key : module.out_keys()) needed.remove(key);
-    for (const Key& key : module.in_keys()) needed.add(key);
-    for (const Key& key : module.optional_keys()) needed.add(key);
-  }
-  std::ranges::reverse(kept);
-  return std::make_shared<SequentialTensorDict>(std::move(kept));
+/// A new sequence is in evaluation mode if all of its steps are.
+bool starts_training(const std::vector<Step>& steps) {
+  return steps.empty() ||
+         std::ranges::any_of(steps, [](const Step& step) { return step.module && step.module->is_training(); });
 }
 
 }  // namespace
@@ -60,11 +47,37 @@ struct SequentialTensorDict::Flow {
   KeySet written;
 };
 
-SequentialTensorDict::SequentialTensorDict(std::vector<Step> steps)
-    : SequentialTensorDict(Flow(steps), std::move(steps)) {}
+struct SequentialTensorDict::Selection {
+  /// Walks backwards, and leaves `needed` holding the keys that are wanted before the sequence.
+  std::shared_ptr<SequentialTensorDict> prune(const SequentialTensorDict& sequence) {
+    std::vector<Step> kept;
+    for (const Step& step : std::views::reverse(sequence.steps())) {
+      const TensorDictModule& module = *step.module;
+      if (std::ranges::none_of(module.out_keys(), [&](const Key& key) { return needed.overlaps(key); })) continue;
+      if (const auto* nested = dynamic_cast<const SequentialTensorDict*>(&module)) {
+        kept.emplace_back(step.name, prune(*nested));
+        continue;
+      }
+      kept.push_back(step);
+      for (const Key& key : module.out_keys()) needed.remove(key);
+      for (const Key& key : module.in_keys()) needed.add(key);
+      for (const Key& key : module.optional_keys()) needed.add(key);
+    }
+    std::ranges::reverse(kept);
+    const Flow flow(kept);
+    return std::shared_ptr<SequentialTensorDict>(
+        new SequentialTensorDict(flow, std::move(kept), sequence.is_training()));
+  }
 
-SequentialTensorDict::SequentialTensorDict(const Flow& flow, std::vector<Step>&& steps)
+  KeySet needed;
+};
+
+SequentialTensorDict::SequentialTensorDict(std::vector<Step> steps)
+    : SequentialTensorDict(Flow(steps), std::move(steps), starts_training(steps)) {}
+
+SequentialTensorDict::SequentialTensorDict(const Flow& flow, std::vector<Step>&& steps, bool training)
     : TensorDictModule(flow.required.list(), flow.written.list(), flow.optional.list()), steps_(std::move(steps)) {
+  Module::train(training);  // before the steps are registered, so that they keep their own modes
   std::unordered_set<std::string> names;
   std::unordered_set<const TensorDictModule*> registered;
   for (Step& step : steps_) {
@@ -97,8 +110,7 @@ std::shared_ptr<SequentialTensorDict> SequentialTensorDict::select_subsequence(c
                      detail::suggest(key.str(), detail::dotted_names(this->out_keys())));
     }
   }
-  KeySet needed(out_keys);
-  return prune(steps_, needed);
+  return Selection{KeySet(out_keys)}.prune(*this);
 }
 
 }  // namespace tensordict

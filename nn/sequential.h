@@ -23,6 +23,7 @@ class SequentialTensorDict : public TensorDictModule {
     ModulePtr module;
   };
 
+  /// The steps keep their modes; the sequence starts in evaluation mode if they all are in it.
   /// Throws KeyError if a name is repeated or contains a dot.
   explicit SequentialTensorDict(std::vector<Step> steps);
   template <std::derived_from<TensorDictModule>... M>
@@ -32,7 +33,7 @@ class SequentialTensorDict : public TensorDictModule {
   const std::vector<Step>& steps() const { return steps_; }
 
   /// The steps that `out_keys` depend on, also inside nested sequences. They keep their names and share their
-  /// weights with this sequence. Throws KeyError if no step writes one of the keys.
+  /// weights with this sequence, and the result has its mode. Throws KeyError if no step writes one of the keys.
   std::shared_ptr<SequentialTensorDict> select_subsequence(const Keys& out_keys) const;
 
  protected:
@@ -41,7 +42,8 @@ class SequentialTensorDict : public TensorDictModule {
 
  private:
   struct Flow;
-  SequentialTensorDict(const Flow& flow, std::vector<Step>&& steps);
+  struct Selection;
+  SequentialTensorDict(const Flow& flow, std::vector<Step>&& steps, bool training);
 
   std::vector<Step> steps_;
 };

@@ -39,6 +39,17 @@ class Forgetful : public TensorDictModule {
   void compute(TensorDict& /*td*/) override {}
 };
 
+/// Its clones share the part, since a function is copied as it is.
+class Holder : public TensorDictModule {
+ public:
+  explicit Holder(const std::function<ModulePtr()>& part) : TensorDictModule({}, {}) {
+    register_module("part", part());
+  }
+
+ private:
+  void compute(TensorDict& /*td*/) override {}
+};
+
 ModulePtr linear(const Key& in, const Key& out) { return make_module(torch::nn::Linear(3, 3), Keys{in}, Keys{out}); }
 
 std::shared_ptr<SequentialTensorDict> sequence(Steps steps) {
@@ -151,6 +162,51 @@ TEST_CASE("select_subsequence keeps the steps that an output needs, and shares t
   const TensorDict td = batch().set("unused", torch::rand({4, 2, 3}));
   CHECK(actor->forward(td.copy()).get("a").equal(model.forward(td).get("a")));
   CHECK_ERROR(KeyError, "no step writes", model.select_subsequence({"nothing"}));
+}
+
+TEST_CASE("select_subsequence keeps the mode of each sequence, and changes no step's") {
+  for (const bool training : {false, true}) {
+    const ModulePtr trunk = linear("x", "h"), actor = linear("h", "a");
+    const auto heads = sequence({{"actor", actor}, {"critic", linear("h", "v")}});
+    SequentialTensorDict model(Steps{{"trunk", trunk}, {"heads", heads}});
+    model.train(training);
+    CHECK(model.select_subsequence({"a"})->is_training() == training);
+    CHECK(model.select_subsequence({})->is_training() == training);
+
+    trunk->train(!training);
+    heads->train(!training);
+    actor->train(training);
+    const auto part = model.select_subsequence({"a"});
+    CHECK(part->is_training() == training);
+    CHECK(part->steps()[1].module->is_training() == !training);
+    CHECK(trunk->is_training() == !training);
+    CHECK(actor->is_training() == training);
+  }
+}
+
+TEST_CASE("a new sequence is in evaluation mode if all of its steps are") {
+  const ModulePtr first = linear("x", "h"), second = linear("h", "y");
+  first->eval();
+  CHECK(sequence({first, second})->is_training());
+  CHECK(!sequence({first})->is_training());
+  CHECK(sequence({})->is_training());
+  CHECK((!first->is_training() && second->is_training()));
+}
+
+TEST_CASE("cloning keeps the mode of each part, in the copy and in the original") {
+  const ModulePtr dropout = make_module(torch::nn::Dropout(), {"x"}, {"y"});
+  const auto holder = make_cloneable<Holder>(std::function<ModulePtr()>([&] { return ModulePtr(dropout); }));
+  const auto model = sequence({linear("x", "h"), linear("h", "a"), holder});
+  dropout->eval();
+  model->steps()[1].module->eval();
+  const auto modes = [](const ModulePtr& module) {
+    std::vector<bool> each;
+    for (const auto& part : module->modules()) each.push_back(part->is_training());
+    return each;
+  };
+  const std::vector<bool> expected{true, true, false, true, false};
+  CHECK(modes(model->deep_copy()) == expected);
+  CHECK(modes(model) == expected);
 }
 
 TEST_CASE("shared weights are listed once, and stay shared in a clone") {
