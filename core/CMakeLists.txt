@@ -1,5 +1,6 @@
 tensordict_library(core PUBLIC_HEADERS
   collate.h
+  describe.h
   error.h
   io.h
   key.h

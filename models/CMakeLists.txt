@@ -6,13 +6,27 @@ if(NOT TARGET ${yaml_cpp})
 endif()
 
 tensordict_library(models PUBLIC_HEADERS
+  algorithm.h
   config.h
   data.h
+  dataset.h
+  inference.h
+  losses.h
+  mlp.h
+  model.h
+  modules.h
+  optimizer.h
   profile.h
+  ranks.h
+  recipe.h
   registry.h
-  transformer.h
-  transformer/decode.h
+  runs.h
   search.h
+  tokenizer.h
+  train.h
+  transformer.h
+  transformer/blocks.h
+  transformer/decode.h
 )
 target_link_libraries(tensordict_models
   PUBLIC TensorDict::nn
@@ -32,7 +46,8 @@ endif()
 if(MPI_CXX_FOUND)
   # Only one file sees MPI's flags, so the others can share the precompiled header.
   target_link_libraries(tensordict_models PRIVATE $<LINK_ONLY:MPI::MPI_CXX>)
-  set_source_files_properties(train/cluster.cpp PROPERTIES
+  set_source_files_properties(train/mpi_calls.cpp PROPERTIES
+    SKIP_PRECOMPILE_HEADERS ON
     COMPILE_DEFINITIONS "TENSORDICT_HAS_MPI;${MPI_CXX_COMPILE_DEFINITIONS}"
     INCLUDE_DIRECTORIES "${MPI_CXX_INCLUDE_DIRS}")
   set(TENSORDICT_HAS_MPI ON PARENT_SCOPE)

@@ -11,6 +11,7 @@ Registry Registry::builtin() {
   detail::register_transformer(registry);
   detail::register_data(registry);
   detail::register_tree_data(registry);
+  detail::register_supervised(registry);
   return registry;
 }
 

@@ -12,5 +12,6 @@ void register_losses(Registry& registry);
 void register_transformer(Registry& registry);
 void register_data(Registry& registry);
 void register_tree_data(Registry& registry);
+void register_supervised(Registry& registry);
 
 }  // namespace tensordict::detail

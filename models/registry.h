@@ -4,9 +4,11 @@
 #include <tensordict/models/data.h>
 #include <tensordict/nn/module.h>
 
+#include <any>
 #include <functional>
 #include <map>
 #include <memory>
+#include <typeindex>
 
 namespace tensordict {
 
@@ -51,7 +53,20 @@ class ModuleConfig : public Config {
 /// The types that configs can name. Adding a name that is taken replaces it, so a later release's new types never
 /// collide with a program's own.
 class Registry {
+  template <class Kind>
+  struct SectionOf {
+    using type = Config;
+  };
+  template <class Kind>
+    requires requires { typename Kind::Section; }
+  struct SectionOf<Kind> {
+    using type = typename Kind::Section;
+  };
+
  public:
+  /// Makes a `Kind` from its section of a config: a `Config`, unless the kind names another type as its `Section`.
+  template <class Kind>
+  using Factory = std::function<std::shared_ptr<Kind>(const typename SectionOf<Kind>::type&)>;
   using ModuleFactory = std::function<ModulePtr(const ModuleConfig&)>;
   using DataFactory = std::function<std::shared_ptr<DataSource>(const Config&)>;
 
@@ -63,15 +78,39 @@ class Registry {
   Registry& add_loss(const std::string& type, ModuleFactory factory);
   Registry& add_data(const std::string& type, DataFactory factory);
 
+  /// Adds a type of any other kind of thing, such as `Algorithm` or a class of your own.
+  template <class Kind>
+  Registry& add(const std::string& type, Factory<Kind> factory) {
+    kinds_[typeid(Kind)][type] = std::move(factory);
+    return *this;
+  }
+  /// Null if that kind has no such type.
+  template <class Kind>
+  const Factory<Kind>* find(const std::string& type) const {
+    return std::any_cast<Factory<Kind>>(find_factory(typeid(Kind), type));
+  }
+  /// Makes what the `type` field of `section` names. Throws ConfigError, with its place, for an unknown type, for a
+  /// field that the factory does not read, and for whatever the factory throws.
+  template <class Kind>
+  std::shared_ptr<Kind> make(const typename SectionOf<Kind>::type& section) const {
+    return std::static_pointer_cast<Kind>(make_any(typeid(Kind), section, [&](const std::any& factory) {
+      return std::any_cast<const Factory<Kind>&>(factory)(section);
+    }));
+  }
+
  private:
   friend struct detail::RegistryAccess;
 
+  const std::any* find_factory(std::type_index kind, const std::string& type) const;
+  std::shared_ptr<void> make_any(std::type_index kind, const Config& section,
+                                 const std::function<std::shared_ptr<void>(const std::any&)>& call) const;
+
   std::map<std::string, ModuleFactory> modules_;
   std::map<std::string, ModuleFactory> losses_;
-  std::map<std::string, DataFactory> data_;
+  std::map<std::type_index, std::map<std::string, std::any>> kinds_;
 };
 
-/// The `model` of a config file, or of a run folder with its trained weights and in evaluation mode.
+/// The `model` of a config file, in training mode, or of a run folder with its trained weights and in evaluation mode.
 /// `overrides` read `a.b=value`. Throws ConfigError for every mistake in the config or its wiring.
 ModulePtr load_pipeline(const std::filesystem::path& config_or_run, const std::vector<std::string>& overrides = {},
                         const Registry& registry = Registry::builtin());

@@ -1,5 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/adamw.h>
+#include <tensordict/nn/optim/state.h>
 #include <tensordict/nn/optim/update.h>
 
 #include <ATen/ATen.h>
@@ -71,21 +72,6 @@ TensorDict AdamW::state() const {
   return state;
 }
 
-void AdamW::load_state(const TensorDict& state) {
-  const std::vector<Item> own = this->state().items(Scope::Leaves);
-  if (const std::size_t count = state.keys(Scope::Leaves).size(); count != own.size()) {
-    detail::fail<KeyError>("AdamW: the state has ", count, " tensors, but these parameters need ", own.size());
-  }
-  std::vector<at::Tensor> sources;
-  for (const auto& [key, value] : own) {
-    const at::Tensor& source = sources.emplace_back(state.get(key));
-    if (source.sizes() != value.tensor().sizes()) {
-      detail::fail<ShapeError>("AdamW: ", detail::quote_key(key), " has shape ", source.sizes(), ", not ",
-                               value.tensor().sizes());
-    }
-  }
-  const at::NoGradGuard no_grad;
-  for (std::size_t i = 0; i < own.size(); ++i) own[i].value.tensor().copy_(sources[i]);
-}
+void AdamW::load_state(const TensorDict& state) { detail::load_optimizer_state("AdamW", this->state(), state); }
 
 }  // namespace tensordict

@@ -4,11 +4,11 @@ find_package(spdlog 1.10 REQUIRED)
 tensordict_library(cli PUBLIC_HEADERS cli.h)
 target_link_libraries(tensordict_cli
   PUBLIC TensorDict::models
-  PRIVATE spdlog::spdlog $<BUILD_INTERFACE:CLI11::CLI11> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+  PRIVATE spdlog::spdlog $<BUILD_INTERFACE:CLI11::CLI11>)
 target_compile_definitions(tensordict_cli PRIVATE TENSORDICT_VERSION="${PROJECT_VERSION}")
 # The program finds the sample configs relative to itself, in the build folder as it does once installed.
 file(RELATIVE_PATH samples_from_bin "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_DATADIR}/tensordict/configs")
-set_source_files_properties(samples.cpp PROPERTIES COMPILE_DEFINITIONS TENSORDICT_SAMPLES_FROM_BIN="${samples_from_bin}")
+target_compile_definitions(tensordict_cli PRIVATE TENSORDICT_SAMPLES_FROM_BIN="${samples_from_bin}")
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/share/tensordict")
 file(CREATE_LINK "${PROJECT_SOURCE_DIR}/configs" "${PROJECT_BINARY_DIR}/share/tensordict/configs" SYMBOLIC)
 tensordict_prefer_headers(tensordict_cli fmt::fmt fmt)
@@ -18,4 +18,6 @@ add_executable(tensordict main.cpp)
 target_link_libraries(tensordict PRIVATE TensorDict::cli)
 set_target_properties(tensordict PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 tensordict_warnings(tensordict)
+# It only calls the library, so optimising the LibTorch code that it includes would be time lost.
+target_compile_options(tensordict PRIVATE -O0)
 install(TARGETS tensordict)

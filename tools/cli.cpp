@@ -1,11 +1,15 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/config/memory_guard.h>
+#include <tensordict/models/recipe.h>
 #include <tensordict/tools/cli.h>
 #include <tensordict/tools/commands/command.h>
 
+#include <ATen/Parallel.h>
 #include <CLI/CLI.hpp>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
+
+#include <fcntl.h>
+#include <unistd.h>
 
 #ifdef __GLIBC__
 #include <malloc.h>
@@ -21,7 +25,8 @@ constexpr int kFailure = 1;
 
 std::vector<detail::Command> all_commands() {
   return {
-      detail::train_command(),   detail::check_command(),   detail::run_command(),     detail::generate_command(),
+      detail::train_command(),   detail::eval_command(),    detail::compare_command(),
+      detail::check_command(),   detail::run_command(),     detail::generate_command(),
       detail::profile_command(), detail::inspect_command(), detail::convert_command(),
   };
 }
@@ -34,17 +39,21 @@ void add_argument(CLI::App& app, const detail::Argument& argument) {
         } else {
           CLI::Option* option = app.add_option(argument.name, *value, argument.help)->required(argument.required);
           if constexpr (std::is_same_v<T, std::vector<int64_t>>) option->delimiter(',')->allow_extra_args(false);
-          if constexpr (std::is_same_v<T, std::vector<std::string>>) option->type_name("KEY=VALUE");
+          if (argument.name == "overrides") option->type_name("KEY=VALUE");
         }
       },
       argument.value);
 }
 
 void set_up_process() {
+  // The next file to be opened would take a closed stream's place, and get what is written to it. This one refuses it.
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
   auto logger = std::make_shared<spdlog::logger>("tensordict", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
   logger->set_pattern("%^%v%$");
   spdlog::set_default_logger(std::move(logger));
-  detail::allow_memory_guards(true);
+  watch_memory(true);
 #ifdef __GLIBC__
   // Each step frees what the next allocates. Handing that memory back costs a page fault for every 4 kB.
   constexpr int kLargestFromHeap = 32 << 20;
@@ -61,9 +70,13 @@ int report(const std::string& message, int status) {
 
 }  // namespace
 
+void detail::use_threads(int64_t threads) {
+  if (threads > 0) at::set_num_threads(static_cast<int>(threads));
+}
+
 int run_cli(int argc, const char* const* argv, const Registry& registry) {
   const std::string program = argc > 0 ? std::filesystem::path(argv[0]).filename().string() : "tensordict";
-  CLI::App app("Trains, checks, runs and profiles pipelines of tensordict modules.", program);
+  CLI::App app("Trains, evaluates, checks, runs and profiles pipelines of tensordict modules.", program);
   app.set_version_flag("--version", "tensordict " TENSORDICT_VERSION);
   app.require_subcommand(0, 1);
   const std::vector<detail::Command> commands = all_commands();

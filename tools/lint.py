@@ -19,6 +19,26 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
+# Each folder of models/ may include only those before it, and the files beside the folders count with the one named.
+MODEL_FOLDERS = {
+    "support": [],
+    "config": ["config.h"],
+    "pipeline": ["builtin.h", "data.h", "dataset.h", "registry.h"],
+    "modules": ["losses.h", "mlp.h"],
+    "text": ["tokenizer.h"],
+    "transformer": ["transformer.h", "modules.h", "parse_module.cpp"],
+    "weights": ["model.h"],
+    "inference": ["inference.h"],
+    "metrics": [],
+    "data": [],
+    "train": ["algorithm.h", "optimizer.h", "ranks.h", "runs.h", "train.h"],
+    "search": ["search.h"],
+    "profile": ["profile.h"],
+    "recipe": ["recipe.h", "builtin.cpp"],
+}
+ORDER = ["core", "nn", *(f"models/{folder}" for folder in MODEL_FOLDERS), "tools"]
+# The one private header that the program may include: it words errors, and can do nothing else.
+WORDING = ROOT / "core/support/message.h"
 GCC_ONLY = {"-fpch-preprocess", "-fno-semantic-interposition", "-Winvalid-pch", "-Werror", "-fopenmp"}
 
 
@@ -42,6 +62,39 @@ def with_includes(file: Path) -> list[Path]:
     for current in seen:
         seen += [header for header in direct_includes(current) if header not in seen]
     return seen
+
+
+def place_of(file: Path) -> str:
+    layer, name, *_ = (*file.relative_to(ROOT).parts, "")
+    if layer != "models":
+        return layer
+    return "models/" + next((folder for folder, beside in MODEL_FOLDERS.items() if name in beside), name)
+
+
+@cache
+def is_public(header: Path) -> bool:
+    layer, *inside = header.relative_to(ROOT).parts
+    return "/".join(inside) in (ROOT / layer / "CMakeLists.txt").read_text(encoding="utf-8").split()
+
+
+def include_faults(file: Path) -> list[str]:
+    place = place_of(file)
+    if place not in ORDER:
+        return [f"{place} has no place in MODEL_FOLDERS"] if place.startswith("models/") else []
+    faults = []
+    for header in direct_includes(file):
+        name, other = header.relative_to(ROOT), place_of(header)
+        if other not in ORDER[: ORDER.index(place) + 1]:
+            faults.append(f"{place} may not include {name}, since {other} comes after it")
+        elif (is_public(file) or (place == "tools" != other and header != WORDING)) and not is_public(header):
+            faults.append(f"{name} is not a public header")
+    return faults
+
+
+def check_includes(files: list[Path]) -> bool:
+    faults = [f"{file.relative_to(ROOT)}: {fault}\n" for file in files for fault in include_faults(file)]
+    print("".join(faults), end="")
+    return not faults
 
 
 def clang_flags(command: str) -> tuple[list[str], Path | None]:
@@ -139,8 +192,10 @@ def main() -> int:
     python = [file for file in files if file.suffix == ".py"]
     shell = [file for file in files if file.read_bytes().startswith(b"#!/usr/bin/env bash")]
     subprocess.run(["ninja", "-C", str(arguments.build), "--quiet", "build.ninja"], check=True)
+    cpp = [file for file in files if file.suffix in (".h", ".cpp")]
     clean = [
-        run(["clang-format", "--dry-run", "--Werror"], [file for file in files if file.suffix in (".h", ".cpp")]),
+        check_includes(cpp),
+        run(["clang-format", "--dry-run", "--Werror"], cpp),
         run(["shellcheck"], shell),
         run(["ruff", "check", "--quiet"], python),
         run(["ruff", "format", "--check", "--quiet"], python),

@@ -27,19 +27,20 @@ fs::path program_folder() {
 }  // namespace
 
 fs::path find_config(const std::string& given) {
-  std::error_code ignored;
+  std::error_code error;
   fs::path path = given;
-  if (fs::exists(path, ignored)) return path;
+  // Whatever else is wrong with a path is told by whoever opens it.
+  if (fs::exists(path, error) || error || path.has_parent_path()) return path;
   // Relative to the program, so that an installation can be moved.
   const fs::path samples = (program_folder() / TENSORDICT_SAMPLES_FROM_BIN).lexically_normal();
   std::vector<std::string> names;
-  for (const fs::directory_entry& entry : fs::directory_iterator(samples, ignored)) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(samples, error)) {
     if (entry.path().extension() != ".yaml") continue;
     if (entry.path().filename() == path || entry.path().stem() == path) return entry.path();
     names.push_back(entry.path().stem().string());
   }
   std::ranges::sort(names);
-  if (path.has_parent_path() || names.empty()) fail<IoError>("cannot open ", given, ": No such file or directory");
+  if (names.empty()) return path;
   fail<IoError>("cannot open ", given, ": No such file or directory, and no sample config has that name",
                 suggest(path.stem().string(), names));
 }

@@ -3,7 +3,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/node.h>
-#include <tensordict/models/text/encoding.h>
+#include <tensordict/models/support/encoding.h>
 
 #include <algorithm>
 #include <optional>
@@ -12,7 +12,6 @@ namespace tensordict::detail {
 namespace {
 
 using Sort = ConfigNode::Sort;
-constexpr auto kEnd = std::string::npos;
 
 /// What a path calls an element of a list: its position, and its `name` if it has one.
 std::vector<std::string> names_of(const ConfigNode& holder, std::size_t position) {
@@ -44,19 +43,19 @@ std::string explain_missing(const ConfigNode& holder, std::string_view whole, st
   if (holder.sort == Sort::Scalar) return c10::str(where, " is a single value, with no ", quote(name), " inside");
   std::vector<std::string> known;
   for (std::size_t i = 0; i < holder.children.size(); ++i) std::ranges::copy(names_of(holder, i), back_inserter(known));
-  const bool is_position = name.find_first_not_of("0123456789") == kEnd;
+  const bool is_position = name.find_first_not_of("0123456789") == std::string::npos;
   return c10::str(where, " has no ", quote(name), is_position ? "; it has " + list_names(known) : suggest(name, known));
 }
 
 bool is_path(std::string_view path) {
-  return !path.empty() && path.front() != '.' && path.back() != '.' && path.find("..") == kEnd;
+  return !path.empty() && path.front() != '.' && path.back() != '.' && path.find("..") == std::string::npos;
 }
 
 void apply_override(ConfigNode& root, const std::string& text, ConfigBudget& budget) {
   const Place place{std::make_shared<ConfigSource>(ConfigSource{"override " + text, {}})};
   const std::size_t equals = text.find('=');
   const std::string path = text.substr(0, equals);
-  if (equals == kEnd || !is_path(path)) place.fail("expected path=value, such as train.steps=100");
+  if (equals == std::string::npos || !is_path(path)) place.fail("expected path=value, such as train.steps=100");
 
   // Anything else is taken as it stands, so that a file's name can hold "#" or ": ".
   const std::string given = text.substr(equals + 1);
@@ -97,11 +96,12 @@ struct Reference {
 
 std::optional<Reference> next_reference(const ConfigNode& node, std::size_t from) {
   const std::size_t start = node.text.find("${", from);
-  if (start == kEnd) return std::nullopt;
+  if (start == std::string::npos) return std::nullopt;
   if (start > from && node.text[start - 1] == '$') return Reference{start - 1, start + 2, {}};
   const std::size_t close = node.text.find('}', start);
   const std::string path = node.text.substr(start + 2, close - start - 2);
-  if (close == kEnd || !is_path(path)) node.place.fail("a reference reads ${path}; write $${ for the text ${");
+  if (close == std::string::npos || !is_path(path))
+    node.place.fail("a reference reads ${path}; write $${ for the text ${");
   return Reference{start, close + 1, path};
 }
 

@@ -4,6 +4,9 @@
 
 #include <tensordict/models/config.h>
 
+#include <algorithm>
+#include <map>
+
 namespace tensordict::detail {
 
 /// Reads a YAML file, applies `a.b=value` overrides and resolves `${path}` references.
@@ -20,10 +23,27 @@ void check_all_read(const Config& config);
 /// memory slowly and in small pieces.
 int64_t get_depth(const Config& config, const std::string& field, int64_t fallback, int64_t least = 1);
 
+/// The `field` as an enumerator; `names` are in their order.
+template <class Enum>
+Enum get_enum(const Config& config, const std::string& field, const std::vector<std::string>& names) {
+  return static_cast<Enum>(std::ranges::find(names, config.get_choice(field, names)) - names.begin());
+}
+
+/// The shortest text that reads back as `value`.
+std::string spell_number(double value);
+
 /// YAML that reads back as `config`: resolved, with every path that was read as one made absolute.
 std::string to_yaml(const Config& config);
 
 /// Every scalar under its dotted path, such as "model.modules.0.type", with paths made absolute as in `to_yaml`.
-std::vector<std::pair<std::string, std::string>> flatten_config(const Config& config);
+using FlatConfig = std::map<std::string, std::string>;
+FlatConfig flatten_config(const Config& config);
+/// The scalar at `path`, or "not set".
+std::string value_at(const FlatConfig& config, const std::string& path);
+/// The paths at which the configs are not all alike.
+std::vector<std::string> differing_paths(const std::vector<FlatConfig>& configs);
+
+/// Rethrows the current exception as a ConfigError at `where`, unless it names its own place.
+[[noreturn]] void rethrow_at(const Config& where, const std::string& prefix = {});
 
 }  // namespace tensordict::detail

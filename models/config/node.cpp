@@ -27,6 +27,8 @@ const ConfigNode* ConfigNode::find(std::string_view field) const {
   return found == children.end() ? nullptr : &*found;
 }
 
+bool ConfigNode::was_asked(const std::string& field) const { return std::ranges::count(asked, field) > 0; }
+
 std::string ConfigNode::path() const {
   if (parent == nullptr) return {};
   const std::string own = parent->sort == Sort::List ? std::to_string(this - parent->children.data()) : name;

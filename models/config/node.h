@@ -58,6 +58,7 @@ struct ConfigNode {
   mutable bool read_as_path = false;
 
   const ConfigNode* find(std::string_view field) const;
+  bool was_asked(const std::string& field) const;
   /// Such as "model.modules.0".
   std::string path() const;
   /// Whether it is a definition, or a mapping of nothing else.

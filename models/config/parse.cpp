@@ -17,16 +17,15 @@ namespace tensordict::detail {
 namespace {
 
 using Sort = ConfigNode::Sort;
-constexpr auto kEnd = std::string::npos;
 
 // Inside `[...]` and `{...}`, YAML would end a value at the braces of `${path}`. These stand in for them.
 constexpr char kOpen = '\x01';
 constexpr char kClose = '\x02';
 
 std::string hide_references(std::string text) {
-  for (std::size_t at = text.find("${"); at != kEnd; at = text.find("${", at + 1)) {
+  for (std::size_t at = text.find("${"); at != std::string::npos; at = text.find("${", at + 1)) {
     const std::size_t close = text.find_first_of("}{ \n\"',", at + 2);
-    if (close == kEnd || text[close] != '}') continue;
+    if (close == std::string::npos || text[close] != '}') continue;
     text[at + 1] = kOpen;
     text[close] = kClose;
   }
@@ -38,7 +37,7 @@ std::string show_references(std::string text) {
     if (text[at] != kOpen || text[at - 1] != '$') continue;
     text[at] = '{';
     at = text.find(kClose, at);
-    if (at == kEnd) break;
+    if (at == std::string::npos) break;
     text[at] = '}';
   }
   return text;
@@ -134,7 +133,7 @@ class Reader : public YAML::EventHandler {
         place(line, column).fail("a control character cannot be part of a config");
       } else if (c == '\t' && indenting) {
         const std::size_t next = text.find_first_not_of(" \t", at);
-        if (next != kEnd && text[next] != '\n' && text[next] != '#') {
+        if (next != std::string::npos && text[next] != '\n' && text[next] != '#') {
           place(line, column).fail("a tab indents this line; YAML is indented with spaces");
         }
       }
@@ -171,7 +170,7 @@ class Reader : public YAML::EventHandler {
     int line = 0;
     std::size_t line_start = 0;
     for (std::size_t at = 0; at < offset(error.mark); ++at) {
-      const bool starts_word = at == line_start || std::string_view(" [{,").find(text_[at - 1]) != kEnd;
+      const bool starts_word = at == line_start || std::string_view(" [{,").find(text_[at - 1]) != std::string::npos;
       if (text_[at] == '\n') {
         ++line;
         line_start = at + 1;

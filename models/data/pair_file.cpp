@@ -2,7 +2,7 @@
 #include <tensordict/core/support/text.h>
 #include <tensordict/models/data/pair_file.h>
 #include <tensordict/models/data/sources.h>
-#include <tensordict/models/text/encoding.h>
+#include <tensordict/models/support/encoding.h>
 
 #include <array>
 
@@ -123,7 +123,7 @@ Reading choose_reading(std::string_view text, const std::string& file, std::opti
   if (tabs.problem.empty() || !tabs.pairs.empty()) return tabs;
   Reading commas(text, ',');
   Reading semicolons(text, ';');
-  if (commas.problem.empty() && semicolons.problem.empty()) {
+  if (commas.problem.empty() && semicolons.problem.empty() && !commas.pairs.empty() && !semicolons.pairs.empty()) {
     fail<IoError>(file, ":", commas.pairs[0].line, ": every line splits in two at a comma and at a semicolon; ",
                   "choose with data.delimiter=comma or data.delimiter=semicolon");
   }

@@ -4,8 +4,8 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/data/pair_file.h>
 #include <tensordict/models/data/sources.h>
-#include <tensordict/models/text/characters.h>
-#include <tensordict/models/transformer/decode.h>
+#include <tensordict/models/metrics/scores.h>
+#include <tensordict/models/tokenizer.h>
 
 #include <ATen/ATen.h>
 
@@ -20,7 +20,8 @@ constexpr int64_t kEnd = 0;
 struct Example {
   std::vector<int64_t> source;
   std::vector<int64_t> target;  // ends with kEnd
-  std::uint64_t rank;           // a hash of the source, which decides the split
+  int64_t line;
+  std::uint64_t rank;  // a hash of the source, which decides the split
 };
 
 std::vector<Pair> read_or_make_pairs(const Config& config) {
@@ -33,22 +34,29 @@ std::vector<Pair> read_or_make_pairs(const Config& config) {
   return read_pairs(data_path(config, "a file of tab-separated source and target lines"), format);
 }
 
-class PairSource final : public TextualSource {
+TokenizerPtr characters_of(const std::vector<Pair>& pairs) {
+  std::string text;
+  for (const Pair& pair : pairs) text.append(pair.source).append(pair.target);
+  return character_tokenizer(text, true);
+}
+
+Example encode_pair(const Pair& pair, const Tokenizer& tokenizer) {
+  try {
+    return {tokenizer.encode(pair.source), tokenizer.encode(pair.target), pair.line,
+            mix_bits(Fingerprint().add(pair.source).value())};
+  } catch (const ConfigError& error) {
+    fail<ConfigError>("line ", pair.line, ": ", error.what());
+  }
+}
+
+class PairSource final : public DataSource {
  public:
-  explicit PairSource(const Config& config) {
-    const std::vector<Pair> pairs = read_or_make_pairs(config);
+  PairSource(const DataConfig& config, const std::vector<Pair>& pairs, const Tokenizer& tokenizer)
+      : classes_(tokenizer.size()) {
     const int64_t max_length = config.get_count("max_length", 512);
-    std::string text;
-    Fingerprint fingerprint;
     for (const Pair& pair : pairs) {
-      text.append(pair.source).append(pair.target);
-      fingerprint.add(pair.source).add("\t").add(pair.target).add("\n");
-    }
-    fingerprint_ = fingerprint.str();
-    tokenizer_ = character_tokenizer(text, true);
-    for (const Pair& pair : pairs) {
-      Example example{tokenizer_->encode(pair.source), tokenizer_->encode(pair.target),
-                      mix_bits(Fingerprint().add(pair.source).value())};
+      fingerprint_.add(pair.source).add("\t").add(pair.target).add("\n");
+      Example example = encode_pair(pair, tokenizer);
       if (const int64_t length = std::max(std::ssize(example.source), std::ssize(example.target));
           length > max_length) {
         config.fail("max_length", c10::str("line ", pair.line, " of the data has a text of ", length,
@@ -59,12 +67,14 @@ class PairSource final : public TextualSource {
       target_length_ = std::max(target_length_, std::ssize(example.target));
       examples_.push_back(std::move(example));
     }
-    split(std::min(held_out_count(config, std::ssize(examples_)), config.get_count("validation_limit", 2000)));
+    const int64_t wanted = held_out_count(held_out_share(config), std::ssize(examples_));
+    split(std::min(wanted, config.get_count("validation_limit", 2000)));
+    if (config.all_held_out) held_out_ = wanted;
   }
 
   Specs specs() const override {
-    const Spec target{{target_length_}, at::kLong, tokenizer_->size()};
-    return {{"source", {{source_length_}, at::kLong, tokenizer_->size()}},
+    const Spec target{{target_length_}, at::kLong, classes_};
+    return {{"source", {{source_length_}, at::kLong, classes_}},
             {"source_mask", {{source_length_}, at::kBool}},
             {"tokens", target},
             {"targets", target},
@@ -80,26 +90,8 @@ class PairSource final : public TextualSource {
     return batch_of(at::arange(start, start + count, at::kLong));
   }
 
-  /// The share of held-out targets that greedy decoding gives exactly, their end included.
-  std::optional<double> accuracy(TensorDictModule& model, at::Device device) override {
-    constexpr int64_t kRows = 256;
-    if (held_out_ == 0) return std::nullopt;
-    int64_t exact = 0;
-    for (int64_t start = 0; start < held_out_; start += kRows) {
-      const TensorDict batch = validation(start, std::min(kRows, held_out_ - start));
-      const at::Tensor targets = batch.get("targets");
-      TensorDict prompt = batch.select({"source", "source_mask"});
-      prompt.set("tokens", batch.get("tokens").narrow(1, 0, 1));
-      const at::Tensor made =
-          decode(model, prompt.to(device), {.max_tokens = targets.size(1), .stop_token = kEnd}).cpu();
-      exact +=
-          at::constant_pad_nd(made, {0, targets.size(1) - made.size(1)}, kEnd).eq(targets).all(1).sum().item<int64_t>();
-    }
-    return static_cast<double>(exact) / static_cast<double>(held_out_);
-  }
-
-  std::string fingerprint() const override { return fingerprint_; }
-  TokenizerPtr tokenizer() const override { return tokenizer_; }
+  std::string fingerprint() const override { return fingerprint_.str(); }
+  int64_t line_of(int64_t held_out_row) const { return examples_.at(held_out_row).line; }
 
  private:
   /// Holds out about `wanted` examples, so that no source is on both sides.
@@ -140,12 +132,20 @@ class PairSource final : public TextualSource {
   int64_t held_out_ = 0;
   int64_t source_length_ = 0;
   int64_t target_length_ = 0;
-  TokenizerPtr tokenizer_;
-  std::string fingerprint_;
+  int64_t classes_;
+  Fingerprint fingerprint_;
 };
 
 }  // namespace
 
-std::shared_ptr<DataSource> make_pair_source(const Config& config) { return std::make_shared<PairSource>(config); }
+std::shared_ptr<Dataset> make_pair_data(const DataConfig& config) {
+  const std::vector<Pair> pairs = read_or_make_pairs(config);
+  const TokenizerPtr tokenizer = config.tokenizer ? config.tokenizer : characters_of(pairs);
+  const auto source = std::make_shared<PairSource>(config, pairs, *tokenizer);
+  auto data = std::make_shared<Dataset>(Dataset{source, tokenizer});
+  if (config.has("path")) data->locate = [source](int64_t row) { return c10::str("line ", source->line_of(row)); };
+  data->scores["accuracy"] = exact_match(*data, kEnd);
+  return data;
+}
 
 }  // namespace tensordict::detail

@@ -14,9 +14,9 @@ TensorDict DataSource::validation(int64_t /*start*/, int64_t /*count*/) {
 namespace detail {
 
 void register_data(Registry& registry) {
-  registry.add_data("text", make_text_source)
-      .add_data("pairs", make_pair_source)
-      .add_data("tensordict", make_stored_source);
+  registry.add<Dataset>("text", make_text_data)
+      .add<Dataset>("pairs", make_pair_data)
+      .add<Dataset>("tensordict", make_stored_data);
 }
 
 std::filesystem::path data_path(const Config& config, std::string_view what) {
@@ -25,8 +25,13 @@ std::filesystem::path data_path(const Config& config, std::string_view what) {
   return config.get<std::filesystem::path>("path");
 }
 
-int64_t held_out_count(const Config& config, int64_t total) {
-  const double share = config.get_within("validation", 0.1, 0, 0.9);
+double held_out_share(const DataConfig& config, double most) {
+  const double share = config.get_within("validation", 0.1, 0, config.all_held_out ? 1 : most);
+  return config.all_held_out ? 1 : share;
+}
+
+int64_t held_out_count(double share, int64_t total) {
+  if (share == 1) return total;
   if (share == 0 || total < 2) return 0;
   const auto kept = static_cast<int64_t>((1 - share) * static_cast<double>(total) + 1e-6);
   return total - std::clamp<int64_t>(kept, 1, total - 1);

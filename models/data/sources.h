@@ -1,22 +1,14 @@
 #pragma once
 
-// The built-in data sources but the trees; docs/configs.md explains their fields.
+// The built-in data types but the trees; docs/configs.md explains their fields.
 
-#include <tensordict/models/config.h>
-#include <tensordict/models/data.h>
-#include <tensordict/models/text/tokenizer.h>
+#include <tensordict/models/dataset.h>
 
 namespace tensordict::detail {
 
-/// A source of text, whose vocabulary goes into checkpoints.
-class TextualSource : public DataSource {
- public:
-  virtual TokenizerPtr tokenizer() const = 0;
-};
-
-std::shared_ptr<DataSource> make_text_source(const Config& config);
-std::shared_ptr<DataSource> make_pair_source(const Config& config);
-std::shared_ptr<DataSource> make_stored_source(const Config& config);
+std::shared_ptr<Dataset> make_text_data(const DataConfig& config);
+std::shared_ptr<Dataset> make_pair_data(const DataConfig& config);
+std::shared_ptr<Dataset> make_stored_data(const DataConfig& config);
 
 /// The largest text file that is read.
 constexpr std::size_t kMaxTextBytes = std::size_t{1} << 30;
@@ -24,8 +16,10 @@ constexpr std::size_t kMaxTextBytes = std::size_t{1} << 30;
 /// The `path` field, which a config may leave to the command line.
 std::filesystem::path data_path(const Config& config, std::string_view what);
 
-/// How many of `total` the `validation` field holds out: at least one, unless that is 0 or would leave none.
-int64_t held_out_count(const Config& config, int64_t total);
+/// The `validation` field, of at most `most`; or 1, if every row is to be held out.
+double held_out_share(const DataConfig& config, double most = 0.9);
+/// That share of `total`. Short of all, it is at least one, unless the share is 0 or that would leave none.
+int64_t held_out_count(double share, int64_t total);
 
 /// A 64-bit FNV-1a hash, which is the same on every platform and in every release.
 class Fingerprint {

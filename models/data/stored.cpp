@@ -4,20 +4,21 @@
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/shape.h>
 #include <tensordict/models/data/sources.h>
-#include <tensordict/nn/module.h>
+#include <tensordict/models/metrics/scores.h>
+#include <tensordict/models/pipeline/steps.h>
+#include <tensordict/models/support/raw.h>
 
 #include <ATen/ATen.h>
-#include <spdlog/spdlog.h>
 
-namespace tensordict::detail {
+namespace tensordict {
+namespace detail {
 namespace {
 
 /// A stored tensordict with one batch dimension. A file without a batch size counts its first dimension as the rows.
-TensorDict open_rows(const Config& config, const std::filesystem::path& path) {
+TensorDict open_rows(const DataConfig& config, const std::filesystem::path& path) {
   std::vector<std::string> skipped;
   TensorDict rows = load(path, {.skipped = &skipped});
-  if (!skipped.empty())
-    spdlog::warn("{}: left out entries that are not tensors: {}", path.string(), list_names(skipped));
+  if (!skipped.empty()) config.warn(path.string() + ": left out entries that are not tensors: " + list_names(skipped));
   if (config.has("keys")) {
     const auto keys = config.get<Keys>("keys");
     for (const Key& key : keys) {
@@ -43,29 +44,18 @@ TensorDict open_rows(const Config& config, const std::filesystem::path& path) {
 
 class StoredSource final : public DataSource {
  public:
-  explicit StoredSource(const Config& config)
-      : rows_(open_rows(config, data_path(config, "a .safetensors file or a memmap folder"))),
-        held_out_(held_out_count(config, rows_.size(0))),
-        kept_(rows_.size(0) - held_out_) {
-    if (!config.has("accuracy")) return;
-    judged_ = config.get<Keys>("accuracy");
-    if (judged_.size() != 2)
-      config.fail("accuracy", "accuracy takes two keys: the model's prediction and the data's label");
-    if (!specs().contains(judged_[1])) {
-      config.fail("accuracy", c10::str("the data has no key ", quote_key(judged_[1]),
-                                       suggest(judged_[1].str(), dotted_names(rows_.keys(Scope::Leaves)))));
-    }
-  }
+  /// `salt` goes into the fingerprint.
+  StoredSource(TensorDict rows, double share, std::string salt = {})
+      : rows_(std::move(rows)),
+        held_out_(held_out_count(share, rows_.size(0))),
+        kept_(rows_.size(0) - held_out_),
+        salt_(std::move(salt)) {}
 
-  Specs specs() const override {
-    Specs specs;
-    for (const auto& [key, value] : rows_.items(Scope::Leaves)) {
-      specs[key] = {value.tensor().sizes().slice(1).vec(), value.tensor().scalar_type()};
-    }
-    return specs;
-  }
+  int64_t kept() const { return kept_; }
+  Specs specs() const override { return specs_of(rows_); }
 
   TensorDict sample(int64_t batch_size, at::Generator& generator) override {
+    if (kept_ == 0) fail<ConfigError>("every row is held out, so there is none to train on");
     return rows_.index({at::randint(kept_, {batch_size}, generator, at::kLong)});
   }
 
@@ -75,31 +65,14 @@ class StoredSource final : public DataSource {
     return rows_.index({at::arange(kept_ + start, kept_ + start + count, at::kLong)});
   }
 
-  std::optional<double> accuracy(TensorDictModule& model, at::Device device) override {
-    constexpr int64_t kRows = 256;
-    if (judged_.empty() || held_out_ == 0) return std::nullopt;
-    double right = 0;
-    for (int64_t start = 0; start < held_out_; start += kRows) {
-      const TensorDict batch = validation(start, std::min(kRows, held_out_ - start)).to(device);
-      const at::Tensor label = batch.get(judged_[1]);
-      at::Tensor prediction = model.forward(batch).get(judged_[0]);
-      if (prediction.is_floating_point()) prediction = prediction.argmax(-1);
-      if (prediction.sizes() != label.sizes() || label.is_floating_point()) {
-        fail<ConfigError>("data.accuracy: ", quote_key(judged_[0]), " gives labels of shape ", prediction.sizes(),
-                          ", but ", quote_key(judged_[1]), " is ", dtype_name(label.scalar_type()), " ", label.sizes());
-      }
-      right += prediction.eq(label).to(at::kDouble).mean().item<double>() * static_cast<double>(batch.size(0));
-    }
-    return right / static_cast<double>(held_out_);
-  }
-
   /// Covers every byte of a leaf up to 16 MiB, and of a larger one 4,096 evenly spread blocks.
   std::string fingerprint() const override {
     constexpr std::size_t kBlock = 4096;
     constexpr std::size_t kBlocks = 4096;
     Fingerprint fingerprint;
+    fingerprint.add(salt_);
     for (const auto& [key, value] : rows_.items(Scope::Leaves)) {
-      const at::Tensor leaf = value.tensor().contiguous();
+      const at::Tensor leaf = readable(value.tensor(), value.tensor().scalar_type());
       fingerprint.add(c10::str(key, dtype_name(leaf.scalar_type()), leaf.sizes()));
       const std::string_view bytes(static_cast<const char*>(leaf.const_data_ptr()), leaf.nbytes());
       const std::size_t stride = std::max(kBlock, bytes.size() / kBlocks);
@@ -112,11 +85,43 @@ class StoredSource final : public DataSource {
   TensorDict rows_;
   int64_t held_out_;  // the last rows
   int64_t kept_;
-  Keys judged_;
+  std::string salt_;
 };
 
 }  // namespace
 
-std::shared_ptr<DataSource> make_stored_source(const Config& config) { return std::make_shared<StoredSource>(config); }
+std::shared_ptr<Dataset> make_stored_data(const DataConfig& config) {
+  const TensorDict rows = open_rows(config, data_path(config, "a .safetensors file or a memmap folder"));
+  const auto source = std::make_shared<StoredSource>(rows, held_out_share(config));
+  auto data = std::make_shared<Dataset>(Dataset{source});
+  data->locate = [first = source->kept()](int64_t row) { return c10::str("row ", first + row, " of the data"); };
+  if (!config.has("accuracy")) return data;
+  const auto judged = config.get<Keys>("accuracy");
+  if (judged.size() != 2) {
+    config.fail("accuracy", "accuracy takes two keys: the model's prediction and the data's label");
+  }
+  if (const Specs specs = source->specs(); !specs.contains(judged[1])) {
+    config.fail("accuracy",
+                "the data has no key " + quote_key(judged[1]) + suggest(judged[1].str(), dotted_names(specs)));
+  }
+  data->scores["accuracy"] = label_accuracy(*data, judged[0], judged[1]);
+  return data;
+}
 
-}  // namespace tensordict::detail
+}  // namespace detail
+
+std::shared_ptr<DataSource> make_data(const TensorDict& rows, const DataOptions& options) {
+  if (!(options.validation >= 0 && options.validation <= 1)) {
+    detail::fail<ConfigError>("make_data: validation must be from 0 to 1, got ", options.validation);
+  }
+  if (rows.dim() == 0 || rows.numel() == 0 || rows.is_empty()) {
+    detail::fail<ConfigError>("make_data: expected tensors with at least one row, got batch size ", rows.batch_size(),
+                              rows.is_empty() ? " and no tensors" : "");
+  }
+  // No config records the split, so the fingerprint does.
+  const int64_t held_out = detail::held_out_count(options.validation, rows.numel());
+  return std::make_shared<detail::StoredSource>(rows.detach().cpu().flatten(), options.validation,
+                                                std::to_string(held_out));
+}
+
+}  // namespace tensordict

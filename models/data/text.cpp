@@ -2,41 +2,36 @@
 
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/data/sources.h>
-#include <tensordict/models/text/characters.h>
-#include <tensordict/models/text/encoding.h>
-#include <tensordict/models/text/pretrained.h>
+#include <tensordict/models/support/encoding.h>
+#include <tensordict/models/tokenizer.h>
 
 #include <ATen/ATen.h>
 
 namespace tensordict::detail {
 namespace {
 
-class TextSource final : public TextualSource {
+class TextSource final : public DataSource {
  public:
-  explicit TextSource(const Config& config) : context_(config.get_count("context", 64)) {
-    const std::filesystem::path path = data_path(config, "a text file");
-    std::string text = read_text_file(path, kMaxTextBytes);
-    // Editors differ in the blank lines they leave at the end.
-    text.erase(text.find_last_not_of('\n') + 1);
-    if (!text.empty()) text += '\n';
-    tokenizer_ = config.has("tokenizer") ? pretrained_tokenizer(config.get<std::filesystem::path>("tokenizer"))
-                                         : character_tokenizer(text, false);
-    fingerprint_ = Fingerprint().add(text).add(tokenizer_->to_json()).str();
-    const at::Tensor tokens = at::tensor(tokenizer_->encode(text), at::kLong).to(at::kInt);
+  TextSource(const DataConfig& config, const std::string& text, const Tokenizer& tokenizer)
+      : context_(config.get_count("context", 64)),
+        classes_(tokenizer.size()),
+        fingerprint_(Fingerprint().add(text).add(tokenizer.to_json()).str()) {
+    const at::Tensor tokens = at::tensor(tokenizer.encode(text), at::kLong).to(at::kInt);
     const int64_t total = tokens.numel();
-    const int64_t held_out = held_out_count(config, total);
+    const int64_t held_out = held_out_count(held_out_share(config), total);
     const int64_t kept = total - held_out;
-    if (kept <= context_ || (held_out > 0 && held_out <= context_)) {
-      config.fail("path", c10::str(path.string(), " is too short for one window: its ", total, " tokens give ", kept,
-                                   " to train on and ", held_out, " to validate on, and each part needs more than the ",
-                                   context_, " of data.context"));
+    if ((!config.all_held_out && kept <= context_) || (held_out > 0 && held_out <= context_)) {
+      config.fail("path",
+                  c10::str(config.get<std::filesystem::path>("path").string(), " is too short for one window: its ",
+                           total, " tokens give ", kept, " to train on and ", held_out,
+                           " to validate on, and each part needs more than the ", context_, " of data.context"));
     }
-    training_ = tokens.slice(0, 0, kept).unfold(0, context_ + 1, 1);
+    if (kept > 0) training_ = tokens.slice(0, 0, kept).unfold(0, context_ + 1, 1);
     if (held_out > 0) validation_ = tokens.slice(0, kept).unfold(0, context_ + 1, context_);
   }
 
   Specs specs() const override {
-    const Spec window{{context_}, at::kLong, tokenizer_->size()};
+    const Spec window{{context_}, at::kLong, classes_};
     return {{"tokens", window}, {"targets", window}};
   }
 
@@ -49,7 +44,6 @@ class TextSource final : public TextualSource {
   int64_t validation_size() const override { return validation_.defined() ? validation_.size(0) : 0; }
   TensorDict validation(int64_t start, int64_t count) override { return batch_of(validation_.narrow(0, start, count)); }
   std::string fingerprint() const override { return fingerprint_; }
-  TokenizerPtr tokenizer() const override { return tokenizer_; }
 
  private:
   TensorDict batch_of(const at::Tensor& windows) const {
@@ -59,7 +53,7 @@ class TextSource final : public TextualSource {
   }
 
   int64_t context_;
-  TokenizerPtr tokenizer_;
+  int64_t classes_;
   std::string fingerprint_;
   at::Tensor training_;    // [windows, context + 1], a view with one window at each token
   at::Tensor validation_;  // the same, with windows that follow one another
@@ -67,6 +61,16 @@ class TextSource final : public TextualSource {
 
 }  // namespace
 
-std::shared_ptr<DataSource> make_text_source(const Config& config) { return std::make_shared<TextSource>(config); }
+std::shared_ptr<Dataset> make_text_data(const DataConfig& config) {
+  std::string text = read_text_file(data_path(config, "a text file"), kMaxTextBytes);
+  // Editors differ in the blank lines they leave at the end.
+  text.erase(text.find_last_not_of('\n') + 1);
+  if (!text.empty()) text += '\n';
+  const auto folder = config.get<std::filesystem::path>("tokenizer", {});
+  const TokenizerPtr tokenizer = config.tokenizer ? config.tokenizer
+                                 : folder.empty() ? character_tokenizer(text)
+                                                  : pretrained_tokenizer(folder);
+  return std::make_shared<Dataset>(Dataset{std::make_shared<TextSource>(config, text, *tokenizer), tokenizer});
+}
 
 }  // namespace tensordict::detail

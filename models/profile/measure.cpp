@@ -1,6 +1,6 @@
 #include <tensordict/core/tree/state.h>
 #include <tensordict/models/profile.h>
-#include <tensordict/models/train/autocast.h>
+#include <tensordict/models/support/autocast.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/support/module_access.h>
 

@@ -1,5 +1,5 @@
 #include <tensordict/models/profile.h>
-#include <tensordict/models/text/table.h>
+#include <tensordict/models/support/table.h>
 
 #include <nlohmann/json.hpp>
 #include <spdlog/fmt/fmt.h>

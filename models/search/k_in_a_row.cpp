@@ -1,5 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/search.h>
+#include <tensordict/models/support/raw.h>
 
 #include <ATen/ATen.h>
 
@@ -37,7 +38,7 @@ at::Tensor checked(const at::Tensor& tensor, const char* name, at::ScalarType dt
   if (tensor.scalar_type() != dtype) {
     detail::fail<TypeError>("KInARow::step: ", name, " has dtype ", tensor.scalar_type(), ", not ", dtype);
   }
-  return tensor.cpu().contiguous();
+  return detail::readable(tensor, dtype);
 }
 
 }  // namespace

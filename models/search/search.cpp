@@ -1,5 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/search.h>
+#include <tensordict/models/support/raw.h>
 #include <tensordict/nn/module.h>
 
 #include <ATen/ATen.h>
@@ -19,8 +20,6 @@ constexpr int32_t kNoSlot = -1;
 constexpr int32_t kIllegal = -2;
 constexpr int64_t kMostVisits = std::numeric_limits<int32_t>::max() - 1;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-at::Tensor on_cpu(const at::Tensor& tensor, at::ScalarType dtype) { return tensor.to(at::kCPU, dtype).contiguous(); }
 
 }  // namespace
 
@@ -74,7 +73,7 @@ class Forest {
     if (actions.scalar_type() != at::kLong) {
       fail<TypeError>("Search::reroot: the actions have dtype ", actions.scalar_type(), ", not int64");
     }
-    const at::Tensor played = on_cpu(actions, at::kLong);
+    const at::Tensor played = readable(actions, at::kLong);
     const auto* action = played.const_data_ptr<int64_t>();
     std::vector<Step> unexplored;
     for (std::size_t i = 0; i < roots_.size(); ++i) {
@@ -154,7 +153,7 @@ class Forest {
     if (legal.scalar_type() != at::kBool) {
       fail<TypeError>("Search: ", source, " have \"legal\" of dtype ", legal.scalar_type(), ", not bool");
     }
-    const at::Tensor rewards = on_cpu(reward, at::kFloat);
+    const at::Tensor rewards = readable(reward, at::kFloat);
     if (!std::ranges::all_of(std::span(rewards.const_data_ptr<float>(), count),
                              [](float r) { return std::isfinite(r); })) {
       fail<Error>("Search: ", source, " have a \"reward\" that is not finite");
@@ -174,8 +173,8 @@ class Forest {
   }
 
   std::vector<int32_t> open_slots(const TensorDict& states, const at::Tensor& new_ids) {
-    const at::Tensor legal = on_cpu(states.get("legal"), at::kBool);
-    const at::Tensor rewards = on_cpu(states.get("reward"), at::kFloat);
+    const at::Tensor legal = readable(states.get("legal"), at::kBool);
+    const at::Tensor rewards = readable(states.get("reward"), at::kFloat);
     const auto* is_legal = legal.const_data_ptr<bool>();
     const auto* reward = rewards.const_data_ptr<float>();
     const auto* id = new_ids.const_data_ptr<int64_t>();
@@ -211,14 +210,14 @@ class Forest {
     const int64_t count = states.size(0);
     TensorDict outputs = options_.device ? states.to(*options_.device).copy() : states.copy();
     network.forward(outputs);
-    const at::Tensor logits = on_cpu(outputs.get(options_.logits_key), at::kFloat);
-    const at::Tensor values = on_cpu(outputs.get(options_.value_key), at::kFloat);
+    const at::Tensor logits = readable(outputs.get(options_.logits_key), at::kFloat);
+    const at::Tensor values = readable(outputs.get(options_.value_key), at::kFloat);
     if (logits.sizes() != at::IntArrayRef{count, width_} || values.numel() != count) {
       fail<ShapeError>("Search: the network's ", quote_key(options_.logits_key), " and ", quote_key(options_.value_key),
                        " have shapes ", logits.sizes(), " and ", values.sizes(), ", not [", count, ", ", width_,
                        "] and [", count, "]");
     }
-    const at::Tensor legal = on_cpu(states.get("legal"), at::kBool);
+    const at::Tensor legal = readable(states.get("legal"), at::kBool);
     const auto* is_legal = legal.const_data_ptr<bool>();
     const auto* logit = logits.const_data_ptr<float>();
     const auto* value = values.const_data_ptr<float>();

@@ -1,15 +1,14 @@
 #pragma once
 
-// The data sources `tree` and `self_play`.
+// The data types `tree` and `self_play`.
 
-#include <tensordict/models/config.h>
-#include <tensordict/models/data.h>
+#include <tensordict/models/dataset.h>
 
 #include <memory>
 
 namespace tensordict::detail {
 
-std::shared_ptr<DataSource> make_tree_source(const Config& config);
-std::shared_ptr<DataSource> make_self_play_source(const Config& config);
+std::shared_ptr<Dataset> make_tree_data(const DataConfig& config);
+std::shared_ptr<Dataset> make_self_play_data(const DataConfig& config);
 
 }  // namespace tensordict::detail

@@ -3,6 +3,7 @@
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/search/solved_game.h>
 #include <tensordict/models/search/sources.h>
+#include <tensordict/nn/module.h>
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
@@ -57,7 +58,6 @@ struct Split {
   Pool training;
   at::Tensor held_out;  // ids
   std::string origin;   // changes when the tree does
-  bool is_game;
 };
 
 /// A hash of the whole structure and of the values of evenly spread nodes.
@@ -80,7 +80,7 @@ Split split_saved(const Config& config, Sample sample, double share, at::Generat
   const at::Tensor ids = sample == Sample::Children ? all.masked_select(at::isin(all, tree.leaves(), true, true)) : all;
   const at::Tensor held = hold_out(ids.numel(), share, generator);
   const at::Tensor kept = ids.masked_select(~held);
-  return {tree, Pool(kept, at::zeros_like(kept)), ids.masked_select(held), digest(tree, all), false};
+  return {tree, Pool(kept, at::zeros_like(kept)), ids.masked_select(held), digest(tree, all)};
 }
 
 /// Holds out positions. One that is held out is nowhere in a training row: neither its node, nor on its path, nor
@@ -115,16 +115,16 @@ Split split_game(const Config& config, Sample sample, double share, at::Generato
   const at::Tensor rows =
       at::arange(validation.groups(), at::kLong).repeat({sample == Sample::Paths ? kOrdersPerHeldOutPosition : 1});
   return {whole->tree, pool(playable.index_select(0, whole->positions) & ~barred),
-          validation.draw_from(rows, generator), describe(game), true};
+          validation.draw_from(rows, generator), describe(game)};
 }
 
 class TreeSource final : public DataSource {
  public:
-  TreeSource(const Config& config, Sample sample, Split split)
+  TreeSource(const DataConfig& config, Sample sample, Split split)
       : sample_(sample),
         split_(std::move(split)),
         keys_(config.has("keys") ? config.get<Keys>("keys") : split_.tree.keys(Scope::Leaves)) {
-    if (split_.training.groups() == 0) config.fail("validation", "no node is left to train on");
+    if (split_.training.groups() == 0 && !config.all_held_out) config.fail("validation", "no node is left to train on");
     if (keys_.empty()) config.fail("keys", "there is no field to read");
     const Node root = split_.tree.root();
     const TensorDict fields = root.tensordict();
@@ -165,19 +165,7 @@ class TreeSource final : public DataSource {
     return gather(split_.held_out.narrow(0, start, count));
   }
 
-  std::optional<double> accuracy(TensorDictModule& model, at::Device device) override {
-    if (!split_.is_game || validation_size() == 0) return std::nullopt;
-    double hits = 0;
-    for (const at::Tensor& ids : split_.held_out.split(kRowsAtOnce)) {
-      const TensorDict truth = split_.tree.gather(ids, {"legal", "optimal"});
-      const at::Tensor logits = model.forward(gather(ids).to(device)).get("logits", {});
-      if (!logits.defined() || logits.sizes() != truth.get("legal").sizes()) return std::nullopt;
-      const at::Tensor moves =
-          logits.to(at::kCPU, at::kFloat).masked_fill(~truth.get("legal"), -INFINITY).argmax(1, true);
-      hits += truth.get("optimal").gather(1, moves).count_nonzero().item<double>();
-    }
-    return hits / static_cast<double>(validation_size());
-  }
+  const at::Tensor& held_out() const { return split_.held_out; }
 
  private:
   Key list_key() const { return sample_ == Sample::Paths ? "path" : "children"; }
@@ -225,18 +213,43 @@ class TreeSource final : public DataSource {
   Specs specs_;
 };
 
+/// The share of a game's held-out positions in which the legal move with the highest of the `logits` is optimal.
+std::optional<double> optimal_share(TreeSource& source, TensorDictModule& model, at::Device device) {
+  const int64_t total = source.validation_size();
+  if (total == 0) return std::nullopt;
+  double hits = 0;
+  for (int64_t start = 0; start < total; start += kRowsAtOnce) {
+    const int64_t count = std::min(kRowsAtOnce, total - start);
+    const TensorDict truth = source.tree()->gather(source.held_out().narrow(0, start, count), {"legal", "optimal"});
+    const at::Tensor logits = model.forward(source.validation(start, count).to(device)).get("logits", {});
+    if (!logits.defined() || logits.sizes() != truth.get("legal").sizes()) return std::nullopt;
+    const at::Tensor moves =
+        logits.to(at::kCPU, at::kFloat).masked_fill(~truth.get("legal"), -INFINITY).argmax(1, true);
+    hits += truth.get("optimal").gather(1, moves).count_nonzero().item<double>();
+  }
+  return hits / static_cast<double>(total);
+}
+
 }  // namespace
 
-std::shared_ptr<DataSource> make_tree_source(const Config& config) {
+std::shared_ptr<Dataset> make_tree_data(const DataConfig& config) {
   const Sample sample = read_sample(config);
-  const double share = config.get_within("validation", 0.1, 0, 1);
+  const double share = held_out_share(config, 1);
   at::Generator generator = at::detail::createCPUGenerator(config.get_count("seed", 0, 0));
-  return std::make_shared<TreeSource>(
-      config, sample, (config.has("path") ? split_saved : split_game)(config, sample, share, generator));
+  const bool is_game = !config.has("path");
+  const auto source = std::make_shared<TreeSource>(
+      config, sample, (is_game ? split_game : split_saved)(config, sample, share, generator));
+  auto data = std::make_shared<Dataset>(Dataset{source});
+  data->locate = [source](int64_t row) { return c10::str("node ", source->held_out()[row].item<int64_t>()); };
+  if (is_game)
+    data->scores["accuracy"] = [source](TensorDictModule& model, at::Device device) {
+      return optimal_share(*source, model, device);
+    };
+  return data;
 }
 
 void register_tree_data(Registry& registry) {
-  registry.add_data("tree", make_tree_source).add_data("self_play", make_self_play_source);
+  registry.add<Dataset>("tree", make_tree_data).add<Dataset>("self_play", make_self_play_data);
 }
 
 }  // namespace tensordict::detail

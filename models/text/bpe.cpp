@@ -3,8 +3,8 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/io/json.h>
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/text/encoding.h>
-#include <tensordict/models/text/pretrained.h>
+#include <tensordict/models/support/encoding.h>
+#include <tensordict/models/text/stored.h>
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
@@ -15,7 +15,8 @@
 #include <sstream>
 #include <unordered_map>
 
-namespace tensordict::detail {
+namespace tensordict {
+namespace detail {
 namespace {
 
 namespace fs = std::filesystem;
@@ -243,7 +244,18 @@ void read_vocab_and_merges(const fs::path& folder, Json& source) {
 
 }  // namespace
 
-TokenizerPtr pretrained_tokenizer(const fs::path& folder) {
+TokenizerPtr bpe_from_json(const std::string& json) {
+  try {
+    return std::make_shared<Bpe>(parse_json_object(json).value);
+  } catch (const std::exception& error) {
+    fail<IoError>("the stored tokenizer is damaged: ", error.what());
+  }
+}
+
+}  // namespace detail
+
+TokenizerPtr pretrained_tokenizer(const std::filesystem::path& folder) {
+  using namespace detail;
   try {
     Json source{{"type", "bpe"}, {"merges", Json::array()}, {"added", Json::array()}, {"prefix_space", false}};
     if (fs::exists(folder / "tokenizer.json")) {
@@ -259,12 +271,4 @@ TokenizerPtr pretrained_tokenizer(const fs::path& folder) {
   }
 }
 
-TokenizerPtr bpe_from_json(const std::string& json) {
-  try {
-    return std::make_shared<Bpe>(parse_json_object(json).value);
-  } catch (const std::exception& error) {
-    fail<IoError>("the stored tokenizer is damaged: ", error.what());
-  }
-}
-
-}  // namespace tensordict::detail
+}  // namespace tensordict

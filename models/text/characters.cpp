@@ -1,11 +1,12 @@
 #include <tensordict/core/io/json.h>
-#include <tensordict/models/text/characters.h>
-#include <tensordict/models/text/encoding.h>
-#include <tensordict/models/text/pretrained.h>
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/support/encoding.h>
+#include <tensordict/models/tokenizer.h>
 
 #include <spdlog/fmt/fmt.h>
 
-namespace tensordict::detail {
+namespace tensordict {
+namespace detail {
 namespace {
 
 class CharacterTokenizer final : public Tokenizer {
@@ -60,17 +61,10 @@ class CharacterTokenizer final : public Tokenizer {
 };
 
 }  // namespace
+}  // namespace detail
 
 TokenizerPtr character_tokenizer(std::string_view text, bool end_token) {
-  return std::make_shared<CharacterTokenizer>(text, end_token);
+  return std::make_shared<detail::CharacterTokenizer>(text, end_token);
 }
 
-TokenizerPtr tokenizer_from_json(const std::string& json) {
-  constexpr std::string_view kOwner = "the vocabulary";
-  const Json object = parse_json_object(json).value;
-  if (json_member(object, "type", Json::value_t::string, kOwner) == "bpe") return bpe_from_json(json);
-  return character_tokenizer(json_member(object, "alphabet", Json::value_t::string, kOwner).get<std::string>(),
-                             json_member(object, "end_token", Json::value_t::boolean, kOwner).get<bool>());
-}
-
-}  // namespace tensordict::detail
+}  // namespace tensordict

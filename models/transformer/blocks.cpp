@@ -1,9 +1,12 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/transformer/blocks.h>
+#include <tensordict/models/transformer/stack.h>
 
 #include <cmath>
 
-namespace tensordict::detail {
+namespace tensordict {
+
+using namespace detail;
+
 namespace {
 
 // `feature_dims` is how many dimensions follow the positions: 0 for tokens, 1 for vectors.
@@ -29,53 +32,29 @@ Sequence read_sequence(const TensorDict& td, const SequenceKeys& keys, int64_t f
 
 // [count, width]: sines and cosines in turn.
 at::Tensor sinusoids(int64_t start, int64_t count, int64_t width, const at::TensorOptions& options) {
-  const at::Tensor rates = at::pow(1e4, at::arange(0, width, 2, at::kDouble) / -width);
-  const at::Tensor angles = at::outer(at::arange(start, start + count, at::kDouble), rates);
+  // Made on the GPU, since a copy from the host would wait for it.
+  const at::TensorOptions exact =
+      at::dtype(at::kDouble).device(options.device().is_cuda() ? options.device() : at::kCPU);
+  const at::Tensor rates = at::pow(1e4, at::arange(0, width, 2, exact) / -width);
+  const at::Tensor angles = at::outer(at::arange(start, start + count, exact), rates);
   return at::stack({angles.sin(), angles.cos()}, -1).flatten(1).narrow(1, 0, width).to(options);
 }
 
-class ClosingNorm : public TensorDictModule {
- public:
-  ClosingNorm(const TransformerOptions& options, const Key& key) : TensorDictModule({key}, {key}), norm_(options) {
-    for (const auto& parameter : norm_.named_parameters()) register_parameter(parameter.key(), parameter.value());
-  }
-
-  at::Tensor normalize(const at::Tensor& x) const { return norm_.forward(x); }
-
- private:
-  void compute(TensorDict& td) override { td.set(out_keys()[0], normalize(td.get(in_keys()[0]))); }
-
-  Norm norm_;
-};
-
-std::vector<SequentialTensorDict::Step> stack_steps(const TransformerOptions& options, BlockWiring wiring,
-                                                    int64_t depth) {
-  std::vector<SequentialTensorDict::Step> steps;
-  steps.emplace_back("embedding", make_cloneable<SequenceEmbedding>(options, wiring.input, wiring.output));
-  wiring.input.values = wiring.output;
-  for (int64_t i = 0; i < depth; ++i) {
-    steps.emplace_back(std::to_string(i), make_cloneable<TransformerBlock>(options, wiring, depth));
-  }
-  if (options.pre_norm) steps.emplace_back("norm", make_cloneable<ClosingNorm>(options, wiring.output));
-  return steps;
+BlockWiring with_memory_width(BlockWiring wiring, const TransformerOptions& options) {
+  if (wiring.memory_width < 0) fail<ConfigError>("memory_width must be 0 or more, not ", wiring.memory_width);
+  wiring.memory_width = !wiring.memory ? 0 : wiring.memory_width == 0 ? options.width : wiring.memory_width;
+  return wiring;
 }
 
 }  // namespace
 
-Keys flatten(const std::optional<SequenceKeys>& first, const std::optional<SequenceKeys>& second) {
-  Keys keys;
-  for (const std::optional<SequenceKeys>& sequence : {first, second}) {
-    if (!sequence) continue;
-    keys.push_back(sequence->values);
-    if (sequence->mask) keys.push_back(*sequence->mask);
-  }
-  return keys;
-}
-
 SequenceEmbedding::SequenceEmbedding(const TransformerOptions& options, SequenceKeys input, Key output)
-    : TensorDictModule(flatten(input, std::nullopt), {std::move(output)}), options_(options), input_(std::move(input)) {
-  if (options.context < 1 || options.features < 0 || (options.features == 0 && options.vocab_size < 1)) {
-    fail<ConfigError>("a sequence needs a positive context, and a positive vocab_size or number of features");
+    : TensorDictModule(sequence_keys(input, std::nullopt), {std::move(output)}),
+      options_(options),
+      input_(std::move(input)) {
+  if (options.width < 1 || options.context < 1 || options.features < 0 ||
+      (options.features == 0 && options.vocab_size < 1)) {
+    fail<ConfigError>("a sequence needs a positive width and context, and a positive vocab_size or number of features");
   }
   const auto table = [&](const char* name, int64_t rows) {
     return register_module(name, std::make_shared<torch::nn::Module>("Table"))
@@ -92,6 +71,10 @@ SequenceEmbedding::SequenceEmbedding(const TransformerOptions& options, Sequence
 
 void SequenceEmbedding::compute(TensorDict& td) {
   td.set(out_keys()[0], embed(read_sequence(td, input_, projection_ ? 1 : 0), 0));
+}
+
+ModulePtr SequenceEmbedding::rebuild(Cloner& /*cloner*/) const {
+  return std::make_shared<SequenceEmbedding>(options_, input_, out_keys()[0]);
 }
 
 // Padding is zeroed first, since it may hold anything: a token of -1, or a NaN that attention would spread.
@@ -132,9 +115,11 @@ at::Tensor SequenceEmbedding::embed(const Sequence& input, int64_t start) const 
 }
 
 MultiHeadAttention::MultiHeadAttention(const TransformerOptions& options, BlockWiring wiring)
-    : TensorDictModule(flatten(wiring.input, wiring.memory), {wiring.output}),
-      wiring_(std::move(wiring)),
+    : TensorDictModule(sequence_keys(wiring.input, wiring.memory), {wiring.output}),
+      options_(options),
+      wiring_(with_memory_width(std::move(wiring), options)),
       attention_(std::make_shared<Attention>(options, wiring_.memory_width, options.init_std)) {
+  if (wiring_.causal && wiring_.memory) fail<ConfigError>("attention to a second sequence cannot be causal");
   register_module("attention", attention_);
 }
 
@@ -144,20 +129,25 @@ void MultiHeadAttention::compute(TensorDict& td) {
                                         : attention_->attend_self(input, wiring_.causal));
 }
 
+ModulePtr MultiHeadAttention::rebuild(Cloner& /*cloner*/) const {
+  return std::make_shared<MultiHeadAttention>(options_, wiring_);
+}
+
 TransformerBlock::TransformerBlock(const TransformerOptions& options, BlockWiring wiring, int64_t depth)
-    : TensorDictModule(flatten(wiring.input, wiring.memory), {wiring.output}),
-      wiring_(std::move(wiring)),
-      pre_norm_(options.pre_norm),
-      dropout_(options.dropout) {
+    : TensorDictModule(sequence_keys(wiring.input, wiring.memory), {wiring.output}),
+      options_(options),
+      wiring_(with_memory_width(std::move(wiring), options)) {
+  check_block_options(options);
+  if (depth < 1) fail<ConfigError>("a block's depth must be at least 1, not ", depth);
   const double out_std = options.init_std / std::sqrt(2 * static_cast<double>(depth));
-  attention_norm_ = register_module("attention_norm", std::make_shared<Norm>(options));
+  attention_norm_ = register_module("attention_norm", std::make_shared<LayerNorm>(options));
   attention_ = register_module("attention", std::make_shared<Attention>(options, 0, out_std));
   if (wiring_.memory) {
-    cross_attention_norm_ = register_module("cross_attention_norm", std::make_shared<Norm>(options));
+    cross_attention_norm_ = register_module("cross_attention_norm", std::make_shared<LayerNorm>(options));
     cross_attention_ =
         register_module("cross_attention", std::make_shared<Attention>(options, wiring_.memory_width, out_std));
   }
-  feed_forward_norm_ = register_module("feed_forward_norm", std::make_shared<Norm>(options));
+  feed_forward_norm_ = register_module("feed_forward_norm", std::make_shared<LayerNorm>(options));
   feed_forward_ = register_module("feed_forward", std::make_shared<FeedForward>(options, out_std));
 }
 
@@ -168,9 +158,9 @@ void TransformerBlock::compute(TensorDict& td) {
 
 at::Tensor TransformerBlock::transform(const Sequence& input, const Sequence& memory, BlockCache* cache) const {
   at::Tensor x = input.values;
-  const auto add = [&](const Norm& norm, const auto& sublayer) {
-    x = x + at::dropout(sublayer(pre_norm_ ? norm.forward(x) : x), dropout_, is_training());
-    if (!pre_norm_) x = norm.forward(x);
+  const auto add = [&](const LayerNorm& norm, const auto& sublayer) {
+    x = x + at::dropout(sublayer(options_.pre_norm ? norm.forward(x) : x), options_.dropout, is_training());
+    if (!options_.pre_norm) x = norm.forward(x);
   };
   add(*attention_norm_, [&](const at::Tensor& h) {
     return attention_->attend_self({h, input.mask}, wiring_.causal, cache != nullptr ? &cache->self : nullptr);
@@ -184,21 +174,8 @@ at::Tensor TransformerBlock::transform(const Sequence& input, const Sequence& me
   return x;
 }
 
-TransformerStack::TransformerStack(const TransformerOptions& options, const BlockWiring& wiring, int64_t depth)
-    : SequentialTensorDict(stack_steps(options, wiring, depth)) {}
-
-const SequenceEmbedding& TransformerStack::embedding() const {
-  return dynamic_cast<const SequenceEmbedding&>(*steps().front().module);
+ModulePtr TransformerBlock::rebuild(Cloner& /*cloner*/) const {
+  return std::make_shared<TransformerBlock>(options_, wiring_);
 }
 
-at::Tensor TransformerStack::extend(const at::Tensor& tokens, int64_t start, const Sequence& memory,
-                                    std::vector<BlockCache>& caches) const {
-  at::Tensor x = embedding().embed({tokens}, start);
-  for (std::size_t i = 0; i < caches.size(); ++i) {
-    x = dynamic_cast<const TransformerBlock&>(*steps()[i + 1].module).transform({x}, memory, &caches[i]);
-  }
-  const auto* norm = dynamic_cast<const ClosingNorm*>(steps().back().module.get());
-  return norm != nullptr ? norm->normalize(x) : x;
-}
-
-}  // namespace tensordict::detail
+}  // namespace tensordict

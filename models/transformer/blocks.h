@@ -2,19 +2,23 @@
 
 // The parts of a Transformer that read and write keys. Configs can name each of them.
 
-#include <tensordict/models/transformer/layers.h>
-#include <tensordict/nn/sequential.h>
+#include <tensordict/models/transformer.h>
 
-namespace tensordict::detail {
+namespace tensordict {
 
-/// Where a sequence and its mask are.
+namespace detail {
+class Attention;
+class FeedForward;
+class LayerNorm;
+struct BlockCache;
+struct Sequence;
+}  // namespace detail
+
+/// Where a sequence is, and its mask: bool [..., T], true at real positions.
 struct SequenceKeys {
   Key values;
   std::optional<Key> mask = std::nullopt;
 };
-
-/// The keys of `first`, then those of `second`.
-Keys flatten(const std::optional<SequenceKeys>& first, const std::optional<SequenceKeys>& second);
 
 /// Tokens [..., T] or vectors [..., T, features] to vectors [..., T, width] that know their position.
 /// Of the options, it reads the decoder's `vocab_size`, `features` and `context`.
@@ -22,16 +26,21 @@ class SequenceEmbedding : public TensorDictModule {
  public:
   SequenceEmbedding(const TransformerOptions& options, SequenceKeys input, Key output);
 
-  /// For a sequence whose first element is at position `start`.
-  at::Tensor embed(const Sequence& input, int64_t start) const;
   /// [vocab_size, width]; undefined for vectors.
   const at::Tensor& token_weights() const { return tokens_; }
   const SequenceKeys& input() const { return input_; }
   int64_t context() const { return options_.context; }
 
- private:
+ protected:
   void compute(TensorDict& td) override;
-  at::Tensor look_up(const Sequence& input) const;
+  ModulePtr rebuild(Cloner& cloner) const override;
+
+ private:
+  friend class detail::TransformerStack;
+
+  /// For a sequence whose first element is at position `start`.
+  at::Tensor embed(const detail::Sequence& input, int64_t start) const;
+  at::Tensor look_up(const detail::Sequence& input) const;
 
   TransformerOptions options_;
   SequenceKeys input_;
@@ -42,10 +51,10 @@ class SequenceEmbedding : public TensorDictModule {
 
 /// How an attention layer or a block is connected.
 struct BlockWiring {
-  SequenceKeys input;
-  std::optional<SequenceKeys> memory = std::nullopt;
-  int64_t memory_width = 0;
-  bool causal = false;
+  SequenceKeys input;                                 ///< Vectors [..., T, width].
+  std::optional<SequenceKeys> memory = std::nullopt;  ///< A second sequence to attend to,
+  int64_t memory_width = 0;                           ///< and its width; 0 is the input's.
+  bool causal = false;                                ///< Whether a position sees only itself and earlier ones.
   Key output;
 };
 
@@ -54,50 +63,39 @@ class MultiHeadAttention : public TensorDictModule {
  public:
   MultiHeadAttention(const TransformerOptions& options, BlockWiring wiring);
 
- private:
+ protected:
   void compute(TensorDict& td) override;
+  ModulePtr rebuild(Cloner& cloner) const override;
 
+ private:
+  TransformerOptions options_;
   BlockWiring wiring_;
-  std::shared_ptr<Attention> attention_;
-};
-
-struct BlockCache {
-  AttentionCache self;
-  AttentionCache cross;
+  std::shared_ptr<detail::Attention> attention_;
 };
 
 /// Self-attention, attention to the memory if there is one, and a feed-forward layer, each with norm and residual sum.
 class TransformerBlock : public TensorDictModule {
  public:
-  /// `depth` is the number of blocks in the stack.
-  TransformerBlock(const TransformerOptions& options, BlockWiring wiring, int64_t depth);
+  /// `depth` is the number of blocks in the stack, which scales the initial weights.
+  TransformerBlock(const TransformerOptions& options, BlockWiring wiring, int64_t depth = 1);
 
-  at::Tensor transform(const Sequence& input, const Sequence& memory, BlockCache* cache) const;
+ protected:
+  void compute(TensorDict& td) override;
+  ModulePtr rebuild(Cloner& cloner) const override;
 
  private:
-  void compute(TensorDict& td) override;
+  friend class detail::TransformerStack;
 
+  at::Tensor transform(const detail::Sequence& input, const detail::Sequence& memory, detail::BlockCache* cache) const;
+
+  TransformerOptions options_;
   BlockWiring wiring_;
-  bool pre_norm_;
-  double dropout_;
-  std::shared_ptr<Norm> attention_norm_;
-  std::shared_ptr<Attention> attention_;
-  std::shared_ptr<Norm> cross_attention_norm_;
-  std::shared_ptr<Attention> cross_attention_;
-  std::shared_ptr<Norm> feed_forward_norm_;
-  std::shared_ptr<FeedForward> feed_forward_;
+  std::shared_ptr<detail::LayerNorm> attention_norm_;
+  std::shared_ptr<detail::Attention> attention_;
+  std::shared_ptr<detail::LayerNorm> cross_attention_norm_;
+  std::shared_ptr<detail::Attention> cross_attention_;
+  std::shared_ptr<detail::LayerNorm> feed_forward_norm_;
+  std::shared_ptr<detail::FeedForward> feed_forward_;
 };
 
-/// An encoder or a decoder: an embedding, `depth` blocks and, if they normalise first, a closing norm.
-class TransformerStack : public SequentialTensorDict {
- public:
-  TransformerStack(const TransformerOptions& options, const BlockWiring& wiring, int64_t depth);
-
-  const SequenceEmbedding& embedding() const;
-  /// The output for `tokens`, which begin at position `start`. With `caches`, one for each block, they follow on what
-  /// those hold.
-  at::Tensor extend(const at::Tensor& tokens, int64_t start, const Sequence& memory,
-                    std::vector<BlockCache>& caches) const;
-};
-
-}  // namespace tensordict::detail
+}  // namespace tensordict

@@ -1,6 +1,6 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/transformer/blocks.h>
 #include <tensordict/models/transformer/decode.h>
+#include <tensordict/models/transformer/stack.h>
 #include <tensordict/nn/support/scopes.h>
 
 #include <algorithm>
@@ -66,7 +66,7 @@ Predictor rerunning(TensorDictModule& model, const TensorDict& prompt) {
   int64_t context = std::numeric_limits<int32_t>::max();
   std::optional<Key> mask_key;
   for (const auto& part : model.modules(false)) {
-    const auto* embedding = dynamic_cast<const detail::SequenceEmbedding*>(part.get());
+    const auto* embedding = dynamic_cast<const SequenceEmbedding*>(part.get());
     if (embedding == nullptr || embedding->input().values != Key("tokens")) continue;
     context = std::min(context, embedding->context());
     if (embedding->input().mask && prompt.contains(*embedding->input().mask)) mask_key = embedding->input().mask;

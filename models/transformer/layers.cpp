@@ -1,6 +1,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/transformer/layers.h>
 #include <tensordict/nn/kernels/attention.h>
+#include <tensordict/nn/kernels/dot_product.h>
 #include <tensordict/nn/kernels/linear.h>
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -25,7 +26,7 @@ std::shared_ptr<Linear> make_linear(int64_t in_features, int64_t out_features, b
   return layer;
 }
 
-Norm::Norm(const TransformerOptions& options)
+LayerNorm::LayerNorm(const TransformerOptions& options)
     : weight_(register_parameter("weight", at::ones({options.width}))),
       bias_(options.bias ? register_parameter("bias", at::zeros({options.width})) : at::Tensor()),
       eps_(options.norm_eps) {}
@@ -55,13 +56,13 @@ at::Tensor Attention::mix(const at::Tensor& query, const at::Tensor& keys, const
                           const at::Tensor& mask, bool causal) const {
   // On the CPU, attention's backward pass is several times slower in bfloat16.
   const c10::impl::ExcludeDispatchKeyGuard full_precision(c10::DispatchKey::AutocastCPU);
-  std::optional<at::Tensor> visible;
+  at::Tensor visible;
   if (mask.defined()) {
     visible = mask.reshape({keys.size(0), 1, 1, keys.size(2)});
-    if (causal) visible = *visible & at::ones({query.size(2), keys.size(2)}, mask.options()).tril();
+    if (causal) visible = visible & at::ones({query.size(2), keys.size(2)}, mask.options()).tril();
   }
-  return at::scaled_dot_product_attention(query, keys, values, visible, is_training() ? dropout_ : 0,
-                                          causal && !visible)
+  return dot_product_attention({query, keys, values, visible, causal && !visible.defined()},
+                               is_training() ? dropout_ : 0)
       .transpose(1, 2);
 }
 

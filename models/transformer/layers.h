@@ -29,9 +29,14 @@ struct AttentionCache {
   at::Tensor values{};
 };
 
-class Norm : public torch::nn::Module {
+struct BlockCache {
+  AttentionCache self;
+  AttentionCache cross;
+};
+
+class LayerNorm : public torch::nn::Module {
  public:
-  explicit Norm(const TransformerOptions& options);
+  explicit LayerNorm(const TransformerOptions& options);
   at::Tensor forward(const at::Tensor& x) const { return at::layer_norm(x, weight_.sizes(), weight_, bias_, eps_); }
 
  private:

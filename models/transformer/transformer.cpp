@@ -1,17 +1,15 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/transformer.h>
-#include <tensordict/models/transformer/blocks.h>
+#include <tensordict/models/transformer/stack.h>
 
 namespace tensordict {
 namespace {
-
-using detail::SequenceKeys;
 
 Keys input_keys(const TransformerOptions& options, const TransformerKeys& keys) {
   std::optional<SequenceKeys> source, tokens;
   if (options.encoder_layers > 0) source = {keys.source, keys.source_mask};
   if (options.decoder_layers > 0) tokens = {keys.tokens, keys.tokens_mask};
-  return detail::flatten(source, tokens);
+  return detail::sequence_keys(source, tokens);
 }
 
 // The stacks work in a tensordict of their own, so the caller's gains only the output.
@@ -44,13 +42,13 @@ Transformer::Transformer(const TransformerOptions& options, const TransformerKey
     source.features = options.source_features;
     if (options.source_vocab_size != 0) source.vocab_size = options.source_vocab_size;
     if (options.source_context != 0) source.context = options.source_context;
-    const detail::BlockWiring wiring{.input = inner_keys("source", "source_mask", keys.source_mask.has_value()),
-                                     .output = "memory"};
+    const BlockWiring wiring{.input = inner_keys("source", "source_mask", keys.source_mask.has_value()),
+                             .output = "memory"};
     encoder_ =
         register_module("encoder", std::make_shared<detail::TransformerStack>(source, wiring, options.encoder_layers));
   }
   if (options.decoder_layers > 0) {
-    detail::BlockWiring wiring{
+    BlockWiring wiring{
         .input = inner_keys("tokens", "tokens_mask", keys.tokens_mask.has_value()), .causal = true, .output = "hidden"};
     if (encoder_) {
       wiring.memory = inner_keys("memory", "source_mask", keys.source_mask.has_value());

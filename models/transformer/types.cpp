@@ -12,12 +12,6 @@ namespace {
 
 using Options = TransformerOptions;
 
-// `names` are in the order of the enumerators.
-template <class Enum>
-Enum get_enum(const Config& config, const std::string& field, const std::vector<std::string>& names) {
-  return static_cast<Enum>(std::ranges::find(names, config.get_choice(field, names)) - names.begin());
-}
-
 struct Input {
   SequenceKeys keys;
   std::size_t position;
@@ -155,7 +149,7 @@ ModulePtr make_embedding(const ModuleConfig& config) {
   read_common(config, options);
   read_embedding(config, options);
   set_sizes(options, read_sizes(config, input, ""));
-  return make_cloneable<SequenceEmbedding>(options, input.keys, read_output(config, config.out_keys()));
+  return std::make_shared<SequenceEmbedding>(options, input.keys, read_output(config, config.out_keys()));
 }
 
 // Also sets the width, which is the first input's.
@@ -184,7 +178,7 @@ ModulePtr make_attention(const ModuleConfig& config) {
   read_heads(config, options);
   wiring.causal = config.get<bool>("causal", false);
   if (wiring.causal && wiring.memory) config.fail("causal", "attention to a second sequence cannot be causal");
-  return make_cloneable<MultiHeadAttention>(options, wiring);
+  return std::make_shared<MultiHeadAttention>(options, wiring);
 }
 
 ModulePtr make_block(const ModuleConfig& config, bool decoder) {
@@ -192,7 +186,7 @@ ModulePtr make_block(const ModuleConfig& config, bool decoder) {
   BlockWiring wiring = read_wiring(config, decoder ? 2 : 1, options);
   read_block(config, options);
   wiring.causal = config.get<bool>("causal", decoder);
-  return make_cloneable<TransformerBlock>(options, wiring, int64_t{1});
+  return std::make_shared<TransformerBlock>(options, wiring);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 #include <tensordict/models/config/document.h>
-#include <tensordict/models/train/settings.h>
+#include <tensordict/models/train/options.h>
 
 #include "support/files.h"
 
@@ -10,7 +10,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   std::optional<tensordict::Config> config;
   try {
     config = load_config(dir.write("fuzz.yaml", {data, size}));
-    read_settings(*config);
+    read_train_options(*config);
   } catch (const tensordict::Error&) {
     if (!config) return 0;
   }

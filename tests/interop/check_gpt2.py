@@ -64,10 +64,10 @@ def main() -> None:
     greedy = generate()
     our_seconds, their_seconds = [], []
     with tempfile.TemporaryDirectory() as scratch:
-        config, source, result = (Path(scratch) / name for name in ("c.yaml", "in.safetensors", "out.safetensors"))
+        source, result = (Path(scratch) / name for name in ("in.safetensors", "out.safetensors"))
         save_file(given | {"prompt": prompt, "passage": passage, "max_tokens": torch.tensor(NEW_TOKENS)}, source)
         for _ in range(3):
-            subprocess.run([programs / "gpt2_probe", config, folder, source, result], check=True)
+            subprocess.run([programs / "gpt2_probe", folder, source, result], check=True)
             ours = load_file(result)
             our_seconds.append(ours["seconds"].item())
             start = time.perf_counter()

@@ -1,12 +1,9 @@
 // Shows check_gpt2.py what the command line does not: token ids, logits and the time spent decoding.
-// Usage: gpt2_probe CONFIG MODEL_FOLDER INPUT OUTPUT, where CONFIG is a path to write to.
+// Usage: gpt2_probe MODEL_FOLDER INPUT OUTPUT
 
 #include <tensordict/core/io.h>
-#include <tensordict/core/io/files.h>
-#include <tensordict/models/registry.h>
-#include <tensordict/models/text/pretrained.h>
+#include <tensordict/models/model.h>
 #include <tensordict/models/transformer/decode.h>
-#include <tensordict/nn/state.h>
 
 #include <chrono>
 #include <iostream>
@@ -15,20 +12,17 @@
 namespace tensordict {
 namespace {
 
-void probe(const char* config, const char* folder, const TensorDict& input, const char* output_path) {
+void probe(const char* folder, const TensorDict& input, const char* output_path) {
   const at::NoGradGuard no_grad;
   TensorDict output({}, {});
-  const detail::TokenizerPtr tokenizer = detail::pretrained_tokenizer(folder);
+  const Model opened = open_model(folder);
+  const ModulePtr& model = opened.module;
   for (const auto& [key, value] : input.get_tensordict("texts").items()) {
     const at::Tensor& bytes = value.tensor();
     const std::string text(bytes.const_data_ptr<uint8_t>(), bytes.const_data_ptr<uint8_t>() + bytes.numel());
-    output.set(Key("ids") / key, at::tensor(tokenizer->encode(text), at::kLong));
+    output.set(Key("ids") / key, at::tensor(opened.tokenizer->encode(text), at::kLong));
   }
 
-  detail::write_file(config, detail::pretrained_model_yaml(folder) + "inputs: {tokens: {shape: [1], dtype: int64}}\n");
-  const ModulePtr model = load_pipeline(config);
-  load_state_dict(*model, detail::pretrained_weights(folder));
-  model->eval();
   output.set("logits", model->forward(TensorDict({{"tokens", input.get("passage")}}, {1})).get("logits"));
 
   const TensorDict prompt({{"tokens", input.get("prompt")}}, {1});
@@ -46,9 +40,8 @@ void probe(const char* config, const char* folder, const TensorDict& input, cons
 
 int main(int argc, char** argv) try {
   const std::span arguments(argv, argc);
-  if (arguments.size() != 5) throw tensordict::Error("usage: gpt2_probe CONFIG MODEL_FOLDER INPUT OUTPUT");
-  tensordict::probe(arguments[1], arguments[2], tensordict::load(arguments[3]).flatten_keys().unflatten_keys(),
-                    arguments[4]);
+  if (arguments.size() != 4) throw tensordict::Error("usage: gpt2_probe MODEL_FOLDER INPUT OUTPUT");
+  tensordict::probe(arguments[1], tensordict::load(arguments[2]).flatten_keys().unflatten_keys(), arguments[3]);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -1,9 +1,10 @@
 // Keeps docs/configs.md in step with the registry.
 
 #include <tensordict/core/io.h>
-#include <tensordict/models/config/builder.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/node.h>
+#include <tensordict/models/pipeline/assembler.h>
+#include <tensordict/models/pipeline/builder.h>
 
 #include <set>
 #include <sstream>
@@ -51,13 +52,11 @@ std::vector<Section> read_reference() {
   return sections;
 }
 
-template <class Factories>
-void check_listed(const std::string& chapter, const Factories& factories) {
+void check_listed(const std::string& chapter, const std::vector<std::string>& registered) {
   Names listed;
   for (const Section& section : read_reference()) {
     if (section.chapter == chapter) listed.insert(section.types.begin(), section.types.end());
   }
-  const std::vector<std::string> registered = detail::type_names(factories);
   CHECK(listed == Names(registered.begin(), registered.end()));
 }
 
@@ -76,9 +75,9 @@ Names without_common(Names fields) {
 
 TEST_CASE("the reference has a section for every type, and for no other") {
   const Registry registry = Registry::builtin();
-  check_listed("Modules", detail::RegistryAccess::modules(registry));
-  check_listed("Losses", detail::RegistryAccess::losses(registry));
-  check_listed("Data", detail::RegistryAccess::data(registry));
+  check_listed("Modules", detail::type_names(detail::RegistryAccess::modules(registry)));
+  check_listed("Losses", detail::type_names(detail::RegistryAccess::losses(registry)));
+  check_listed("Data", detail::RegistryAccess::types(registry, typeid(Dataset)));
 }
 
 TEST_CASE("every example of the reference builds, and a type's table has the fields that it reads") {
@@ -97,10 +96,11 @@ TEST_CASE("every example of the reference builds, and a type's table has the fie
     for (const std::string& example : section.examples) {
       const Config root = detail::parse_config(example, folder / "example.yaml");
       if (root.has("model")) {
-        CHECK_NOTHROW(detail::assemble(root, registry, detail::Purpose::Checking));
+        detail::Assembler assembler(root, registry);
+        if (root.has("data")) CHECK_NOTHROW(assembler.data());
+        CHECK_NOTHROW(root.has("loss") ? assembler.loss() : assembler.model());
       } else {
-        const Config data = root.child("data");
-        CHECK_NOTHROW(detail::RegistryAccess::data(registry).at(data.get<std::string>("type"))(data));
+        CHECK_NOTHROW(registry.make<Dataset>({root.child("data")}));
         CHECK_NOTHROW(detail::check_all_read(root));
       }
       collect_asked(detail::ConfigAccess::node(root), section.types, asked);

@@ -3,7 +3,8 @@
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/data/pair_file.h>
 #include <tensordict/models/data/sources.h>
-#include <tensordict/models/text/encoding.h>
+#include <tensordict/models/support/encoding.h>
+#include <tensordict/models/tokenizer.h>
 
 #include <ATen/CPUGeneratorImpl.h>
 
@@ -38,11 +39,10 @@ std::string utf16(std::u16string_view text, bool big_endian) {
   return bytes;
 }
 
-std::vector<std::string> decode_rows(const DataSource& source, const at::Tensor& tokens) {
-  const TokenizerPtr tokenizer = dynamic_cast<const TextualSource&>(source).tokenizer();
+std::vector<std::string> decode_rows(const Dataset& data, const at::Tensor& tokens) {
   std::vector<std::string> rows;
   for (const at::Tensor& row : tokens.contiguous().unbind()) {
-    rows.push_back(tokenizer->decode({row.data_ptr<int64_t>(), static_cast<size_t>(row.numel())}));
+    rows.push_back(data.tokenizer->decode({row.data_ptr<int64_t>(), static_cast<size_t>(row.numel())}));
   }
   return rows;
 }
@@ -123,16 +123,17 @@ TEST_CASE("no held-out source is trained on, even if it is repeated") {
   std::string lines;
   for (int i = 0; i < 300; ++i) lines += std::to_string(i % 50) + "\t" + std::to_string(i) + "\n";
   dir.write("pairs.tsv", lines);
-  const auto source = make_pair_source(parse_config("{path: pairs.tsv, validation: 0.2}", dir / "c.yaml"));
+  const auto data = make_pair_data({parse_config("{path: pairs.tsv, validation: 0.2}", dir / "c.yaml")});
+  const auto source = data->source;
   REQUIRE(source->validation_size() == 60);
-  const auto held_out = decode_rows(*source, source->validation(0, 60).get("source"));
+  const auto held_out = decode_rows(*data, source->validation(0, 60).get("source"));
   at::Generator generator = at::detail::createCPUGenerator(0);
   const TensorDict batch = source->sample(2000, generator);
-  const auto trained = decode_rows(*source, batch.get("source"));
+  const auto trained = decode_rows(*data, batch.get("source"));
   CHECK(std::set(trained.begin(), trained.end()).size() == 40);
   CHECK(std::ranges::find_first_of(trained, held_out) == trained.end());
 
-  const auto targets = decode_rows(*source, batch.get("targets"));
+  const auto targets = decode_rows(*data, batch.get("targets"));
   for (std::size_t i = 0; i < 20; ++i) CHECK(std::to_string(std::stoi(targets[i]) % 50) == trained[i]);
   CHECK(batch.get("tokens").slice(1, 1).equal(batch.get("targets").slice(1, 0, -1)));
   CHECK(batch.get("target_mask").sum(1).equal(batch.get("targets").ne(0).sum(1) + 1));
@@ -141,13 +142,14 @@ TEST_CASE("no held-out source is trained on, even if it is repeated") {
 TEST_CASE("text trains on its start and validates on windows of its end") {
   const TempDir dir;
   dir.write("text.txt", "abcdefghijklmnopqrs\r\n\r\n");
-  const auto source = make_text_source(parse_config("{path: text.txt, context: 3, validation: 0.4}", dir / "c.yaml"));
+  const auto data = make_text_data({parse_config("{path: text.txt, context: 3, validation: 0.4}", dir / "c.yaml")});
+  const auto source = data->source;
   CHECK(source->specs().at("tokens") == Spec{{3}, at::kLong, 20});
   const TensorDict held_out = source->validation(0, source->validation_size());
-  CHECK(decode_rows(*source, held_out.get("tokens")) == std::vector<std::string>{"mno", "pqr"});
-  CHECK(decode_rows(*source, held_out.get("targets")) == std::vector<std::string>{"nop", "qrs"});
+  CHECK(decode_rows(*data, held_out.get("tokens")) == std::vector<std::string>{"mno", "pqr"});
+  CHECK(decode_rows(*data, held_out.get("targets")) == std::vector<std::string>{"nop", "qrs"});
   at::Generator generator = at::detail::createCPUGenerator(0);
-  const auto targets = decode_rows(*source, source->sample(200, generator).get("targets"));
+  const auto targets = decode_rows(*data, source->sample(200, generator).get("targets"));
   CHECK(std::ranges::min(targets) == "bcd");
   CHECK(std::ranges::max(targets) == "jkl");
 }
@@ -159,12 +161,13 @@ TEST_CASE("stored rows are sampled and held out, from either format") {
        dir / "rows.safetensors");
   save(TensorDict({{"id", ids.view({4, 5})}, {{"next", "twice"}, ids.view({4, 5}) * 2}}, {4, 5}), dir / "rows");
   for (const char* yaml : {"{path: rows.safetensors, keys: [id, next]}", "{path: rows}"}) {
-    const auto source = make_stored_source(parse_config(yaml, dir / "c.yaml"));
+    const auto data = make_stored_data({parse_config(yaml, dir / "c.yaml")});
+    const auto source = data->source;
     at::Generator generator = at::detail::createCPUGenerator(0);
     const TensorDict batch = source->sample(500, generator);
     CHECK(batch.get("id").max().item<int64_t>() == 17);
     CHECK(batch.get({"next", "twice"}).equal(batch.get("id") * 2));
     CHECK(source->validation(0, source->validation_size()).get("id").equal(at::arange(18, 20)));
   }
-  CHECK_ERROR(IoError, "data.keys", make_stored_source(parse_config("{path: rows.safetensors}", dir / "c.yaml")));
+  CHECK_ERROR(IoError, "data.keys", make_stored_data({parse_config("{path: rows.safetensors}", dir / "c.yaml")}));
 }

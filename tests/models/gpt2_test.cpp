@@ -1,7 +1,9 @@
 #include <tensordict/core/io.h>
+#include <tensordict/models/model.h>
 #include <tensordict/models/registry.h>
-#include <tensordict/models/text/pretrained.h>
+#include <tensordict/models/text/stored.h>
 #include <tensordict/models/transformer/decode.h>
+#include <tensordict/models/weights/pretrained.h>
 #include <tensordict/nn/state.h>
 
 #include "support/errors.h"
@@ -26,21 +28,16 @@ void copy_changed(const testing::TempDir& dir, const char* file, const std::stri
 }
 
 TEST_CASE("a GPT-2 folder gives the logits and greedy tokens of transformers") {
-  const testing::TempDir dir;
-  const ModulePtr model = load_pipeline(dir.write(
-      "config.yaml", "inputs: {tokens: {shape: [4], dtype: int64}}\n" + detail::pretrained_model_yaml(kFolder)));
-  load_state_dict(*model, detail::pretrained_weights(kFolder));
-  model->eval();
+  const ModulePtr model = open_model(kFolder).module;
   const TensorDict prompt({{"tokens", expected().get("tokens")}}, {2});
   CHECK(at::allclose(model->forward(prompt.copy()).get("logits"), expected().get("logits"), 0, 1e-5));
   CHECK(decode(*model, prompt, {.max_tokens = 20}).equal(expected().get("greedy")));
 }
 
 TEST_CASE("the tokenizer gives the ids of transformers, from either kind of file and from a checkpoint") {
-  const detail::TokenizerPtr first = detail::pretrained_tokenizer(kFolder);
-  for (const detail::TokenizerPtr& tokenizer :
-       {first, detail::pretrained_tokenizer("tests/fixtures/transformer/gpt2_vocab"),
-        detail::bpe_from_json(first->to_json())}) {
+  const TokenizerPtr first = pretrained_tokenizer(kFolder);
+  for (const TokenizerPtr& tokenizer : {first, pretrained_tokenizer("tests/fixtures/transformer/gpt2_vocab"),
+                                        detail::bpe_from_json(first->to_json())}) {
     CHECK(tokenizer->end_token() == 0);
     const std::vector<Value> cases = expected().get_tensordict("texts").values();
     REQUIRE(cases.size() == 5);
@@ -56,7 +53,7 @@ TEST_CASE("the tokenizer gives the ids of transformers, from either kind of file
 }
 
 TEST_CASE("the tokenizer takes very long words, refuses broken text and repairs a cut character") {
-  const detail::TokenizerPtr tokenizer = detail::pretrained_tokenizer(kFolder);
+  const TokenizerPtr tokenizer = pretrained_tokenizer(kFolder);
   const std::string text = std::string(200'000, 'a') + std::string(200'000, ' ') + "b";
   CHECK(tokenizer->decode(tokenizer->encode(text)) == text);
   CHECK_THROWS_AS(tokenizer->encode("a\xFF"), Error);
@@ -78,9 +75,9 @@ TEST_CASE("a folder that is not quite GPT-2 is refused with the cause") {
   fs::remove(dir / "model.safetensors");
   CHECK_ERROR(IoError, "no model.safetensors", detail::pretrained_weights(dir.path()));
   copy_changed(dir, "tokenizer.json", "\"ByteLevel\"", "\"Whitespace\"");
-  CHECK_ERROR(IoError, "byte-level BPE", detail::pretrained_tokenizer(dir.path()));
+  CHECK_ERROR(IoError, "byte-level BPE", pretrained_tokenizer(dir.path()));
   fs::remove(dir / "tokenizer.json");
-  CHECK_ERROR(IoError, "merges.txt", detail::pretrained_tokenizer(dir.path()));
+  CHECK_ERROR(IoError, "merges.txt", pretrained_tokenizer(dir.path()));
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 // The shipped policy configs, judged on fresh states against the controller in configs/data/make_demonstrations.py.
 
-#include <tensordict/models/config/document.h>
-#include <tensordict/models/train/trainer.h>
+#include <tensordict/models/recipe.h>
 #include <tensordict/nn/sequential.h>
 
 #include <support/errors.h>
@@ -13,9 +12,7 @@ namespace {
 
 ModulePtr trained(const std::filesystem::path& config) {
   const testing::TempDir folder;
-  REQUIRE(tensordict::detail::train(tensordict::detail::load_config(config), Registry::builtin(),
-                                    {.folder = folder / "run"})
-              .finished);
+  Recipe(config).trainer({.out = folder / "run"}).run();
   return load_pipeline(folder / "run");
 }
 

@@ -1,5 +1,5 @@
-#include <tensordict/models/config/assemble.h>
-#include <tensordict/models/config/document.h>
+#include <tensordict/models/modules.h>
+#include <tensordict/models/pipeline/steps.h>
 #include <tensordict/nn/distributions.h>
 
 #include <support/errors.h>
@@ -9,35 +9,13 @@ using at::Tensor;
 
 namespace {
 
-/// Only describes a batch.
-class Shapes : public DataSource {
- public:
-  explicit Shapes(TensorDict batch) : batch_(std::move(batch)) {}
-  Specs specs() const override {
-    Specs specs;
-    for (const auto& [key, value] : batch_.items()) {
-      specs[key] = {value.tensor().sizes().slice(1).vec(), value.tensor().scalar_type()};
-    }
-    return specs;
-  }
-  TensorDict sample(int64_t /*batch_size*/, at::Generator& /*generator*/) override { return batch_; }
-
- private:
-  TensorDict batch_;
-};
-
-/// The loss of each of two rows, which hold at least `x`.
-Tensor loss(const std::string& fields, c10::ArrayRef<Item> items) {
+/// All that a loss writes for two rows.
+TensorDict results(const std::string& fields, c10::ArrayRef<Item> items) {
   const TensorDict td(items, {2});
-  Registry registry = Registry::builtin();
-  registry.add_data("shapes", [&](const Config&) { return std::make_shared<Shapes>(td); });
-  const Config config = tensordict::detail::parse_config(
-      "{data: {type: shapes}, model: {type: identity, in_keys: [x]}, loss: {type: " + fields + "}}", "loss.yaml");
-  return tensordict::detail::assemble(config, registry, tensordict::detail::Purpose::Training)
-      .loss->deep_copy()
-      ->forward(td)
-      .get("loss");
+  return parse_module("{type: " + fields + "}", tensordict::detail::specs_of(td))->deep_copy()->forward(td);
 }
+
+Tensor loss(const std::string& fields, c10::ArrayRef<Item> items) { return results(fields, items).get("loss"); }
 
 bool close(const Tensor& a, const Tensor& b) { return a.sizes() == b.sizes() && a.allclose(b, 1e-4, 1e-5); }
 
@@ -62,21 +40,45 @@ TEST_CASE("cross-entropy matches ATen on labels and on soft targets") {
   }
 }
 
-TEST_CASE("masked positions have no effect on a loss or its gradient, whatever they hold") {
+TEST_CASE("masked positions have no effect on any loss or its gradient, whatever they hold") {
+  at::manual_seed(0);
   const Tensor mask = padding_mask();
-  const Tensor clean = torch::randn({2, 3, 5});
-  const Tensor x = clean.masked_fill(~mask.unsqueeze(-1), NAN).requires_grad_();
+  const Tensor padded = ~mask.unsqueeze(-1);
   const Tensor labels = torch::randint(5, {2, 3}, at::kLong);
-  const auto kept = [&](const Tensor& losses) { return (losses * mask).sum(1) / 2; };
+  const Tensor target = torch::rand({2, 3, 5});
+  using Reference = std::function<Tensor(const Tensor&, const Tensor&)>;  // at each position
+  const std::vector<std::pair<std::string, Reference>> cases{
+      {"cross_entropy, in_keys: [x, labels, m]", [&](const Tensor& x, const Tensor&) { return reference(x, labels); }},
+      {"cross_entropy, in_keys: [x, y, m]", [&](const Tensor& x, const Tensor&) { return reference(x, target); }},
+      {"mse, in_keys: [x, y, m]", [&](const Tensor& x, const Tensor&) { return (x - target).square().mean(2); }},
+      {"mae, in_keys: [x, y, m]", [&](const Tensor& x, const Tensor&) { return (x - target).abs().mean(2); }},
+      {"mean, in_keys: [x, m]", [&](const Tensor& x, const Tensor&) { return x.mean(2); }},
+      {"nll, in_keys: [x, s, y, m], distribution: normal",
+       [&](const Tensor& x, const Tensor& s) { return -Normal(x, s).log_prob(target).sum(2); }},
+      {"nll, in_keys: [x, s, y, m], distribution: tanh_normal",
+       [&](const Tensor& x, const Tensor& s) { return -TanhNormal(x, s).log_prob(target).sum(2); }}};
+  for (const auto& [fields, by_position] : cases) {
+    for (const double padding : {0.0, -3.0, double{NAN}, double{INFINITY}}) {
+      INFO(fields << ", padded with " << padding);
+      const Tensor x = torch::randn({2, 3, 5}).requires_grad_();
+      const Tensor s = (torch::rand({2, 3, 5}) + 0.5).requires_grad_();
+      const Tensor expected = (by_position(x, s) * mask).sum(1) / 2;
+      expected.sum().backward();
 
-  const Tensor entropy =
-      loss("cross_entropy, in_keys: [x, y, m]", {{"x", x}, {"y", labels.masked_fill(~mask, -100)}, {"m", mask}});
-  CHECK(close(entropy, kept(reference(clean, labels))));
-  const Tensor squared = loss("mse, in_keys: [x, y, m]", {{"x", x}, {"y", torch::ones({2, 3, 5})}, {"m", mask}});
-  CHECK(close(squared, kept((clean - 1).square().mean(2))));
-  (entropy + squared).sum().backward();
-  CHECK(x.grad().ne(0).any(2).equal(mask));
-  CHECK(x.grad().isfinite().all().item<bool>());
+      const auto spoilt = [&](const Tensor& clean) { return clean.detach().masked_fill(padded, padding); };
+      const Tensor bad_x = spoilt(x).requires_grad_();
+      const Tensor bad_s = spoilt(s).requires_grad_();
+      const Tensor got = loss(fields, {{"x", bad_x},
+                                       {"s", bad_s},
+                                       {"y", spoilt(target)},
+                                       {"labels", labels.masked_fill(~mask, -100)},
+                                       {"m", mask}});
+      CHECK(close(got, expected));
+      got.sum().backward();
+      CHECK(close(bad_x.grad(), x.grad()));
+      if (s.grad().defined()) CHECK(close(bad_s.grad(), s.grad()));
+    }
+  }
 }
 
 TEST_CASE("a mask as large as the logits rules classes out") {
@@ -107,6 +109,31 @@ TEST_CASE("a weighted sum adds its terms, and a last dimension of 1 does not bro
   CHECK(close(loss("weighted_sum, terms: [{type: mse, in_keys: [x, y], weight: 3}, {type: mse, in_keys: [x, z]}]",
                    {{"x", x}, {"y", y}, {"z", z}}),
               3 * (x.squeeze(1) - y).square() + (x - z).square().squeeze(1)));
+}
+
+TEST_CASE("a weighted sum shows each term by its name, key or type, and hides no entry from a later term") {
+  const Tensor x = torch::randn({2});
+  const Tensor y = torch::randn({2});
+  const TensorDict out = results(
+      "weighted_sum, terms: [{type: mse, name: x, in_keys: [x, y], weight: 3}, {type: mean, in_keys: [x]}, "
+      "{type: mean, in_keys: [y]}, {type: weighted_sum, out_keys: [rest], terms: [{type: mae, in_keys: [x, y]}]}]",
+      {{"x", x}, {"y", y}});
+  const TensorDict terms = out.get_tensordict("loss_terms");
+  REQUIRE(terms.keys() == Keys{"x", "mean", "mean_2", "rest", "rest.mae"});
+  CHECK(close(terms.get("x"), (x - y).square()));
+  CHECK(close(terms.get("mean"), x));
+  CHECK(close(terms.get("rest.mae"), (x - y).abs()));
+  CHECK(close(out.get("loss"), 3 * (x - y).square() + x + y + (x - y).abs()));
+}
+
+TEST_CASE("accuracy counts the positions at which scores or labels are right") {
+  const Tensor labels = torch::tensor({{0, 1, 1}, {1, 1, 1}});
+  const Tensor scores = at::one_hot(torch::tensor({{0, 0, 1}, {1, 1, 1}})).to(at::kFloat);
+  CHECK(close(loss("accuracy, in_keys: [x, y]", {{"x", scores}, {"y", labels}}), torch::tensor({2.F / 3, 1.F})));
+  CHECK(close(loss("accuracy, in_keys: [x, y, m]", {{"x", scores.argmax(-1)}, {"y", labels}, {"m", padding_mask()}}),
+              torch::tensor({0.5F, 0.F})));
+  CHECK_ERROR(ConfigError, "scores of several classes",
+              loss("accuracy, in_keys: [x, y]", {{"x", torch::ones({2, 1})}, {"y", torch::ones({2}, at::kLong)}}));
 }
 
 TEST_CASE("a target that does not fit is an error") {

@@ -1,7 +1,7 @@
-#include <tensordict/models/config/assemble.h>
 #include <tensordict/models/config/document.h>
-#include <tensordict/models/config/memory_guard.h>
-#include <tensordict/models/train/checkpoint.h>
+#include <tensordict/models/pipeline/assembler.h>
+#include <tensordict/models/recipe.h>
+#include <tensordict/models/weights/checkpoint.h>
 #include <tensordict/nn/make_module.h>
 #include <tensordict/nn/state.h>
 
@@ -10,7 +10,6 @@
 
 namespace tensordict {
 
-using detail::Purpose;
 using Texts = std::vector<std::string>;
 
 namespace {
@@ -59,8 +58,33 @@ Registry own_types() {
   return registry;
 }
 
-detail::Assembly build(const std::string& text, const Texts& overrides = {}, Purpose purpose = Purpose::Checking) {
-  return detail::assemble(detail::parse_config(text, "c.yaml", overrides), own_types(), purpose);
+struct Built {
+  ModulePtr model;
+  Specs outputs;
+};
+
+/// Builds every section that is there.
+Built build(const std::string& text, const Texts& overrides = {}) {
+  const Registry registry = own_types();
+  detail::Assembler assembler(detail::parse_config(text, "c.yaml", overrides), registry);
+  if (assembler.root().has("data")) assembler.data();
+  const Built built{assembler.model(), assembler.builder().specs()};
+  if (assembler.root().has("loss")) assembler.loss();
+  return built;
+}
+
+/// The warnings of `check`, one a line.
+std::string warnings_of(const std::string& text, const Texts& overrides = {}) {
+  const testing::TempDir folder;
+  std::string warnings;
+  const auto warn = [&](const std::string& message) { warnings += message + "\n"; };
+  Recipe(folder.write("c.yaml", text), {.overrides = overrides, .warn = warn}, own_types()).check();
+  return warnings;
+}
+
+void start_training(const std::string& text, const Texts& overrides = {}) {
+  const testing::TempDir folder;
+  Recipe(folder.write("c.yaml", text), {.overrides = overrides}, own_types()).trainer({});
 }
 
 /// A sequence on `obs` [4], whose first step is on line 5.
@@ -148,7 +172,7 @@ TEST_CASE("following shapes draws no random numbers and leaves the model in trai
   at::manual_seed(3);
   const at::Tensor expected = at::rand({4});
   at::manual_seed(3);
-  const detail::Assembly made = build(sequence({"type: noise, in_keys: [obs], out_keys: [next.obs]", kScale}));
+  const Built made = build(sequence({"type: noise, in_keys: [obs], out_keys: [next.obs]", kScale}));
   CHECK(at::rand({4}).equal(expected));
   CHECK(made.outputs.at({"next", "obs"}) == Spec{{4}});
   for (const auto& part : made.model->modules()) CHECK(part->is_training());
@@ -175,13 +199,13 @@ TEST_CASE("a module that cannot be built or run is reported at its line") {
 TEST_CASE("a model too large for any machine fails before it fills the memory") {
   const std::string text = sequence({"type: linear, in_keys: [obs], out_keys: [obs], out_features: 4"});
   c10::Allocator* const allocator = c10::GetAllocator(at::kCPU);
-  detail::allow_memory_guards(true);
+  watch_memory(true);
   CHECK_ERROR(ConfigError, "GB of memory", build(text, {"model.modules.0.out_features=4000000000000"}));
   CHECK_ERROR(ConfigError, "GB of memory", build(text, {"inputs.obs.shape=[4000000, 4000000, 4]"}));
   CHECK_ERROR(ConfigError, "c.yaml:5:7", build(text, {"model.modules.0.out_features=9000000000000000000"}));
   CHECK_ERROR(ConfigError, "at most 1000", load_pipeline("configs/transformer.yaml", {"model.decoder_layers=1000000"}));
   CHECK(c10::GetAllocator(at::kCPU) == allocator);
-  detail::allow_memory_guards(false);
+  watch_memory(false);
 }
 
 TEST_CASE("building a pipeline leaves the allocator of a user's program alone") {
@@ -208,14 +232,15 @@ TEST_CASE("a section of the user's own holds values that are referred to, and no
 }
 
 TEST_CASE("the data supplies the inputs, and the resolved config builds without it") {
-  const Config root = detail::parse_config(kTrainable, "c.yaml");
-  const detail::Assembly made = detail::assemble(root, own_types(), Purpose::Training);
-  CHECK((made.inputs == Zeros().specs()));
-  CHECK(made.loss->out_keys() == Keys{"loss"});
+  const Registry registry = own_types();
+  detail::Assembler made(detail::parse_config(kTrainable, "c.yaml"), registry);
+  CHECK((made.inputs() == Zeros().specs()));
+  CHECK(made.loss()->out_keys() == Keys{"loss"});
 
-  const detail::Assembly again = build(detail::resolved_yaml(root, made.inputs), {}, Purpose::Inference);
-  CHECK((again.inputs == made.inputs));
-  CHECK(again.data == nullptr);
+  detail::Assembler again(detail::parse_config(made.resolved_yaml(), "c.yaml"), registry);
+  CHECK((again.inputs() == made.inputs()));
+  CHECK(again.model() != nullptr);
+  CHECK_FALSE(again.has_data());
   CHECK_ERROR(ConfigError, "but the data has [4] float32", build(kTrainable, {"inputs.obs.shape=[5]"}));
   CHECK_ERROR(ConfigError, "did you mean \"obs\"", build(kTrainable, {"inputs.obz.shape=[4]"}));
   CHECK_ERROR(ConfigError, "data: unknown field \"size\"", build(kTrainable, {"data.size=1"}));
@@ -224,8 +249,8 @@ TEST_CASE("the data supplies the inputs, and the resolved config builds without 
 TEST_CASE("data that waits for its path is asked for, and passed over by a check that has the inputs") {
   CHECK_ERROR(ConfigError, "add data.path=VALUE", build(kTrainable, {"data.path="}));
   const Texts overrides{"data.path=", "inputs.obs.shape=[4]"};
-  CHECK_ERROR(ConfigError, "add data.path=VALUE", build(kTrainable, overrides, Purpose::Training));
-  CHECK_THAT(build(kTrainable, overrides).left_out, Catch::Matchers::ContainsSubstring("data.path"));
+  CHECK_ERROR(ConfigError, "add data.path=VALUE", start_training(kTrainable, overrides));
+  CHECK_THAT(warnings_of(kTrainable, overrides), Catch::Matchers::ContainsSubstring("data.path"));
 }
 
 TEST_CASE("a loss's first out key is the one that is checked") {
@@ -239,14 +264,48 @@ inputs: {x: {shape: [4]}}
 model: {type: tanh, in_keys: [x]}
 loss: {type: both, in_keys: [x], out_keys: [loss, extra]})",
                                            "c.yaml");
-  CHECK(detail::assemble(root, registry, Purpose::Checking).loss->out_keys() == Keys{"loss", "extra"});
+  CHECK(detail::Assembler(root, registry).loss()->out_keys() == Keys{"loss", "extra"});
+}
+
+TEST_CASE("check warns when a step overwrites a key that nothing has read") {
+  const std::string router = "type: linear, name: router, in_keys: [obs], out_keys: [balance], out_features: 1";
+  CHECK(warnings_of(sequence({router})).empty());
+  const std::string repeated = warnings_of(sequence({router + ", repeat: 3"}));
+  CHECK_THAT(repeated,
+             Catch::Matchers::StartsWith("model.router.1 overwrites \"balance\", which model.router.0 wrote"));
+  CHECK(std::ranges::count(repeated, '\n') == 1);
+  // Each of these reads what it replaces.
+  CHECK(warnings_of(sequence({"type: tanh, in_keys: [obs], repeat: 3"})).empty());
+  CHECK(warnings_of(sequence({"type: residual, in_keys: [obs], repeat: 2, module: {type: tanh, in_keys: [obs]}"}))
+            .empty());
+  CHECK(warnings_of(sequence({"type: identity, in_keys: [obs], out_keys: [total]",
+                              "type: sequential, repeat: 2, modules: [{" + router +
+                                  "}, {type: add, in_keys: [total, balance], out_keys: [total]}]"}))
+            .empty());
+}
+
+TEST_CASE("a registry makes kinds of things that it knows nothing of") {
+  struct Sensor {
+    int64_t rate;
+  };
+  Registry registry;
+  registry.add<Sensor>("lidar",
+                       [](const Config& config) { return std::make_shared<Sensor>(config.get_count("rate")); });
+  const auto make = [&](const std::string& yaml) {
+    return registry.make<Sensor>(detail::parse_config(yaml, "c.yaml").child("s"));
+  };
+  CHECK(make("s: {type: lidar, rate: 7}")->rate == 7);
+  CHECK(registry.find<Sensor>("radar") == nullptr);
+  CHECK(registry.find<Spec>("lidar") == nullptr);
+  CHECK_ERROR(ConfigError, "did you mean \"lidar\"", make("s: {type: lidr}"));
+  CHECK_ERROR(ConfigError, "unknown field \"range\"", make("s: {type: lidar, rate: 7, range: 1}"));
 }
 
 TEST_CASE("a loss writes one number for each row") {
   CHECK_ERROR(ConfigError, "c.yaml:3:7: loss: a loss must write one floating-point number for each row",
               build(kTrainable, {"loss.type=each"}));
   CHECK_ERROR(ConfigError, "is a module, not a loss", build(kTrainable, {"loss.type=scale"}));
-  CHECK_ERROR(ConfigError, "no \"loss\" section", build(sequence({kScale}), {}, Purpose::Training));
+  CHECK_ERROR(ConfigError, "no \"loss\" section", start_training(sequence({kScale})));
 }
 
 }  // namespace tensordict

@@ -1,9 +1,9 @@
 #include <tensordict/core/ops.h>
 #include <tensordict/models/config/document.h>
+#include <tensordict/models/recipe.h>
 #include <tensordict/models/search/solved_game.h>
 #include <tensordict/models/search/sources.h>
-#include <tensordict/models/train/checkpoint.h>
-#include <tensordict/models/train/trainer.h>
+#include <tensordict/models/weights/checkpoint.h>
 #include <tensordict/nn/module.h>
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -20,12 +20,14 @@ using namespace tensordict;
 
 namespace {
 
-std::shared_ptr<DataSource> open_tree(const std::string& fields) {
-  return tensordict::detail::make_tree_source(tensordict::detail::parse_config("{" + fields + "}", "data.yaml"));
+Dataset open_tree_data(const std::string& fields) {
+  return *tensordict::detail::make_tree_data({tensordict::detail::parse_config("{" + fields + "}", "data.yaml")});
 }
 
-std::shared_ptr<DataSource> open_self_play(const std::string& fields) {
-  return tensordict::detail::make_self_play_source(tensordict::detail::parse_config("{" + fields + "}", "data.yaml"));
+std::shared_ptr<DataSource> open_tree(const std::string& fields) { return open_tree_data(fields).source; }
+
+Dataset open_self_play(const std::string& fields) {
+  return *tensordict::detail::make_self_play_data({tensordict::detail::parse_config("{" + fields + "}", "data.yaml")});
 }
 
 std::vector<int64_t> list(const at::Tensor& tensor) {
@@ -110,9 +112,18 @@ std::string save_heap(const std::filesystem::path& path, int64_t offset = 0) {
   return "path: '" + path.string() + "'";
 }
 
-tensordict::detail::TrainResult train(const std::string& config, const std::vector<std::string>& overrides,
-                                      const tensordict::detail::TrainOptions& options) {
-  return tensordict::detail::train(tensordict::detail::load_config(config, overrides), Registry::builtin(), options);
+Trainer trainer_of(const std::string& config, const std::vector<std::string>& overrides, const Recipe::Run& run = {}) {
+  return Recipe(config, {.overrides = overrides}).trainer(run);
+}
+
+/// Lets `player` make the data for a step, and learns nothing from it.
+void play(const Dataset& data, const ModulePtr& player, int64_t index) {
+  struct Watcher : Algorithm {
+    explicit Watcher(const ModulePtr& model) : Algorithm(model) {}
+    Metrics step(TrainStep& /*step*/) override { return {}; }
+  };
+  TrainStep step(index, index + 1);
+  data.producer(std::make_shared<Watcher>(player), at::kCPU)->step(step);
 }
 
 }  // namespace
@@ -144,8 +155,9 @@ TEST_CASE("the sample game's tree holds every game, with minimax targets") {
   for (const int64_t board : codes(data->validation(0, data->validation_size()).get("board"))) {
     hits += is_optimal(board, first_free(board)) ? 1 : 0;
   }
-  CHECK(data->accuracy(perfect, at::kCPU) == 1.0);
-  CHECK(data->accuracy(naive, at::kCPU) == hits / static_cast<double>(data->validation_size()));
+  const Score accuracy = open_tree_data("sample: paths").scores.at("accuracy");
+  CHECK(accuracy(perfect, at::kCPU) == 1.0);
+  CHECK(accuracy(naive, at::kCPU) == hits / static_cast<double>(data->validation_size()));
 }
 
 TEST_CASE("a held-out position is nowhere in a training row, by any move order") {
@@ -215,10 +227,10 @@ TEST_CASE("a saved tree gives nodes, paths and children") {
 }
 
 TEST_CASE("self-play records the search's policy and the outcome for the player to move") {
-  const auto data = open_self_play("games: 64, simulations: 8, random_moves: 5, noise: 0");
-  Player perfect(true);
+  const Dataset games = open_self_play("games: 64, simulations: 8, random_moves: 5, noise: 0");
+  const auto data = games.source;
   at::Generator generator = at::detail::createCPUGenerator(0);
-  data->before_step(0, perfect, at::kCPU, generator);
+  play(games, std::make_shared<Player>(true), 0);
   const TensorDict rows = data->state();
   const std::vector<int64_t> boards = codes(rows.get("board"));
   std::vector<int64_t> values(boards.size());
@@ -232,25 +244,26 @@ TEST_CASE("self-play records the search's policy and the outcome for the player 
 
 TEST_CASE("self-play keeps the newest positions, and goes on exactly from its state") {
   const std::string fields = "games: 8, simulations: 4, play_every: 2, buffer: 100";
-  const auto data = open_self_play(fields);
-  Player naive(false);
+  const Dataset games = open_self_play(fields);
+  const auto data = games.source;
+  const auto naive = std::make_shared<Player>(false);
   at::Generator generator = at::detail::createCPUGenerator(0);
   CHECK_ERROR(ConfigError, "no games", data->sample(1, generator));
-  data->before_step(0, naive, at::kCPU, generator);
+  play(games, naive, 0);
   const TensorDict first = data->state();
-  data->before_step(1, naive, at::kCPU, generator);
+  play(games, naive, 1);
   CHECK(equal(data->state(), first));
 
-  const auto resumed = open_self_play(fields);
-  resumed->load_state(first);
+  const Dataset resumed = open_self_play(fields);
+  resumed.source->load_state(first);
   at::Generator copy = generator.clone();
   for (const int64_t step : {2, 4}) {
-    data->before_step(step, naive, at::kCPU, generator);
-    resumed->before_step(step, naive, at::kCPU, copy);
-    CHECK(equal(data->sample(50, generator), resumed->sample(50, copy)));
+    play(games, naive, step);
+    play(resumed, naive, step);
+    CHECK(equal(data->sample(50, generator), resumed.source->sample(50, copy)));
   }
   CHECK(data->state().get("board").size(0) == 100);
-  CHECK_THROWS_AS(open_self_play("game: {rows: 4}")->load_state(first), ShapeError);
+  CHECK_THROWS_AS(open_self_play("game: {rows: 4}").source->load_state(first), ShapeError);
 }
 
 TEST_CASE("self-play's accuracy counts every game against perfect play, as either side") {
@@ -260,21 +273,21 @@ TEST_CASE("self-play's accuracy counts every game against perfect play, as eithe
   double losses = 0;
   count_games(0, true, games, losses);
   count_games(0, false, games, losses);
-  CHECK(open_self_play("test_simulations: 0")->accuracy(naive, at::kCPU) == 1 - losses / games);
-  CHECK(open_self_play("simulations: 200")->accuracy(naive, at::kCPU) > 1 - losses / games);
-  CHECK(open_self_play("")->accuracy(perfect, at::kCPU) == 1.0);
-  CHECK_FALSE(open_self_play("game: {rows: 6, columns: 7, k: 4, gravity: true}")->accuracy(naive, at::kCPU));
+  CHECK(open_self_play("test_simulations: 0").scores.at("accuracy")(naive, at::kCPU) == 1 - losses / games);
+  CHECK(open_self_play("simulations: 200").scores.at("accuracy")(naive, at::kCPU) > 1 - losses / games);
+  CHECK(open_self_play("").scores.at("accuracy")(perfect, at::kCPU) == 1.0);
+  CHECK_FALSE(
+      open_self_play("game: {rows: 6, columns: 7, k: 4, gravity: true}").scores.at("accuracy")(naive, at::kCPU));
 }
 
 TEST_CASE("a self-play run that is stopped between two rounds resumes bit for bit") {
   const testing::TempDir folder;
   const std::vector<std::string> small{"train.steps=12", "data.games=16", "data.play_every=4"};
-  int steps = 0;
-  train("configs/self_play.yaml", small, {.folder = folder / "whole"});
-  REQUIRE_FALSE(
-      train("configs/self_play.yaml", small, {.folder = folder / "parts", .should_stop = [&] { return ++steps == 6; }})
-          .finished);
-  train("configs/self_play.yaml", small, {.folder = folder / "parts", .resume = true});
+  trainer_of("configs/self_play.yaml", small, {.out = folder / "whole"}).run();
+  Trainer stopped = trainer_of("configs/self_play.yaml", small, {.out = folder / "parts"});
+  stopped.run([](int64_t step, const Metrics&) { return step < 6; });
+  REQUIRE_FALSE(stopped.finished());
+  trainer_of("configs/self_play.yaml", small, {.out = folder / "parts", .resume = true}).run();
   const auto tensors = [&](const char* run) {
     return tensordict::detail::read_checkpoint(folder / run / tensordict::detail::kRunCheckpoint)
         .tensors.select({"model", "data"});
@@ -283,10 +296,8 @@ TEST_CASE("a self-play run that is stopped between two rounds resumes bit for bi
 }
 
 TEST_CASE("both ready configs learn within a few hundred steps") {
-  const testing::TempDir folder;
   // A random legal move is optimal in 58% of positions.
-  CHECK(train("configs/tree_transformer.yaml", {"train.steps=250"}, {.folder = folder / "paths"})
-            .last.accuracy.value_or(0) > 0.8);
-  CHECK(train("configs/self_play.yaml", {"train.steps=1000", "data.test_simulations=0"}, {.folder = folder / "games"})
-            .last.accuracy.value_or(0) > 0.9);
+  CHECK(trainer_of("configs/tree_transformer.yaml", {"train.steps=250"}).run().at("accuracy") > 0.8);
+  CHECK(trainer_of("configs/self_play.yaml", {"train.steps=1000", "data.test_simulations=0"}).run().at("accuracy") >
+        0.9);
 }

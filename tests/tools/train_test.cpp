@@ -1,6 +1,5 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/ops.h>
-#include <tensordict/models/train/settings.h>
 #include <tensordict/nn/state.h>
 
 #include <catch2/catch_approx.hpp>
@@ -33,14 +32,6 @@ std::vector<std::string> tiny_gpt(const fs::path& text, const fs::path& run) {
 }
 
 }  // namespace
-
-TEST_CASE("the schedule warms up linearly and then follows a cosine to its last rate") {
-  const tensordict::detail::Schedule schedule{.peak = 1, .last = 0.1, .warmup_steps = 10, .steps = 111};
-  CHECK(schedule.rate(0) == Approx(0.1));
-  CHECK(schedule.rate(9) == Approx(1));
-  CHECK(schedule.rate(60) == Approx(0.55));
-  CHECK(schedule.rate(110) == Approx(0.1));
-}
 
 TEST_CASE("a run learns, and its folder tells the truth about it") {
   const TempDir dir;

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -16,7 +17,9 @@ namespace tensordict::detail {
 
 struct Argument {
   std::string name;  // "config" is positional and "--out" an option
-  std::variant<std::string*, int64_t*, double*, bool*, std::vector<std::string>*, std::vector<int64_t>*> value;
+  std::variant<std::string*, int64_t*, std::optional<int64_t>*, double*, std::optional<double>*, bool*,
+               std::vector<std::string>*, std::vector<int64_t>*>
+      value;
   std::string help;
   bool required = false;
 };
@@ -31,7 +34,16 @@ struct Command {
   std::function<void(const Registry&)> run;
 };
 
+constexpr const char* kAnyModel =
+    "A config, a sample's name, a run folder, a checkpoint or a Hugging Face GPT-2 folder";
+constexpr const char* kAnyWeights = "Other weights: a run folder, a checkpoint or a stored state dict";
+
+/// Sets LibTorch's threads, unless `threads` is 0.
+void use_threads(int64_t threads);
+
 Command train_command();
+Command eval_command();
+Command compare_command();
 Command check_command();
 Command run_command();
 Command generate_command();

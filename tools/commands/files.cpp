@@ -1,11 +1,10 @@
 // The commands that show and convert stored tensordicts.
 
+#include <tensordict/core/describe.h>
 #include <tensordict/core/io.h>
-#include <tensordict/core/storage/walk.h>
-#include <tensordict/core/support/dtype.h>
+#include <tensordict/core/support/message.h>
 #include <tensordict/tools/commands/command.h>
 
-#include <nlohmann/json.hpp>
 #include <spdlog/spdlog.h>
 
 #include <iostream>
@@ -13,29 +12,10 @@
 namespace tensordict::detail {
 namespace {
 
-using OrderedJson = nlohmann::ordered_json;
-
 TensorDict load_and_warn(const std::string& path, std::vector<std::string>& skipped) {
   const TensorDict td = load(path, {.skipped = &skipped});
   if (!skipped.empty()) spdlog::warn("{}: left out entries that are not dense tensors: {}", path, list_names(skipped));
   return td;
-}
-
-/// Reads no values. A size in which the members of a lazy stack differ is -1.
-OrderedJson describe_entries(const TensorDict& td) {
-  OrderedJson entries = OrderedJson::array();
-  for (const Key& key : all_keys(storage_of(td), true)) {
-    const StoragePtr level = find_parent(Access::storage(td), key);
-    OrderedJson entry{{"key", std::vector(key.begin(), key.end())}};
-    if (const std::optional<LeafInfo> leaf = level->describe(key.back())) {
-      entry["dtype"] = dtype_name(leaf->dtype);
-      entry["shape"] = at::IntArrayRef(concat(level->batch(), leaf->features)).vec();
-    } else {
-      entry["batch_size"] = level->child(key.back())->batch().vec();
-    }
-    entries.push_back(std::move(entry));
-  }
-  return entries;
 }
 
 }  // namespace
@@ -55,11 +35,7 @@ Command inspect_command() {
             std::vector<std::string> skipped;
             const TensorDict td = load_and_warn(options->data, skipped);
             if (options->json) {
-              const OrderedJson report{{"kind", kind_name(td.kind())},
-                                       {"batch_size", td.batch_size().vec()},
-                                       {"entries", describe_entries(td)},
-                                       {"skipped", skipped}};
-              std::cout << report.dump() << '\n';
+              std::cout << describe_json(td, skipped) << '\n';
             } else {
               std::cout << td << '\n';
             }

@@ -1,17 +1,12 @@
-#include <tensordict/core/io/json.h>
-#include <tensordict/models/config/assemble.h>
-#include <tensordict/models/config/document.h>
-#include <tensordict/models/text/pretrained.h>
-#include <tensordict/models/train/checkpoint.h>
-#include <tensordict/models/train/progress.h>
-#include <tensordict/models/train/settings.h>
-#include <tensordict/models/train/trainer.h>
+#include <tensordict/models/recipe.h>
 #include <tensordict/tools/commands/command.h>
+#include <tensordict/tools/progress.h>
 #include <tensordict/tools/samples.h>
+#include <tensordict/tools/signals.h>
 
-#include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
+#include <spdlog/spdlog.h>
 
-#include <csignal>
 #include <iostream>
 
 namespace tensordict::detail {
@@ -19,50 +14,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Request {
+struct TrainArguments {
   std::string config;
   std::vector<std::string> overrides;
   std::string out;
   bool resume = false;
+  std::optional<int64_t> extend;
 };
-
-volatile std::sig_atomic_t interrupted = 0;
-
-/// Turns the first Ctrl-C or SIGTERM into a request to stop. A second Ctrl-C ends the program at once.
-class Interruptions {
- public:
-  Interruptions() {
-    interrupted = 0;
-    old_interrupt_ = std::signal(SIGINT, note);
-    old_terminate_ = std::signal(SIGTERM, note);
-  }
-  Interruptions(const Interruptions&) = delete;
-  Interruptions& operator=(const Interruptions&) = delete;
-  ~Interruptions() {
-    std::signal(SIGINT, old_interrupt_);
-    std::signal(SIGTERM, old_terminate_);
-  }
-
- private:
-  static void note(int number) {
-    interrupted = 1;
-    if (number == SIGINT) std::signal(SIGINT, SIG_DFL);
-  }
-
-  void (*old_interrupt_)(int);
-  void (*old_terminate_)(int);
-};
-
-/// A recipe for fine-tuning the model in a Hugging Face folder on a text.
-Config pretrained_config(const fs::path& folder, const std::vector<std::string>& overrides) {
-  const std::string quoted = dump_json(fs::absolute(folder).string());
-  return parse_config(c10::str(pretrained_model_yaml(folder), "\ndata: {type: text, context: 128, tokenizer: ", quoted,
-                               "}\nloss: {type: cross_entropy, in_keys: [logits, targets]}\n"
-                               "optimizer: {lr: 5.0e-5, warmup_steps: 20, clip: 1.0}\n"
-                               "train: {steps: 200, batch_size: 4, init: ",
-                               quoted, "}\n"),
-                      folder / "config.json", overrides);
-}
 
 /// runs/NAME, then runs/NAME-2 and so on: the first that is free or, to resume, the last that is taken.
 fs::path default_folder(const fs::path& config, bool resume) {
@@ -76,47 +34,79 @@ fs::path default_folder(const fs::path& config, bool resume) {
   return numbered(resume && number > 1 ? number - 1 : number);
 }
 
-void run(const Request& request, const Registry& registry) {
-  const Interruptions interruptions;
-  const fs::path source = find_config(request.config);
-  const bool is_folder = fs::is_directory(source);
-  const bool is_run = is_folder && fs::exists(source / kRunConfig);
-  const Config root = !is_run && is_folder && is_pretrained(source)
-                          ? pretrained_config(source, request.overrides)
-                          : load_config(config_file(source), request.overrides);
-  const fs::path folder = !request.out.empty()       ? fs::path(request.out)
-                          : is_run && request.resume ? source
-                                                     : default_folder(source, request.resume);
-  if (const int64_t threads = read_settings(root).threads; threads > 0) at::set_num_threads(static_cast<int>(threads));
+/// Takes the remaining steps, and returns early if a signal asks for that.
+void take_steps(Trainer& trainer, Interruptions& interruptions, const Recipe::Run& run) {
+  const double parameters = trainer.summary().at("parameters");
+  interruptions.allow_for_saving(parameters);
+  if (run.ranks.is_leader()) {
+    spdlog::info("{} {} parameters for {} steps{}, in {}", trainer.steps_done() > 0 ? "Resuming" : "Training",
+                 static_cast<int64_t>(parameters), trainer.last_step() - trainer.steps_done(),
+                 run.ranks.size() > 1 ? c10::str(" on ", run.ranks.size(), " ranks") : "", run.out.string());
+  }
+  Progress progress(trainer);
+  trainer.run([&](int64_t step, const Metrics& metrics) {
+    if (run.ranks.is_leader()) progress.update(step, metrics);
+    return !interruptions.should_stop();
+  });
+}
 
-  const Cluster cluster = Cluster::join();
-  const TrainResult result = train(
-      root, registry,
-      {.folder = folder, .resume = request.resume, .should_stop = [] { return interrupted != 0; }, .cluster = cluster});
-  cluster.leave();
-  if (!cluster.is_leader()) return;
-  if (!result.finished) {
-    throw std::runtime_error(c10::str("interrupted; step ", result.last.step, " is saved in ", folder.string(),
+std::string describe_result(const Trainer& trainer) {
+  std::string text = std::to_string(trainer.steps_done()) + " steps";
+  if (trainer.steps_done() < trainer.last_step()) text += " (stopped early)";
+  if (const Metrics summary = trainer.summary(); summary.contains("best_step")) {
+    text += ", kept step " + std::to_string(static_cast<int64_t>(summary.at("best_step")));
+  }
+  return trainer.evaluation().empty() ? text : text + ", " + describe_evaluation(trainer.evaluation());
+}
+
+void train(const TrainArguments& arguments, const Registry& registry) {
+  if (arguments.extend && *arguments.extend < 1) {
+    throw ConfigError("--extend must be at least 1, got " + std::to_string(*arguments.extend));
+  }
+  const fs::path source = find_config(arguments.config);
+  const Recipe recipe(source, {.overrides = arguments.overrides, .warn = log_warning}, registry);
+  const bool goes_on = arguments.resume || arguments.extend;
+  use_threads(recipe.threads());
+  const Recipe::Run run{.out = !arguments.out.empty()       ? fs::path(arguments.out)
+                               : recipe.is_run() && goes_on ? source
+                                                            : default_folder(source, goes_on),
+                        .resume = arguments.resume,
+                        .extend = arguments.extend.value_or(0),
+                        .ranks = Ranks::join()};
+  // Until there is a step to lose, a signal ends the program as usual.
+  const auto on_closed_pipe = std::signal(SIGPIPE, SIG_IGN);
+  const auto restore = c10::make_scope_exit([&] { std::signal(SIGPIPE, on_closed_pipe); });
+  Trainer trainer = recipe.trainer(run);
+  Interruptions interruptions;
+  if (!trainer.finished()) {
+    take_steps(trainer, interruptions, run);
+  } else if (run.ranks.is_leader()) {
+    spdlog::info("{} has already finished", run.out.string());
+  }
+  run.ranks.leave();
+  if (!run.ranks.is_leader()) return;
+  if (!trainer.finished()) {
+    throw std::runtime_error(c10::str("interrupted; step ", trainer.steps_done(), " is saved in ", run.out.string(),
                                       ", and --resume continues from there"));
   }
-  const std::string evaluation = describe_evaluation(result.last);
-  std::cout << folder.string() << ": " << result.last.step << " steps" << (evaluation.empty() ? "" : ", ") << evaluation
-            << '\n';
+  // The result is in the run folder, so a reader who has left is no failure.
+  if (!(std::cout << run.out.string() << ": " << describe_result(trainer) << '\n').flush() && errno == EPIPE)
+    std::cout.clear();
 }
 
 }  // namespace
 
 Command train_command() {
-  const auto request = std::make_shared<Request>();
-  return {
-      "train",
-      "Train the pipeline of a config",
-      "train transformer train.steps=500 --out runs/dates",
-      {{"config", &request->config, "A YAML file, a sample's name, a run folder, or a Hugging Face GPT-2 folder", true},
-       {"overrides", &request->overrides, "Fields to set, such as train.steps=500"},
-       {"--out", &request->out, "The run folder (default: runs/NAME, numbered if that is taken)"},
-       {"--resume", &request->resume, "Continue from the run's checkpoint, if it has one"}},
-      [request](const Registry& registry) { run(*request, registry); }};
+  const auto arguments = std::make_shared<TrainArguments>();
+  return {"train",
+          "Train the pipeline of a config",
+          "train transformer train.steps=500 --out runs/dates",
+          {{"config", &arguments->config, kAnyModel, true},
+           {"overrides", &arguments->overrides, "Fields to set, such as train.steps=500"},
+           {"--out", &arguments->out, "The run folder (default: runs/NAME, numbered if that is taken)"},
+           {"--resume", &arguments->resume, "Continue from the run's checkpoint, if it has one"},
+           {"--extend", &arguments->extend, "Take this many more steps from the run's checkpoint, at its last rate"}},
+          [arguments](const Registry& registry) { train(*arguments, registry); }};
 }
 
 }  // namespace tensordict::detail

@@ -1,0 +1,29 @@
+#include <tensordict/core/describe.h>
+#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/support/dtype.h>
+
+#include <nlohmann/json.hpp>
+
+namespace tensordict {
+
+std::string describe_json(const TensorDict& td, const std::vector<std::string>& skipped) {
+  using namespace detail;
+  using OrderedJson = nlohmann::ordered_json;
+  OrderedJson entries = OrderedJson::array();
+  for (const Key& key : all_keys(storage_of(td), true)) {
+    const StoragePtr level = find_parent(Access::storage(td), key);
+    OrderedJson entry{{"key", std::vector(key.begin(), key.end())}};
+    if (const std::optional<LeafInfo> leaf = level->describe(key.back())) {
+      entry["dtype"] = dtype_name(leaf->dtype);
+      entry["shape"] = at::IntArrayRef(concat(level->batch(), leaf->features)).vec();
+    } else {
+      entry["batch_size"] = level->child(key.back())->batch().vec();
+    }
+    entries.push_back(std::move(entry));
+  }
+  return OrderedJson{
+      {"kind", kind_name(td.kind())}, {"batch_size", td.batch_size().vec()}, {"entries", entries}, {"skipped", skipped}}
+      .dump();
+}
+
+}  // namespace tensordict

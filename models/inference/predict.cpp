@@ -1,0 +1,99 @@
+#include <tensordict/core/support/device.h>
+#include <tensordict/core/support/dtype.h>
+#include <tensordict/core/support/shape.h>
+#include <tensordict/models/inference.h>
+#include <tensordict/models/pipeline/steps.h>
+#include <tensordict/models/support/device_name.h>
+#include <tensordict/nn/support/scopes.h>
+
+namespace tensordict {
+
+using namespace detail;
+
+namespace {
+
+bool converts_to(at::ScalarType from, at::ScalarType to) {
+  if (at::isFloatingType(from) && at::isFloatingType(to)) return true;
+  const bool both_integers = at::isIntegralType(from, false) && at::isIntegralType(to, false);
+  return from == to || (both_integers && to == at::kLong && from != at::kUInt64);
+}
+
+/// The entries that the model reads. Their batch is whatever precedes the feature shapes, since a file from Python
+/// need not record one.
+TensorDict model_inputs(const TensorDict& stored, const Model& model, const std::string& source) {
+  const Keys leaves = stored.keys(Scope::Leaves);
+  std::vector<Item> items;
+  Shape batch(stored.batch_size());
+  for (const auto& [key, spec] : inputs_of(*model.module, model.inputs)) {
+    if (std::ranges::count(leaves, key) == 0) {
+      if (std::ranges::none_of(model.module->in_keys(), [&at = key](const Key& in) { return at.starts_with(in); }))
+        continue;
+      fail<KeyError>(source, " has no ", quote_key(key), ", which the model reads",
+                     suggest(key.str(), dotted_names(leaves)));
+    }
+    const at::Tensor tensor = stored.get(key);
+    const at::IntArrayRef sizes = tensor.sizes();
+    if (sizes.size() < stored.batch_size().size() + spec.shape.size()) {
+      fail<ShapeError>(source, ": ", quote_key(key), " has shape ", sizes, " in a batch of ", stored.batch_size(),
+                       ", and each row should be ", describe(spec));
+    }
+    if (!converts_to(tensor.scalar_type(), spec.dtype)) {
+      fail<TypeError>(source, ": ", quote_key(key), " is ", dtype_name(tensor.scalar_type()), ", and the model takes ",
+                      dtype_name(spec.dtype));
+    }
+    const at::IntArrayRef rows = sizes.slice(0, sizes.size() - spec.shape.size());
+    if (!items.empty() && rows != at::IntArrayRef(batch)) {
+      fail<ShapeError>(source, ": ", quote_key(key), " has shape ", sizes, ", which is not ", quote_key(items[0].key),
+                       "'s batch ", at::IntArrayRef(batch), " followed by ", at::IntArrayRef(spec.shape));
+    }
+    batch = Shape(rows);
+    items.push_back({key, tensor});
+  }
+  return {items, batch};
+}
+
+TensorDict run_batch(const TensorDict& rows, const Model& model, at::Device device) {
+  TensorDict batch = rows.empty();
+  std::string misfits;
+  for (const Key& key : rows.keys(Scope::Leaves)) {
+    const Spec& spec = model.inputs.at(key);
+    const at::Tensor tensor = rows.get(key);
+    batch.set(key, tensor.to(device, spec.dtype));
+    // Only the model can tell whether another shape is a mistake or a shorter sequence.
+    if (const at::IntArrayRef shape = tensor.sizes().slice(1); shape != at::IntArrayRef(spec.shape)) {
+      misfits += c10::str("each row of ", quote_key(key), " is ", shape, " where the config has ",
+                          at::IntArrayRef(spec.shape), "; ");
+    }
+  }
+  try {
+    return model.module->forward(batch, batch.empty()).cpu();
+  } catch (const std::exception& error) {
+    fail<Error>("the model cannot run on this input: ", misfits, plain_message(error));
+  }
+}
+
+}  // namespace
+
+at::Device find_device(const std::string& name) {
+  const at::Device device = parse_device(name);
+  check_available(name, device);
+  return device;
+}
+
+TensorDict predict(const Model& model, const TensorDict& stored, const PredictOptions& options) {
+  if (options.batch_size < 1) fail<ConfigError>("the batch size must be at least 1, got ", options.batch_size);
+  const TensorDict input = model_inputs(stored, model, options.source);
+  model.module->to(options.device);
+  const Evaluating evaluating(*model.module);
+  const int64_t count = input.numel();
+  const TensorDict rows = input.reshape({count});
+  if (count <= options.batch_size) return run_batch(rows, model, options.device).reshape(input.batch_size());
+  TensorDict output({}, {count});
+  for (int64_t start = 0; start < count; start += options.batch_size) {
+    const at::indexing::Slice part(start, std::min(start + options.batch_size, count));
+    output.index_put_({part}, run_batch(rows.index({part}), model, options.device));
+  }
+  return output.reshape(input.batch_size());
+}
+
+}  // namespace tensordict

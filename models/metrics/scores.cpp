@@ -1,0 +1,67 @@
+#include <tensordict/core/support/dtype.h>
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/metrics/scores.h>
+#include <tensordict/models/transformer/decode.h>
+
+namespace tensordict::detail {
+namespace {
+
+/// The mean over the held-out rows of what `count` sums over a batch of them.
+Score held_out_mean(const Dataset& data, std::function<double(TensorDictModule&, const TensorDict&)> count) {
+  return [rows = Dataset{.source = data.source, .locate = data.locate}, count = std::move(count)](
+             TensorDictModule& model, at::Device device) -> std::optional<double> {
+    constexpr int64_t kRows = 256;
+    const int64_t total = rows.source->validation_size();
+    if (total == 0) return std::nullopt;
+    double sum = 0;
+    for_each_held_out(rows, kRows, [&](const TensorDict& batch) { sum += count(model, batch.to(device)); });
+    return sum / static_cast<double>(total);
+  };
+}
+
+}  // namespace
+
+void for_each_held_out(const Dataset& data, int64_t rows, const std::function<void(const TensorDict&)>& visit) {
+  const int64_t total = data.source->validation_size();
+  for (int64_t start = 0; start < total; start += rows) {
+    const int64_t count = std::min(rows, total - start);
+    try {
+      visit(data.source->validation(start, count));
+    } catch (const std::exception&) {
+      for (int64_t row = start; row < start + count; ++row) {
+        try {
+          visit(data.source->validation(row, 1));
+        } catch (const Error& error) {
+          fail<ConfigError>("held-out row ", row, data.locate ? " (" + data.locate(row) + ")" : "", ": ", error.what());
+        }
+      }
+      throw;
+    }
+  }
+}
+
+Score label_accuracy(const Dataset& data, Key prediction, Key label) {
+  return held_out_mean(data, [prediction = std::move(prediction), label = std::move(label)](TensorDictModule& model,
+                                                                                            const TensorDict& batch) {
+    const at::Tensor truth = batch.get(label);  // before the model can replace it
+    at::Tensor chosen = model.forward(batch).get(prediction);
+    if (chosen.is_floating_point()) chosen = chosen.argmax(-1);
+    if (chosen.sizes() != truth.sizes() || truth.is_floating_point()) {
+      fail<ConfigError>("data.accuracy: ", quote_key(prediction), " gives labels of shape ", chosen.sizes(), ", but ",
+                        quote_key(label), " is ", dtype_name(truth.scalar_type()), " ", truth.sizes());
+    }
+    return chosen.eq(truth).to(at::kDouble).mean().item<double>() * static_cast<double>(batch.size(0));
+  });
+}
+
+Score exact_match(const Dataset& data, int64_t end) {
+  return held_out_mean(data, [end](TensorDictModule& model, const TensorDict& batch) {
+    const at::Tensor targets = batch.get("targets");
+    TensorDict prompt = batch.select({"source", "source_mask"});
+    prompt.set("tokens", batch.get("tokens").narrow(1, 0, 1));
+    const at::Tensor made = decode(model, prompt, {.max_tokens = targets.size(1), .stop_token = end});
+    return at::constant_pad_nd(made, {0, targets.size(1) - made.size(1)}, end).eq(targets).all(1).sum().item<double>();
+  });
+}
+
+}  // namespace tensordict::detail

@@ -1,0 +1,19 @@
+#pragma once
+
+// Measures of a whole model on the held-out rows of a source.
+
+#include <tensordict/models/dataset.h>
+
+namespace tensordict::detail {
+
+/// Calls `visit` with the held-out rows, at most `rows` at a time. If it throws, the error names the first row for
+/// which it does so alone.
+void for_each_held_out(const Dataset& data, int64_t rows, const std::function<void(const TensorDict&)>& visit);
+
+/// The share of `label` that the model's `prediction` gets right. Holds on to `data` without its scores.
+Score label_accuracy(const Dataset& data, Key prediction, Key label);
+
+/// The share of `targets` that greedy decoding of `source` gives exactly, their `end` token included.
+Score exact_match(const Dataset& data, int64_t end);
+
+}  // namespace tensordict::detail

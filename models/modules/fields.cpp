@@ -1,0 +1,44 @@
+#include <tensordict/core/support/dtype.h>
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/modules/fields.h>
+
+#include <algorithm>
+
+namespace tensordict::detail {
+
+Keys expect_keys(const Config& config, const std::string& field, Keys keys, std::initializer_list<std::size_t> counts,
+                 const std::string& form) {
+  if (std::ranges::count(counts, keys.size()) == 0) {
+    config.fail(field, c10::str(field, " must have the form ", form, ", but has ", keys.size(),
+                                keys.size() == 1 ? " key" : " keys"));
+  }
+  return keys;
+}
+
+UnaryKeys unary_keys(const ModuleConfig& config) {
+  const Keys in = expect_keys(config, "in_keys", config.in_keys(), {1}, "[input]");
+  return {in, expect_keys(config, "out_keys", config.out_keys(in), {1}, "[output]")};
+}
+
+void expect_floating(const ModuleConfig& config, std::size_t position) {
+  const at::ScalarType dtype = config.input(position).dtype;
+  if (!at::isFloatingType(dtype)) {
+    config.fail("in_keys", c10::str(quote_key(config.in_keys()[position]), " is ", dtype_name(dtype),
+                                    ", but must be floating-point; pass it through an embedding or a cast"));
+  }
+}
+
+int64_t float_width(const ModuleConfig& config, const std::string& field) {
+  expect_floating(config, 0);
+  return config.input_width(0, field);
+}
+
+std::vector<int64_t> get_counts(const Config& config, const std::string& field) {
+  auto counts = config.get<std::vector<int64_t>>(field, {});
+  if (std::ranges::any_of(counts, [](int64_t count) { return count < 1; })) {
+    config.fail(field, "every element of " + field + " must be at least 1");
+  }
+  return counts;
+}
+
+}  // namespace tensordict::detail

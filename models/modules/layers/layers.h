@@ -1,0 +1,34 @@
+#pragma once
+
+// What the files of the layer types share with each other and with the policies.
+
+#include <tensordict/models/modules/fields.h>
+
+#include <functional>
+
+namespace tensordict::detail {
+
+using Activation = std::function<at::Tensor(const at::Tensor&)>;
+
+/// The `activation` field, which names an element-wise activation type.
+std::string get_activation(const Config& config);
+/// Throws ConfigError for any other name.
+auto find_activation(const std::string& name) -> at::Tensor (*)(const at::Tensor&);
+
+/// A module of one input and one output without weights, which prints as `label`.
+ModulePtr make_unary(const UnaryKeys& keys, std::string label, Activation function);
+
+/// Linear layers from the first input through the widths in the `hidden` field to `out_features`.
+ModulePtr make_mlp(const ModuleConfig& config, const Key& in_key, const Key& out_key, int64_t out_features,
+                   bool activate_last = false);
+
+/// A tensor drawn uniformly from within 1 / sqrt(fan) of zero, as PyTorch initialises its layers.
+at::Tensor uniform_weight(at::IntArrayRef shape, int64_t fan);
+
+void register_activations(Registry& registry);
+void register_dense(Registry& registry);
+void register_convolutions(Registry& registry);
+void register_recurrent(Registry& registry);
+void register_wiring(Registry& registry);
+
+}  // namespace tensordict::detail

@@ -1,0 +1,54 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/mlp.h>
+#include <tensordict/models/modules/layers/layers.h>
+
+namespace tensordict {
+namespace {
+
+std::vector<int64_t> all_widths(const MlpOptions& options) {
+  std::vector<int64_t> widths{options.in_features};
+  widths.insert(widths.end(), options.hidden.begin(), options.hidden.end());
+  widths.push_back(options.out_features);
+  return widths;
+}
+
+}  // namespace
+
+Mlp::Mlp(const Key& in_key, const Key& out_key, MlpOptions options)
+    : TensorDictModule(Keys{in_key}, Keys{out_key}),
+      options_(std::move(options)),
+      activation_(detail::find_activation(options_.activation)) {
+  const std::vector<int64_t> widths = all_widths(options_);
+  if (std::ranges::min(widths) < 1) {
+    detail::fail<ConfigError>("Mlp: in_features, hidden and out_features must each be at least 1, got ",
+                              at::IntArrayRef(widths));
+  }
+  for (std::size_t i = 0; i + 1 < widths.size(); ++i) {
+    // Activations take the odd places.
+    layers_.push_back(register_module(std::to_string(2 * i), std::make_shared<Linear>(widths[i], widths[i + 1])));
+  }
+}
+
+void Mlp::compute(TensorDict& td) {
+  at::Tensor x = td.get(in_keys()[0]);
+  for (const auto& layer : layers_) {
+    x = layer->forward(x);
+    if (options_.activate_last || layer != layers_.back()) x = activation_(x);
+  }
+  td.set(out_keys()[0], x);
+}
+
+ModulePtr Mlp::rebuild(Cloner& /*cloner*/) const {
+  return std::make_shared<Mlp>(in_keys()[0], out_keys()[0], options_);
+}
+
+std::string Mlp::label() const { return "MLP(" + c10::Join(", ", all_widths(options_)) + ")"; }
+
+ModulePtr detail::make_mlp(const ModuleConfig& config, const Key& in_key, const Key& out_key, int64_t out_features,
+                           bool activate_last) {
+  return std::make_shared<Mlp>(in_key, out_key,
+                               MlpOptions{float_width(config), get_counts(config, "hidden"), out_features,
+                                          get_activation(config), activate_last});
+}
+
+}  // namespace tensordict

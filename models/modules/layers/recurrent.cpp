@@ -1,0 +1,115 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/config/document.h>
+#include <tensordict/models/modules/layers/layers.h>
+
+#include <ATen/autocast_mode.h>
+
+namespace tensordict::detail {
+namespace {
+
+struct RecurrentOptions {
+  bool lstm;
+  bool sequence;  // whether the input has a time dimension
+  int64_t input_size;
+  int64_t hidden_size;
+  int64_t num_layers;
+};
+
+/// A GRU or an LSTM. The state comes from the in keys after the first, or from the optional keys.
+class Recurrent : public TensorDictModule {
+ public:
+  Recurrent(const Keys& in_keys, Keys out_keys, const Keys& optional_keys, const RecurrentOptions& options)
+      : TensorDictModule(in_keys, std::move(out_keys), optional_keys),
+        options_(options),
+        state_keys_(in_keys.size() > 1 ? Keys(in_keys.begin() + 1, in_keys.end()) : optional_keys) {
+    const int64_t hidden = options.hidden_size;
+    const int64_t gates = (options.lstm ? 4 : 3) * hidden;
+    for (int64_t layer = 0; layer < options.num_layers; ++layer) {
+      const auto add = [&](const char* name, at::IntArrayRef shape) {
+        weights_.push_back(register_parameter(c10::str(name, layer), uniform_weight(shape, hidden)));
+      };
+      add("weight_ih_l", {gates, layer == 0 ? options.input_size : hidden});
+      add("weight_hh_l", {gates, hidden});
+      add("bias_ih_l", {gates});
+      add("bias_hh_l", {gates});
+    }
+  }
+
+ private:
+  void compute(TensorDict& td) override {
+    // Under autocast, cuDNN runs these layers in float16 whichever dtype was asked for, and unscaled gradients vanish.
+    const bool widened = weights_[0].is_cuda() && at::autocast::is_autocast_enabled(at::kCUDA);
+    const c10::impl::ExcludeDispatchKeyGuard full_precision(c10::DispatchKey::AutocastCUDA);
+    const auto read = [&](const Key& key) { return widened ? td.get(key).to(weights_[0].dtype()) : td.get(key); };
+    const at::Tensor input = read(in_keys()[0]);
+    const at::Tensor x = options_.sequence ? input : input.unsqueeze(-2);
+    // LibTorch's fused kernels do not check the width.
+    if (x.dim() < 2 || x.size(-1) != options_.input_size) {
+      fail<ShapeError>(quote_key(in_keys()[0]), " has shape ", input.sizes(), ", expected [..., ",
+                       options_.sequence ? "time, " : "", options_.input_size, "]");
+    }
+    const int64_t leading = x.dim() - 2;
+    at::DimVector state_shape(x.sizes().slice(0, leading));
+    state_shape.append({options_.num_layers, options_.hidden_size});
+
+    const at::Tensor rows = x.unsqueeze(0).flatten(0, leading);  // [rows, time, input]
+    std::vector<at::Tensor> state;                               // each [layers, rows, hidden]
+    for (std::size_t i = 0; i < (options_.lstm ? 2U : 1U); ++i) {
+      const bool given = i < state_keys_.size() && td.contains(state_keys_[i]);
+      const at::Tensor part = given ? read(state_keys_[i]) : x.new_zeros(state_shape);
+      if (part.sizes() != at::IntArrayRef(state_shape)) {
+        fail<ShapeError>(quote_key(state_keys_[i]), " has shape ", part.sizes(), ", expected ",
+                         at::IntArrayRef(state_shape), ": the batch, layers and hidden size");
+      }
+      state.push_back(part.unsqueeze(0).flatten(0, leading).transpose(0, 1).contiguous());
+    }
+
+    at::Tensor y;
+    const bool keep_for_backward = at::GradMode::is_enabled();
+    if (options_.lstm) {
+      std::tie(y, state[0], state[1]) = at::lstm(rows, state, weights_, /*has_biases=*/true, options_.num_layers, 0.0,
+                                                 keep_for_backward, /*bidirectional=*/false, /*batch_first=*/true);
+    } else {
+      std::tie(y, state[0]) = at::gru(rows, state[0], weights_, /*has_biases=*/true, options_.num_layers, 0.0,
+                                      keep_for_backward, /*bidirectional=*/false, /*batch_first=*/true);
+    }
+    at::DimVector shape(input.sizes());
+    shape.back() = options_.hidden_size;
+    td.set(out_keys()[0], y.reshape(shape));
+    for (std::size_t i = 1; i < out_keys().size(); ++i) {
+      td.set(out_keys()[i], state[i - 1].transpose(0, 1).reshape(state_shape));
+    }
+  }
+
+  std::string label() const override {
+    return c10::str(options_.lstm ? "LSTM(" : "GRU(", options_.input_size, ", ", options_.hidden_size, ")");
+  }
+
+  RecurrentOptions options_;
+  Keys state_keys_;
+  std::vector<at::Tensor> weights_;
+};
+
+ModulePtr build_recurrent(const ModuleConfig& config, bool lstm) {
+  const std::size_t parts = lstm ? 2 : 1;
+  const std::string state = lstm ? "h, c]" : "h]";
+  const Keys in = expect_keys(config, "in_keys", config.in_keys(), {1, 1 + parts}, "[input] or [input, " + state);
+  const Keys out = expect_keys(config, "out_keys", config.out_keys(), {1, 1 + parts}, "[output] or [output, " + state);
+  const Keys optional = expect_keys(config, "state_keys", config.get<Keys>("state_keys", {}), {0, parts}, "[" + state);
+  if (in.size() > 1 && !optional.empty()) config.fail("state_keys", "the state is in in_keys already");
+  return make_cloneable<Recurrent>(in, out, optional,
+                                   RecurrentOptions{.lstm = lstm,
+                                                    .sequence = config.input_shape(0).size() > 1,
+                                                    .input_size = float_width(config, "input_size"),
+                                                    .hidden_size = config.get_count("hidden_size"),
+                                                    .num_layers = get_depth(config, "num_layers", 1)});
+}
+
+}  // namespace
+
+void register_recurrent(Registry& registry) {
+  registry.add_module("gru", [](const ModuleConfig& config) { return build_recurrent(config, /*lstm=*/false); });
+  registry.add_module("lstm", [](const ModuleConfig& config) { return build_recurrent(config, /*lstm=*/true); });
+}
+
+}  // namespace tensordict::detail

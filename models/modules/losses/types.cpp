@@ -1,0 +1,86 @@
+// The registry's types for the losses.
+
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/builtin.h>
+#include <tensordict/models/losses.h>
+#include <tensordict/models/modules/family.h>
+#include <tensordict/models/modules/fields.h>
+#include <tensordict/models/pipeline/builder.h>
+
+namespace tensordict::detail {
+namespace {
+
+Key loss_key(const ModuleConfig& config) {
+  return expect_keys(config, "out_keys", config.out_keys(), {1}, "[loss]")[0];
+}
+
+struct LossKeys {
+  Keys in;
+  LossOptions options;
+};
+
+/// The `count` keys that `form` shows, with or without a mask after them.
+LossKeys masked_keys(const ModuleConfig& config, std::size_t count, const std::string& form) {
+  const Keys in =
+      expect_keys(config, "in_keys", config.in_keys(), {count, count + 1}, "[" + form + "] or [" + form + ", mask]");
+  return {in, {in.size() > count ? std::optional(in.back()) : std::nullopt, loss_key(config)}};
+}
+
+template <class Loss>
+ModulePtr build_comparison(const ModuleConfig& config) {
+  const auto [in, options] = masked_keys(config, 2, "prediction, target");
+  return std::make_shared<Loss>(in[0], in[1], options);
+}
+
+ModulePtr build_mean(const ModuleConfig& config) {
+  const auto [in, options] = masked_keys(config, 1, "term");
+  return std::make_shared<MeanLoss>(in[0], options);
+}
+
+ModulePtr build_cross_entropy(const ModuleConfig& config, bool normalize) {
+  const auto [in, options] = masked_keys(config, 2, normalize ? "logits, target" : "log_probs, target");
+  expect_floating(config, 0);
+  const std::vector<int64_t>& shape = config.input_shape(0);
+  if (shape.empty()) config.fail("in_keys", quote_key(in[0]) + " has no dimension for the classes");
+  if (config.input(1).classes > shape.back()) {
+    config.fail("in_keys", c10::str(quote_key(in[1]), " has ", config.input(1).classes, " classes, but ",
+                                    quote_key(in[0]), " scores only ", shape.back()));
+  }
+  const double smoothing = normalize ? config.get_within("label_smoothing", 0, 0, 1) : 0.0;
+  return std::make_shared<CrossEntropyLoss>(in[0], in[1],
+                                            CrossEntropyOptions{options.mask, options.out_key, smoothing, normalize});
+}
+
+ModulePtr build_nll(const ModuleConfig& config) {
+  const std::string family = config.get_choice("distribution", {"categorical", "normal", "tanh_normal"});
+  if (family == "categorical") return build_cross_entropy(config, /*normalize=*/false);
+  const auto [in, options] = masked_keys(config, 3, "loc, scale, target");
+  return std::make_shared<NllLoss>(in[0], in[1], in[2], get_family(config, family), options);
+}
+
+ModulePtr build_weighted_sum(const ModuleConfig& config) {
+  std::vector<WeightedSumLoss::Term> terms;
+  std::vector<std::string> names;
+  for (const Config& term : config.child("terms").elements()) {
+    const auto weight = term.get<double>("weight", 1.0);
+    const ModulePtr loss = config.build(term);
+    names.push_back(unused_name(logged_name(term, *loss), names));
+    terms.push_back({names.back(), loss, weight});
+  }
+  if (terms.empty()) config.fail("terms", "terms must list at least one loss");
+  return std::make_shared<WeightedSumLoss>(terms, loss_key(config));
+}
+
+}  // namespace
+
+void register_losses(Registry& registry) {
+  registry.add_loss("cross_entropy", [](const ModuleConfig& config) { return build_cross_entropy(config, true); })
+      .add_loss("mse", build_comparison<MseLoss>)
+      .add_loss("mae", build_comparison<MaeLoss>)
+      .add_loss("accuracy", build_comparison<Accuracy>)
+      .add_loss("mean", build_mean)
+      .add_loss("nll", build_nll)
+      .add_loss("weighted_sum", build_weighted_sum);
+}
+
+}  // namespace tensordict::detail

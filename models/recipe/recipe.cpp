@@ -1,0 +1,203 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/builtin.h>
+#include <tensordict/models/config/document.h>
+#include <tensordict/models/config/node.h>
+#include <tensordict/models/pipeline/assembler.h>
+#include <tensordict/models/pipeline/outline.h>
+#include <tensordict/models/recipe.h>
+#include <tensordict/models/support/memory_guard.h>
+#include <tensordict/models/train/groups.h>
+#include <tensordict/models/train/logged.h>
+#include <tensordict/models/train/loop.h>
+#include <tensordict/models/train/options.h>
+#include <tensordict/models/train/state.h>
+#include <tensordict/models/weights/origin.h>
+#include <tensordict/nn/state.h>
+
+namespace tensordict {
+
+using namespace detail;
+
+namespace {
+
+std::shared_ptr<Algorithm> build_supervised(const AlgorithmConfig& config) {
+  config.root().child("loss");  // Before the data is opened, which can take a while.
+  const Dataset& data = config.data();
+  const ModulePtr model = config.model();
+  const ModulePtr loss = config.loss();
+  TrainOptions options = config.options();
+  options.metrics = config.metrics();
+  try {
+    return make_supervised(model, loss, data, options);
+  } catch (const OptionError& error) {
+    error.rethrow_in(config.root().section(error.section));
+  } catch (const ConfigError&) {
+    rethrow_at(config.root().child("model"));
+  }
+}
+
+/// Runs `action`, and gives an error about an option its place in the config.
+template <class Action>
+auto placing_errors(const Config& root, const Action& action) {
+  try {
+    return action();
+  } catch (const OptionError& error) {
+    error.rethrow_in(root.section(error.section));
+  }
+}
+
+bool overrides_field(const std::vector<std::string>& overrides, const std::string& field) {
+  return std::ranges::any_of(overrides, [&](const std::string& one) { return one.starts_with(field + "="); });
+}
+
+}  // namespace
+
+void detail::register_supervised(Registry& registry) { registry.add<Algorithm>("supervised", build_supervised); }
+
+void watch_memory(bool on) { allow_memory_guards(on); }
+
+const Config& AlgorithmConfig::root() const { return assembler_->root(); }
+const Registry& AlgorithmConfig::registry() const { return assembler_->registry(); }
+const Dataset& AlgorithmConfig::data() const { return assembler_->data(); }
+ModulePtr AlgorithmConfig::model() const { return on_device(assembler_->model()); }
+ModulePtr AlgorithmConfig::loss() const { return on_device(assembler_->loss()); }
+
+ModulePtr AlgorithmConfig::model(const Specs& inputs) const {
+  assembler_->set_inputs(inputs);
+  return model();
+}
+
+std::vector<ModulePtr> AlgorithmConfig::metrics() const {
+  std::vector<ModulePtr> metrics = assembler_->metrics();
+  for (const ModulePtr& metric : metrics) on_device(metric);
+  return metrics;
+}
+
+ModulePtr AlgorithmConfig::build(const Config& section) const {
+  assembler_->model();
+  const MemoryGuard guard;
+  Builder& builder = assembler_->builder();
+  return on_device(builder.build(section, builder.role_of(section, Role::Module)));
+}
+
+ModulePtr AlgorithmConfig::on_device(ModulePtr module) const {
+  module->to(options_->device.value());
+  return module;
+}
+
+Recipe::Recipe(const std::filesystem::path& path, OpenOptions options, Registry registry)
+    : origin_(std::make_shared<Origin>(path)),
+      open_(std::move(options)),
+      registry_(std::move(registry)),
+      root_(origin_->config(open_.overrides)),
+      options_(read_train_options(root_)),
+      threads_(read_threads(root_)) {
+  if (!open_.warn) open_.warn = [](const std::string&) {};
+  options_.warn = open_.warn;
+  if (!open_.weights.empty()) options_.init = open_.weights;
+}
+
+bool Recipe::is_run() const { return origin_->sort() == Origin::Sort::Run; }
+
+Assembler Recipe::assemble(AssemblerOptions options) const {
+  at::manual_seed(static_cast<std::uint64_t>(options_.seed));
+  options.warn = open_.warn;
+  return {root_, registry_, std::move(options)};
+}
+
+std::shared_ptr<Algorithm> Recipe::build_algorithm(Assembler& assembler, TrainOptions& options) const {
+  options.device = placing_errors(root_, [&] { return device_for(options); });
+  const Config train = root_.section("train");
+  const AlgorithmConfig config(train.section("algorithm"), assembler, options);
+  // The default needs no entry, so that a registry of only a program's own types can train.
+  std::shared_ptr<Algorithm> algorithm =
+      train.has("algorithm") ? registry_.make<Algorithm>(config) : build_supervised(config);
+  if (algorithm->model() != assembler.model()) config.fail("the algorithm's model must be that of the model section");
+  assembler.check_all_used();
+  if (assembler.has_data() && assembler.data().producer)
+    algorithm = assembler.data().producer(algorithm, *options.device);
+  return algorithm;
+}
+
+Trainer Recipe::trainer(const Run& run) const {
+  TrainOptions options = options_;
+  options.out = run.out;
+  options.resume = run.resume;
+  options.extend = run.extend;
+  options.ranks = run.ranks;
+  // Before the data is opened, which can take a while.
+  if (!run.out.empty() && run.ranks.is_leader()) RunFolder::check_usable(run.out, run.resume || run.extend > 0);
+  Assembler assembler = assemble({});
+  const std::shared_ptr<Algorithm> algorithm = build_algorithm(assembler, options);
+  if (run.ranks.is_leader()) assembler.warn_of_lost_keys();
+  return placing_errors(
+      root_, [&] { return Trainer(std::make_unique<TrainingLoop>(algorithm, options, assembler.resolved_yaml())); });
+}
+
+Metrics Recipe::evaluate() const {
+  const bool own_weights = open_.weights.empty() && origin_->sort() != Origin::Sort::Config;
+  const std::optional<Origin> trained = own_weights              ? *origin_
+                                        : !options_.init.empty() ? std::optional(Origin(options_.init))
+                                                                 : std::nullopt;
+  if (!trained) open_.warn("The weights are random; give --weights or a run folder to score trained ones.");
+  const Checkpoint* saved = trained ? trained->checkpoint() : nullptr;
+  const Config data = root_.section("data");
+  const bool split_given = overrides_field(open_.overrides, "data.validation");
+  const bool path_given = overrides_field(open_.overrides, "data.path");
+
+  AssemblerOptions how{.scoring = true, .tokenizer = trained ? trained->tokenizer(registry_) : nullptr};
+  how.all_held_out = split_given ? data.get<double>("validation", 0) == 1 : path_given;
+  std::optional<Assembler> assembler = assemble(how);
+  if (saved != nullptr && !split_given && root_.has("data")) {
+    const bool is_known = assembler->data().source->fingerprint() == saved->fingerprint;
+    if (!is_known && !path_given) open_.warn("The data is no longer what the model was trained on.");
+    // The training data, which has only moved, keeps its split.
+    if (is_known && path_given) {
+      how.all_held_out = false;
+      assembler.emplace(assemble(how));
+    }
+  }
+
+  TrainOptions options = options_;
+  const std::shared_ptr<Algorithm> algorithm = build_algorithm(*assembler, options);
+  if (saved != nullptr && own_weights) {
+    load_whole_state(*algorithm, saved->tensors);
+  } else if (trained) {
+    load_state_dict(*algorithm->model(), trained->weights());
+  }
+  Metrics metrics = evaluate_at(*algorithm, options.seed, saved != nullptr ? saved->step : 0, *options.device);
+  if (metrics.empty()) fail<ConfigError>("there is nothing to evaluate: no rows are held out. Add data.path=TEST_FILE");
+  if (const int64_t rows = assembler->has_data() ? assembler->data().source->validation_size() : 0) {
+    metrics.emplace("rows", static_cast<double>(rows));
+  }
+  return metrics;
+}
+
+Recipe::Outline Recipe::check() const {
+  Assembler assembler = assemble({});
+  // A trained model is of use without the data that it was trained on.
+  bool whole = origin_->sort() == Origin::Sort::Config;
+  if (const std::optional<Specs> inputs = origin_->inputs()) assembler.set_inputs(*inputs);
+  try {
+    if (whole && root_.has("data")) assembler.data();
+  } catch (const BlankFieldError& error) {
+    if (!root_.has("inputs")) throw;
+    open_.warn(std::string("The data and the loss were not checked: ") + error.what());
+    whole = false;
+  }
+  if (whole && root_.section("train").has("algorithm")) {
+    TrainOptions options = options_;
+    options.device = at::kCPU;
+    build_algorithm(assembler, options);
+  } else if (const ModulePtr model = assembler.model(); whole) {
+    const ModulePtr loss = root_.has("loss") ? assembler.loss() : nullptr;
+    placing_errors(root_, [&] {
+      const LoggedKeys logged(loss.get(), assembler.metrics(), assembler.has_data() ? assembler.data() : Dataset());
+      assign_groups(weights_of(*model, loss.get()), options_.optimizer.groups);
+    });
+  }
+  assembler.warn_of_lost_keys();
+  return {outline_table(assembler.builder().steps()), outline_dot(assembler.inputs(), assembler.builder().steps())};
+}
+
+}  // namespace tensordict

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <tensordict/core/support/raw_memory.h>
+
+#include <ATen/Functions.h>
+
+namespace tensordict::detail {
+
+/// `tensor` on the CPU, contiguous and safe to read through `data_ptr`. Copies only if it must.
+inline at::Tensor readable(const at::Tensor& tensor, at::ScalarType dtype) {
+  at::Tensor moved = tensor.to(at::kCPU, dtype).contiguous();
+  return is_plain_memory(moved) ? moved : at::empty(moved.sizes(), dtype).copy_(moved);
+}
+
+}  // namespace tensordict::detail

@@ -1,0 +1,25 @@
+#include <tensordict/core/io/json.h>
+#include <tensordict/models/text/stored.h>
+
+namespace tensordict::detail {
+
+TokenizerPtr tokenizer_from_json(const std::string& json, const Registry& registry) {
+  constexpr std::string_view kOwner = "the vocabulary";
+  const Json object = parse_json_object(json).value;
+  const auto type = json_member(object, "type", Json::value_t::string, kOwner).get<std::string>();
+  if (const auto* factory = registry.find<Tokenizer>(type)) return (*factory)(json);
+  if (type == "bpe") return bpe_from_json(json);
+  if (type != "characters") return nullptr;
+  return character_tokenizer(json_member(object, "alphabet", Json::value_t::string, kOwner).get<std::string>(),
+                             json_member(object, "end_token", Json::value_t::boolean, kOwner).get<bool>());
+}
+
+bool same_tokens(const Tokenizer& a, const Tokenizer& b) {
+  if (a.size() != b.size()) return false;
+  for (int64_t token = 0; token < a.size(); ++token) {
+    if (a.decode({&token, 1}) != b.decode({&token, 1})) return false;
+  }
+  return true;
+}
+
+}  // namespace tensordict::detail

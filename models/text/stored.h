@@ -1,0 +1,17 @@
+#pragma once
+
+// Tokenizers as checkpoints hold them.
+
+#include <tensordict/models/registry.h>
+#include <tensordict/models/tokenizer.h>
+
+namespace tensordict::detail {
+
+/// Reads what `to_json` wrote. Null if the type is neither built in nor registered.
+TokenizerPtr tokenizer_from_json(const std::string& json, const Registry& registry);
+TokenizerPtr bpe_from_json(const std::string& json);
+
+/// Whether each token means the same text to both.
+bool same_tokens(const Tokenizer& a, const Tokenizer& b);
+
+}  // namespace tensordict::detail

@@ -1,0 +1,272 @@
+#include <tensordict/core/support/device.h>
+#include <tensordict/models/config/document.h>
+#include <tensordict/models/config/node.h>
+#include <tensordict/models/support/device_name.h>
+#include <tensordict/models/train/options.h>
+
+#include <torch/cuda.h>
+
+#include <cmath>
+#include <limits>
+
+namespace tensordict {
+namespace detail {
+namespace {
+
+// In the order of the enumerators.
+const std::vector<std::string> kOptimizerTypes{"adamw", "sgd"};
+const std::vector<std::string> kSchedules{"cosine", "linear", "constant"};
+
+/// Checks the ranges of one section's options.
+struct Ranges {
+  const char* section;
+
+  void count(const char* field, int64_t value, int64_t least) const {
+    if (value < least) throw OptionError(section, field, c10::str("must be at least ", least, ", got ", value));
+  }
+  void within(const char* field, double value, double least, double most, const std::string& whose = {}) const {
+    if (value >= least && value <= most) return;
+    throw OptionError(
+        section, field,
+        whose + "must be from " + spell_number(least) + " to " + spell_number(most) + ", got " + spell_number(value));
+  }
+  void positive(const char* field, std::optional<double> value, const std::string& whose = {}) const {
+    constexpr double kLargest = std::numeric_limits<float>::max();
+    if (!value) return;
+    if (*value < 0) throw OptionError(section, field, whose + "must be at least 0, got " + spell_number(*value));
+    within(field, *value, 0, kLargest, whose);
+  }
+};
+
+template <class T>
+std::optional<T> get_optional(const Config& config, const std::string& field) {
+  return config.has(field) ? std::optional(config.get<T>(field)) : std::nullopt;
+}
+
+std::vector<ParameterGroup> read_groups(const Config& optimizer) {
+  if (!optimizer.has("groups")) return {};
+  const Config section = optimizer.child("groups");
+  if (ConfigAccess::node(section).sort != ConfigNode::Sort::Mapping) {
+    section.fail("expected patterns with their settings, such as {trunk: {frozen: true}, \"*.bias\": {lr: 0.01}}");
+  }
+  std::vector<ParameterGroup> groups;
+  for (const std::string& pattern : section.fields()) {
+    if (!section.has(pattern)) continue;
+    const Config group = section.section(pattern);
+    groups.push_back({pattern, get_optional<double>(group, "lr"), get_optional<double>(group, "weight_decay"),
+                      group.get<bool>("frozen", false)});
+  }
+  return groups;
+}
+
+/// Builds a mapping, leaving out what is not set.
+struct Fields {
+  ConfigNode node;
+
+  explicit Fields(std::string name) : node{.sort = ConfigNode::Sort::Mapping, .name = std::move(name)} {}
+  Fields& add(const char* name, std::string text) {
+    node.children.push_back({.sort = ConfigNode::Sort::Scalar, .text = std::move(text), .name = name});
+    return *this;
+  }
+  Fields& count(const char* name, int64_t value) { return add(name, std::to_string(value)); }
+  Fields& number(const char* name, std::optional<double> value) {
+    return value ? add(name, spell_number(*value)) : *this;
+  }
+  Fields& flag(const char* name, std::optional<bool> value) {
+    return value ? add(name, *value ? "true" : "false") : *this;
+  }
+  Fields& add(const Fields& inner) {
+    if (!inner.node.children.empty()) node.children.push_back(inner.node);
+    return *this;
+  }
+};
+
+Fields optimizer_fields(const OptimizerOptions& options) {
+  Fields fields("optimizer");
+  fields.add("type", kOptimizerTypes.at(static_cast<std::size_t>(options.type)))
+      .number("lr", options.lr)
+      .add("schedule", kSchedules.at(static_cast<std::size_t>(options.schedule)))
+      .number("final_lr", options.final_lr)
+      .count("warmup_steps", options.warmup_steps)
+      .number("weight_decay", options.weight_decay)
+      .number("clip", options.clip);
+  if (options.type == OptimizerOptions::Type::Sgd) {
+    fields.number("momentum", options.momentum).flag("nesterov", options.nesterov);
+  } else {
+    Fields betas("betas");
+    betas.number("", options.beta1).number("", options.beta2).node.sort = ConfigNode::Sort::List;
+    fields.add(betas).number("eps", options.eps);
+  }
+  Fields groups("groups");
+  for (const ParameterGroup& group : options.groups) {
+    groups.add(Fields(group.pattern)
+                   .number("lr", group.lr)
+                   .number("weight_decay", group.weight_decay)
+                   .flag("frozen", group.frozen));
+  }
+  return fields.add(groups);
+}
+
+}  // namespace
+
+void check_finite(double value, std::string_view what, int64_t step) {
+  if (std::isfinite(value)) return;
+  fail<DivergedError>(what, std::isnan(value) ? " became NaN" : " became infinite", " at step ", step,
+                      "; lower optimizer.lr, and check the data for NaN and infinity");
+}
+
+void check_options(const OptimizerOptions& options) {
+  const Ranges check{"optimizer"};
+  check.positive("lr", options.lr);
+  check.positive("final_lr", options.final_lr);
+  check.count("warmup_steps", options.warmup_steps, 0);
+  check.positive("weight_decay", options.weight_decay);
+  check.positive("clip", options.clip);
+  if (!(options.beta1 >= 0 && options.beta1 < 1 && options.beta2 >= 0 && options.beta2 < 1)) {
+    throw OptionError("optimizer", "betas", "betas must be two numbers from 0 to less than 1");
+  }
+  check.within("eps", options.eps, 1e-30, 1);
+  check.within("momentum", options.momentum, 0, 1);
+  if (options.momentum > 0 && options.type != OptimizerOptions::Type::Sgd) {
+    throw OptionError("optimizer", "momentum", "only SGD has it; AdamW's is the first of its betas");
+  }
+  if (options.nesterov && options.momentum == 0) throw OptionError("optimizer", "nesterov", "needs a momentum above 0");
+  if (options.final_lr && options.schedule == OptimizerOptions::Schedule::Constant) {
+    throw OptionError("optimizer", "final_lr", "a constant schedule has none; leave it out, or set it to null");
+  }
+  for (const ParameterGroup& group : options.groups) {
+    check.positive("groups", group.lr, "the lr of " + quote(group.pattern) + " ");
+    check.positive("groups", group.weight_decay, "the weight_decay of " + quote(group.pattern) + " ");
+    if (group.frozen && (group.lr || group.weight_decay)) {
+      throw OptionError("optimizer", "groups", quote(group.pattern) + " is frozen, so it has no lr or weight_decay");
+    }
+  }
+}
+
+void check_options(const TrainOptions& options) {
+  constexpr int64_t kMostRows = 1 << 24;
+  const Ranges check{"train"};
+  check.count("steps", options.steps, 1);
+  check.count("batch_size", options.batch_size, 1);
+  check.count("accumulate", options.accumulate, 1);
+  if (options.batch_size > kMostRows / options.accumulate) {
+    throw OptionError("train", options.batch_size > kMostRows ? "batch_size" : "accumulate",
+                      c10::str("the batches of a step have at most ", kMostRows, " rows"));
+  }
+  check.count("eval_every", options.eval_every, 0);
+  check.count("checkpoint_every", options.checkpoint_every, 0);
+  check.count("patience", options.patience, 0);
+  if (options.patience > 0 && options.eval_every == 0) {
+    throw OptionError("train", "patience", "counts evaluations, so eval_every must be above 0");
+  }
+  check_options(options.optimizer);
+}
+
+TrainOptions read_train_options(const Config& root) {
+  const Config train = root.section("train");
+  TrainOptions options;
+  for (const auto& [field, value] : {std::pair{"steps", &options.steps},
+                                     {"batch_size", &options.batch_size},
+                                     {"accumulate", &options.accumulate},
+                                     {"seed", &options.seed},
+                                     {"eval_every", &options.eval_every},
+                                     {"checkpoint_every", &options.checkpoint_every},
+                                     {"patience", &options.patience}}) {
+    *value = train.get<int64_t>(field, *value);
+  }
+  const auto device = train.get<std::string>("device", "cpu");
+  try {
+    options.device = parse_device(device);
+  } catch (const ConfigError& error) {
+    train.fail("device", error.what());
+  }
+  options.bfloat16 = train.get_choice("precision", {"float32", "bfloat16"}) == "bfloat16";
+  options.keep_best = train.get<bool>("keep_best", options.keep_best);
+  options.monitor = train.get<std::string>("monitor", options.monitor);
+  options.maximize = get_optional<bool>(train, "maximize");
+  options.tensorboard = train.get<bool>("tensorboard", options.tensorboard);
+  options.init = train.get<std::filesystem::path>("init", {});
+  for (const char* read_later : {"threads", "metrics", "algorithm"}) train.has(read_later);
+  check_fields_read(ConfigAccess::node(train));
+  options.optimizer = read_optimizer(root.section("optimizer"));
+  try {
+    check_options(options);
+  } catch (const OptionError& error) {
+    error.rethrow_in(train);
+  }
+  return options;
+}
+
+int64_t read_threads(const Config& root) {
+  constexpr int64_t kMostThreads = 1024;
+  const Config train = root.section("train");
+  const int64_t threads = train.get_count("threads", 0, 0);
+  if (threads > kMostThreads) train.fail("threads", c10::str("at most ", kMostThreads, " threads are allowed"));
+  return threads;
+}
+
+std::string options_yaml(const TrainOptions& options) {
+  Fields train("train");
+  train.count("steps", options.steps)
+      .count("batch_size", options.batch_size)
+      .count("accumulate", options.accumulate)
+      .count("seed", options.seed)
+      .add("precision", options.bfloat16 ? "bfloat16" : "float32")
+      .count("eval_every", options.eval_every)
+      .count("checkpoint_every", options.checkpoint_every)
+      .count("patience", options.patience)
+      .flag("keep_best", options.keep_best)
+      .add("monitor", options.monitor)
+      .flag("maximize", options.maximize);
+  return write_yaml(Fields("").add(optimizer_fields(options.optimizer)).add(train).node);
+}
+
+at::Device device_for(const TrainOptions& options, const TensorDictModule* model) {
+  if (!options.device) {
+    const std::vector<at::Tensor> weights = model != nullptr ? model->parameters() : std::vector<at::Tensor>();
+    return weights.empty() ? at::kCPU : weights[0].device();
+  }
+  try {
+    check_available(options.device->str(), *options.device);
+  } catch (const TypeError& error) {
+    throw OptionError("train", "device", error.what());
+  }
+  if (!options.device->is_cuda() || options.device->has_index() || options.ranks.size() == 1) return *options.device;
+  return {at::kCUDA, static_cast<c10::DeviceIndex>(options.ranks.local_rank() % torch::cuda::device_count())};
+}
+
+}  // namespace detail
+
+OptimizerOptions read_optimizer(const Config& section) {
+  using namespace detail;
+  OptimizerOptions options{.type = get_enum<OptimizerOptions::Type>(section, "type", kOptimizerTypes)};
+  options.lr = section.get<double>("lr", options.lr);
+  options.schedule = get_enum<OptimizerOptions::Schedule>(section, "schedule", kSchedules);
+  options.final_lr = get_optional<double>(section, "final_lr");
+  options.warmup_steps = section.get<int64_t>("warmup_steps", options.warmup_steps);
+  options.weight_decay = get_optional<double>(section, "weight_decay");
+  options.clip = section.get<double>("clip", options.clip);
+  if (options.type == OptimizerOptions::Type::Sgd) {
+    options.momentum = section.get<double>("momentum", options.momentum);
+    options.nesterov = section.get<bool>("nesterov", options.nesterov);
+    for (const char* field : {"betas", "eps"}) {
+      if (section.has(field)) section.fail(field, "only AdamW has it; leave it out, or set it to null");
+    }
+  } else {
+    const auto betas = section.get<std::vector<double>>("betas", {options.beta1, options.beta2});
+    if (betas.size() != 2) section.fail("betas", "betas must be two numbers from 0 to less than 1");
+    options.beta1 = betas[0];
+    options.beta2 = betas[1];
+    options.eps = section.get<double>("eps", options.eps);
+  }
+  options.groups = read_groups(section);
+  check_all_read(section);
+  try {
+    check_options(options);
+  } catch (const OptionError& error) {
+    error.rethrow_in(section);
+  }
+  return options;
+}
+
+}  // namespace tensordict

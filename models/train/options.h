@@ -1,0 +1,43 @@
+#pragma once
+
+// The options of training: read from a config, checked, and written back.
+
+#include <tensordict/models/train.h>
+
+namespace tensordict::detail {
+
+/// A mistake in one option, which a config can point to.
+struct OptionError : ConfigError {
+  OptionError(const std::string& section, const std::string& field, const std::string& reason)
+      : ConfigError(section + "." + field + ": " + reason), section(section), field(field), reason(reason) {}
+
+  /// Throws again with the field's place in a config, where `holder` is the section.
+  [[noreturn]] void rethrow_in(const Config& holder) const { holder.fail(field, reason); }
+
+  std::string section;
+  std::string field;
+  std::string reason;
+};
+
+/// The loss, its gradient or the weights are no longer finite, so the last checkpoint is the better one.
+struct DivergedError : ConfigError {
+  using ConfigError::ConfigError;
+};
+void check_finite(double value, std::string_view what, int64_t step);
+
+/// Both throw OptionError.
+void check_options(const OptimizerOptions& options);
+void check_options(const TrainOptions& options);
+
+/// The `train` and `optimizer` sections, but for `train.threads`, `train.metrics` and `train.algorithm`.
+/// Reports unknown fields. Does not check that the device exists.
+TrainOptions read_train_options(const Config& root);
+int64_t read_threads(const Config& root);
+
+/// Those sections as YAML, for the record of a run that has no config.
+std::string options_yaml(const TrainOptions& options);
+
+/// The device that this rank trains on. A GPU without an index is the one of the rank's place on its machine.
+at::Device device_for(const TrainOptions& options, const TensorDictModule* model = nullptr);
+
+}  // namespace tensordict::detail

@@ -1,0 +1,229 @@
+#include <tensordict/core/io/json.h>
+#include <tensordict/models/train/run/history.h>
+#include <tensordict/models/train/run/plot.h>
+
+#include <spdlog/fmt/fmt.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <set>
+
+namespace tensordict::detail {
+namespace {
+
+constexpr double kWidth = 760;
+constexpr auto kColours =
+    std::to_array({"#1f77b4", "#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#66a61e", "#a6761d", "#666666"});
+
+using Curve = std::vector<CurvePoint>;
+
+struct Line {
+  Curve points;
+  const char* colour;
+  bool dots;
+  bool faint = false;
+  std::string legend{};
+};
+
+struct Panel {
+  std::string name;
+  std::vector<Line> lines{};
+};
+
+/// Maps values from `low` to `high` onto the pixels from `from` to `to`.
+struct Axis {
+  double low, high, from, to;
+  bool logarithmic = false;
+
+  double pixel(double value) const {
+    const double share = logarithmic ? std::log(value / low) / std::log(high / low) : (value - low) / (high - low);
+    return from + share * (to - from);
+  }
+
+  std::vector<double> ticks(double least_gap, int most) const {
+    std::vector<double> values;
+    if (logarithmic) {
+      const int first = static_cast<int>(std::ceil(std::log10(low)));
+      const int last = static_cast<int>(std::floor(std::log10(high)));
+      for (int power = first; power <= last; power += (last - first) / (most + 1) + 1)
+        values.push_back(std::pow(10.0, power));
+      return values;
+    }
+    const double rough = std::max((high - low) / most, least_gap);
+    const double unit = std::pow(10.0, std::floor(std::log10(rough)));
+    const double gap = unit * (rough <= unit ? 1 : rough <= 2 * unit ? 2 : rough <= 5 * unit ? 5 : 10);
+    for (auto count = static_cast<int64_t>(std::ceil(low / gap)); static_cast<double>(count) * gap <= high; ++count) {
+      values.push_back(static_cast<double>(count) * gap);
+    }
+    return values;
+  }
+};
+
+std::string escape_xml(std::string_view text) {
+  std::string escaped;
+  for (const char letter : text) {
+    if (letter == '<' || letter == '>' || letter == '&') {
+      escaped += fmt::format("&#{};", static_cast<int>(letter));
+    } else {
+      escaped += static_cast<unsigned char>(letter) < ' ' ? ' ' : letter;
+    }
+  }
+  return escaped;
+}
+
+/// Its finite values, averaged over runs of steps so that there are a few hundred points at most.
+Curve thinned(Curve curve) {
+  std::erase_if(curve, [](const CurvePoint& point) { return !(std::abs(point.value) < 1e100); });
+  const std::size_t run = curve.size() / 300 + 1;
+  Curve points;
+  for (std::size_t start = 0; start < curve.size(); start += run) {
+    const std::size_t stop = std::min(start + run, curve.size());
+    double sum = 0;
+    for (std::size_t i = start; i < stop; ++i) sum += curve[i].value;
+    points.push_back({curve[stop - 1].step, sum / static_cast<double>(stop - start)});
+  }
+  return points;
+}
+
+Axis value_axis(const Curve& points, double bottom, double top) {
+  const auto [least, most] = std::ranges::minmax(points, {}, &CurvePoint::value);
+  if (least.value > 0 && most.value > 100 * least.value)
+    return {least.value / 1.3, most.value * 1.3, bottom, top, true};
+  const double margin = std::max({(most.value - least.value) * 0.05, std::abs(most.value) * 1e-3, 1e-9});
+  return {least.value - margin, most.value + margin, bottom, top};
+}
+
+std::string svg_text(double x, double y, std::string_view anchor, std::string_view text, std::string_view more = "") {
+  return fmt::format("<text x=\"{:.1f}\" y=\"{:.1f}\" text-anchor=\"{}\"{}>{}</text>\n", x, y, anchor, more,
+                     escape_xml(repair_utf8(std::string(text))));
+}
+
+std::string draw_line(const Line& line, const Axis& x, const Axis& y) {
+  std::string points;
+  std::string marks;
+  for (const CurvePoint& point : line.points) {
+    const double across = x.pixel(static_cast<double>(point.step));
+    points += fmt::format("{:.1f},{:.1f} ", across, y.pixel(point.value));
+    if (!line.dots && line.points.size() > 1) continue;
+    marks += fmt::format("<circle cx=\"{:.1f}\" cy=\"{:.1f}\" r=\"3\" fill=\"{}\"/>\n", across, y.pixel(point.value),
+                         line.colour);
+  }
+  return fmt::format("<polyline points=\"{}\" fill=\"none\" stroke=\"{}\" stroke-width=\"1.6\" opacity=\"{}\"/>\n{}",
+                     points, line.colour, line.faint ? 0.35 : 1, marks);
+}
+
+/// Fills the box with the given corner and size.
+std::string draw_panel(const Panel& panel, double box_left, double box_top, double width, double height) {
+  const double left = box_left + 70;
+  const double right = box_left + width - 30;
+  const double top = box_top + 24;
+  const double bottom = box_top + height - 50;
+  const int ticks = width < kWidth ? 4 : 7;
+  Curve all;
+  for (const Line& line : panel.lines) all.insert(all.end(), line.points.begin(), line.points.end());
+  const Axis x{0, static_cast<double>(std::ranges::max(all, {}, &CurvePoint::step).step), left, right};
+  const Axis y = value_axis(all, bottom, top);
+
+  std::string svg;
+  for (const double tick : y.ticks(0, ticks)) {
+    svg += fmt::format("<path d=\"M{} {:.1f}H{}\" stroke=\"#e2e2e2\"/>\n", left, y.pixel(tick), right);
+    svg += svg_text(left - 8, y.pixel(tick) + 4, "end", fmt::format("{:.6g}", tick));
+  }
+  for (const double tick : x.ticks(1, ticks)) {
+    svg += fmt::format("<path d=\"M{:.1f} {}v5\" stroke=\"#666\"/>\n", x.pixel(tick), bottom);
+    svg += svg_text(x.pixel(tick), bottom + 20, "middle", fmt::format("{:.0f}", tick));
+  }
+  svg += fmt::format("<path d=\"M{} {}V{}H{}\" fill=\"none\" stroke=\"#666\"/>\n", left, top, bottom, right);
+  svg += svg_text(left, top - 12, "start", panel.name + (y.logarithmic ? " (log scale)" : ""));
+  svg += svg_text((left + right) / 2, bottom + 38, "middle", "step");
+  // A small panel has no room for its legend beside its name.
+  double across = right;
+  double down = width < kWidth ? top + 12 : top - 12;
+  for (const Line& line : panel.lines) svg += draw_line(line, x, y);
+  for (const Line& line : panel.lines) {
+    if (line.legend.empty()) continue;
+    svg += svg_text(across, down, "end", line.legend,
+                    fmt::format(R"( fill="{}" stroke="white" stroke-width="3" paint-order="stroke")", line.colour));
+    width < kWidth ? down += 16 : across -= 150;
+  }
+  return svg;
+}
+
+/// The first panel spans the page, and the others follow in two columns. `heading` takes up `top` pixels.
+std::string draw_page(const std::string& heading, double top, std::vector<Panel> panels) {
+  constexpr double kLarge = 398;
+  constexpr double kSmall = 230;
+  for (Panel& panel : panels) std::erase_if(panel.lines, [](const Line& line) { return line.points.empty(); });
+  std::erase_if(panels, [](const Panel& panel) { return panel.lines.empty(); });
+  std::string body = panels.empty() ? "" : draw_panel(panels[0], 0, top, kWidth, kLarge);
+  double bottom = top + kLarge;
+  for (std::size_t i = 1; i < panels.size(); ++i) {
+    if (i % 2 == 1) bottom += kSmall;
+    body += draw_panel(panels[i], i % 2 == 1 ? 0 : kWidth / 2, bottom - kSmall, kWidth / 2, kSmall);
+  }
+  return fmt::format(R"(<svg xmlns="http://www.w3.org/2000/svg" width="{0}" height="{1}" viewBox="0 0 {0} {1}" )"
+                     R"(font-family="sans-serif" font-size="13" fill="#222">)"
+                     "\n<rect width=\"{0}\" height=\"{1}\" fill=\"white\"/>\n{2}{3}</svg>\n",
+                     kWidth, bottom, heading, body);
+}
+
+/// An empty panel for each name and its `val_` twin, with the loss first.
+std::vector<Panel> panels_for(const std::vector<const History*>& histories) {
+  std::set<std::string> names;
+  for (const History* history : histories) {
+    for (const auto& [name, curve] : *history) names.insert(name.starts_with("val_") ? name.substr(4) : name);
+  }
+  for (const char* unplotted : {"loss", "lr", "grad_norm", "step_ms"}) names.erase(unplotted);
+  std::vector<Panel> panels{{"loss"}};
+  for (const std::string& name : names) panels.push_back({name});
+  return panels;
+}
+
+/// Whether only evaluations give this curve.
+bool is_sparse(const Curve& curve, const History& history) {
+  return !history.contains("step_ms") || curve.size() < history.at("step_ms").size();
+}
+
+}  // namespace
+
+std::string run_svg(const History& history, std::string_view title) {
+  std::vector<Panel> panels = panels_for({&history});
+  for (Panel& panel : panels) {
+    for (const std::string& name : {panel.name, "val_" + panel.name}) {
+      if (!history.contains(name)) continue;
+      const Curve& curve = history.at(name);
+      const bool evaluated = name != panel.name || is_sparse(curve, history);
+      panel.lines.push_back({.points = thinned(curve),
+                             .colour = kColours[evaluated ? 1 : 0],
+                             .dots = evaluated,
+                             .legend = evaluated ? fmt::format("validation {:.4g}", curve.back().value)
+                                                 : fmt::format("training {:.4g}", recent_mean(curve))});
+    }
+  }
+  return draw_page(svg_text(70, 24, "start", title, R"( font-size="16" font-weight="bold")"), 32, std::move(panels));
+}
+
+std::string comparison_svg(const std::vector<RunRecord>& runs) {
+  std::vector<const History*> histories;
+  histories.reserve(runs.size());
+  for (const RunRecord& run : runs) histories.push_back(&run.history);
+  std::vector<Panel> panels = panels_for(histories);
+  std::string heading = svg_text(kWidth - 30, 24, "end", "dots: held out; faint: training");
+  for (std::size_t i = 0; i < runs.size(); ++i) {
+    const char* colour = kColours[i % kColours.size()];
+    const History& history = runs[i].history;
+    heading += svg_text(70, 24 + 18 * static_cast<double>(i), "start", runs[i].name,
+                        fmt::format(R"( fill="{}" font-weight="bold")", colour));
+    for (Panel& panel : panels) {
+      for (const std::string& name : {panel.name, "val_" + panel.name}) {
+        if (!history.contains(name)) continue;
+        const bool evaluated = name != panel.name || is_sparse(history.at(name), history);
+        panel.lines.push_back({thinned(history.at(name)), colour, evaluated, !evaluated});
+      }
+    }
+  }
+  return draw_page(heading, 18 + 18 * static_cast<double>(runs.size()), std::move(panels));
+}
+
+}  // namespace tensordict::detail

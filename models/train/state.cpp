@@ -1,0 +1,96 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/config/document.h>
+#include <tensordict/models/text/stored.h>
+#include <tensordict/models/train/state.h>
+#include <tensordict/models/weights/origin.h>
+#include <tensordict/nn/state.h>
+
+namespace tensordict::detail {
+namespace {
+
+/// What tells two runs apart, passing over the fields at and below `free`. `words` joins a field's two values.
+std::vector<std::string> run_differences(const Checkpoint& a, const Checkpoint& b, std::vector<std::string> free,
+                                         const std::function<std::string(std::string, std::string)>& words) {
+  free.insert(free.end(), {"train.threads", "train.device", "train.init"});
+  // Data that is known by its contents may move.
+  if (!b.fingerprint.empty()) free.insert(free.end(), {"data.path", "data.tokenizer"});
+  const FlatConfig first = flatten_config(parse_config(a.config, kRunCheckpoint));
+  const FlatConfig second = flatten_config(parse_config(b.config, kRunConfig));
+  std::vector<std::string> differences;
+  std::vector<std::string> of_inputs;  // These follow from the data, so they are named only if nothing else is.
+  for (const std::string& path : differing_paths({first, second})) {
+    if (std::ranges::any_of(free, [&](const std::string& one) { return (path + ".").starts_with(one + "."); }))
+      continue;
+    (path.starts_with("inputs.") ? of_inputs : differences)
+        .push_back(path + words(value_at(first, path), value_at(second, path)));
+  }
+  if (differences.empty() && a.fingerprint != b.fingerprint) {
+    return {"the data" + (second.contains("data.path") ? " in " + second.at("data.path") : "") + words({}, {})};
+  }
+  return differences.empty() ? of_inputs : differences;
+}
+
+bool has_other_tokens(const Origin& origin, const Tokenizer* own) {
+  const Checkpoint* saved = origin.checkpoint();
+  if (saved != nullptr && saved->vocabulary == (own != nullptr ? own->to_json() : "")) return false;
+  // Tokens that were made elsewhere cannot be checked.
+  if (own == nullptr) return false;
+  const TokenizerPtr theirs = origin.tokenizer(Registry());
+  return theirs != nullptr ? !same_tokens(*theirs, *own) : saved != nullptr && !saved->vocabulary.empty();
+}
+
+}  // namespace
+
+TensorDict whole_state(const Algorithm& algorithm, int64_t seed) {
+  const TensorDict own = algorithm.state();
+  if (own.dim() != 0 || own.contains("model") || own.contains("random")) {
+    fail<ConfigError>("an algorithm's state must have batch size [], and no key \"model\" or \"random\"");
+  }
+  TensorDict state(
+      {{"model", state_dict(*algorithm.model())}, {{"random", "seed"}, at::scalar_tensor(seed, at::kLong)}}, {});
+  return state.update(own);
+}
+
+void load_whole_state(Algorithm& algorithm, const TensorDict& tensors) {
+  load_state_dict(*algorithm.model(), tensors.get_tensordict("model"));
+  algorithm.load_state(tensors.exclude({"model", "random"}));
+}
+
+void load_trained_weights(Algorithm& algorithm, const std::filesystem::path& from) {
+  const Origin origin(from);
+  if (has_other_tokens(origin, algorithm.traits().tokenizer.get())) {
+    fail<ConfigError>("its vocabulary differs from that of this data");
+  }
+  load_state_dict(*algorithm.model(), origin.weights());
+}
+
+void check_resumable(const Checkpoint& earlier, const Checkpoint& now, const std::filesystem::path& folder) {
+  const std::vector<std::string> differences = run_differences(
+      earlier, now,
+      {"train.eval_every", "train.checkpoint_every", "train.patience", "train.metrics", "train.tensorboard"},
+      [](const std::string& before, const std::string& after) {
+        return before == after ? " is not what the run was trained on" : " was " + before + " and is now " + after;
+      });
+  if (differences.empty()) return;
+  fail<ConfigError>("cannot resume ", folder.string(), ": ", list_names(differences),
+                    differences[0].starts_with("train.steps ") ? "; to train further, use --extend" : "");
+}
+
+void check_ranks_agree(const Checkpoint& run, const Ranks& ranks) {
+  if (ranks.size() == 1) return;
+  Checkpoint leaders = run;
+  leaders.config = ranks.broadcast(run.config);
+  leaders.fingerprint = ranks.broadcast(run.fingerprint);
+  const std::vector<std::string> differences =
+      run_differences(leaders, run, {}, [](const std::string& theirs, const std::string& ours) {
+        return theirs == ours ? " is other data than rank 0's" : " is " + ours + ", and " + theirs + " on rank 0";
+      });
+  // The launcher ends the job at the first exit, so every rank must have the cause.
+  const std::string own = differences.empty() ? "" : c10::str("on rank ", ranks.rank(), ", ", list_names(differences));
+  if (!ranks.any(!own.empty())) return;
+  std::string cause;
+  for (int rank = 1; cause.empty(); ++rank) cause = ranks.broadcast(own, rank);
+  fail<ConfigError>("the ranks differ: ", cause);
+}
+
+}  // namespace tensordict::detail

@@ -1,0 +1,24 @@
+#pragma once
+
+// Moves an algorithm's state to and from checkpoints, other runs and other ranks.
+
+#include <tensordict/models/algorithm.h>
+#include <tensordict/models/weights/checkpoint.h>
+
+namespace tensordict::detail {
+
+/// The tensors of a checkpoint.
+TensorDict whole_state(const Algorithm& algorithm, int64_t seed);
+void load_whole_state(Algorithm& algorithm, const TensorDict& tensors);
+
+/// Loads the model's weights from anything that `read_weights` takes. Throws ConfigError if they were trained on other
+/// tokens than the algorithm's, since they would load and mean nothing.
+void load_trained_weights(Algorithm& algorithm, const std::filesystem::path& from);
+
+/// Throws ConfigError, naming what differs, unless the run that saved `earlier` can go on as `now` describes.
+void check_resumable(const Checkpoint& earlier, const Checkpoint& now, const std::filesystem::path& folder);
+
+/// Throws ConfigError on every rank, naming what differs, unless all describe the same run.
+void check_ranks_agree(const Checkpoint& run, const Ranks& ranks);
+
+}  // namespace tensordict::detail

@@ -1,0 +1,226 @@
+// The algorithm that minimises a loss over batches of data.
+
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/metrics/scores.h>
+#include <tensordict/models/support/autocast.h>
+#include <tensordict/models/train/groups.h>
+#include <tensordict/models/train/logged.h>
+#include <tensordict/models/train/options.h>
+#include <tensordict/nn/state.h>
+#include <tensordict/nn/support/scopes.h>
+
+#include <cmath>
+
+namespace tensordict {
+namespace detail {
+namespace {
+
+/// What is wrong if `module` reads a key that is not `known`. Otherwise adds the keys that it writes.
+std::optional<std::string> find_missing(const TensorDictModule& module, Keys& known) {
+  for (const Key& key : module.in_keys()) {
+    if (std::ranges::any_of(known, [&](const Key& has) { return has.starts_with(key) || key.starts_with(has); }))
+      continue;
+    return "reads " + quote_key(key) + ", which nothing before it produces" + suggest(key.str(), dotted_names(known));
+  }
+  known.insert(known.end(), module.out_keys().begin(), module.out_keys().end());
+  return std::nullopt;
+}
+
+void check_wiring(const TensorDictModule& model, const TensorDictModule& loss, const std::vector<ModulePtr>& metrics,
+                  const Specs& specs) {
+  Keys known;
+  for (const auto& entry : specs) known.push_back(entry.first);
+  if (const auto missing = find_missing(model, known)) fail<ConfigError>("the model ", *missing);
+  if (const auto missing = find_missing(loss, known)) fail<ConfigError>("the loss ", *missing);
+  if (loss.out_keys().empty()) fail<ConfigError>("the loss has no out_keys");
+  for (const ModulePtr& metric : metrics) {
+    if (metric == nullptr || metric->out_keys().empty()) throw OptionError("train", "metrics", "each must write a key");
+    Keys visible = known;
+    if (const auto missing = find_missing(*metric, visible)) {
+      throw OptionError("train", "metrics", "the metric " + quote_key(metric->out_keys()[0]) + " " + *missing);
+    }
+  }
+}
+
+class Supervised final : public Algorithm {
+ public:
+  /// The modules are on `device` already.
+  Supervised(ModulePtr model, ModulePtr loss, Dataset data, const TrainOptions& options, at::Device device)
+      : Algorithm(std::move(model)),
+        loss_(std::move(loss)),
+        data_(std::move(data)),
+        batch_size_(options.batch_size),
+        accumulate_(options.accumulate),
+        device_(device),
+        bfloat16_(options.bfloat16),
+        has_frozen_(std::ranges::any_of(options.optimizer.groups, &ParameterGroup::frozen)),
+        logged_(loss_.get(), options.metrics, data_),
+        optimizer_(weights_of(*this->model(), loss_.get()), options.optimizer) {}
+
+  Metrics step(TrainStep& step) override {
+    // Every rank draws the same rows, and takes its own share of them.
+    const int64_t total = batch_size_ * accumulate_;
+    const TensorDict rows = draw(step, total);
+    const auto [first, count] = step.ranks().share(total);
+    model()->train();
+    if (!loss_->is_training()) loss_->train();
+    optimizer_.zero_grad();
+    at::Tensor values;
+    for (int64_t i = 0; i < accumulate_; ++i) {
+      const at::indexing::Slice part(first + count * i / accumulate_, first + count * (i + 1) / accumulate_);
+      const at::Tensor more = backward(total == count && accumulate_ == 1 ? rows : rows.index({part}), total);
+      values = i == 0 ? more : values + more;
+    }
+    // A GPU is waited for once, for the norm of the gradients, and by then this copy has arrived.
+    values = step.ranks().sum(values).to(at::kCPU, /*non_blocking=*/true);
+    const float* const results = values.const_data_ptr<float>();
+    Metrics metrics;
+    try {
+      metrics = optimizer_.step(step);
+    } catch (const DivergedError&) {
+      check_finite(results[0], "the loss", step.index() + 1);
+      throw;
+    }
+    if (std::ranges::none_of(optimizer_.parameters(),
+                             [](const at::Tensor& weight) { return weight.grad().defined(); })) {
+      fail_unconnected();
+    }
+    metrics["loss"] = results[0];
+    for (std::size_t i = 0; i < logged_.names().size(); ++i) metrics[logged_.names()[i]] = results[i + 1];
+    return metrics;
+  }
+
+  Metrics evaluate() override {
+    const Evaluating evaluating(*loss_);
+    Metrics metrics;
+    const auto total = static_cast<double>(data_.source->validation_size());
+    double loss = 0;
+    for_each_held_out(data_, batch_size_, [&](const TensorDict& batch) {
+      const TensorDict outputs = run(batch);
+      loss += row_losses(outputs).sum(at::kDouble).item<double>();
+      if (!std::isfinite(loss)) {
+        fail<ConfigError>("the validation loss is ", std::isnan(std::exchange(loss, 0)) ? "NaN" : "infinite",
+                          "; check the data for NaN and infinity, or lower optimizer.lr");
+      }
+      const std::vector<at::Tensor> means = logged_.means(outputs);
+      for (std::size_t i = 0; i < means.size(); ++i) {
+        metrics["val_" + logged_.names()[i]] += means[i].item<double>() * static_cast<double>(batch.size(0)) / total;
+      }
+    });
+    if (total > 0) metrics["val_loss"] = loss / total;
+    if (const auto value = data_.source->accuracy(*model(), device_)) metrics["accuracy"] = *value;
+    for (const auto& [name, score] : data_.scores) {
+      if (const auto value = score(*model(), device_)) metrics[name] = *value;
+    }
+    return metrics;
+  }
+
+  TensorDict state() const override {
+    return TensorDict(
+        {{"loss", state_dict(*loss_)}, {"optimizer", optimizer_.state()}, {"data", data_.source->state()}}, {});
+  }
+
+  void load_state(const TensorDict& state) override {
+    load_state_dict(*loss_, state.get_tensordict("loss"));
+    optimizer_.load_state(state.get_tensordict("optimizer"));
+    data_.source->load_state(state.get_tensordict("data").to_tensordict());
+  }
+
+  std::string fingerprint() const override { return data_.source->fingerprint(); }
+
+  AlgorithmTraits traits() const override {
+    Metrics summary{{"batch_size", static_cast<double>(batch_size_)}};
+    for (const at::Tensor& weight : optimizer_.parameters())
+      summary["parameters"] += static_cast<double>(weight.numel());
+    return {.supports_ranks = true, .saves_after_failed_step = true, .tokenizer = data_.tokenizer, .summary = summary};
+  }
+
+ private:
+  [[noreturn]] static void fail_unconnected() {
+    fail<ConfigError>("the loss does not depend on any parameter that is trained; check its in_keys");
+  }
+
+  TensorDict draw(TrainStep& step, int64_t count) {
+    std::optional<TensorDict> rows;
+    step.alike_on_all_ranks([&] {
+      {
+        const at::NoGradGuard no_grad;
+        model()->eval();
+        data_.source->before_step(step.index(), *model(), device_, step.generator());
+      }
+      rows = data_.source->sample(count, step.generator());
+    });
+    if (rows->dim() != 1 || rows->size(0) != count) {
+      fail<ShapeError>("the data source gave batch size ", rows->batch_size(), " when asked for ", count, " rows");
+    }
+    return *rows;
+  }
+
+  TensorDict run(const TensorDict& batch) {
+    const Autocast autocast(device_.type(), bfloat16_);
+    return loss_->forward(model()->forward(batch.to(device_, /*non_blocking=*/!device_.is_cpu())));
+  }
+
+  at::Tensor row_losses(const TensorDict& outputs) const {
+    const Key& key = loss_->out_keys().front();
+    const at::Tensor losses = outputs.get(key);
+    if (losses.numel() != outputs.size(0) || !losses.is_floating_point()) {
+      fail<ShapeError>("a loss must write one floating-point number for each row, and ", quote_key(key), " is ",
+                       losses.scalar_type(), " ", losses.sizes());
+    }
+    return losses.to(at::kFloat);
+  }
+
+  /// Adds the gradient of a batch's share in the mean over `total` rows. Returns its share in the loss and the rest.
+  at::Tensor backward(const TensorDict& batch, int64_t total) {
+    const TensorDict outputs = run(batch);
+    const at::Tensor loss = row_losses(outputs).sum() / total;
+    if (!loss.requires_grad()) fail_unconnected();
+    std::vector<at::Tensor> values = logged_.means(outputs);
+    // Naming the inputs leaves out the work for the frozen ones.
+    loss.backward({}, std::nullopt, false,
+                  has_frozen_ ? std::optional<at::TensorList>(optimizer_.parameters()) : std::nullopt);
+    if (values.empty()) return loss.detach().unsqueeze(0);
+    for (at::Tensor& value : values) {
+      if (batch.size(0) != total) value = value * (static_cast<double>(batch.size(0)) / static_cast<double>(total));
+    }
+    values.insert(values.begin(), loss.detach());
+    return at::stack(values);
+  }
+
+  ModulePtr loss_;
+  Dataset data_;
+  int64_t batch_size_;
+  int64_t accumulate_;
+  at::Device device_;
+  bool bfloat16_;
+  bool has_frozen_;
+  LoggedKeys logged_;
+  Optimizer optimizer_;
+};
+
+}  // namespace
+}  // namespace detail
+
+std::shared_ptr<Algorithm> make_supervised(ModulePtr model, ModulePtr loss, const Dataset& data,
+                                           const TrainOptions& options) {
+  using namespace detail;
+  if (!model || !loss || !data.source)
+    fail<ConfigError>("the ", !model ? "model" : !loss ? "loss" : "data", " is null");
+  check_options(options);
+  if (options.batch_size < options.ranks.size()) {
+    throw OptionError("train", "batch_size",
+                      c10::str("each of the ", options.ranks.size(), " ranks needs a row of the batch"));
+  }
+  check_wiring(*model, *loss, options.metrics, data.source->specs());
+  const at::Device device = device_for(options, model.get());
+  if (options.device) model->to(device);
+  loss->to(device);
+  for (const ModulePtr& metric : options.metrics) {
+    metric->to(device);
+    metric->eval();
+  }
+  return std::make_shared<Supervised>(std::move(model), std::move(loss), data, options, device);
+}
+
+}  // namespace tensordict

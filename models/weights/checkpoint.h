@@ -1,0 +1,34 @@
+#pragma once
+
+#include <tensordict/core/tensordict.h>
+
+#include <filesystem>
+#include <string>
+
+namespace tensordict::detail {
+
+// The files of a run folder.
+constexpr const char* kRunConfig = "config.yaml";
+constexpr const char* kRunCheckpoint = "checkpoint.safetensors";
+constexpr const char* kRunBest = "best.safetensors";
+constexpr const char* kRunMetrics = "metrics.jsonl";
+constexpr const char* kRunSummary = "summary.json";
+constexpr const char* kRunPlot = "loss.svg";
+
+/// Everything that a run needs to go on, in one safetensors file.
+struct Checkpoint {
+  TensorDict tensors;         // model, random, and the algorithm's state
+  int64_t step = 0;           // steps taken
+  std::string config{};       // resolved YAML
+  std::string vocabulary{};   // Tokenizer::to_json; empty without text
+  std::string fingerprint{};  // of the data
+  int64_t extended_from = 0;  // the steps taken when the run was last extended, if it was,
+  int64_t extended_to = 0;    // and those that it is to take in all
+};
+
+void write_checkpoint(const Checkpoint& checkpoint, const std::filesystem::path& file);
+Checkpoint read_checkpoint(const std::filesystem::path& file);
+/// Whether a safetensors file is one.
+bool is_checkpoint(const std::filesystem::path& file);
+
+}  // namespace tensordict::detail

@@ -1,0 +1,45 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/model.h>
+#include <tensordict/models/pipeline/assembler.h>
+#include <tensordict/models/weights/origin.h>
+#include <tensordict/nn/state.h>
+
+namespace tensordict {
+
+using detail::Origin;
+
+Model open_model(const std::filesystem::path& path, const OpenOptions& options, const Registry& registry) {
+  const Origin origin(path);
+  detail::Assembler assembler(origin.config(options.overrides), registry, {.warn = options.warn});
+  const std::optional<Specs> known = origin.inputs();
+  // One token is enough to follow the shapes, and a whole context takes seconds.
+  if (known) assembler.set_inputs({{"tokens", {{1}, at::kLong}}});
+  Model model{assembler.model(), known.value_or(assembler.inputs())};
+  if (assembler.has_data()) model.tokenizer = assembler.data().tokenizer;
+  if (options.weights.empty() && origin.sort() == Origin::Sort::Config) return model;
+
+  const Origin trained = options.weights.empty() ? origin : Origin(options.weights);
+  load_state_dict(*model.module, trained.weights());
+  model.module->eval();
+  model.trained = true;
+  try {
+    if (TokenizerPtr tokenizer = trained.tokenizer(registry)) model.tokenizer = std::move(tokenizer);
+  } catch (const IoError& error) {
+    // The module is of use without it.
+    if (options.warn) options.warn(error.what());
+  }
+  return model;
+}
+
+TensorDict read_weights(const std::filesystem::path& path) { return Origin(path).weights(); }
+
+ModulePtr load_pipeline(const std::filesystem::path& config_or_run, const std::vector<std::string>& overrides,
+                        const Registry& registry) {
+  // As any other config that cannot be read.
+  if (std::error_code error; !std::filesystem::exists(std::filesystem::status(config_or_run, error))) {
+    detail::fail<ConfigError>("cannot open ", config_or_run.string(), ": ", error.message());
+  }
+  return open_model(config_or_run, {.overrides = overrides}, registry).module;
+}
+
+}  // namespace tensordict
