@@ -14,3 +14,6 @@ dependencies:
       - safetensors
       - transformers
       - mctx
+      - pandas
+      - tensorboard
+      - stable-baselines3
