@@ -49,6 +49,8 @@ struct TransformerOptions {
   double norm_eps = 1e-5;
   /// Of the initial weights. Those that write to the residual stream are divided by sqrt(2 * layers).
   double init_std = 0.02;
+  std::optional<double> attention_dropout{};  ///< Of the attention weights, if it is not `dropout`.
+  std::optional<double> embedding_dropout{};  ///< Of the embeddings, if it is not `dropout`.
 };
 
 /// Where a Transformer reads and writes. A mask is bool [..., T], true at real positions; without one, all are real.

@@ -111,7 +111,7 @@ at::Tensor SequenceEmbedding::embed(const Sequence& input, int64_t start) const 
     // Unscaled, the small initial embeddings would be lost beside the sinusoids.
     x = x * std::sqrt(static_cast<double>(options_.width)) + sinusoids(start, count, options_.width, x.options());
   }
-  return at::dropout(x, options_.dropout, is_training());
+  return at::dropout(x, options_.embedding_dropout.value_or(options_.dropout), is_training());
 }
 
 MultiHeadAttention::MultiHeadAttention(const TransformerOptions& options, BlockWiring wiring)

@@ -13,8 +13,9 @@ void check_block_options(const TransformerOptions& options) {
     fail<ConfigError>("width (", options.width, ") must be a positive multiple of heads (", options.heads, ")");
   }
   if (options.hidden_width < 0) fail<ConfigError>("hidden_width must be 0 or more, not ", options.hidden_width);
-  if (!(options.dropout >= 0 && options.dropout < 1)) {
-    fail<ConfigError>("dropout must be at least 0 and below 1, not ", options.dropout);
+  for (const double rate :
+       {options.dropout, options.attention_dropout.value_or(0), options.embedding_dropout.value_or(0)}) {
+    if (!(rate >= 0 && rate < 1)) fail<ConfigError>("dropout must be at least 0 and below 1, not ", rate);
   }
   if (!(options.norm_eps > 0 && options.init_std > 0)) fail<ConfigError>("norm_eps and init_std must be positive");
 }
@@ -32,7 +33,7 @@ LayerNorm::LayerNorm(const TransformerOptions& options)
       eps_(options.norm_eps) {}
 
 Attention::Attention(const TransformerOptions& options, int64_t memory_width, double out_std)
-    : width_(options.width), heads_(options.heads), dropout_(options.dropout) {
+    : width_(options.width), heads_(options.heads), dropout_(options.attention_dropout.value_or(options.dropout)) {
   check_block_options(options);
   if (memory_width > 0) {
     query_ = register_module("query", make_linear(width_, width_, options.bias, options.init_std));

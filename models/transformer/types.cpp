@@ -115,6 +115,8 @@ ModulePtr make_transformer(const ModuleConfig& config) {
   options.out_features = config.get_count("out_features", 0, 0);
   options.pool = get_enum<Options::Pool>(config, "pool", {"none", "last", "mean"});
   options.tie_head = config.get<bool>("tie_head", options.tie_head);
+  options.attention_dropout = config.get_within("attention_dropout", options.dropout, 0, 0.99);
+  options.embedding_dropout = config.get_within("embedding_dropout", options.dropout, 0, 0.99);
   const bool encodes = options.encoder_layers > 0;
   const bool decodes = options.decoder_layers > 0;
   if (!encodes && !decodes) config.fail("decoder_layers", "a Transformer needs encoder_layers, decoder_layers or both");

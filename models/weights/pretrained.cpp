@@ -14,24 +14,64 @@ namespace {
 
 namespace fs = std::filesystem;
 
+std::map<std::string, at::Tensor> read_gpt2_weights(const fs::path& path) {
+  std::map<std::string, at::Tensor> stored;
+  for (const auto& [key, value] : load(path).items(Scope::Leaves)) {
+    // GPT2LMHeadModel writes this prefix and GPT2Model does not.
+    constexpr std::string_view kPrefix = "transformer.";
+    const std::string name = key.str();
+    stored[name.starts_with(kPrefix) ? name.substr(kPrefix.size()) : name] = value.tensor();
+  }
+  return stored;
+}
+
+// Like transformers, this believes the weights where config.json calls a head tied that is not.
+bool has_own_head(const fs::path& folder) {
+  if (!fs::exists(folder / "model.safetensors")) return false;
+  const std::map<std::string, at::Tensor> stored = read_gpt2_weights(folder / "model.safetensors");
+  const auto head = stored.find("lm_head.weight");
+  const auto tokens = stored.find("wte.weight");
+  return head != stored.end() && tokens != stored.end() &&
+         !head->second.to(tokens->second.scalar_type()).equal(tokens->second);
+}
+
 // The `model` section for the folder. A field that config.json leaves out has the default of GPT2Config.
 nlohmann::ordered_json read_architecture(const fs::path& folder) {
   const fs::path path = folder / "config.json";
   const std::string text = read_file(path, kMaxHeaderBytes);
+  const bool own_head = has_own_head(folder);
   try {
     Json config = parse_json_object(text).value;
     if (config["model_type"] != "gpt2")
       fail<IoError>("model_type is ", config["model_type"], ", but only \"gpt2\" can be loaded");
-    for (const auto& [field, usual] : {std::pair{"scale_attn_weights", true},
-                                       {"scale_attn_by_inverse_layer_idx", false},
-                                       {"add_cross_attention", false}}) {
+    const std::map<std::string, Json> fixed{
+        {"scale_attn_weights", true},     {"scale_attn_by_inverse_layer_idx", false},
+        {"add_cross_attention", false},   {"is_causal", true},
+        {"is_encoder_decoder", false},    {"per_layer_config", nullptr},
+        {"quantization_config", nullptr}, {"transformers_weights", "model.safetensors"}};
+    for (const auto& [field, usual] : fixed) {
       if (config.value(field, usual) != usual) fail<IoError>(field, ": ", config[field], " is not supported");
     }
-    const std::map<std::string, std::string> activations{{"gelu_new", "gelu_tanh"}, {"gelu_pytorch_tanh", "gelu_tanh"},
-                                                         {"gelu", "gelu"},          {"relu", "relu"},
-                                                         {"silu", "silu"},          {"swish", "silu"}};
+    // GPT2Config takes these other names too, and lets them win.
+    for (const auto& [alias, field] : {std::pair{"hidden_size", "n_embd"},
+                                       {"max_position_embeddings", "n_positions"},
+                                       {"num_attention_heads", "n_head"},
+                                       {"num_hidden_layers", "n_layer"}}) {
+      if (config.contains(alias)) config[field] = config[alias];
+    }
+    const std::map<std::string, std::string> activations{{"gelu_new", "gelu_tanh"},
+                                                         {"gelu_pytorch_tanh", "gelu_tanh"},
+                                                         {"gelu_python_tanh", "gelu_tanh"},
+                                                         {"gelu_fast", "gelu_tanh"},
+                                                         {"gelu_accurate", "gelu_tanh"},
+                                                         {"gelu", "gelu"},
+                                                         {"gelu_python", "gelu"},
+                                                         {"relu", "relu"},
+                                                         {"silu", "silu"},
+                                                         {"swish", "silu"}};
     const std::string activation = config.value("activation_function", "gelu_new");
-    if (!activations.contains(activation)) fail<IoError>("the activation ", quote(activation), " is not supported");
+    if (!activations.contains(activation))
+      fail<IoError>("activation_function: ", quote(activation), " is not supported");
     const auto count = [&](const char* field, int64_t fallback) {
       const Json& value = config[field];
       if (value.is_null()) return fallback;
@@ -39,17 +79,22 @@ nlohmann::ordered_json read_architecture(const fs::path& folder) {
       return value.get<int64_t>();
     };
     const int64_t width = count("n_embd", 768);
-    return {{"type", "transformer"},
-            {"width", width},
-            {"heads", count("n_head", 12)},
-            {"decoder_layers", count("n_layer", 12)},
-            {"hidden_width", count("n_inner", 4 * width)},
-            {"vocab_size", count("vocab_size", 50257)},
-            {"context", count("n_positions", 1024)},
-            {"tie_head", config.value("tie_word_embeddings", true)},
-            {"activation", activations.at(activation)},
-            {"dropout", config.value("resid_pdrop", 0.1)},
-            {"norm_eps", config.value("layer_norm_epsilon", 1e-5)}};
+    nlohmann::ordered_json model{{"type", "transformer"},
+                                 {"width", width},
+                                 {"heads", count("n_head", 12)},
+                                 {"decoder_layers", count("n_layer", 12)},
+                                 {"hidden_width", count("n_inner", 4 * width)},
+                                 {"vocab_size", count("vocab_size", 50257)},
+                                 {"context", count("n_positions", 1024)},
+                                 {"tie_head", config.value("tie_word_embeddings", true) && !own_head},
+                                 {"activation", activations.at(activation)},
+                                 {"dropout", config.value("resid_pdrop", 0.1)},
+                                 {"norm_eps", config.value("layer_norm_epsilon", 1e-5)}};
+    for (const auto& [theirs, ours] :
+         {std::pair{"attn_pdrop", "attention_dropout"}, {"embd_pdrop", "embedding_dropout"}}) {
+      if (const double rate = config.value(theirs, 0.1); model["dropout"] != rate) model[ours] = rate;
+    }
+    return model;
   } catch (const std::exception& error) {
     fail<IoError>(quote(path.string()), ": ", error.what());
   }
@@ -83,13 +128,7 @@ TensorDict pretrained_weights(const fs::path& folder) {
   if (!fs::exists(path)) {
     fail<IoError>(quote(folder.string()), " has no model.safetensors; pickled and sharded weights are not read");
   }
-  std::map<std::string, at::Tensor> stored;
-  for (const auto& [key, value] : load(path).items(Scope::Leaves)) {
-    // GPT2LMHeadModel writes this prefix and GPT2Model does not.
-    constexpr std::string_view kPrefix = "transformer.";
-    const std::string name = key.str();
-    stored[name.starts_with(kPrefix) ? name.substr(kPrefix.size()) : name] = value.tensor();
-  }
+  std::map<std::string, at::Tensor> stored = read_gpt2_weights(path);
   const auto take = [&](const std::string& name) {
     auto entry = stored.extract(name);
     if (entry.empty()) fail<IoError>(quote(path.string()), " lacks ", quote(name), ", which config.json calls for");
