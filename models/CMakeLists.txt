@@ -39,6 +39,17 @@ find_path(TENSORDICT_PCRE2_INCLUDE_DIR pcre2.h REQUIRED)
 target_include_directories(tensordict_models SYSTEM PRIVATE "${TENSORDICT_PCRE2_INCLUDE_DIR}")
 target_link_libraries(tensordict_models PRIVATE TensorDictDependency::pcre2)
 
+include(${PROJECT_SOURCE_DIR}/cmake/Utf8proc.cmake)
+find_path(TENSORDICT_UTF8PROC_INCLUDE_DIR utf8proc.h)
+if(TENSORDICT_USE_UTF8PROC AND TARGET TensorDictDependency::utf8proc AND TENSORDICT_UTF8PROC_INCLUDE_DIR)
+  target_link_libraries(tensordict_models PRIVATE TensorDictDependency::utf8proc)
+  set_source_files_properties(text/normalize.cpp PROPERTIES
+    SKIP_PRECOMPILE_HEADERS ON
+    COMPILE_DEFINITIONS TENSORDICT_HAS_UTF8PROC
+    INCLUDE_DIRECTORIES "${TENSORDICT_UTF8PROC_INCLUDE_DIR}")
+  set(TENSORDICT_HAS_UTF8PROC ON PARENT_SCOPE)
+endif()
+
 if(TENSORDICT_USE_MPI)
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI QUIET COMPONENTS CXX)

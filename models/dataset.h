@@ -29,6 +29,8 @@ struct DataConfig : Config {
   /// The vocabulary of a trained model, to be used in place of one that is made from the data.
   std::shared_ptr<const Tokenizer> tokenizer{};
   Warn warn = [](const std::string&) {};
+  /// The model is to be trained further, so the data may put tokens of its own after those of `tokenizer`.
+  bool grows_tokenizer = false;
 };
 
 /// A data source, and what belongs with it. `registry.add<Dataset>(type, factory)` adds a data type that has more than
@@ -45,6 +47,8 @@ struct Dataset {
   std::function<std::string(int64_t row)> locate{};
   /// For data that the model makes: gives the algorithm that fills `source`, and takes the steps of `learner`.
   std::function<std::shared_ptr<Algorithm>(std::shared_ptr<Algorithm> learner, at::Device device)> producer{};
+  /// Gives the rows of a batch in parts that are cheaper to run one by one, such as sequences of similar length.
+  std::function<std::vector<TensorDict>(const TensorDict& batch)> split{};
 };
 
 struct DataOptions {

@@ -3,7 +3,6 @@
 // Uses an opened model on stored inputs and on text.
 
 #include <tensordict/models/model.h>
-#include <tensordict/models/transformer/decode.h>
 
 namespace tensordict {
 
@@ -24,9 +23,27 @@ TensorDict predict(const Model& model, const TensorDict& stored, const PredictOp
 /// Whether the model rewrites a source text, as an encoder-decoder does, and does not continue its prompt.
 bool rewrites_text(const Model& model);
 
-/// The rewriting of `prompt` or what follows it, up to the tokenizer's end token unless `options` names another.
-/// Throws ConfigError if the model has no tokenizer, or the prompt is empty or too long.
-std::string generate(const Model& model, const std::string& prompt, DecodeOptions options = {},
-                     at::Device device = at::kCPU);
+/// What is not given here comes from the generation config of a Hugging Face folder, which its fine-tuned runs keep.
+struct GenerateOptions {
+  std::optional<int64_t> max_tokens{};       ///< Otherwise 200, or the longest target.
+  std::optional<double> temperature{};       ///< 0 takes the likeliest token. Otherwise that, or 1 with `top_k`.
+  std::optional<int64_t> top_k{};            ///< If positive, samples among that many likeliest tokens.
+  std::optional<at::Generator> generator{};  ///< A CPU generator to sample from, instead of the global one.
+  bool plain = false;                        ///< Ignores all of the generation config but its stop tokens.
+  at::Device device = at::kCPU;              ///< The model is moved there.
+  Warn warn{};                               ///< Told of characters that the vocabulary lacks, which are left out.
+};
+
+/// The rewriting of `prompt` or what follows it, up to a stop token. Throws ConfigError if the model has no tokenizer,
+/// if its generation config has a field that is not supported, or if the prompt is too long or has no tokens.
+std::string generate(const Model& model, const std::string& prompt, const GenerateOptions& options = {});
+
+/// The same for each prompt, in batches. One that has no tokens gives an empty text. All are checked before any is
+/// decoded, and messages call them lines, from 1.
+std::vector<std::string> generate_each(const Model& model, const std::vector<std::string>& prompts,
+                                       const GenerateOptions& options = {});
+
+/// Every line of a text file, blank ones too. Throws IoError if it cannot be read as text.
+std::vector<std::string> read_prompts(const std::filesystem::path& file);
 
 }  // namespace tensordict

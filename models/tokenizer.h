@@ -34,10 +34,11 @@ class Tokenizer {
 using TokenizerPtr = std::shared_ptr<const Tokenizer>;
 
 /// One token for each distinct character of `text`, in order of code point. With `end_token`, token 0 is kept for
-/// the start and the end of a text.
+/// the start and the end of a text. In a build with utf8proc, it brings every text to Unicode's NFC first.
 TokenizerPtr character_tokenizer(std::string_view text, bool end_token = false);
 
-/// The byte-level BPE of a Hugging Face GPT-2 folder. Throws IoError for any other tokenizer.
+/// The byte-level BPE of a Hugging Face GPT-2 folder, with its stop tokens and its settings for `generate`.
+/// Throws IoError, naming the field, for any other tokenizer.
 TokenizerPtr pretrained_tokenizer(const std::filesystem::path& folder);
 
 }  // namespace tensordict

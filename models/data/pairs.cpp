@@ -2,10 +2,11 @@
 
 #include <tensordict/core/support/hash.h>
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/data/padding.h>
 #include <tensordict/models/data/pair_file.h>
 #include <tensordict/models/data/sources.h>
+#include <tensordict/models/data/tokens.h>
 #include <tensordict/models/metrics/scores.h>
-#include <tensordict/models/tokenizer.h>
 
 #include <ATen/ATen.h>
 
@@ -18,8 +19,9 @@ namespace {
 constexpr int64_t kEnd = 0;
 
 struct Example {
-  std::vector<int64_t> source;
-  std::vector<int64_t> target;  // ends with kEnd
+  int64_t start;  // of the source's tokens in the store; the target's follow them
+  int32_t source_length;
+  int32_t target_length;  // without the kEnd that closes it
   int64_t line;
   std::uint64_t rank;  // a hash of the source, which decides the split
 };
@@ -34,39 +36,60 @@ std::vector<Pair> read_or_make_pairs(const Config& config) {
   return read_pairs(data_path(config, "a file of tab-separated source and target lines"), format);
 }
 
-TokenizerPtr characters_of(const std::vector<Pair>& pairs) {
-  std::string text;
-  for (const Pair& pair : pairs) text.append(pair.source).append(pair.target);
-  return character_tokenizer(text, true);
+bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80; }
+
+int64_t length_of(const Pair& pair) {
+  return std::max(std::ranges::count_if(pair.source, starts_character),
+                  std::ranges::count_if(pair.target, starts_character));
 }
 
-Example encode_pair(const Pair& pair, const Tokenizer& tokenizer) {
-  try {
-    return {tokenizer.encode(pair.source), tokenizer.encode(pair.target), pair.line,
-            mix_bits(Fingerprint().add(pair.source).value())};
-  } catch (const ConfigError& error) {
-    fail<ConfigError>("line ", pair.line, ": ", error.what());
+void truncate_text(std::string& text, int64_t characters) {
+  text.erase(std::ranges::find_if(text, [&](char byte) { return starts_character(byte) && characters-- == 0; }),
+             text.end());
+}
+
+/// Does what `too_long` says with the pairs that have more than `max_length` characters on a side.
+void limit_lengths(const DataConfig& config, std::vector<Pair>& pairs) {
+  const int64_t limit = config.get_count("max_length", 512);
+  const std::string action = config.get_choice("too_long", {"error", "skip", "truncate"});
+  const auto is_long = [&](const Pair& pair) { return length_of(pair) > limit; };
+  int64_t count = 0;
+  const Pair* first = nullptr;
+  int64_t longest = 0;
+  for (const Pair& pair : pairs) {
+    if (!is_long(pair)) continue;
+    if (count++ == 0) first = &pair;
+    longest = std::max(longest, length_of(pair));
   }
+  if (first == nullptr) return;
+  const std::string found = c10::str(
+      count, " of ", pairs.size(), " lines ", count == 1 ? "has" : "have", " a text longer than the ", limit,
+      " characters of data.max_length (the first is line ", first->line, ", and the longest has ", longest, ")");
+  if (action == "error") config.fail("max_length", found + "; raise it, or set data.too_long: skip or truncate");
+  if (action == "skip") {
+    if (count == std::ssize(pairs)) config.fail("too_long", found + ", so skipping leaves none");
+    std::erase_if(pairs, is_long);
+  } else {
+    for (Pair& pair : pairs) {
+      truncate_text(pair.source, limit);
+      truncate_text(pair.target, limit);
+    }
+  }
+  config.warn(c10::str(action == "skip" ? "Skipped: " : "Truncated: ", found, "."));
+}
+
+std::size_t bytes_in(const std::vector<Pair>& pairs) {
+  std::size_t bytes = 0;
+  for (const Pair& pair : pairs) bytes += pair.source.size() + pair.target.size();
+  return bytes;
 }
 
 class PairSource final : public DataSource {
  public:
-  PairSource(const DataConfig& config, const std::vector<Pair>& pairs, const Tokenizer& tokenizer)
-      : classes_(tokenizer.size()) {
-    const int64_t max_length = config.get_count("max_length", 512);
-    for (const Pair& pair : pairs) {
-      fingerprint_.add(pair.source).add("\t").add(pair.target).add("\n");
-      Example example = encode_pair(pair, tokenizer);
-      if (const int64_t length = std::max(std::ssize(example.source), std::ssize(example.target));
-          length > max_length) {
-        config.fail("max_length", c10::str("line ", pair.line, " of the data has a text of ", length,
-                                           " characters, and data.max_length is ", max_length));
-      }
-      example.target.push_back(kEnd);
-      source_length_ = std::max(source_length_, std::ssize(example.source));
-      target_length_ = std::max(target_length_, std::ssize(example.target));
-      examples_.push_back(std::move(example));
-    }
+  PairSource(const DataConfig& config, const std::vector<Pair>& pairs, const TokenizerPtr& tokenizer)
+      : tokens_(tokenizer, bytes_in(pairs)), classes_(tokenizer->size()) {
+    examples_.reserve(pairs.size());
+    for (const Pair& pair : pairs) add(pair);
     const int64_t wanted = held_out_count(held_out_share(config), std::ssize(examples_));
     split(std::min(wanted, config.get_count("validation_limit", 2000)));
     if (config.all_held_out) held_out_ = wanted;
@@ -93,33 +116,63 @@ class PairSource final : public DataSource {
   std::string fingerprint() const override { return fingerprint_.str(); }
   int64_t line_of(int64_t held_out_row) const { return examples_.at(held_out_row).line; }
 
+  std::vector<TensorDict> parts(const TensorDict& batch) const {
+    if (!splits_batches_) return {batch};
+    return split_by_length(batch, {{"source_mask", Keys{"source"}}, {"target_mask", Keys{"tokens", "targets"}}});
+  }
+
+  // Parts round otherwise than a whole batch, and draw other dropout, so a run that began without them goes on so.
+  TensorDict state() const override {
+    TensorDict state({}, {});
+    if (splits_batches_) state.set("splits_batches", at::ones({}, at::kBool));
+    return state;
+  }
+  void load_state(const TensorDict& state) override { splits_batches_ = state.contains("splits_batches"); }
+
  private:
+  void add(const Pair& pair) {
+    fingerprint_.add(pair.source).add("\t").add(pair.target).add("\n");
+    try {
+      const Example example{tokens_.size(), static_cast<int32_t>(tokens_.append(pair.source)),
+                            static_cast<int32_t>(tokens_.append(pair.target)), pair.line,
+                            mix_bits(Fingerprint().add(pair.source).value())};
+      source_length_ = std::max<int64_t>(source_length_, example.source_length);
+      target_length_ = std::max<int64_t>(target_length_, example.target_length + 1);
+      examples_.push_back(example);
+    } catch (const ConfigError& error) {
+      fail<ConfigError>("line ", pair.line, ": ", error.what());
+    }
+  }
+
   /// Holds out about `wanted` examples, so that no source is on both sides.
   void split(int64_t wanted) {
-    std::ranges::stable_sort(examples_, {}, &Example::rank);
+    std::ranges::sort(examples_, {}, [](const Example& example) { return std::pair(example.rank, example.start); });
     if (wanted == 0) return;
     const auto same = std::ranges::equal_range(examples_, examples_[wanted - 1].rank, {}, &Example::rank);
     held_out_ = (same.end() == examples_.end() ? same.begin() : same.end()) - examples_.begin();
   }
 
   /// The tokens of one side, padded to the longest among `rows`, and their mask.
-  std::pair<at::Tensor, at::Tensor> padded(std::span<const int64_t> rows, std::vector<int64_t> Example::* side) const {
+  std::pair<at::Tensor, at::Tensor> padded(std::span<const int64_t> rows, bool is_target) const {
+    const auto side = is_target ? &Example::target_length : &Example::source_length;
+    const int64_t ends = is_target ? 1 : 0;
     int64_t longest = 0;
-    for (const int64_t row : rows) longest = std::max(longest, std::ssize(examples_[row].*side));
+    for (const int64_t row : rows) longest = std::max(longest, examples_[row].*side + ends);
     const at::Tensor tokens = at::full({std::ssize(rows), longest}, kEnd, at::kLong);
     const at::Tensor mask = at::zeros({std::ssize(rows), longest}, at::kBool);
     for (int64_t i = 0; i < std::ssize(rows); ++i) {
-      const std::vector<int64_t>& text = examples_[rows[i]].*side;
-      std::ranges::copy(text, tokens.data_ptr<int64_t>() + i * longest);
-      std::fill_n(mask.data_ptr<bool>() + i * longest, text.size(), true);
+      const Example& example = examples_[rows[i]];
+      tokens_.copy(example.start + (is_target ? example.source_length : 0), example.*side,
+                   tokens.data_ptr<int64_t>() + i * longest);
+      std::fill_n(mask.data_ptr<bool>() + i * longest, example.*side + ends, true);
     }
     return {tokens, mask};
   }
 
   TensorDict batch_of(const at::Tensor& chosen) const {
     const std::span rows(chosen.const_data_ptr<int64_t>(), chosen.numel());
-    const auto [source, source_mask] = padded(rows, &Example::source);
-    const auto [targets, target_mask] = padded(rows, &Example::target);
+    const auto [source, source_mask] = padded(rows, false);
+    const auto [targets, target_mask] = padded(rows, true);
     return TensorDict({{"source", source},
                        {"source_mask", source_mask},
                        {"tokens", at::constant_pad_nd(targets, {1, -1}, kEnd)},
@@ -128,22 +181,35 @@ class PairSource final : public DataSource {
                       {chosen.numel()});
   }
 
+  TokenStore tokens_;
   std::vector<Example> examples_;  // those held out come first
   int64_t held_out_ = 0;
   int64_t source_length_ = 0;
   int64_t target_length_ = 0;
   int64_t classes_;
   Fingerprint fingerprint_;
+  bool splits_batches_ = true;
 };
 
 }  // namespace
 
 std::shared_ptr<Dataset> make_pair_data(const DataConfig& config) {
-  const std::vector<Pair> pairs = read_or_make_pairs(config);
-  const TokenizerPtr tokenizer = config.tokenizer ? config.tokenizer : characters_of(pairs);
-  const auto source = std::make_shared<PairSource>(config, pairs, *tokenizer);
+  std::vector<Pair> pairs = read_or_make_pairs(config);
+  Vocabulary vocabulary(config, true);
+  for (Pair& pair : pairs) {
+    pair.source = vocabulary.spelled(pair.source);
+    pair.target = vocabulary.spelled(pair.target);
+  }
+  limit_lengths(config, pairs);
+  for (const Pair& pair : pairs) {
+    vocabulary.add(pair.source);
+    vocabulary.add(pair.target);
+  }
+  const TokenizerPtr tokenizer = vocabulary.tokenizer();
+  const auto source = std::make_shared<PairSource>(config, pairs, tokenizer);
   auto data = std::make_shared<Dataset>(Dataset{source, tokenizer});
   if (config.has("path")) data->locate = [source](int64_t row) { return c10::str("line ", source->line_of(row)); };
+  data->split = [source](const TensorDict& batch) { return source->parts(batch); };
   data->scores["accuracy"] = exact_match(*data, kEnd);
   return data;
 }

@@ -2,8 +2,9 @@
 
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/data/sources.h>
+#include <tensordict/models/data/tokens.h>
 #include <tensordict/models/support/encoding.h>
-#include <tensordict/models/tokenizer.h>
+#include <tensordict/models/text/stored.h>
 
 #include <ATen/ATen.h>
 
@@ -12,11 +13,13 @@ namespace {
 
 class TextSource final : public DataSource {
  public:
-  TextSource(const DataConfig& config, const std::string& text, const Tokenizer& tokenizer)
+  TextSource(const DataConfig& config, const std::string& text, const TokenizerPtr& tokenizer)
       : context_(config.get_count("context", 64)),
-        classes_(tokenizer.size()),
-        fingerprint_(Fingerprint().add(text).add(tokenizer.to_json()).str()) {
-    const at::Tensor tokens = at::tensor(tokenizer.encode(text), at::kLong).to(at::kInt);
+        classes_(tokenizer->size()),
+        fingerprint_(Fingerprint().add(text).add(tokenizer->to_json()).str()) {
+    TokenStore store(tokenizer, text.size());
+    store.append(text);
+    const at::Tensor tokens = store.tokens();
     const int64_t total = tokens.numel();
     const int64_t held_out = held_out_count(held_out_share(config), total);
     const int64_t kept = total - held_out;
@@ -59,6 +62,18 @@ class TextSource final : public DataSource {
   at::Tensor validation_;  // the same, with windows that follow one another
 };
 
+TokenizerPtr tokenizer_of_text(const DataConfig& config, const std::string& text) {
+  Vocabulary vocabulary(config, false);
+  const auto folder = config.get<std::filesystem::path>("tokenizer", {});
+  if (!folder.empty() && (!config.tokenizer || config.grows_tokenizer)) {
+    TokenizerPtr named = pretrained_tokenizer(folder);
+    // With other tokens than the trained model's, its weights or its checkpoint will be refused.
+    if (!config.tokenizer || !keeps_tokens(*named, *config.tokenizer)) return named;
+  }
+  vocabulary.add(text);
+  return vocabulary.tokenizer();
+}
+
 }  // namespace
 
 std::shared_ptr<Dataset> make_text_data(const DataConfig& config) {
@@ -66,11 +81,8 @@ std::shared_ptr<Dataset> make_text_data(const DataConfig& config) {
   // Editors differ in the blank lines they leave at the end.
   text.erase(text.find_last_not_of('\n') + 1);
   if (!text.empty()) text += '\n';
-  const auto folder = config.get<std::filesystem::path>("tokenizer", {});
-  const TokenizerPtr tokenizer = config.tokenizer ? config.tokenizer
-                                 : folder.empty() ? character_tokenizer(text)
-                                                  : pretrained_tokenizer(folder);
-  return std::make_shared<Dataset>(Dataset{std::make_shared<TextSource>(config, text, *tokenizer), tokenizer});
+  const TokenizerPtr tokenizer = tokenizer_of_text(config, text);
+  return std::make_shared<Dataset>(Dataset{std::make_shared<TextSource>(config, text, tokenizer), tokenizer});
 }
 
 }  // namespace tensordict::detail

@@ -8,7 +8,7 @@ namespace {
 
 /// The mean over the held-out rows of what `count` sums over a batch of them.
 Score held_out_mean(const Dataset& data, std::function<double(TensorDictModule&, const TensorDict&)> count) {
-  return [rows = Dataset{.source = data.source, .locate = data.locate}, count = std::move(count)](
+  return [rows = Dataset{.source = data.source, .locate = data.locate, .split = data.split}, count = std::move(count)](
              TensorDictModule& model, at::Device device) -> std::optional<double> {
     constexpr int64_t kRows = 256;
     const int64_t total = rows.source->validation_size();
@@ -21,12 +21,16 @@ Score held_out_mean(const Dataset& data, std::function<double(TensorDictModule&,
 
 }  // namespace
 
+std::vector<TensorDict> parts_of(const Dataset& data, const TensorDict& batch) {
+  return data.split ? data.split(batch) : std::vector<TensorDict>(1, batch);
+}
+
 void for_each_held_out(const Dataset& data, int64_t rows, const std::function<void(const TensorDict&)>& visit) {
   const int64_t total = data.source->validation_size();
   for (int64_t start = 0; start < total; start += rows) {
     const int64_t count = std::min(rows, total - start);
     try {
-      visit(data.source->validation(start, count));
+      for (const TensorDict& part : parts_of(data, data.source->validation(start, count))) visit(part);
     } catch (const std::exception&) {
       for (int64_t row = start; row < start + count; ++row) {
         try {

@@ -6,6 +6,9 @@
 
 namespace tensordict::detail {
 
+/// What `data.split` makes of a batch, or else the batch.
+std::vector<TensorDict> parts_of(const Dataset& data, const TensorDict& batch);
+
 /// Calls `visit` with the held-out rows, at most `rows` at a time. If it throws, the error names the first row for
 /// which it does so alone.
 void for_each_held_out(const Dataset& data, int64_t rows, const std::function<void(const TensorDict&)>& visit);

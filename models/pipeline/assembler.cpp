@@ -63,6 +63,17 @@ Specs reconcile(const Specs& declared, Specs given, const Config& inputs) {
   return given;
 }
 
+/// The sizes of `given`, or those of `trained` where they are greater.
+Specs at_least(Specs given, const Specs& trained) {
+  for (auto& [key, spec] : given) {
+    const auto found = trained.find(key);
+    if (found == trained.end() || found->second.shape.size() != spec.shape.size()) continue;
+    spec.classes = std::max(spec.classes, found->second.classes);
+    std::ranges::transform(spec.shape, found->second.shape, spec.shape.begin(), std::ranges::max);
+  }
+  return given;
+}
+
 ConfigNode scalar(std::string name, std::string text) {
   return {.sort = ConfigNode::Sort::Scalar, .text = std::move(text), .name = std::move(name)};
 }
@@ -77,17 +88,24 @@ Assembler::Assembler(Config root, const Registry& registry, AssemblerOptions opt
   if (train == nullptr || train->find("algorithm") == nullptr) check_fields_read(ConfigAccess::node(root_));
   root_.child("model");
   if (root_.has("inputs")) inputs_ = read_inputs(root_.section("inputs"));
+  if (options_.trained_config.empty()) return;
+  trained_inputs_ = read_inputs(parse_config(options_.trained_config, "the checkpoint").section("inputs"));
+  if (options_.scoring && !inputs_ && !trained_inputs_.empty()) inputs_ = trained_inputs_;
 }
 
 const Dataset& Assembler::data() {
   if (data_) return *data_;
   const MemoryGuard guard;
-  const DataConfig section{root_.child("data"), options_.all_held_out, options_.tokenizer, options_.warn};
+  const DataConfig section{root_.child("data"), options_.all_held_out, options_.tokenizer, options_.warn,
+                           !options_.scoring};
   Dataset opened = *registry_->make<Dataset>(section);
   if (opened.source == nullptr) {
     section.fail("the factory of " + quote(section.get<std::string>("type")) + " returned no data source");
   }
-  set_inputs(opened.source->specs());
+  const bool inherits = opened.tokenizer && !options_.scoring;
+  // Inputs that only record what the trained model had are no limit.
+  if (inherits && inputs_ == trained_inputs_) inputs_.reset();
+  set_inputs(inherits ? at_least(opened.source->specs(), trained_inputs_) : opened.source->specs());
   return data_.emplace(std::move(opened));
 }
 

@@ -12,7 +12,10 @@ struct AssemblerOptions {
   /// The data is there to score a trained model, so it need not have the very shapes of `inputs`.
   bool scoring = false;
   bool all_held_out = false;  // as in DataConfig
+  /// Of the trained model, if that reads text: its vocabulary, and its resolved config, whose `inputs` size its
+  /// weights.
   std::shared_ptr<const Tokenizer> tokenizer{};
+  std::string trained_config{};
 };
 
 /// Builds each section once, when it is first asked for, and reports its unknown fields. Weights are drawn from
@@ -52,6 +55,7 @@ class Assembler {
   const Registry* registry_;
   AssemblerOptions options_;
   std::optional<Specs> inputs_;
+  Specs trained_inputs_;
   std::optional<Dataset> data_;
   std::optional<Builder> builder_;
   ModulePtr model_;

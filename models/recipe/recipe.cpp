@@ -6,6 +6,8 @@
 #include <tensordict/models/pipeline/outline.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/support/memory_guard.h>
+#include <tensordict/models/support/paths.h>
+#include <tensordict/models/text/stored.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/logged.h>
 #include <tensordict/models/train/loop.h>
@@ -48,6 +50,27 @@ auto placing_errors(const Config& root, const Action& action) {
 
 bool overrides_field(const std::vector<std::string>& overrides, const std::string& field) {
   return std::ranges::any_of(overrides, [&](const std::string& one) { return one.starts_with(field + "="); });
+}
+
+/// How to build a model that goes on from the first of `paths` that is there, with the vocabulary that it had.
+AssemblerOptions inherit_from(const std::vector<std::filesystem::path>& paths, const Registry& registry,
+                              const Ranks& ranks = {}) {
+  AssemblerOptions how;
+  // The other ranks may be on machines without those files.
+  try {
+    if (const auto path = std::ranges::find_if(paths, is_there); ranks.is_leader() && path != paths.end()) {
+      const Origin trained(*path);
+      how.tokenizer = trained.tokenizer(registry);
+      if (how.tokenizer && trained.checkpoint() != nullptr) how.trained_config = trained.checkpoint()->config;
+    }
+  } catch (const Error&) {
+    how = {};  // Loading the weights reports it, with its place in the config.
+  }
+  if (ranks.size() == 1) return how;
+  const std::string vocabulary = ranks.broadcast(how.tokenizer ? how.tokenizer->to_json() : std::string());
+  how.trained_config = ranks.broadcast(how.trained_config);
+  if (!how.tokenizer && !vocabulary.empty()) how.tokenizer = tokenizer_from_json(vocabulary, registry);
+  return how;
 }
 
 }  // namespace
@@ -127,7 +150,10 @@ Trainer Recipe::trainer(const Run& run) const {
   options.ranks = run.ranks;
   // Before the data is opened, which can take a while.
   if (!run.out.empty() && run.ranks.is_leader()) RunFolder::check_usable(run.out, run.resume || run.extend > 0);
-  Assembler assembler = assemble({});
+  std::vector<std::filesystem::path> earlier;
+  if (!run.out.empty() && (run.resume || run.extend > 0)) earlier.push_back(run.out / kRunCheckpoint);
+  if (!options.init.empty()) earlier.push_back(options.init);
+  Assembler assembler = assemble(inherit_from(earlier, registry_, run.ranks));
   const std::shared_ptr<Algorithm> algorithm = build_algorithm(assembler, options);
   if (run.ranks.is_leader()) assembler.warn_of_lost_keys();
   return placing_errors(
@@ -146,6 +172,7 @@ Metrics Recipe::evaluate() const {
   const bool path_given = overrides_field(open_.overrides, "data.path");
 
   AssemblerOptions how{.scoring = true, .tokenizer = trained ? trained->tokenizer(registry_) : nullptr};
+  if (how.tokenizer && saved != nullptr) how.trained_config = saved->config;
   how.all_held_out = split_given ? data.get<double>("validation", 0) == 1 : path_given;
   std::optional<Assembler> assembler = assemble(how);
   if (saved != nullptr && !split_given && root_.has("data")) {
@@ -174,9 +201,10 @@ Metrics Recipe::evaluate() const {
 }
 
 Recipe::Outline Recipe::check() const {
-  Assembler assembler = assemble({});
   // A trained model is of use without the data that it was trained on.
   bool whole = origin_->sort() == Origin::Sort::Config;
+  Assembler assembler =
+      assemble(whole && !options_.init.empty() ? inherit_from({options_.init}, registry_) : AssemblerOptions());
   if (const std::optional<Specs> inputs = origin_->inputs()) assembler.set_inputs(*inputs);
   try {
     if (whole && root_.has("data")) assembler.data();

@@ -1,9 +1,7 @@
-// GPT-2's byte-level byte-pair encoding.
-
-#include <tensordict/core/io/files.h>
-#include <tensordict/core/io/json.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/support/encoding.h>
+#include <tensordict/models/text/bpe.h>
+#include <tensordict/models/text/piecewise.h>
 #include <tensordict/models/text/stored.h>
 
 #define PCRE2_CODE_UNIT_WIDTH 8
@@ -12,17 +10,10 @@
 #include <algorithm>
 #include <array>
 #include <queue>
-#include <sstream>
 #include <unordered_map>
 
-namespace tensordict {
-namespace detail {
+namespace tensordict::detail {
 namespace {
-
-namespace fs = std::filesystem;
-
-constexpr std::size_t kMaxFileBytes = std::size_t{1} << 28;
-constexpr std::string_view kEndOfText = "<|endoftext|>";
 
 // GPT-2's pattern, with White_Space because PCRE2's \s also takes U+180E.
 constexpr std::string_view kWords = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\p{White_Space}\p{L}\p{N}]+)"
@@ -67,10 +58,13 @@ std::array<char32_t, 256> byte_symbols() {
   return symbols;
 }
 
-class Bpe final : public Tokenizer {
+class Bpe final : public PiecewiseTokenizer {
  public:
-  // `source` has "vocab" (token to id), "merges" (in order), "added" (tokens that are never split) and "prefix_space".
-  explicit Bpe(const Json& source) : json_(source.dump()), prefix_space_(source.at("prefix_space").get<bool>()) {
+  explicit Bpe(const Json& source)
+      : json_(source.dump()),
+        prefix_space_(source.at("prefix_space").get<bool>()),
+        before_(source.value("before", std::vector<int64_t>())),
+        after_(source.value("after", std::vector<int64_t>())) {
     const auto ids = source.at("vocab").get<std::unordered_map<std::string, int64_t>>();
     const auto id_of = [&](const std::string& token) {
       const auto found = ids.find(token);
@@ -97,6 +91,19 @@ class Bpe final : public Tokenizer {
       texts_[added_.emplace_back(id_of(token))] = token;
       if (token == kEndOfText) end_token_ = added_.back();
     }
+    const Json refused = source.value("refused", Json::object());
+    for (const auto& entry : refused.items()) refused_[id_of(entry.key())] = entry.value().get<std::string>();
+    for (const std::vector<int64_t>& side : {before_, after_}) {
+      for (const int64_t id : side) {
+        if (id < 0 || id >= std::ssize(texts_)) fail<IoError>("the post_processor adds ", id, ", which is no token");
+      }
+    }
+    if (source.contains("generation")) {
+      generation_ = source["generation"].dump();
+      const Json& stops = source["generation"].at("eos_token_id");
+      end_token_ =
+          !stops.empty() && stops[0].is_number_integer() ? std::optional(stops[0].get<int64_t>()) : std::nullopt;
+    }
     std::ranges::stable_sort(added_, std::greater(), [&](int64_t id) { return texts_[id].size(); });
 
     int64_t rank = 0;
@@ -115,8 +122,16 @@ class Bpe final : public Tokenizer {
   std::optional<int64_t> end_token() const override { return end_token_; }
   std::string to_json() const override { return json_; }
 
-  std::vector<int64_t> encode(std::string_view text) const override {
-    std::vector<int64_t> tokens;
+  std::optional<GenerationSettings> generation() const {
+    if (generation_.empty()) return std::nullopt;
+    GenerationSettings settings = parse_generation_fields(generation_);
+    std::ranges::copy_if(settings.eos_token_id, std::back_inserter(settings.printed_stops),
+                         [&](int64_t id) { return std::ranges::count(added_, id) == 0; });
+    return settings;
+  }
+
+  void encode_pieces(std::string_view text, const TakeTokens& take) const override {
+    take(before_);
     std::size_t start = 0;
     for (std::size_t at = 0; at < text.size();) {
       const auto added =
@@ -125,12 +140,16 @@ class Bpe final : public Tokenizer {
         ++at;
         continue;
       }
-      encode_plain(text.substr(start, at - start), tokens);
-      tokens.push_back(*added);
+      if (const auto field = refused_.find(*added); field != refused_.end()) {
+        fail<ConfigError>("the text holds the token ", quote(texts_[*added]), ", for which the tokenizer sets ",
+                          field->second, ", and that is not supported");
+      }
+      encode_plain(text.substr(start, at - start), take);
+      take({&*added, 1});
       start = at += texts_[*added].size();
     }
-    encode_plain(text.substr(start), tokens);
-    return tokens;
+    encode_plain(text.substr(start), take);
+    take(after_);
   }
 
   std::string decode(std::span<const int64_t> tokens) const override {
@@ -152,10 +171,15 @@ class Bpe final : public Tokenizer {
     return static_cast<uint64_t>(left) << 32U | static_cast<uint32_t>(right);
   }
 
-  void encode_plain(std::string_view text, std::vector<int64_t>& tokens) const {
+  void encode_plain(std::string_view text, const TakeTokens& take) const {
     const bool prefix = prefix_space_ && !text.empty() && text.front() != ' ';
     const std::string spaced = prefix ? ' ' + std::string(text) : std::string();
-    for_each_word(prefix ? spaced : text, [&](std::string_view word) { encode_word(word, tokens); });
+    std::vector<int64_t> tokens;
+    for_each_word(prefix ? spaced : text, [&](std::string_view word) {
+      encode_word(word, tokens);
+      if (tokens.size() >= kPieceSize) take(std::exchange(tokens, {}));
+    });
+    take(tokens);
   }
 
   // Joins the best-ranked neighbours first, leftmost among equals. The heap keeps a very long word cheap.
@@ -199,76 +223,32 @@ class Bpe final : public Tokenizer {
 
   std::string json_;
   bool prefix_space_;
+  std::vector<int64_t> before_;
+  std::vector<int64_t> after_;
   std::vector<std::string> texts_;  // the bytes of each token
   std::array<int64_t, 256> byte_tokens_{};
   std::unordered_map<uint64_t, Merge> merges_;
   std::vector<int64_t> added_;  // longest first
+  std::unordered_map<int64_t, std::string> refused_;
   std::optional<int64_t> end_token_;
+  std::string generation_;
 };
-
-Json read_json(const fs::path& path) { return parse_json_object(read_file(path, kMaxFileBytes)).value; }
-
-void read_tokenizer_json(const fs::path& path, Json& source) {
-  Json file = read_json(path);
-  const Json& splitter = file["pre_tokenizer"];
-  if (!splitter.is_object() || splitter.value("type", "") != "ByteLevel" || !splitter.value("use_regex", true) ||
-      !file["normalizer"].is_null() || file.at("model").value("type", "BPE") != "BPE") {
-    fail<IoError>("tokenizer.json is not GPT-2's byte-level BPE");
-  }
-  source["prefix_space"] = splitter.value("add_prefix_space", false);
-  source["vocab"] = std::move(file["model"].at("vocab"));
-  source["merges"] = std::move(file["model"].at("merges"));
-  for (const Json& token : file["added_tokens"]) {
-    const auto text = token.at("content").get<std::string>();
-    if (token.value("lstrip", false) || token.value("rstrip", false) || token.value("single_word", false)) {
-      fail<IoError>("the added token ", quote(text), " sets lstrip, rstrip or single_word, which are not supported");
-    }
-    source["vocab"][text] = token.at("id");
-    source["added"].push_back(text);
-  }
-}
-
-void read_vocab_and_merges(const fs::path& folder, Json& source) {
-  source["vocab"] = read_json(folder / "vocab.json");
-  if (source["vocab"].contains(kEndOfText)) source["added"].push_back(kEndOfText);
-  if (fs::exists(folder / "added_tokens.json")) {
-    const Json added = read_json(folder / "added_tokens.json");
-    source["vocab"].update(added);
-    for (const auto& token : added.items()) source["added"].push_back(token.key());
-  }
-  std::istringstream lines(read_text_file(folder / "merges.txt", kMaxFileBytes));
-  for (std::string line; std::getline(lines, line);) {
-    if (!line.empty() && !line.starts_with("#version")) source["merges"].push_back(line);
-  }
-}
 
 }  // namespace
 
+TokenizerPtr make_bpe(const Json& source) { return std::make_shared<Bpe>(source); }
+
+std::optional<GenerationSettings> bpe_generation_settings(const Tokenizer& tokenizer) {
+  const auto* bpe = dynamic_cast<const Bpe*>(&tokenizer);
+  return bpe != nullptr ? bpe->generation() : std::nullopt;
+}
+
 TokenizerPtr bpe_from_json(const std::string& json) {
   try {
-    return std::make_shared<Bpe>(parse_json_object(json).value);
+    return make_bpe(parse_json_object(json).value);
   } catch (const std::exception& error) {
     fail<IoError>("the stored tokenizer is damaged: ", error.what());
   }
 }
 
-}  // namespace detail
-
-TokenizerPtr pretrained_tokenizer(const std::filesystem::path& folder) {
-  using namespace detail;
-  try {
-    Json source{{"type", "bpe"}, {"merges", Json::array()}, {"added", Json::array()}, {"prefix_space", false}};
-    if (fs::exists(folder / "tokenizer.json")) {
-      read_tokenizer_json(folder / "tokenizer.json", source);
-    } else if (fs::exists(folder / "vocab.json")) {
-      read_vocab_and_merges(folder, source);
-    } else {
-      fail<IoError>("it needs tokenizer.json, or vocab.json and merges.txt");
-    }
-    return std::make_shared<Bpe>(source);
-  } catch (const std::exception& error) {
-    fail<IoError>("cannot read the tokenizer in ", quote(folder.string()), ": ", error.what());
-  }
-}
-
-}  // namespace tensordict
+}  // namespace tensordict::detail

@@ -1,4 +1,6 @@
 #include <tensordict/core/io/json.h>
+#include <tensordict/models/support/encoding.h>
+#include <tensordict/models/text/characters.h>
 #include <tensordict/models/text/stored.h>
 
 namespace tensordict::detail {
@@ -10,14 +12,15 @@ TokenizerPtr tokenizer_from_json(const std::string& json, const Registry& regist
   if (const auto* factory = registry.find<Tokenizer>(type)) return (*factory)(json);
   if (type == "bpe") return bpe_from_json(json);
   if (type != "characters") return nullptr;
-  return character_tokenizer(json_member(object, "alphabet", Json::value_t::string, kOwner).get<std::string>(),
-                             json_member(object, "end_token", Json::value_t::boolean, kOwner).get<bool>());
+  return std::make_shared<CharacterTokenizer>(
+      decode_utf8(json_member(object, "alphabet", Json::value_t::string, kOwner).get<std::string>(), kOwner),
+      json_member(object, "end_token", Json::value_t::boolean, kOwner).get<bool>(), object.contains("nfc"));
 }
 
-bool same_tokens(const Tokenizer& a, const Tokenizer& b) {
-  if (a.size() != b.size()) return false;
-  for (int64_t token = 0; token < a.size(); ++token) {
-    if (a.decode({&token, 1}) != b.decode({&token, 1})) return false;
+bool keeps_tokens(const Tokenizer& tokenizer, const Tokenizer& old) {
+  if (tokenizer.size() < old.size()) return false;
+  for (int64_t token = 0; token < old.size(); ++token) {
+    if (tokenizer.decode({&token, 1}) != old.decode({&token, 1})) return false;
   }
   return true;
 }

@@ -11,7 +11,7 @@ namespace tensordict::detail {
 TokenizerPtr tokenizer_from_json(const std::string& json, const Registry& registry);
 TokenizerPtr bpe_from_json(const std::string& json);
 
-/// Whether each token means the same text to both.
-bool same_tokens(const Tokenizer& a, const Tokenizer& b);
+/// Whether each token of `old` means the same text to `tokenizer`, which may have more.
+bool keeps_tokens(const Tokenizer& tokenizer, const Tokenizer& old);
 
 }  // namespace tensordict::detail

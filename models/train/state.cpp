@@ -30,13 +30,37 @@ std::vector<std::string> run_differences(const Checkpoint& a, const Checkpoint& 
   return differences.empty() ? of_inputs : differences;
 }
 
-bool has_other_tokens(const Origin& origin, const Tokenizer* own) {
-  const Checkpoint* saved = origin.checkpoint();
-  if (saved != nullptr && saved->vocabulary == (own != nullptr ? own->to_json() : "")) return false;
+/// How many of the first tokens of `own` the trained model had; nothing if that is not known.
+std::optional<int64_t> inherited_tokens(const Origin& origin, const Tokenizer* own) {
   // Tokens that were made elsewhere cannot be checked.
-  if (own == nullptr) return false;
+  if (own == nullptr) return std::nullopt;
+  const Checkpoint* saved = origin.checkpoint();
+  if (saved != nullptr && saved->vocabulary == own->to_json()) return own->size();
   const TokenizerPtr theirs = origin.tokenizer(Registry());
-  return theirs != nullptr ? !same_tokens(*theirs, *own) : saved != nullptr && !saved->vocabulary.empty();
+  if (theirs != nullptr && keeps_tokens(*own, *theirs)) return theirs->size();
+  if (theirs == nullptr && (saved == nullptr || saved->vocabulary.empty())) return std::nullopt;
+  fail<ConfigError>("its vocabulary differs from that of this data");
+}
+
+/// `trained`, with the values of `fresh` for the tokens and positions that only `fresh` has. Other differences stay.
+TensorDict grow_weights(const TensorDict& trained, const TensorDict& fresh, int64_t old_tokens, int64_t tokens) {
+  TensorDict grown = trained.copy();
+  for (const auto& [key, value] : fresh.items(Scope::Leaves)) {
+    if (!trained.contains(key)) continue;
+    const at::Tensor old = trained.get(key);
+    const at::Tensor& own = value.tensor();
+    bool fits = old.dim() == own.dim() && old.sizes() != own.sizes();
+    for (int64_t dim = 0; fits && dim < own.dim(); ++dim) {
+      const bool may_grow = (old.size(dim) >= old_tokens && own.size(dim) == tokens) ||
+                            (dim == 0 && key.str().ends_with("positions.weight"));
+      fits = may_grow ? old.size(dim) <= own.size(dim) : old.size(dim) == own.size(dim);
+    }
+    if (!fits) continue;
+    const at::Tensor whole = own.to(at::kCPU, own.scalar_type(), false, /*copy=*/true);
+    whole.as_strided(old.sizes(), whole.strides()).copy_(old);
+    grown.set(key, whole);
+  }
+  return grown;
 }
 
 }  // namespace
@@ -58,10 +82,11 @@ void load_whole_state(Algorithm& algorithm, const TensorDict& tensors) {
 
 void load_trained_weights(Algorithm& algorithm, const std::filesystem::path& from) {
   const Origin origin(from);
-  if (has_other_tokens(origin, algorithm.traits().tokenizer.get())) {
-    fail<ConfigError>("its vocabulary differs from that of this data");
-  }
-  load_state_dict(*algorithm.model(), origin.weights());
+  const TokenizerPtr tokenizer = algorithm.traits().tokenizer;
+  const std::optional<int64_t> inherited = inherited_tokens(origin, tokenizer.get());
+  TensorDictModule& model = *algorithm.model();
+  load_state_dict(model, inherited ? grow_weights(origin.weights(), state_dict(model), *inherited, tokenizer->size())
+                                   : origin.weights());
 }
 
 void check_resumable(const Checkpoint& earlier, const Checkpoint& now, const std::filesystem::path& folder) {

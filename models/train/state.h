@@ -12,7 +12,8 @@ TensorDict whole_state(const Algorithm& algorithm, int64_t seed);
 void load_whole_state(Algorithm& algorithm, const TensorDict& tensors);
 
 /// Loads the model's weights from anything that `read_weights` takes. Throws ConfigError if they were trained on other
-/// tokens than the algorithm's, since they would load and mean nothing.
+/// tokens than the algorithm's, since they would load and mean nothing. Tokens and positions that follow theirs
+/// keep the weights that they have.
 void load_trained_weights(Algorithm& algorithm, const std::filesystem::path& from);
 
 /// Throws ConfigError, naming what differs, unless the run that saved `earlier` can go on as `now` describes.

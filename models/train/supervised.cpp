@@ -68,8 +68,10 @@ class Supervised final : public Algorithm {
     at::Tensor values;
     for (int64_t i = 0; i < accumulate_; ++i) {
       const at::indexing::Slice part(first + count * i / accumulate_, first + count * (i + 1) / accumulate_);
-      const at::Tensor more = backward(total == count && accumulate_ == 1 ? rows : rows.index({part}), total);
-      values = i == 0 ? more : values + more;
+      for (const TensorDict& batch : parts_of(data_, total == count && accumulate_ == 1 ? rows : rows.index({part}))) {
+        const at::Tensor more = backward(batch, total);
+        values = values.defined() ? values + more : more;
+      }
     }
     // A GPU is waited for once, for the norm of the gradients, and by then this copy has arrived.
     values = step.ranks().sum(values).to(at::kCPU, /*non_blocking=*/true);

@@ -10,7 +10,16 @@ using detail::Origin;
 
 Model open_model(const std::filesystem::path& path, const OpenOptions& options, const Registry& registry) {
   const Origin origin(path);
-  detail::Assembler assembler(origin.config(options.overrides), registry, {.warn = options.warn});
+  Config root = origin.config(options.overrides);
+  const Origin trained = options.weights.empty() ? origin : Origin(options.weights);
+  detail::AssemblerOptions how{.warn = options.warn};
+  // A vocabulary may have grown, so the sizes are those of the weights and not those of the config's data.
+  if (origin.sort() == Origin::Sort::Config && trained.checkpoint() != nullptr &&
+      !trained.checkpoint()->vocabulary.empty()) {
+    how.scoring = true;
+    how.trained_config = trained.checkpoint()->config;
+  }
+  detail::Assembler assembler(std::move(root), registry, how);
   const std::optional<Specs> known = origin.inputs();
   // One token is enough to follow the shapes, and a whole context takes seconds.
   if (known) assembler.set_inputs({{"tokens", {{1}, at::kLong}}});
@@ -18,7 +27,6 @@ Model open_model(const std::filesystem::path& path, const OpenOptions& options, 
   if (assembler.has_data()) model.tokenizer = assembler.data().tokenizer;
   if (options.weights.empty() && origin.sort() == Origin::Sort::Config) return model;
 
-  const Origin trained = options.weights.empty() ? origin : Origin(options.weights);
   load_state_dict(*model.module, trained.weights());
   model.module->eval();
   model.trained = true;

@@ -1,5 +1,7 @@
-"""Compares token ids, logits and greedy decoding with those of transformers, on distilgpt2 (a 350 MB download)."""
+"""Compares token ids, logits and greedy decoding with those of transformers, on distilgpt2 (a 350 MB download)
+and on small folders with unusual config files."""
 
+import json
 import random
 import statistics
 import subprocess
@@ -8,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import gpt2_folders
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
@@ -43,9 +46,25 @@ def varied_texts() -> list[str]:
     return ["", *mixed, *noise]
 
 
+def check_folders(programs: Path) -> None:
+    """The tests compare with the recorded results, so those are checked too."""
+    cases = json.loads(gpt2_folders.CASES.read_text())
+    for case in cases:
+        with tempfile.TemporaryDirectory() as scratch:
+            gpt2_folders.write_folder(case, Path(scratch))
+            theirs = gpt2_folders.result_of(case, Path(scratch))
+            limit = [] if case.get("own_length") else ["--max-tokens", str(gpt2_folders.NEW_TOKENS)]
+            command = [str(programs / "tensordict"), "generate", scratch, "--prompt", gpt2_folders.PROMPT, *limit]
+            assert subprocess.check_output(command).decode() == f"{gpt2_folders.PROMPT}{theirs['text']}\n", case["name"]
+        assert (theirs["ids"], theirs["text"]) == (case["ids"], case["text"]), case["name"]
+        assert torch.allclose(torch.tensor(theirs["logits"]), torch.tensor(case["logits"]), atol=2e-4), case["name"]
+    print(f"config files: the same text from {len(cases)} changed folders")
+
+
 def main() -> None:
     programs = Path(sys.argv[1])
-    files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
+    check_folders(programs)
+    files = ["*config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
     folder = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     model = AutoModelForCausalLM.from_pretrained(folder).eval().requires_grad_(False)

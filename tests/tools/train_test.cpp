@@ -155,7 +155,7 @@ TEST_CASE("a character model learns a text, and generate continues it") {
   CHECK(sample("1", "0") == sample("1", "0"));
   CHECK(sample("1", "0") != sample("2", "0"));
   CHECK(sample("1", "1") == cli({"generate", run, "--prompt", "g"}).out);
-  check_refused(cli({"generate", run, "--prompt", "gré"}), "\"é\" (U+00E9)");
+  check_refused(cli({"generate", run, "--prompt", "é"}), "\"é\" (U+00E9)");
   check_refused(cli({"generate", run, "--prompt", "g", "--temperature", "-1"}), "--temperature");
   check_refused(cli({"generate", dir / "absent", "--prompt", "g"}), "absent");
 }

@@ -14,41 +14,61 @@ namespace {
 struct GenerateArguments {
   std::string model;
   std::string prompt;
+  std::string prompts;
   int64_t max_tokens = 0;
   std::optional<double> temperature;
-  int64_t top_k = 0;
+  std::optional<int64_t> top_k;
   int64_t seed = 0;
+  bool plain = false;
   std::string device = "cpu";
 };
 
-DecodeOptions decode_options(const GenerateArguments& arguments, int64_t default_tokens) {
+GenerateOptions generate_options(const GenerateArguments& arguments) {
   constexpr int64_t kMostTokens = 1'000'000;
-  const double temperature = arguments.temperature.value_or(arguments.top_k > 0 ? 1 : 0);
+  const double temperature = arguments.temperature.value_or(0);
   if (!(temperature >= 0 && std::isfinite(temperature))) {
     fail<ConfigError>("--temperature must be 0 or more, not ", temperature);
   }
-  if (arguments.top_k < 0) fail<ConfigError>("--top-k must be 0 or more, not ", arguments.top_k);
+  if (arguments.top_k.value_or(0) < 0) fail<ConfigError>("--top-k must be 0 or more, not ", *arguments.top_k);
   if (arguments.max_tokens < 0 || arguments.max_tokens > kMostTokens) {
     fail<ConfigError>("--max-tokens must be from 1 to ", kMostTokens, ", not ", arguments.max_tokens);
   }
-  return {.max_tokens = arguments.max_tokens > 0 ? arguments.max_tokens : default_tokens,
-          .temperature = temperature,
+  return {.max_tokens = arguments.max_tokens > 0 ? std::optional(arguments.max_tokens) : std::nullopt,
+          .temperature = arguments.temperature,
           .top_k = arguments.top_k,
-          .generator = at::detail::createCPUGenerator(static_cast<std::uint64_t>(arguments.seed))};
+          .generator = at::detail::createCPUGenerator(static_cast<std::uint64_t>(arguments.seed)),
+          .plain = arguments.plain,
+          .device = find_device(arguments.device),
+          .warn = log_warning};
+}
+
+/// With line breaks and backslashes written as in C.
+std::string on_one_line(const std::string& text) {
+  std::string line;
+  for (const char byte : text) {
+    if (byte == '\n' || byte == '\r' || byte == '\\') line += '\\';
+    line += byte == '\n' ? 'n' : byte == '\r' ? 'r' : byte;
+  }
+  return line;
 }
 
 void print_generated(const GenerateArguments& arguments, const Registry& registry) {
-  constexpr int64_t kDefaultTokens = 200;
-  if (arguments.prompt.empty()) fail<ConfigError>("--prompt is empty");
-  const at::Device device = find_device(arguments.device);
+  const bool from_file = !arguments.prompts.empty();
+  if (from_file && !arguments.prompt.empty()) fail<ConfigError>("give --prompt or --prompts, not both");
+  if (!from_file && arguments.prompt.empty()) {
+    fail<ConfigError>("--prompt is empty or missing; give a text, or --prompts with a file of them");
+  }
+  const GenerateOptions options = generate_options(arguments);
+  const std::vector<std::string> prompts = from_file ? read_prompts(arguments.prompts) : std::vector{arguments.prompt};
   const Model model = open_model(arguments.model, {.warn = log_warning}, registry);
   if (!model.trained)
     fail<ConfigError>(arguments.model, " is a config without weights; give the run that was trained from it");
-  const bool rewrites = rewrites_text(model);
-  const DecodeOptions options =
-      decode_options(arguments, rewrites ? model.inputs.at("tokens").shape.back() : kDefaultTokens);
-  const std::string text = generate(model, arguments.prompt, options, device);
-  std::cout << (rewrites ? "" : arguments.prompt) << text << '\n';
+  const std::vector<std::string> texts =
+      from_file ? generate_each(model, prompts, options) : std::vector{generate(model, prompts[0], options)};
+  for (std::size_t i = 0; i < texts.size(); ++i) {
+    const std::string text = rewrites_text(model) ? texts[i] : prompts[i] + texts[i];
+    std::cout << (from_file ? on_one_line(text) : text) << '\n';
+  }
 }
 
 }  // namespace
@@ -60,11 +80,13 @@ Command generate_command() {
       "Rewrite or continue a text with a trained Transformer",
       "generate runs/transformer --prompt \"25 December 2026\"",
       {{"model", &arguments->model, "A run folder, a checkpoint, or a Hugging Face GPT-2 folder", true},
-       {"--prompt", &arguments->prompt, "The text to rewrite or continue", true},
+       {"--prompt", &arguments->prompt, "The text to rewrite or continue"},
+       {"--prompts", &arguments->prompts, "A file with a prompt on each line; prints one line for each"},
        {"--max-tokens", &arguments->max_tokens, "The most tokens to add (default: 200, or the longest target)"},
        {"--temperature", &arguments->temperature, "Sample at this temperature (default: 0, greedy; 1 with --top-k)"},
        {"--top-k", &arguments->top_k, "Sample among only this many of the likeliest tokens"},
        {"--seed", &arguments->seed, "The seed for sampling (default: 0)"},
+       {"--plain", &arguments->plain, "Ignore a Hugging Face generation config, but for its stop tokens"},
        {"--device", &arguments->device, "cpu, cuda or cuda:N"}},
       [arguments](const Registry& registry) { print_generated(*arguments, registry); }};
 }
