@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from text import measure_text
+
 ROOT = Path(__file__).resolve().parent.parent
 
 Summary = dict[str, float]
@@ -131,6 +133,10 @@ def search(args: argparse.Namespace) -> None:
     print_tables(rows)
 
 
+def text(args: argparse.Namespace) -> None:
+    print_tables(measure_text(args.bin / "tensordict", args.text, args.rounds))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/dev bench")
     parser.add_argument("bin", type=Path, help=argparse.SUPPRESS)
@@ -147,7 +153,7 @@ def main() -> None:
     args = parser.parse_intermixed_args()
 
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
-        run.__name__: run for run in (char_gpt, ranks, record, search)
+        run.__name__: run for run in (char_gpt, ranks, record, search, text)
     }
     for source in sorted(ROOT.glob("bench/*/*_bench.cpp")):
         name = source.stem.removesuffix("_bench")
