@@ -43,6 +43,9 @@ if(ROUTE STREQUAL "install")
                 -DCMAKE_DISABLE_FIND_PACKAGE_yaml-cpp=ON -DCMAKE_DISABLE_FIND_PACKAGE_spdlog=ON)
   run(core/consumer)
 
-  build_project("${ROOT}/docs/example" example)
-  run(example/example train "${ROOT}/docs/example/config.yaml" train.threads=1)
+  # Today's example, and that of release 1.
+  foreach(example docs/example tests/fixtures/release_1/example)
+    build_project("${ROOT}/${example}" ${example})
+    run(${example}/example train "${ROOT}/${example}/config.yaml" train.threads=1)
+  endforeach()
 endif()

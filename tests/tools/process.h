@@ -21,6 +21,16 @@ namespace tensordict::testing {
 
 using Arguments = std::vector<std::string>;
 
+inline Arguments operator+(Arguments a, const Arguments& b) {
+  a.insert(a.end(), b.begin(), b.end());
+  return a;
+}
+
+/// A shell to put in front of each MPI rank. It writes its process id to `prefix`.RANK, and then becomes the rank.
+inline Arguments noting_ids(const std::filesystem::path& prefix) {
+  return {"/bin/sh", "-c", R"(echo $$ > "$0.${PMI_RANK:-$OMPI_COMM_WORLD_RANK}"; exec "$@")", prefix};
+}
+
 class Process {
  public:
   Process(Arguments arguments, const std::filesystem::path& log) {

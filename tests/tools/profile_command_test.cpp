@@ -1,5 +1,6 @@
 #include <tensordict/core/tree.h>
 
+#include <catch2/catch_approx.hpp>
 #include <catch2/catch_test_macros.hpp>
 #include <nlohmann/json.hpp>
 
@@ -62,9 +63,6 @@ TEST_CASE_METHOD(ConfigWithInputs, "profile prints JSON and writes a trace for a
   const Json report = Json::parse(result.out);
   REQUIRE(report.at("gather").size() == 2);
   CHECK(report["gather"][1]["bytes"] == 5 * 16);
-  for (const char* side : {"tree", "stack", "index_select"}) {
-    CHECK(report["gather"][0][side].at("p99_us") >= report["gather"][0][side].at("median_us"));
-  }
   REQUIRE(report.at("modules").size() == 4);
   CHECK(report["modules"][0]["name"] == "a \"trunk\"");
   CHECK(report["passes"][0]["backward"].at("median_us") > 0);
@@ -73,6 +71,19 @@ TEST_CASE_METHOD(ConfigWithInputs, "profile prints JSON and writes a trace for a
   const Json events = Json::parse(read_text(dir / "trace.json")).at("traceEvents");
   CHECK(events.size() == 7 * 3 * 2);
   CHECK(events[0]["ph"] == "X");
+
+  // Of three samples, the median is the second longest and the 99th percentile the longest.
+  for (const auto& [side, name] : {std::pair{"tree", "gather"}, {"stack", "stack"}, {"index_select", "index_select"}}) {
+    std::vector<double> samples;
+    for (const Json& event : events) {
+      if (event.at("name") == name && event.at("args").at("batch_size") == 2) samples.push_back(event.at("dur"));
+    }
+    REQUIRE(samples.size() == 3);
+    std::ranges::sort(samples);
+    CHECK(samples[0] > 0);
+    CHECK(report["gather"][0][side].at("median_us").get<double>() == Catch::Approx(samples[1]).margin(0.01));
+    CHECK(report["gather"][0][side].at("p99_us").get<double>() == Catch::Approx(samples[2]).margin(0.01));
+  }
 }
 
 TEST_CASE_METHOD(ConfigWithInputs, "profile prints tables by default") {

@@ -19,19 +19,14 @@ namespace fs = std::filesystem;
 
 namespace {
 
-Arguments operator+(Arguments a, const Arguments& b) {
-  a.insert(a.end(), b.begin(), b.end());
-  return a;
-}
-
 void check_same_run(const fs::path& a, const fs::path& b) {
   CHECK(equal(load(a / "checkpoint.safetensors"), load(b / "checkpoint.safetensors")));
-  const auto steps_and_losses = [](const fs::path& run) {
-    std::vector<std::pair<int64_t, double>> rows;
-    for (const auto& record : read_metrics(run)) rows.emplace_back(record["step"], record["loss"]);
-    return rows;
+  const auto untimed = [](const fs::path& run) {
+    std::vector<nlohmann::json> records = read_metrics(run);
+    for (nlohmann::json& record : records) record.erase("step_ms");
+    return records;
   };
-  CHECK((steps_and_losses(a) == steps_and_losses(b)));
+  CHECK((untimed(a) == untimed(b)));
   CHECK(read_summary(a)["val_loss"] == read_summary(b)["val_loss"]);
 }
 
@@ -40,22 +35,25 @@ void check_same_run(const fs::path& a, const fs::path& b) {
 TEST_CASE("a run that is killed 20 times ends bit for bit as an unbroken one") {
   const TempDir dir;
   const Arguments train{
-      TENSORDICT_PROGRAM, "train", write_classifier(dir), "train.steps=1500", "train.checkpoint_every=7",
+      TENSORDICT_PROGRAM, "train", write_classifier(dir), "train.steps=3000", "train.checkpoint_every=7",
       "--resume",         "--out"};
   REQUIRE(Process(train + Arguments{dir / "whole"}, dir / "log").end(0) == 0);
 
   std::mt19937 random(1);
   const fs::path run = dir / "broken";
-  int killed = 0;
   for (int64_t round = 0; round < 20; ++round) {
+    const int64_t saved = saved_step(run);
+    const int64_t logged = fs::exists(run) ? std::ranges::count(read_text(run / "metrics.jsonl"), '\n') : 0;
     Process process(train + Arguments{run}, dir / "log");
-    const auto logged = fs::exists(run) ? std::ranges::count(read_text(run / "metrics.jsonl"), '\n') : 0;
     process.await_step(run, logged + 1 + static_cast<int64_t>(random() % 20));
     std::this_thread::sleep_for(std::chrono::microseconds(random() % 3000));
-    killed += process.end(SIGKILL) == -1 ? 1 : 0;
+    REQUIRE(process.end(SIGKILL) == -1);
+    // Starting afresh each time would end with the same weights too.
+    CHECK_THAT(read_text(dir / "log"), ContainsSubstring(saved > 0 ? "Resuming" : "Training") &&
+                                           ContainsSubstring("for " + std::to_string(3000 - saved) + " steps"));
+    CHECK(saved_step(run) >= std::ranges::count(read_text(run / "metrics.jsonl"), '\n') - 7);
   }
-  CHECK(killed > 0);  // All 20, unless this process was held up for long enough to let the run finish.
-  INFO("killed " << killed << " times");
+  CHECK(saved_step(run) >= 20);
   REQUIRE(Process(train + Arguments{run}, dir / "log").end(0) == 0);
   check_same_run(dir / "whole", run);
   CHECK(std::distance(fs::directory_iterator(run), {}) == 5);
@@ -136,10 +134,7 @@ TEST_CASE("two ranks match one process, and resume after one of them dies") {
 
   const Arguments longer{"train.steps=3000", "train.checkpoint_every=100", "train.eval_every=0"};
   REQUIRE(Process(two + train + Arguments{dir / "whole"} + longer, dir / "log").end(0) == 0);
-  // A shell in front of each rank notes its process id, and then becomes the rank.
-  const Arguments noting{"/bin/sh", "-c", R"(echo $$ > "$0.${PMI_RANK:-$OMPI_COMM_WORLD_RANK}"; exec "$@")",
-                         dir / "pid"};
-  Process job(two + noting + train + Arguments{dir / "broken"} + longer, dir / "log");
+  Process job(two + noting_ids(dir / "pid") + train + Arguments{dir / "broken"} + longer, dir / "log");
   job.await_step(dir / "broken", 150);
   if (kill(std::stoi(read_text(dir / "pid.1")), SIGKILL) == 0) CHECK(job.end(0) != 0);
   REQUIRE(Process(two + train + Arguments{dir / "broken"} + longer, dir / "log").end(0) == 0);

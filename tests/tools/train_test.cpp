@@ -1,5 +1,6 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/ops.h>
+#include <tensordict/models/model.h>
 #include <tensordict/nn/state.h>
 
 #include <catch2/catch_approx.hpp>
@@ -76,6 +77,10 @@ TEST_CASE("bfloat16 training keeps float32 weights and about the same loss") {
   cli({"train", config, "--out", dir / "full"});
   REQUIRE(cli({"train", config, "train.precision=bfloat16", "--out", dir / "half"}).status == 0);
   CHECK(read_model(dir / "half").get({"head", "weight"}).scalar_type() == at::kFloat);
+  // The same first batch and weights give a loss that differs by bfloat16's rounding: no less, and no more.
+  const double gap = std::abs(read_metrics(dir / "half")[0]["loss"].get<double>() -
+                              read_metrics(dir / "full")[0]["loss"].get<double>());
+  CHECK((gap > 1e-6 && gap < 1e-2));
   CHECK(read_summary(dir / "half")["val_loss"].get<double>() ==
         Approx(read_summary(dir / "full")["val_loss"].get<double>()).margin(0.02));
 }
@@ -134,13 +139,6 @@ TEST_CASE("a loss that turns NaN ends the run and saves no broken weights") {
   CHECK_FALSE(fs::exists(dir / "run/checkpoint.safetensors"));
 }
 
-TEST_CASE("training works on a GPU") {
-  if (!torch::cuda::is_available()) SKIP("there is no GPU");
-  const TempDir dir;
-  REQUIRE(cli({"train", write_classifier(dir), "train.device=cuda", "--out", dir / "run"}).status == 0);
-  CHECK(read_summary(dir / "run")["accuracy"] >= 0.9);
-}
-
 TEST_CASE("a character model learns a text, and generate continues it") {
   const TempDir dir;
   std::string text;
@@ -184,18 +182,33 @@ TEST_CASE("a Hugging Face folder can be fine-tuned, and its run generates withou
   REQUIRE(before.status == 0);
   tensordict::detail::remove_tree(folder);
   CHECK(cli({"generate", dir / "run", "--prompt", "To be", "--max-tokens", "8"}).out == before.out);
+  CHECK(equal(read_model(dir / "run"), read_weights("tests/fixtures/transformer/gpt2")));
+
+  REQUIRE(
+      cli({"train", "tests/fixtures/transformer/gpt2", "data.path=" + (dir / "text.txt").string(), "data.context=16",
+           "train.steps=150", "train.threads=1", "optimizer.lr=0.03", "model.dropout=0", "--out", dir / "tuned"})
+          .status == 0);
+  CHECK_THAT(before.out, !ContainsSubstring("or not"));
+  CHECK_THAT(cli({"generate", dir / "tuned", "--prompt", "To be", "--max-tokens", "12"}).out,
+             ContainsSubstring("To be, or not"));
 }
 
 TEST_CASE("every command that takes a config finds a sample by its name") {
   const TempDir dir;
-  CHECK(cli({"check", "actor_critic"}).out == cli({"check", "configs/actor_critic.yaml"}).out);
-  CHECK(cli({"profile", "actor_critic", "--repeats", "1", "--batch-sizes", "2"}).status == 0);
-  CHECK(cli({"run", "actor_critic", "--input", "configs/data/thrusters.safetensors", "--output", dir / "out"}).status ==
-        0);
+  CHECK_THAT(cli({"check", "actor_critic"}).out, ContainsSubstring("discrete_actor"));
+  CHECK_THAT(cli({"check", "continuous_policy.yaml"}).out, ContainsSubstring("continuous_actor"));
+  CHECK_THAT(cli({"profile", "actor_critic", "--repeats", "1", "--batch-sizes", "2"}).out,
+             ContainsSubstring("actor.sample"));
+  CHECK_THAT(cli({"eval", "actor_critic"}).out, ContainsSubstring("val_cross_entropy"));
+  REQUIRE(
+      cli({"run", "actor_critic", "--input", "configs/data/thrusters.safetensors", "--output", dir / "out"}).status ==
+      0);
+  CHECK(load(dir / "out").get({"policy", "logits"}).size(1) == 4);
 }
 
 TEST_CASE("every command has help with an example") {
-  for (const std::string command : {"train", "check", "run", "generate", "profile", "inspect", "convert"}) {
+  for (const std::string command :
+       {"train", "eval", "compare", "check", "run", "generate", "profile", "inspect", "convert"}) {
     const CliResult result = cli({command, "--help"});
     CHECK(result.status == 0);
     CHECK_THAT(result.out, ContainsSubstring("Example: tensordict " + command));

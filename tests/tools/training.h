@@ -3,6 +3,7 @@
 // A small model with dropout, for tests of training.
 
 #include <tensordict/core/io.h>
+#include <tensordict/models/weights/checkpoint.h>
 
 #include <nlohmann/json.hpp>
 
@@ -44,6 +45,12 @@ inline std::vector<nlohmann::json> read_metrics(const std::filesystem::path& run
   std::istringstream lines(read_text(run / "metrics.jsonl"));
   for (std::string line; std::getline(lines, line);) records.push_back(nlohmann::json::parse(line));
   return records;
+}
+
+/// The steps that the run's checkpoint has taken; 0 without one.
+inline int64_t saved_step(const std::filesystem::path& run) {
+  const std::filesystem::path file = run / "checkpoint.safetensors";
+  return std::filesystem::exists(file) ? detail::read_checkpoint(file).step : 0;
 }
 
 inline TensorDict read_model(const std::filesystem::path& run) {

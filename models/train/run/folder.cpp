@@ -5,6 +5,8 @@
 #include <tensordict/models/train/run/plot.h>
 #include <tensordict/models/train/run/tensorboard.h>
 
+#include <c10/util/ScopeExit.h>
+
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -131,6 +133,7 @@ TensorDict RunFolder::best_weights() const { return read_checkpoint(path_ / kRun
 void RunFolder::open(const std::string& config, int64_t steps, bool tensorboard) {
   if (std::error_code error; !fs::create_directories(path_, error) && error) fail_on("write", path_, error.value());
   if (!lock_) lock();
+  auto let_go = c10::make_scope_exit([&] { release(); });
   check_usable(path_, resume_);
   if (checkpoint_stamp() != known_checkpoint_)
     fail<IoError>("another trainer has saved a checkpoint in ", path_.string());
@@ -146,6 +149,7 @@ void RunFolder::open(const std::string& config, int64_t steps, bool tensorboard)
   last_step_ = kept.last_step;
   last_logged_ = metrics_at(kept.history, last_step_);
   if (tensorboard) open_events(kept.history, steps);
+  let_go.release();
 }
 
 void RunFolder::open_events(const History& history, int64_t steps) {

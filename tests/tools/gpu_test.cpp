@@ -1,0 +1,66 @@
+// Training on a GPU, against the same on the CPU. `tools/dev gpu` runs these.
+
+#include <tensordict/core/ops.h>
+#include <tensordict/models/modules.h>
+#include <tensordict/models/recipe.h>
+#include <tensordict/models/support/autocast.h>
+
+#include <catch2/catch_approx.hpp>
+#include <catch2/catch_test_macros.hpp>
+#include <torch/cuda.h>
+
+#include "tools/training.h"
+
+using namespace tensordict;
+using namespace tensordict::testing;
+
+namespace {
+
+struct Gpu {
+  Gpu() {
+    if (std::getenv("TENSORDICT_NEEDS_GPU") != nullptr) REQUIRE(torch::cuda::is_available());
+    if (!torch::cuda::is_available()) SKIP("there is no GPU");
+  }
+};
+
+}  // namespace
+
+TEST_CASE_METHOD(Gpu, "the samples take the same first steps on a GPU") {
+  for (const std::string name : {"actor_critic", "continuous_policy", "transformer", "tree_transformer"}) {
+    INFO(name);
+    const auto run_on = [&](const std::string& device) {
+      return Recipe("configs/" + name + ".yaml", {.overrides = {"train.steps=3", "train.device=" + device}})
+          .trainer({})
+          .run();
+    };
+    const Metrics expected = run_on("cpu");
+    const Metrics got = run_on("cuda");
+    for (const char* key : {"loss", "grad_norm", "val_loss"})
+      CHECK(got.at(key) == Catch::Approx(expected.at(key)).epsilon(1e-2));
+  }
+}
+
+TEST_CASE_METHOD(Gpu, "a run learns on a GPU in either precision, and goes on on the CPU") {
+  const TempDir dir;
+  for (const std::string precision : {"float32", "bfloat16"}) {
+    const std::string run = dir / precision;
+    REQUIRE(cli({"train", write_classifier(dir), "train.device=cuda", "train.precision=" + precision, "--out", run})
+                .status == 0);
+    CHECK(read_summary(run)["accuracy"] >= 0.9);
+    CHECK(cli({"train", run, "train.device=cpu", "--extend", "5"}).status == 0);
+  }
+}
+
+TEST_CASE_METHOD(Gpu, "recurrent layers stay in float32 under bfloat16 on a GPU") {
+  for (const std::string type : {"gru", "lstm"}) {
+    const ModulePtr layer =
+        parse_module("{type: " + type + ", in_keys: [x], out_keys: [y], hidden_size: 8}", {{"x", {{5, 4}}}});
+    const TensorDict td({{"x", at::randn({2, 5, 4}).to(at::kBFloat16).to(at::kFloat)}}, {2});
+    const at::Tensor expected = layer->forward(td.copy()).get("y");
+    layer->to(at::Device(at::kCUDA));
+    const tensordict::detail::Autocast autocast(at::kCUDA, true);
+    const at::Tensor got = layer->forward(td.to(at::kBFloat16).cuda()).get("y");
+    REQUIRE(got.scalar_type() == at::kFloat);
+    CHECK(got.cpu().allclose(expected, 0, 1e-3));
+  }
+}

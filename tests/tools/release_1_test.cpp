@@ -1,0 +1,75 @@
+// The programs, configs and runs of release 1 keep working. tests/package builds its example against an installation.
+
+#include <tensordict/tensordict.h>
+
+#include <catch2/catch_approx.hpp>
+
+#include "support/errors.h"
+#include "tools/process.h"
+#include "tools/training.h"
+
+using namespace tensordict;
+using namespace tensordict::testing;
+namespace fs = std::filesystem;
+
+namespace {
+
+// A program of release 1 may have these names for its own. If a released header declared one, it would be ambiguous.
+constexpr int Algorithm = 1, Dataset = 1, Metrics = 1, Mlp = 1, Model = 1, MseLoss = 1, Optimizer = 1, Ranks = 1,
+              Recipe = 1, Score = 1, Tokenizer = 1, TrainOptions = 1, Trainer = 1, TransformerBlock = 1;
+static_assert(Algorithm + Dataset + Metrics + Mlp + Model + MseLoss + Optimizer + Ranks + Recipe + Score + Tokenizer +
+                  TrainOptions + Trainer + TransformerBlock ==
+              14);
+
+const fs::path kRelease = "tests/fixtures/release_1";
+
+/// Trains until `step` has been logged, and gives the losses.
+std::vector<double> losses_until(const Arguments& arguments, const fs::path& run, int64_t step) {
+  Process process(
+      Arguments{TENSORDICT_PROGRAM, "train"} + arguments + Arguments{"train.threads=1", "--resume", "--out", run},
+      run.string() + ".log");
+  process.await_step(run, step);
+  process.end(SIGINT);
+  INFO(read_text(run.string() + ".log"));
+  std::vector<double> losses;
+  for (const auto& line : read_metrics(run)) losses.push_back(line["loss"]);
+  REQUIRE(std::ssize(losses) >= step);
+  return losses;
+}
+
+}  // namespace
+
+TEST_CASE("the configs of release 1 begin with the losses that they had there") {
+  const TempDir dir;
+  fs::copy(kRelease / "configs", dir / "configs");
+  fs::create_directory_symlink(fs::absolute("configs/data"), dir / "configs/data");
+  const auto expected = nlohmann::json::parse(read_text(kRelease / "first_losses.json"));
+  REQUIRE(expected.size() == 6);
+  for (const auto& config : expected.items()) {
+    INFO(config.key());
+    Arguments arguments{dir / "configs" / (config.key() + ".yaml")};
+    if (config.key() == "char_gpt") arguments.push_back("data.path=" + (kRelease / "configs/self_play.yaml").string());
+    const std::vector<double> losses = losses_until(arguments, dir / config.key(), 3);
+    for (int step = 0; step < 3; ++step)
+      CHECK(losses[step] == Catch::Approx(config.value()[step].get<double>()).epsilon(1e-4));
+  }
+  CHECK_THAT(cli({"check", dir / "configs/transformer_blocks.yaml"}).out,
+             Catch::Matchers::ContainsSubstring("prediction [10, 6]"));
+}
+
+TEST_CASE("runs that release 1 stopped go on as they did there") {
+  const TempDir dir;
+  for (const std::string name : {"actor_critic", "transformer", "self_play"}) {
+    INFO(name);
+    const fs::path run = dir / name;
+    fs::copy(kRelease / "runs" / name, run);
+    const auto expected = read_metrics(run);
+    REQUIRE(saved_step(run) + 5 == std::ssize(expected));
+    Arguments arguments{run};
+    if (name == "actor_critic") arguments.emplace_back("data.path=configs/data/thrusters.safetensors");
+    const std::vector<double> losses = losses_until(arguments, run, std::ssize(expected) + 1);
+    for (std::size_t step = 0; step < expected.size(); ++step) {
+      CHECK(losses[step] == Catch::Approx(expected[step]["loss"].get<double>()).epsilon(1e-4));
+    }
+  }
+}
