@@ -93,8 +93,7 @@ class Parser {
       fail<TypeError>(op_, ": an index tensor must be int64, int32 or bool, not ", dtype_name(dtype));
     }
     if (tensor.dim() == 0) return add(Step::select(wrap(tensor.item<int64_t>())));
-    const at::Tensor given =
-        dtype == at::kLong && is_raw(tensor) ? tensor : tensor.to(at::kCPU, at::kLong).resolve_neg().contiguous();
+    const at::Tensor given = as_raw(dtype == at::kLong ? tensor : tensor.to(at::kLong));
     const at::Tensor picks = allocate(given.sizes(), at::kLong);
     const auto* first = given.const_data_ptr<int64_t>();
     std::transform(first, first + given.numel(), picks.data_ptr<int64_t>(), [this](int64_t at) { return wrap(at); });

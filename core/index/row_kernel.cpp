@@ -1,8 +1,10 @@
 #include <tensordict/core/index/row_kernel.h>
+#include <tensordict/core/support/raw_memory.h>
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <sys/mman.h>
 
@@ -101,11 +103,16 @@ void gather_serial(std::byte* target, const std::byte* source, int64_t width, Ro
 }  // namespace
 
 bool is_raw(const at::Tensor& tensor) {
-  static constexpr c10::DispatchKeySet kOrdinary =
-      c10::DispatchKeySet({c10::DispatchKey::CPU, c10::DispatchKey::AutogradCPU, c10::DispatchKey::ADInplaceOrView,
-                           c10::DispatchKey::AutocastCPU});
-  return (tensor.key_set().raw_repr() & ~kOrdinary.raw_repr()) == 0 && tensor.is_contiguous() &&
-         !(tensor.requires_grad() && c10::GradMode::is_enabled());
+  if (!is_plain_memory(tensor) || !tensor.is_cpu() || !tensor.is_contiguous()) return false;
+  const auto* history = static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+  if (history == nullptr) return true;
+  return history->fw_grad_ == nullptr && !(history->requires_grad() && c10::GradMode::is_enabled());
+}
+
+at::Tensor as_raw(const at::Tensor& tensor) {
+  if (is_raw(tensor)) return tensor;
+  const at::Tensor values = tensor.detach();
+  return is_raw(values) ? values : allocate(values.sizes(), values.scalar_type()).copy_(values);
 }
 
 int64_t row_bytes(const at::Tensor& tensor, std::size_t dims) {

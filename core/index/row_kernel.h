@@ -16,8 +16,11 @@ struct Rows {
   int64_t mask = -1;
 };
 
-/// Whether the kernels may touch the bytes of `tensor`: dense, contiguous CPU memory that autograd does not track.
+/// Whether the kernels may touch the bytes of `tensor`: plain, contiguous CPU memory that autograd does not track.
 bool is_raw(const at::Tensor& tensor);
+
+/// `tensor` if it is raw, and otherwise a raw copy of its values. It is dense, and not on the meta device.
+at::Tensor as_raw(const at::Tensor& tensor);
 
 /// The bytes in one row of a contiguous tensor whose first `dims` dimensions number the rows.
 int64_t row_bytes(const at::Tensor& tensor, std::size_t dims);

@@ -1,3 +1,4 @@
+#include <tensordict/core/index/row_kernel.h>
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/support/message.h>
 
@@ -209,7 +210,7 @@ void FileWriter::write(std::string_view bytes) {
 }
 
 void FileWriter::write(const at::Tensor& tensor) {
-  const at::Tensor dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
+  const at::Tensor dense = as_raw(tensor);
   write(std::string_view(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()));
 }
 

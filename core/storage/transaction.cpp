@@ -34,7 +34,7 @@ Key Context::key(const std::string& name) const {
 std::string Context::at(const std::string& name) const { return c10::str(op_, ": ", quote_key(key(name))); }
 
 Extent::Extent(const at::Tensor& tensor) {
-  if (tensor.numel() == 0 || tensor.is_meta()) return;
+  if (tensor.numel() == 0 || tensor.is_meta() || tensor._is_zerotensor()) return;
   int64_t elements = tensor.numel();
   if (!tensor.is_contiguous()) {
     elements = 1;
@@ -50,6 +50,7 @@ void check_holds(const Context& context, const std::string& name, at::ScalarType
 }
 
 std::string write_obstacle(const at::Tensor& leaf, bool source_requires_grad) {
+  if (leaf._is_zerotensor()) return " is one of autograd's zero tensors, which have no memory; clone it first";
   if (!leaf.is_contiguous()) {
     for (int64_t dim = 0; dim < leaf.dim(); ++dim) {
       if (leaf.size(dim) > 1 && leaf.stride(dim) == 0) return " is expanded, so its rows share memory; clone it first";

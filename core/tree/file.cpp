@@ -20,7 +20,7 @@ class Column {
  public:
   /// Any length will do if none is given.
   Column(const TensorDict& file, const char* name, std::optional<int64_t> length = std::nullopt)
-      : tensor_(file.get(name).contiguous()) {
+      : tensor_(as_raw(file.get(name))) {
     constexpr at::ScalarType kDtype = c10::CppTypeToScalarType<T>::value;
     if (tensor_.scalar_type() != kDtype || tensor_.dim() != 1 || size() != length.value_or(size())) {
       fail<IoError>(quote(name), " is ", dtype_name(tensor_.scalar_type()), " ", tensor_.sizes(), ", not ",

@@ -94,7 +94,7 @@ Ids::Ids(std::string_view op, const at::Tensor& ids, std::string_view what) : te
     if (ids.is_meta() || ids.is_nested() || ids.layout() != at::kStrided) {
       fail<TypeError>(op, ": the ", what, " must be a dense tensor with values");
     }
-    tensor_ = ids.cpu().resolve_neg().contiguous();
+    tensor_ = as_raw(ids);
   }
   list_ = {static_cast<const NodeId*>(tensor_.const_data_ptr()), static_cast<std::size_t>(tensor_.numel())};
 }
