@@ -103,7 +103,9 @@ void gather_serial(std::byte* target, const std::byte* source, int64_t width, Ro
 }  // namespace
 
 bool is_raw(const at::Tensor& tensor) {
-  if (!is_plain_memory(tensor) || !tensor.is_cpu() || !tensor.is_contiguous()) return false;
+  // The key set says where it is without the further branches of `is_cpu`, which show in a stack of many small leaves.
+  const bool on_cpu = tensor.key_set().has_backend(c10::BackendComponent::CPUBit);
+  if (!on_cpu || !is_plain_memory(tensor) || !tensor.is_contiguous()) return false;
   const auto* history = static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
   if (history == nullptr) return true;
   return history->fw_grad_ == nullptr && !(history->requires_grad() && c10::GradMode::is_enabled());
