@@ -15,7 +15,8 @@ TensorDict stack_out(TensorDict out, c10::ArrayRef<TensorDict> tensordicts, int6
 TensorDict cat_out(TensorDict out, c10::ArrayRef<TensorDict> tensordicts, int64_t dim = 0);
 
 /// Stacks without copying: reads stack on demand and writes reach the members, which need only share their batch
-/// size and device. Its keys are those that every member has.
+/// size and device. Its keys are those that every member has. If the members differ in keys or shapes, an operation
+/// acts on each, and gives a lazy stack unless the results are alike.
 TensorDict lazy_stack(c10::ArrayRef<TensorDict> members, int64_t dim = 0);
 
 /// Pads the batch with `value`. `widths` is (before, after) for the first batch dimension, then the second, and so on.

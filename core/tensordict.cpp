@@ -1,6 +1,6 @@
 // The handle: construction, reading and binding single entries.
 
-#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/support/device.h>
 
 #include <c10/util/accumulate.h>
@@ -20,7 +20,8 @@ void check_length(const Context& context, const Key& key) {
 /// A value that the receiving level may keep as its own.
 Value owned(const Value& value) { return value.is_tensor() ? value : wrap(snapshot(*Access::nested(value))); }
 
-void set_entry(Transaction& tx, Storage& root, const Key& key, const Value& given) {
+/// If it is the `only_change`, that of a Plain tensordict needs no undoing.
+void set_entry(Transaction& tx, Storage& root, const Key& key, const Value& given, bool only_change) {
   StoragePtr held;
   Storage* level = &root;
   std::size_t depth = 0;
@@ -52,9 +53,8 @@ void set_entry(Transaction& tx, Storage& root, const Key& key, const Value& give
       value = wrap(std::move(wrapper));
     }
   }
-  if (root.kind() == Kind::Plain) return as_plain(*level)->put(tx, name, std::move(value));
+  if (only_change && root.kind() == Kind::Plain) return as_plain(*level)->put(tx, name, std::move(value));
   level->bind(tx, name, std::move(value));
-  tx.commit();
 }
 
 /// For a tensordict under construction, which an error discards, so there is nothing to undo.
@@ -161,8 +161,16 @@ TensorDict& TensorDict::set(const Key& key, const Value& value) {
     plain->put(context, key[0], value);
     return *this;
   }
-  Transaction tx("set");
-  set_entry(tx, *storage_, key, value);
+  Transaction tx("set", *storage_);
+  if (value.is_tensor() || is_even(*Access::nested(value))) {
+    set_entry(tx, *storage_, key, value, true);
+  } else {
+    for_each_holder(storage_, value.tensordict().copy(), [&](Storage& holder, const TensorDict& rows) {
+      set_entry(tx, holder, key, rows, false);
+      tx.leave_all();
+    });
+  }
+  tx.commit();
   return *this;
 }
 

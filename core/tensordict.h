@@ -29,7 +29,8 @@ class RowsProxy;
 struct Access;
 }  // namespace detail
 
-/// Where a tensordict keeps its entries. Every operation works on every kind.
+/// Where a tensordict keeps its entries. Every operation works on every kind. One that is said to give a Plain
+/// tensordict gives a lazy stack where members differ; only `contiguous` and `to_tensordict` then throw.
 enum class Kind : std::uint8_t {
   Plain,      ///< Holds tensors.
   LazyStack,  ///< Stacks its members on demand; made by `lazy_stack`.

@@ -9,6 +9,7 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <signal.h>  // NOLINT(modernize-deprecated-headers): kill is POSIX
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -195,6 +196,28 @@ void Scratch::publish() {
     fsync(folder);
     close(folder);
   }
+}
+
+ReplacementLock::ReplacementLock(const fs::path& path) {
+  for (struct stat now{};;) {
+    // NFS locks only a file that is open for writing, which a folder cannot be.
+    int descriptor = open(path.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC);
+    if (descriptor < 0) descriptor = open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    if (descriptor < 0) return;
+    file_.emplace(descriptor);
+    if (flock(descriptor, LOCK_EX) != 0) {
+      if (errno != EINTR) return;
+    } else if (stat(path.c_str(), &now) != 0 || now.st_ino == file_->inode()) {
+      return;
+    } else {
+      flock(descriptor, LOCK_UN);  // The holder before has put another file in its place.
+    }
+  }
+}
+
+// Closing alone would not release the lock if a forked process still has the descriptor.
+ReplacementLock::~ReplacementLock() {
+  if (file_) flock(file_->get(), LOCK_UN);
 }
 
 FileWriter::FileWriter(const fs::path& path, fs::path shown)

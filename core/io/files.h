@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -90,6 +91,19 @@ class Scratch {
   std::filesystem::path target_;
   std::filesystem::path path_;
   Sort sort_;
+};
+
+/// Waits until no other process holds this lock on the file or folder now at `path`, which the holder may replace.
+/// It does nothing where there is no such file, or the file system has no such locks.
+class ReplacementLock {
+ public:
+  explicit ReplacementLock(const std::filesystem::path& path);
+  ReplacementLock(const ReplacementLock&) = delete;
+  ReplacementLock& operator=(const ReplacementLock&) = delete;
+  ~ReplacementLock();
+
+ private:
+  std::optional<Descriptor> file_;
 };
 
 class FileWriter {

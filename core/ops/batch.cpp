@@ -1,7 +1,7 @@
 // Reading and writing rows.
 
 #include <tensordict/core/storage/derived.h>
-#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/support/dtype.h>
 
 #include <ATen/ops/scalar_tensor.h>
@@ -14,8 +14,10 @@ using namespace detail;
 namespace {
 
 void write_entry(std::string_view op, const StoragePtr& root, const Key& key, const Value& value, Index index) {
-  Transaction tx(op);
   const BatchIndex rows = BatchIndex::parse(op, root->batch(), index);
+  // Only the members that are written to need to have the entry.
+  if (!rows.is_whole() && !is_even(*root)) return write_entry(op, make_sub(root, rows), key, value, {});
+  Transaction tx(op, *root);
   const StoragePtr level = enter_parent(tx, root, key);
   const std::string& name = key.back();
   const std::optional<LeafInfo> info = level->describe(name);
@@ -42,8 +44,8 @@ void write_entry(std::string_view op, const StoragePtr& root, const Key& key, co
 }
 
 void fill_rows(std::string_view op, Storage& root, const BatchIndex& rows, const at::Scalar& value) {
-  Transaction tx(op);
-  for (const std::string& name : root.names()) fill_entry(tx, root, name, rows, value);
+  Transaction tx(op, root);
+  fill_level(tx, root, rows, value);
   tx.commit();
 }
 
@@ -56,13 +58,18 @@ at::Tensor expand_mask(std::string_view op, const at::Tensor& mask, at::IntArray
   return mask.expand(batch);
 }
 
+constexpr const char* kMaskKey = "mask";
+
+/// Lets a mask be cut into parts beside the tensordicts that it is for.
+TensorDict as_tensordict(const at::Tensor& mask) { return {{{kMaskKey, mask}}, mask.sizes()}; }
+
 at::Tensor choose(const at::Tensor& mask, const at::Tensor& leaf, const at::Tensor& other) {
   if (leaf.is_meta()) return leaf.clone();  // LibTorch has no `where` there.
   return at::where(mask.to(leaf.device()).reshape(concat(mask.sizes(), Shape(leaf.dim() - mask.dim(), 1))), leaf,
                    other);
 }
 
-/// A Plain copy of the picked rows, where a lazy stack would give its members.
+/// A copy of the picked rows, where a lazy stack would give its members.
 TensorDict copy_rows(const Storage& storage, const BatchIndex& rows) {
   return wrap(storage.kind() == Kind::LazyStack ? storage.Storage::index(rows) : storage.index(rows));
 }
@@ -102,7 +109,7 @@ TensorDict& TensorDict::set_at_(const Key& key, const Value& value, Index index)
 }
 
 TensorDict& TensorDict::update_(const TensorDict& other) {
-  Transaction tx("update_");
+  Transaction tx("update_", *storage_);
   const BatchIndex all(batch_size());
   write_rows(tx, *storage_, all, *other.storage_, false);
   tx.commit();
@@ -132,7 +139,7 @@ TensorDict TensorDict::index(Index index) const {
 }
 
 TensorDict& TensorDict::index_put_(Index index, const TensorDict& value) {
-  Transaction tx("index_put_");
+  Transaction tx("index_put_", *storage_);
   const BatchIndex rows = BatchIndex::parse(tx.op(), storage_->batch(), index);
   write_rows(tx, *storage_, rows, *value.storage_, true);
   tx.commit();
@@ -160,7 +167,7 @@ TensorDict& TensorDict::fill_(const at::Scalar& value) {
 }
 
 TensorDict& TensorDict::fill_(const Key& key, const at::Scalar& value) {
-  Transaction tx("fill_");
+  Transaction tx("fill_", *storage_);
   const BatchIndex all(batch_size());
   fill_entry(tx, *enter_parent(tx, storage_, key), key.back(), all, value);
   tx.commit();
@@ -173,16 +180,24 @@ TensorDict TensorDict::where(const at::Tensor& condition, const TensorDict& othe
   if (!broadcasts_to(other.batch_size(), batch)) {
     fail<ShapeError>("where: batch size ", other.batch_size(), " does not broadcast to ", batch);
   }
+  const TensorDict alternative = other.expand(batch);
+  if (!all_even({*this, alternative})) {
+    return map_parts({*this, as_tensordict(mask), alternative},
+                     [](c10::ArrayRef<TensorDict> parts) { return parts[0].where(parts[1].get(kMaskKey), parts[2]); });
+  }
   Context context("where");
-  return wrap(
-      zip_leaves(context, {*this, other.expand(batch)}, batch, [&](const std::string& name, at::TensorList pair) {
-        check_alike(context, name, pair, -1);
-        return choose(mask, pair[0], pair[1]);
-      }));
+  return wrap(zip_leaves(context, {*this, alternative}, batch, [&](const std::string& name, at::TensorList pair) {
+    check_alike(context, name, pair, -1);
+    return choose(mask, pair[0], pair[1]);
+  }));
 }
 
 TensorDict TensorDict::where(const at::Tensor& condition, const at::Scalar& other) const {
   const at::Tensor mask = expand_mask("where", condition, batch_size());
+  if (!is_even(*this)) {
+    return map_parts({*this, as_tensordict(mask)},
+                     [&](c10::ArrayRef<TensorDict> parts) { return parts[0].where(parts[1].get(kMaskKey), other); });
+  }
   Context context("where");
   return wrap(zip_leaves(context, *this, batch_size(), [&](const std::string& name, at::TensorList leaf) {
     check_holds(context, name, leaf[0].scalar_type(), other);

@@ -3,11 +3,12 @@
 #include <tensordict/core/index/row_kernel.h>
 #include <tensordict/core/ops.h>
 #include <tensordict/core/storage/lazy_stack.h>
-#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/storage/uneven.h>
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
@@ -71,8 +72,33 @@ void copy_to_row_starts(const at::Tensor& padded, at::TensorList leaves) {
   }
 }
 
+TensorDict join_all(std::string_view op, c10::ArrayRef<TensorDict> inputs, int64_t dim, bool stacks);
+
+/// Joins member by member, or, along `across`, the dimension in which they differ, copies them into one lazy stack.
+TensorDict join_uneven(std::string_view op, c10::ArrayRef<TensorDict> inputs, const Join& join, int64_t across) {
+  std::vector<std::vector<TensorDict>> rows;
+  for (const TensorDict& input : inputs) rows.push_back(input.unbind(across));
+  std::vector<TensorDict> members;
+  if (across == join.free_dim()) {
+    for (const std::vector<TensorDict>& own : rows) {
+      for (const TensorDict& row : own)
+        members.push_back(map_parts(row, [](const TensorDict& part) { return part.to_tensordict(); }));
+    }
+    return restack(members, across);
+  }
+  for (std::size_t i = 0; i < rows[0].size(); ++i) {
+    std::vector<TensorDict> column;
+    column.reserve(rows.size());
+    for (const std::vector<TensorDict>& own : rows) column.push_back(own[i]);
+    members.push_back(join_all(op, column, join.dim > across ? join.dim - 1 : join.dim, join.stacks));
+  }
+  return restack(members, join.stacks && join.dim <= across ? across + 1 : across);
+}
+
 TensorDict join_all(std::string_view op, c10::ArrayRef<TensorDict> inputs, int64_t dim, bool stacks) {
   const Join join(op, inputs, dim, stacks);
+  if (const auto across = all_even(inputs) ? std::nullopt : uneven_dim(inputs))
+    return join_uneven(op, inputs, join, *across);
   Context context(op);
   return wrap(zip_leaves(context, inputs, join.batch, [&](const std::string& name, at::TensorList leaves) {
     check_alike(context, name, leaves, join.free_dim());
@@ -87,10 +113,11 @@ void join_into(std::string_view op, const TensorDict& out, c10::ArrayRef<TensorD
   }
   std::vector<TensorDict> pieces;
   pieces.reserve(inputs.size());
-  for (const TensorDict& input : inputs) pieces.push_back(wrap(as_plain_or_snapshot(input)));
-  Transaction tx(op);
-  // An input that lacked a key would leave old values in its rows.
-  zip_leaves(tx, pieces, join.batch, [](const std::string&, at::TensorList leaves) { return leaves[0]; });
+  for (const TensorDict& input : inputs) pieces.push_back(input.kind() == Kind::Plain ? input : input.copy());
+  Transaction tx(op, storage_of(out));
+  // An input that lacked a key would leave old values in its rows. Members that differ each take their own keys.
+  if (is_even(out))
+    zip_leaves(tx, pieces, join.batch, [](const std::string&, at::TensorList leaves) { return leaves[0]; });
   int64_t start = 0;
   for (const TensorDict& piece : pieces) {
     const int64_t length = stacks ? 1 : piece.size(join.dim);
@@ -99,6 +126,19 @@ void join_into(std::string_view op, const TensorDict& out, c10::ArrayRef<TensorD
     start += length;
   }
   tx.commit();
+}
+
+/// The padding has the keys and shapes of the nearest element.
+TensorDict pad_uneven(const TensorDict& td, at::IntArrayRef widths, at::IntArrayRef batch, const at::Scalar& value) {
+  std::vector<at::Tensor> positions = coordinates_of(batch);
+  at::Tensor inside = at::ones(batch, at::kBool);
+  for (int64_t dim = 0; 2 * dim < std::ssize(widths); ++dim) {
+    const at::Tensor wanted = positions[dim] - widths[2 * dim];
+    positions[dim] = wanted.clamp(0, td.size(dim) - 1);
+    inside = inside.logical_and(positions[dim].eq(wanted));
+  }
+  const std::vector<at::indexing::TensorIndex> nearest(positions.begin(), positions.end());
+  return td.index(nearest).where(inside, value);
 }
 
 }  // namespace
@@ -140,6 +180,7 @@ TensorDict pad(const TensorDict& td, at::IntArrayRef widths, const at::Scalar& v
                      " must be pairs of widths of 0 or more, at most one for each dimension of batch size ", batch);
   }
   for (std::size_t i = 0; i < widths.size(); ++i) batch[i / 2] += widths[i];
+  if (!is_even(td) && td.numel() > 0) return pad_uneven(td, widths, batch, value);
   Context context("pad");
   return wrap(zip_leaves(context, td, batch, [&](const std::string& name, at::TensorList leaves) {
     const at::Tensor& leaf = leaves[0];
@@ -158,6 +199,12 @@ Padded pad_sequence(c10::ArrayRef<TensorDict> sequences, const at::Scalar& value
   const int64_t longest = std::ranges::max(lengths);
   const Shape front{std::ssize(sequences), longest};
   const at::Tensor mask = at::arange(longest, at::kLong).lt(at::tensor(lengths, at::kLong).unsqueeze(1));
+  const at::Device device = sequences[0].device().value_or(at::kCPU);
+  if (!all_even(sequences)) {
+    std::vector<TensorDict> rows;
+    for (const TensorDict& sequence : sequences) rows.push_back(pad(sequence, {0, longest - sequence.size(0)}, value));
+    return {restack(rows, 0), mask.to(device)};
+  }
   std::optional<BatchIndex> real;
   Context context("pad_sequence");
   const TensorDict values = wrap(zip_leaves(
@@ -173,7 +220,7 @@ Padded pad_sequence(c10::ArrayRef<TensorDict> sequences, const at::Scalar& value
         }
         return result;
       }));
-  return {values, mask.to(values.device().value_or(at::kCPU))};
+  return {values, mask.to(device)};
 }
 
 }  // namespace tensordict

@@ -1,6 +1,6 @@
 // Operations on keys and structure.
 
-#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/storage/uneven.h>
 
 namespace tensordict {
 
@@ -121,17 +121,21 @@ std::vector<Value> TensorDict::values(Scope scope) const {
 }
 
 TensorDict& TensorDict::update(const TensorDict& other) {
-  const PlainPtr source = snapshot(*other.storage_);
-  Transaction tx("update");
-  merge(tx, *storage_, *source);
+  const TensorDict source = other.copy();
+  Transaction tx("update", *storage_);
+  for_each_holder(storage_, source,
+                  [&](Storage& holder, const TensorDict& rows) { merge(tx, holder, *as_plain_or_snapshot(rows)); });
   tx.commit();
   return *this;
 }
 
 TensorDict& TensorDict::erase(const Key& key) {
-  Transaction tx("erase");
+  Transaction tx("erase", *storage_);
   const StoragePtr level = enter_parent(tx, storage_, key);
-  for (const PlainPtr& owner : owners_of(tx, *level)) owner->remove(tx, key.back());
+  for (const PlainPtr& owner : owners_of(tx, *level)) {
+    // The members of a lazy stack that a Sub does not show may lack the entry.
+    if (owner->find(key.back()) != nullptr) owner->remove(tx, key.back());
+  }
   tx.commit();
   return *this;
 }
@@ -146,8 +150,9 @@ at::Tensor TensorDict::pop(const Key& key) {
 TensorDict& TensorDict::rename_key(const Key& from, const Key& to) {
   if (!contains(from)) fail_missing("rename_key", *storage_, from);
   if (from == to) return *this;
-  Transaction tx("rename_key");
+  Transaction tx("rename_key", *storage_);
   for (const PlainPtr& owner : owners_of(tx, *storage_)) {
+    if (owner->find_nested(from) == nullptr) continue;
     if (owner->find_nested(to) != nullptr) {
       fail<KeyError>("rename_key: ", quote_key(from), " cannot become ", quote_key(to), ", which is taken");
     }
@@ -158,6 +163,12 @@ TensorDict& TensorDict::rename_key(const Key& from, const Key& to) {
 }
 
 TensorDict TensorDict::select(const Keys& keys) const {
+  if (!is_even(*this)) {
+    for (const Key& key : keys) {
+      if (!contains(key)) fail_missing("select", *storage_, key);
+    }
+    return map_parts(*this, [&](const TensorDict& part) { return part.select(keys); });
+  }
   PlainPtr result = make_plain(batch_size(), device());
   result->reserve(keys.size());
   for (const Key& key : keys) {
@@ -167,6 +178,7 @@ TensorDict TensorDict::select(const Keys& keys) const {
 }
 
 TensorDict TensorDict::exclude(const Keys& keys) const {
+  if (!is_even(*this)) return map_parts(*this, [&](const TensorDict& part) { return part.exclude(keys); });
   std::vector<const Key*> all;
   all.reserve(keys.size());
   for (const Key& key : keys) all.push_back(&key);
@@ -175,6 +187,7 @@ TensorDict TensorDict::exclude(const Keys& keys) const {
 
 TensorDict TensorDict::flatten_keys(const std::string& separator) const {
   check_separator("flatten_keys", separator);
+  if (!is_even(*this)) return map_parts(*this, [&](const TensorDict& part) { return part.flatten_keys(separator); });
   PlainPtr result = make_plain(batch_size(), device());
   for (const auto& [key, value] : copy().items(Scope::Leaves)) {
     std::string name = key[0];
@@ -189,6 +202,7 @@ TensorDict TensorDict::flatten_keys(const std::string& separator) const {
 
 TensorDict TensorDict::unflatten_keys(const std::string& separator) const {
   check_separator("unflatten_keys", separator);
+  if (!is_even(*this)) return map_parts(*this, [&](const TensorDict& part) { return part.unflatten_keys(separator); });
   TensorDict result = empty();
   const PlainPtr source = snapshot(*storage_);
   // Whole names go first, so that "a.b" joins a nested "a" wherever that stands.
@@ -208,11 +222,19 @@ TensorDict TensorDict::unflatten_keys(const std::string& separator) const {
   return result.select(order);
 }
 
-TensorDict TensorDict::copy() const { return wrap(snapshot(*storage_)); }
+TensorDict TensorDict::copy() const {
+  if (!is_even(*this)) return map_parts(*this, [](const TensorDict& part) { return part.copy(); });
+  return wrap(snapshot(*storage_));
+}
 
 TensorDict TensorDict::empty() const { return wrap(make_plain(batch_size(), device())); }
 
-bool TensorDict::is_empty() const { return !has_leaves(*storage_); }
+bool TensorDict::is_empty() const {
+  if (is_even(*this)) return !has_leaves(*storage_);
+  bool empty = true;
+  for_each_part(*this, [&](c10::ArrayRef<TensorDict> part) { empty = empty && part[0].is_empty(); });
+  return empty;
+}
 
 TensorDict& TensorDict::lock_() {
   storage_->set_locked(true, false);

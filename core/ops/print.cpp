@@ -1,4 +1,4 @@
-#include <tensordict/core/storage/storage.h>
+#include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/support/device.h>
 #include <tensordict/core/support/dtype.h>
 
@@ -34,7 +34,9 @@ void print_level(std::ostream& stream, const Storage& level, const std::string& 
       print_level(stream, *level.child(name), indent + "  ");
     }
   }
-  stream << (names.empty() ? "" : "\n" + indent) << '}';
+  const std::vector<std::string> partial = partial_names(level);
+  if (!partial.empty()) stream << '\n' << indent << "  (only in some members: " << list_names(partial) << ')';
+  stream << (names.empty() && partial.empty() ? "" : "\n" + indent) << '}';
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Operations that rearrange or cut the batch.
 
 #include <tensordict/core/storage/derived.h>
-#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/storage/uneven.h>
 
 #include <c10/util/accumulate.h>
 
@@ -40,7 +40,8 @@ int64_t wrap_dim_or_scalar(std::string_view op, int64_t dim, at::IntArrayRef bat
 
 /// A Sub or a View may copy a whole leaf at each read, so it is read once. The other kinds index for themselves.
 StoragePtr for_many_reads(const StoragePtr& storage) {
-  return storage->kind() == Kind::Sub || storage->kind() == Kind::View ? snapshot(*storage) : storage;
+  return storage->kind() == Kind::Sub || storage->kind() == Kind::View ? Access::storage(wrap(storage).copy())
+                                                                       : storage;
 }
 
 }  // namespace
@@ -95,7 +96,7 @@ TensorDict TensorDict::unsqueeze(int64_t dim) const {
 TensorDict TensorDict::reshape(at::IntArrayRef batch_size) const {
   const at::IntArrayRef old = this->batch_size();
   const Shape batch = infer_shape("reshape", old, batch_size);
-  return wrap(map_leaves(*storage_, batch, [&](const at::Tensor& leaf) {
+  return wrap(map_batch(*storage_, batch, [&](const at::Tensor& leaf) {
     const Shape sizes = replace_prefix(leaf.sizes(), old.size(), batch);
     return leaf.is_contiguous() ? leaf.view(sizes) : leaf.reshape(sizes);  // One dispatch fewer.
   }));
@@ -125,7 +126,7 @@ TensorDict TensorDict::expand(at::IntArrayRef batch_size) const {
   }
   check_batch_size("expand", batch);
   if (!broadcasts_to(old, batch)) fail<ShapeError>("expand: batch size ", old, " cannot become ", batch_size);
-  return wrap(map_leaves(*storage_, batch, [&](const at::Tensor& leaf) {
+  return wrap(map_batch(*storage_, batch, [&](const at::Tensor& leaf) {
     return leaf.expand(replace_prefix(leaf.sizes(), old.size(), batch));
   }));
 }

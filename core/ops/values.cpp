@@ -1,7 +1,7 @@
 // Operations that compute on, copy, move or compare the leaves.
 
 #include <tensordict/core/ops.h>
-#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/support/device.h>
 #include <tensordict/core/support/dtype.h>
 
@@ -28,6 +28,12 @@ void check_results(Context& context, PlainStorage& level, std::optional<at::Devi
 TensorDict apply_all(std::string_view op, const std::vector<TensorDict>& inputs, at::IntArrayRef batch,
                      const TensorDict::NaryFunction& function) {
   check_batch_size(op, batch);
+  if (!all_even(inputs) &&
+      std::ranges::all_of(inputs, [&](const TensorDict& td) { return td.batch_size() == batch; })) {
+    return map_parts(inputs, [&](c10::ArrayRef<TensorDict> parts) {
+      return apply_all(op, parts.vec(), parts[0].batch_size(), function);
+    });
+  }
   // The function may change the inputs' structure, so it runs over snapshots.
   std::vector<TensorDict> sources;
   sources.reserve(inputs.size());
@@ -61,11 +67,25 @@ void set_devices(PlainStorage& level, at::Device device) {
   }
 }
 
+/// `function` of each leaf, which keeps its shape.
+TensorDict map_values(const TensorDict& td, LeafFunction function) {
+  if (!is_even(td)) return map_parts(td, [&](const TensorDict& part) { return map_values(part, function); });
+  return wrap(map_leaves(storage_of(td), td.batch_size(), function));
+}
+
 using Comparison = c10::function_ref<bool(const at::Tensor&, const at::Tensor&)>;
 
 bool compare(const Storage& a, const Storage& b, Comparison same_values) {
+  if (a.batch() != b.batch()) return false;
+  if (!is_even(a) || !is_even(b)) {
+    bool same = true;
+    for_each_part({wrap(borrow(a)).copy(), wrap(borrow(b)).copy()}, [&](c10::ArrayRef<TensorDict> pair) {
+      same = same && compare(storage_of(pair[0]), storage_of(pair[1]), same_values);
+    });
+    return same;
+  }
   const std::vector<std::string> names = a.names();
-  if (a.batch() != b.batch() || names.size() != b.names().size()) return false;
+  if (names.size() != b.names().size()) return false;
   return std::ranges::all_of(names, [&](const std::string& name) {
     if (const StoragePtr child = a.child(name)) {
       const StoragePtr other = b.child(name);
@@ -106,7 +126,7 @@ TensorDict& TensorDict::apply_(const TensorDict& other, const BinaryFunction& fu
 
 TensorDict& TensorDict::apply_(c10::ArrayRef<TensorDict> others, const NaryFunction& function) {
   const TensorDict results = apply_all("apply_", prepend(*this, others), batch_size(), function);
-  Transaction tx("apply_");
+  Transaction tx("apply_", *storage_);
   const BatchIndex all(batch_size());
   write_rows(tx, *storage_, all, storage_of(results), false);
   tx.commit();
@@ -125,11 +145,12 @@ TensorDict TensorDict::contiguous() const {
 }
 
 TensorDict TensorDict::detach() const {
-  return wrap(map_leaves(*storage_, batch_size(), [](const at::Tensor& leaf) { return leaf.detach(); }));
+  return map_values(*this, [](const at::Tensor& leaf) { return leaf.detach(); });
 }
 
 TensorDict TensorDict::to(at::Device device, bool non_blocking) const {
   check_available("to", device);
+  if (!is_even(*this)) return map_parts(*this, [&](const TensorDict& part) { return part.to(device, non_blocking); });
   Context context("to");
   PlainPtr result = zip_leaves(context, {*this}, batch_size(), [&](const std::string& name, at::TensorList leaf) {
     return move_leaf(context, name, leaf[0], device, non_blocking);
@@ -143,13 +164,12 @@ TensorDict TensorDict::to(at::ScalarType dtype) const {
     fail<TypeError>("to: only floating-point leaves are cast, and ", dtype_name(dtype),
                     " is not a floating-point dtype; use apply");
   }
-  return wrap(map_leaves(*storage_, batch_size(),
-                         [&](const at::Tensor& leaf) { return leaf.is_floating_point() ? leaf.to(dtype) : leaf; }));
+  return map_values(*this, [&](const at::Tensor& leaf) { return leaf.is_floating_point() ? leaf.to(dtype) : leaf; });
 }
 
 TensorDict TensorDict::pin_memory() const {
   check_available("pin_memory", at::kCUDA);
-  return wrap(map_leaves(*storage_, batch_size(), [](const at::Tensor& leaf) { return leaf.pin_memory(); }));
+  return map_values(*this, [](const at::Tensor& leaf) { return leaf.pin_memory(); });
 }
 
 bool equal(const TensorDict& a, const TensorDict& b) {

@@ -1,5 +1,6 @@
 #include <tensordict/core/storage/derived.h>
-#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/storage/lazy_stack.h>
+#include <tensordict/core/storage/uneven.h>
 
 #include <ATen/TensorUtils.h>
 #include <ATen/ops/zeros.h>
@@ -40,6 +41,25 @@ class DerivedStorage : public Storage {
 
   void collect_owners(Transaction& tx, std::vector<PlainPtr>& owners) override {
     checked_source().collect_owners(tx, owners);
+  }
+
+  void collect_files(std::vector<std::shared_ptr<SavedFile>>& files) const override { source_->collect_files(files); }
+
+  StoragePtr regrouped() const override {
+    StoragePtr stack = checked_source().regrouped();
+    if (!stack && source_->kind() == Kind::LazyStack) stack = source_;
+    if (!stack || is_even(*stack)) return nullptr;
+    return arrange_members(stack, batch_, [&](const at::Tensor& positions) { return forward(positions, {}); });
+  }
+
+  bool members_differ() const override {
+    const StoragePtr grouped = regrouped();
+    return grouped && !is_even(*grouped);
+  }
+
+  void for_each(Visitor visit) const override {
+    const StoragePtr grouped = regrouped();
+    grouped ? grouped->for_each(visit) : Storage::for_each(visit);
   }
 
   void write(Transaction& tx, const std::string& name, const BatchIndex& index, const Payload& payload) override {
@@ -86,7 +106,24 @@ class SubStorage final : public DerivedStorage {
 
   bool shares_memory() const override { return index_.is_basic() && source_->shares_memory(); }
 
+  // Of a lazy stack whose members differ, only those that hold these rows count.
+  std::vector<std::string> names() const override {
+    const StoragePtr grouped = regrouped();
+    return grouped ? grouped->names() : DerivedStorage::names();
+  }
+  std::optional<LeafInfo> describe(const std::string& name) const override {
+    std::optional<LeafInfo> leaf = DerivedStorage::describe(name);
+    const StoragePtr grouped = leaf && leaf->alike ? nullptr : regrouped();
+    if (grouped) leaf = grouped->describe(name);
+    return leaf;
+  }
+  StoragePtr child(const std::string& name) const override {
+    const StoragePtr grouped = regrouped_for(name);
+    return grouped ? grouped->child(name) : DerivedStorage::child(name);
+  }
+
   at::Tensor read(const std::string& name) const override {
+    if (const StoragePtr grouped = regrouped_for(name)) return grouped->read(name);
     if (source_->kind() != Kind::Saved || !describe(name)) return DerivedStorage::read(name);
     // The whole leaf may not fit in memory.
     return source_->index(BatchIndex(source_batch_, index_.steps()))->read(name);
@@ -94,7 +131,7 @@ class SubStorage final : public DerivedStorage {
 
   // Only some rows of an entry are this tensordict's, so binding means writing, into zeros if the entry is new.
   void bind(Transaction& tx, const std::string& name, Value value) override {
-    add_zeros(tx, checked_source(), name, value, batch_.size());
+    if (!has_entry(*this, name)) add_zeros(tx, checked_source(), name, value, batch_.size());
     const StoragePtr nested = child(name);
     if (value.is_tensor() == static_cast<bool>(nested)) {
       fail<TypeError>(tx.at(name), " cannot change between a tensor and a nested tensordict in only some rows");
@@ -108,6 +145,13 @@ class SubStorage final : public DerivedStorage {
   }
 
  private:
+  /// `regrouped`, which looks at every entry of a lazy stack, unless `name` is a tensor that all members have alike.
+  StoragePtr regrouped_for(const std::string& name) const {
+    if (source_->kind() == Kind::Plain || source_->kind() == Kind::Saved) return nullptr;
+    const std::optional<LeafInfo> leaf = source_->describe(name);
+    return leaf && leaf->alike ? nullptr : regrouped();
+  }
+
   void check_source() const override { guard_ ? guard_() : DerivedStorage::check_source(); }
   StoragePtr derive(StoragePtr nested) const override { return make_sub(std::move(nested), index_, guard_); }
   at::Tensor forward(const at::Tensor& leaf, const std::string& /*name*/) const override { return index_.read(leaf); }
@@ -194,6 +238,32 @@ class PermutedStorage final : public ViewStorage {
   Shape inverse_;
 };
 
+/// An even source, of whose batch dimensions only the first few count.
+class ShortenedStorage final : public DerivedStorage {
+ public:
+  ShortenedStorage(const StoragePtr& source, std::size_t dims)
+      : DerivedStorage(Kind::View, source, source->batch().slice(0, dims)) {}
+
+  StoragePtr regrouped() const override { return nullptr; }
+
+  std::optional<LeafInfo> describe(const std::string& name) const override {
+    std::optional<LeafInfo> leaf = DerivedStorage::describe(name);
+    if (leaf) leaf->features = concat(at::IntArrayRef(source_batch_).slice(batch_.size()), leaf->features);
+    return leaf;
+  }
+  void bind(Transaction& tx, const std::string& name, Value value) override {
+    check_fits(tx, name, value, source_batch_);
+    checked_source().bind(tx, name, std::move(value));
+  }
+
+ private:
+  StoragePtr derive(StoragePtr nested) const override { return nested; }
+  at::Tensor forward(const at::Tensor& leaf, const std::string& /*name*/) const override { return leaf; }
+  void write_whole(Transaction& tx, const std::string& name, const Payload& payload) override {
+    source_->write(tx, name, tx.keep(BatchIndex(batch_)), payload);
+  }
+};
+
 }  // namespace
 
 StoragePtr make_sub(StoragePtr source, BatchIndex index, Guard guard) {
@@ -214,6 +284,16 @@ StoragePtr make_permuted(StoragePtr source, at::IntArrayRef dims) {
   if (view != nullptr && view->is_undone_by(dims)) return view->source();
   const Shape batch = permuted(source->batch(), dims);
   return std::make_shared<PermutedStorage>(std::move(source), batch, dims);
+}
+
+StoragePtr make_shortened(const StoragePtr& source, std::size_t dims) {
+  if (source->batch().size() == dims) return source;
+  const StoragePtr grouped = regroup(source);
+  if (is_even(*grouped)) return std::make_shared<ShortenedStorage>(grouped, dims);
+  const LazyStackStorage& stack = *as_lazy_stack(*grouped);
+  std::vector<StoragePtr> members = stack.members();
+  for (StoragePtr& member : members) member = make_shortened(member, dims - 1);
+  return std::make_shared<LazyStackStorage>(std::move(members), stack.stack_dim());
 }
 
 void write_at(Transaction& tx, Storage& target, const std::string& name, at::IntArrayRef shape,

@@ -21,6 +21,9 @@ StoragePtr make_reshaped(StoragePtr source, at::IntArrayRef batch);
 /// `source` with its batch dimensions in the order `dims`. Undoing such a View gives back its source.
 StoragePtr make_permuted(StoragePtr source, at::IntArrayRef dims);
 
+/// `source` with only its first `dims` batch dimensions, among which are those of any lazy stack behind it.
+StoragePtr make_shortened(const StoragePtr& source, std::size_t dims);
+
 /// Writes a payload whose leading dimensions have the shape of `coordinates`, one tensor of positions for each batch
 /// dimension of `target`. `shape` is that shape, which is all there is to go on if `target` has no dimensions.
 void write_at(Transaction& tx, Storage& target, const std::string& name, at::IntArrayRef shape,

@@ -1,9 +1,10 @@
 #include <tensordict/core/storage/derived.h>
 #include <tensordict/core/storage/lazy_stack.h>
-#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/storage/uneven.h>
 
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
+#include <c10/util/accumulate.h>
 
 #include <map>
 
@@ -88,15 +89,20 @@ std::vector<std::string> LazyStackStorage::names() const {
   return names;
 }
 
+bool LazyStackStorage::members_differ() const {
+  check();
+  const StoragePtr first = regroup(members_[0]);
+  return std::ranges::any_of(members_, [&](const StoragePtr& member) {
+    return !is_even(*member) || (member != members_[0] && !are_alike(*first, *regroup(member)));
+  });
+}
+
 // Whatever reads the whole stack would otherwise drop, without a word, the keys that only some members have.
 void LazyStackStorage::for_each(Visitor visit) const {
-  const std::vector<std::string> common = names();
-  for (std::size_t i = 0; i < members_.size(); ++i) {
-    const std::vector<std::string> own = members_[i]->names();
-    if (own.size() == common.size()) continue;
-    const auto extra = std::ranges::find_if(own, [&](const std::string& name) { return !has_entry(*this, name); });
-    fail<KeyError>("lazy stack: ", quote(prefix_ + *extra), " is in member ", i,
-                   " but not in every member; select the common keys first");
+  if (const std::vector<std::string> partial = partial_names(*this); !partial.empty()) {
+    fail<KeyError>(
+        "lazy stack: ", quote(prefix_ + partial[0]),
+        " is in some members but not in every member, so they cannot become one; select the common keys first");
   }
   Storage::for_each(visit);
 }
@@ -106,12 +112,13 @@ StoragePtr LazyStackStorage::child(const std::string& name) const {
   for (std::size_t i = 0; i < members_.size(); ++i) {
     if (!children.emplace_back(member(i)->child(name))) return nullptr;
   }
-  for (std::size_t i = 1; i < children.size(); ++i) {
-    if (children[i]->batch() != children[0]->batch()) {
-      fail<ShapeError>("lazy stack: ", quote(prefix_ + name), " has batch size ", children[0]->batch(),
-                       " in member 0 but ", children[i]->batch(), " in member ", i);
-    }
+  // Where the children's batch sizes differ, the dimensions from there on count as features.
+  at::IntArrayRef common = children[0]->batch();
+  for (const StoragePtr& child : children) {
+    common = common.slice(0, std::ranges::mismatch(common, child->batch()).in1 - common.begin());
   }
+  const std::size_t dims = common.size();
+  for (StoragePtr& child : children) child = make_shortened(child, dims);
   return std::make_shared<LazyStackStorage>(std::move(children), dim_, prefix_ + name + ".");
 }
 
@@ -130,6 +137,8 @@ std::optional<LeafInfo> LazyStackStorage::describe(const std::string& name) cons
   for (std::size_t i = 1; info && i < members_.size(); ++i) {
     const std::optional<LeafInfo> other = member(i)->describe(name);
     if (!other) return std::nullopt;
+    if (other == info) continue;
+    info->alike = false;
     for (std::size_t dim = 0; dim < info->features.size(); ++dim) {
       if (dim >= other->features.size() || other->features[dim] != info->features[dim]) info->features[dim] = -1;
     }
@@ -148,6 +157,8 @@ void LazyStackStorage::bind(Transaction& tx, const std::string& name, Value valu
 void LazyStackStorage::write(Transaction& tx, const std::string& name, const BatchIndex& index,
                              const Payload& payload) {
   const Shape shape = check_payload(tx, name, batch_, index, payload);
+  // A Sub without elements may show an entry that the members which its index names do not have.
+  if (c10::multiply_integers(shape) == 0 && !describe(name)) return;
   if (std::optional<Split> split = split_index(index, batch_, dim_)) {
     const BatchIndex& rest = tx.keep(BatchIndex(member_batch_, std::move(split->rest)));
     for (int64_t i = 0; i < std::ssize(split->chosen); ++i) {
@@ -178,6 +189,10 @@ void LazyStackStorage::write(Transaction& tx, const std::string& name, const Bat
 
 void LazyStackStorage::collect_owners(Transaction& tx, std::vector<PlainPtr>& owners) {
   for (std::size_t i = 0; i < members_.size(); ++i) member(i)->collect_owners(tx, owners);
+}
+
+void LazyStackStorage::collect_files(std::vector<std::shared_ptr<SavedFile>>& files) const {
+  for (const StoragePtr& member : members_) member->collect_files(files);
 }
 
 StoragePtr LazyStackStorage::index(const BatchIndex& index) const {

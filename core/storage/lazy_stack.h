@@ -23,6 +23,8 @@ class LazyStackStorage final : public Storage {
   void bind(Transaction& tx, const std::string& name, Value value) override;
   void write(Transaction& tx, const std::string& name, const BatchIndex& index, const Payload& payload) override;
   void collect_owners(Transaction& tx, std::vector<PlainPtr>& owners) override;
+  bool members_differ() const override;
+  void collect_files(std::vector<std::shared_ptr<SavedFile>>& files) const override;
   void check() const override;
   void for_each(Visitor visit) const override;
   StoragePtr index(const BatchIndex& index) const override;
@@ -37,5 +39,9 @@ class LazyStackStorage final : public Storage {
   Shape member_batch_;
   std::string prefix_;
 };
+
+inline const LazyStackStorage* as_lazy_stack(const Storage& storage) {
+  return storage.kind() == Kind::LazyStack ? static_cast<const LazyStackStorage*>(&storage) : nullptr;
+}
 
 }  // namespace tensordict::detail

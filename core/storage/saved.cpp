@@ -1,70 +1,35 @@
 // The Saved kind: a tensordict that lives in a file.
 
 #include <tensordict/core/io.h>
-#include <tensordict/core/io/files.h>
-#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/storage/lazy_stack.h>
+#include <tensordict/core/storage/saved_file.h>
+#include <tensordict/core/storage/uneven.h>
 
-#include <mutex>
 #include <set>
 
 namespace tensordict::detail {
 namespace {
 
-namespace fs = std::filesystem;
 using Path = std::vector<std::string>;
 
-/// The file behind a Saved tensordict and its children. It stays mapped, which holds no data in memory.
-class SavedFile : public std::enable_shared_from_this<SavedFile> {
- public:
-  explicit SavedFile(const fs::path& path, std::unique_ptr<Scratch> folder = nullptr)
-      : path_(fs::absolute(path)), folder_(std::move(folder)) {}
+/// What a Saved tensordict and its children share.
+struct SavedRoot {
+  std::shared_ptr<SavedFile> file;
+  std::vector<std::size_t> member{};  // the way to it, if the file holds lazy stacks whose members differ
+  std::set<Path> locks{};
 
-  PlainPtr contents() {
-    const std::scoped_lock lock(mutex_);
-    if (draft_) return draft_;
-    if (const FileStamp stamp = stamp_of(path_); !mapped_ || stamp != stamp_) {
-      mapped_ = as_plain_or_snapshot(load(path_));
-      stamp_ = stamp;
+  StoragePtr contents() const {
+    StoragePtr level = file->contents();
+    for (const std::size_t position : member) {
+      const LazyStackStorage* stack = as_lazy_stack(*level);
+      if (stack == nullptr || position >= stack->members().size()) {
+        fail<ShapeError>("the file of this Saved tensordict no longer has member ", position, " of a lazy stack");
+      }
+      level = StoragePtr(stack->members()[position]);
     }
-    return mapped_;
+    if (!is_even(*level)) fail<ShapeError>("the file of this Saved tensordict now holds members that differ; load it");
+    return level;
   }
-
-  /// From now until `tx` ends, `contents` is a private copy, which is saved if `tx` commits.
-  void begin_changes(Transaction& tx) {
-    // The hooks keep the lock until `tx` ends, so threads that write separate rows take turns.
-    const auto hold = std::make_shared<Hold>(shared_from_this());
-    if (draft_) return;
-    draft_ = as_plain_or_snapshot(load(path_));
-    for (const Path& locked : locks) {
-      const Value* level = locked.empty() ? nullptr : draft_->find_nested(locked);
-      if (locked.empty()) draft_->set_locked(true, false);
-      if (level != nullptr && !level->is_tensor()) plain_child(*level)->set_locked(true, false);
-    }
-    tx.on_rollback([hold] { hold->file->draft_ = nullptr; });
-    tx.on_commit([hold] {
-      SavedFile& file = *hold->file;
-      save(wrap(file.draft_), file.path_);
-      file.draft_ = file.mapped_ = nullptr;
-    });
-  }
-
-  const fs::path& path() const { return path_; }
-
-  std::set<Path> locks;
-
- private:
-  struct Hold {
-    explicit Hold(std::shared_ptr<SavedFile> held) : file(std::move(held)), lock(file->mutex_) {}
-    std::shared_ptr<SavedFile> file;
-    std::scoped_lock<std::recursive_mutex> lock;
-  };
-
-  fs::path path_;
-  std::unique_ptr<Scratch> folder_;  // set if the file is a temporary one
-  std::recursive_mutex mutex_;
-  FileStamp stamp_;
-  PlainPtr mapped_;
-  PlainPtr draft_;
 };
 
 bool is_prefix(const Path& prefix, const Path& path) {
@@ -73,8 +38,8 @@ bool is_prefix(const Path& prefix, const Path& path) {
 
 class SavedStorage final : public Storage {
  public:
-  SavedStorage(std::shared_ptr<SavedFile> file, Path path, at::IntArrayRef batch)
-      : Storage(Kind::Saved, batch), file_(std::move(file)), path_(std::move(path)) {}
+  SavedStorage(std::shared_ptr<SavedRoot> root, Path path, at::IntArrayRef batch)
+      : Storage(Kind::Saved, batch), root_(std::move(root)), path_(std::move(path)) {}
 
   std::optional<at::Device> device() const override { return std::nullopt; }
   void check() const override { level(); }
@@ -82,17 +47,17 @@ class SavedStorage final : public Storage {
   std::optional<LeafInfo> describe(const std::string& name) const override { return level()->describe(name); }
 
   bool is_locked() const override {
-    return std::ranges::any_of(file_->locks, [&](const Path& locked) { return is_prefix(locked, path_); });
+    return std::ranges::any_of(root_->locks, [&](const Path& locked) { return is_prefix(locked, path_); });
   }
 
   void set_locked(bool locked, bool dry_run) override {
     const auto is_above = [&](const Path& other) { return other != path_ && is_prefix(other, path_); };
-    if (!locked && std::ranges::any_of(file_->locks, is_above)) {
+    if (!locked && std::ranges::any_of(root_->locks, is_above)) {
       fail<LockedError>("unlock_: this tensordict is nested in a locked one; unlock that one instead");
     }
     if (dry_run) return;
-    std::erase_if(file_->locks, [&](const Path& other) { return is_prefix(path_, other); });
-    if (locked) file_->locks.insert(path_);
+    std::erase_if(root_->locks, [&](const Path& other) { return is_prefix(path_, other); });
+    if (locked) root_->locks.insert(path_);
   }
 
   StoragePtr child(const std::string& name) const override {
@@ -100,7 +65,7 @@ class SavedStorage final : public Storage {
     if (!nested) return nullptr;
     Path path = path_;
     path.push_back(name);
-    return std::make_shared<SavedStorage>(file_, std::move(path), nested->batch());
+    return std::make_shared<SavedStorage>(root_, std::move(path), nested->batch());
   }
 
   at::Tensor read(const std::string& name) const override {
@@ -116,10 +81,12 @@ class SavedStorage final : public Storage {
   }
 
   StoragePtr clone() const override {
+    namespace fs = std::filesystem;
     auto folder = std::make_unique<Scratch>(fs::temp_directory_path() / "tensordict", Scratch::Sort::Folder);
-    const fs::path path = folder->path() / fs::path("clone").replace_extension(file_->path().extension());
+    const fs::path path = folder->path() / fs::path("clone").replace_extension(root_->file->path().extension());
     save(wrap(level()), path);
-    return std::make_shared<SavedStorage>(std::make_shared<SavedFile>(path, std::move(folder)), Path(), batch());
+    return std::make_shared<SavedStorage>(
+        std::make_shared<SavedRoot>(SavedRoot{SavedFile::at(path, std::move(folder))}), Path(), batch());
   }
 
   void bind(Transaction& tx, const std::string& name, Value value) override {
@@ -131,10 +98,11 @@ class SavedStorage final : public Storage {
   void collect_owners(Transaction& tx, std::vector<PlainPtr>& owners) override {
     draft(tx)->collect_owners(tx, owners);
   }
+  void collect_files(std::vector<std::shared_ptr<SavedFile>>& files) const override { files.push_back(root_->file); }
 
  private:
   StoragePtr level() const {
-    StoragePtr level = file_->contents();
+    StoragePtr level = root_->contents();
     for (const std::string& name : path_) {
       level = level->child(name);
       if (!level) fail<KeyError>("the file of this Saved tensordict no longer has the key ", quote_key(path_));
@@ -147,13 +115,31 @@ class SavedStorage final : public Storage {
   }
 
   StoragePtr draft(Transaction& tx) {
-    file_->begin_changes(tx);
+    root_->file->begin_changes(tx);
+    for (const Path& locked : root_->locks) {
+      StoragePtr found = root_->contents();
+      for (std::size_t i = 0; found && i < locked.size(); ++i) found = found->child(locked[i]);
+      if (found) found->set_locked(true, false);
+    }
     return level();
   }
 
-  std::shared_ptr<SavedFile> file_;
+  std::shared_ptr<SavedRoot> root_;
   Path path_;
 };
+
+/// A Saved tensordict for what was saved from `source`, or for each of its members if they differ.
+StoragePtr saved_like(const Storage& source, const SavedRoot& root) {
+  if (is_even(source)) return std::make_shared<SavedStorage>(std::make_shared<SavedRoot>(root), Path(), source.batch());
+  const LazyStackStorage& stack = *as_lazy_stack(source);
+  std::vector<StoragePtr> members;
+  for (const StoragePtr& member : stack.members()) {
+    SavedRoot inner = root;
+    inner.member.push_back(members.size());
+    members.push_back(saved_like(*member, inner));
+  }
+  return std::make_shared<LazyStackStorage>(std::move(members), stack.stack_dim());
+}
 
 }  // namespace
 }  // namespace tensordict::detail
@@ -161,9 +147,9 @@ class SavedStorage final : public Storage {
 namespace tensordict {
 
 TensorDict TensorDict::to_saved(const std::filesystem::path& path) const {
-  save(copy(), path);
-  return detail::wrap(
-      std::make_shared<detail::SavedStorage>(std::make_shared<detail::SavedFile>(path), detail::Path(), batch_size()));
+  const TensorDict contents = copy();
+  save(contents, path);
+  return detail::wrap(detail::saved_like(detail::storage_of(contents), {detail::SavedFile::at(path)}));
 }
 
 }  // namespace tensordict

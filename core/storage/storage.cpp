@@ -1,6 +1,6 @@
 #include <tensordict/core/index/batch_index.h>
 #include <tensordict/core/index/row_kernel.h>
-#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/storage/uneven.h>
 
 #include <array>
 
@@ -41,11 +41,11 @@ StoragePtr Storage::index(const BatchIndex& index) const {
       prefetch_rows(static_cast<const PlainStorage&>(*this), {picks.const_data_ptr<int64_t>(), picks.numel()});
     }
   }
-  return map_leaves(*this, index.shape(), [&](const at::Tensor& leaf) { return index.read(leaf); });
+  return map_batch(*this, index.shape(), [&](const at::Tensor& leaf) { return index.read(leaf); });
 }
 
 StoragePtr Storage::clone() const {
-  return map_leaves(*this, batch(), [](const at::Tensor& leaf) { return leaf.clone(); });
+  return map_batch(*this, batch(), [](const at::Tensor& leaf) { return leaf.clone(); });
 }
 
 std::string_view kind_name(Kind kind) {

@@ -14,6 +14,7 @@ namespace tensordict::detail {
 
 class BatchIndex;
 class PlainStorage;
+class SavedFile;
 class Transaction;
 using StoragePtr = std::shared_ptr<Storage>;
 using PlainPtr = std::shared_ptr<PlainStorage>;
@@ -26,6 +27,9 @@ struct LeafInfo {
   Shape features;  // -1 where the members of a lazy stack differ
   at::ScalarType dtype;
   at::Device device;
+  bool alike = true;  // false if those members differ in any of these
+
+  bool operator==(const LeafInfo&) const = default;
 };
 
 /// What an in-place write stores: a tensor, or one number everywhere.
@@ -63,6 +67,14 @@ class Storage {
   virtual void write(Transaction& tx, const std::string& name, const BatchIndex& index, const Payload& payload) = 0;
   /// Adds the Plain levels that hold this level's entries, for operations that remove or move whole entries.
   virtual void collect_owners(Transaction& tx, std::vector<PlainPtr>& owners) = 0;
+
+  // For the kinds that stand on other tensordicts. See uneven.h and saved_file.h.
+  /// Whether this shows members of a lazy stack that differ in their keys, shapes, dtypes or devices, at any depth.
+  virtual bool members_differ() const { return false; }
+  /// For a Sub or a View of such a stack: the same elements, tied to their members and stacked anew. Otherwise null.
+  virtual StoragePtr regrouped() const { return nullptr; }
+  /// Adds the files that a write may reach.
+  virtual void collect_files(std::vector<std::shared_ptr<SavedFile>>& /*files*/) const {}
 
   // A kind overrides these only for identity or for speed.
   /// Throws if a lazy kind's source has changed under it.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tensordict/core/index/batch_index.h>
+#include <tensordict/core/storage/saved_file.h>
 #include <tensordict/core/storage/storage.h>
 
 #include <forward_list>
@@ -32,6 +33,8 @@ class Context {
   };
   /// Goes down one level for good. `name` outlives this context.
   void enter(const std::string& name) { path_.push_back(&name); }
+  /// Goes back to the top level.
+  void leave_all() { path_.clear(); }
 
  private:
   std::string_view op_;
@@ -42,7 +45,11 @@ class Context {
 /// writes into tensors are checked at once and wait for `commit`.
 class Transaction : public Context {
  public:
+  /// For changes of Plain tensordicts only.
   using Context::Context;
+  /// Waits until no other transaction is writing to a file behind `target`.
+  Transaction(std::string_view op, const Storage& target)
+      : Context(op), turn_(target.kind() == Kind::Plain ? nullptr : take_turn(target)) {}
   Transaction(const Transaction&) = delete;
   Transaction& operator=(const Transaction&) = delete;
   ~Transaction();
@@ -69,6 +76,7 @@ class Transaction : public Context {
   };
   void copy_overlapping_sources();
 
+  std::shared_ptr<const WriteTurn> turn_;
   c10::SmallVector<Write, 8> writes_;
   std::forward_list<BatchIndex> kept_;
   std::vector<std::function<void()>> undo_;

@@ -1,3 +1,5 @@
+#include <tensordict/core/storage/derived.h>
+#include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/storage/walk.h>
 #include <tensordict/core/support/dtype.h>
 
@@ -142,6 +144,24 @@ void adopt_keys(Transaction& tx, Storage& target, const PlainStorage& like) {
   }
 }
 
+/// `write_rows` where members differ on either side. `from` is the source's batch size without its leading ones.
+void write_parts(Transaction& tx, Storage& target, const BatchIndex& index, const Storage& source, at::IntArrayRef from,
+                 bool adopt) {
+  TensorDict rows = wrap(make_sub(borrow(target), index));
+  if (rows.numel() == 0) return;
+  TensorDict values = wrap(borrow(source)).copy();
+  if (values.batch_size() != index.shape()) values = values.reshape(from).expand(index.shape());
+  // The last of a repeated index wins, so the parts must come in the order of its elements.
+  if (std::ranges::any_of(index.steps(),
+                          [](const auto& step) { return step.picks.defined() && step.picks.dim() > 1; })) {
+    rows = rows.view({-1});
+    values = values.flatten();
+  }
+  for_each_part({rows, values}, [&](c10::ArrayRef<TensorDict> pair) {
+    write_rows(tx, storage_of(pair[0]), tx.keep(BatchIndex(pair[0].batch_size())), storage_of(pair[1]), adopt);
+  });
+}
+
 }  // namespace
 
 PlainPtr map_leaves(const Storage& source, at::IntArrayRef batch, LeafFunction function) {
@@ -251,6 +271,7 @@ void write_rows(Transaction& tx, Storage& target, const BatchIndex& index, const
     fail<ShapeError>(tx.op(), ": a value of batch size ", source.batch(), " does not broadcast to the batch size ",
                      index.shape(), " that is written to");
   }
+  if (!is_even(target) || !is_even(source)) return write_parts(tx, target, index, source, from, adopt);
   if (adopt && !has_leaves(target)) {
     const PlainPtr like = map_leaves(source, target.batch(), [&](const at::Tensor& leaf) {
       return at::zeros({}, leaf.options()).expand(replace_prefix(leaf.sizes(), source.batch().size(), target.batch()));
@@ -265,7 +286,17 @@ void fill_entry(Transaction& tx, Storage& level, const std::string& name, const 
   const StoragePtr child = level.child(name);
   if (!child) return level.write(tx, name, index, {{}, value});
   const Context::Descent descent(tx, name);
-  for (const std::string& inner : child->names()) fill_entry(tx, *child, inner, index, value);
+  fill_level(tx, *child, index, value);
+}
+
+void fill_level(Transaction& tx, Storage& level, const BatchIndex& index, const at::Scalar& value) {
+  if (is_even(level)) {
+    for (const std::string& name : level.names()) fill_entry(tx, level, name, index, value);
+    return;
+  }
+  for_each_part(wrap(make_sub(borrow(level), index)), [&](c10::ArrayRef<TensorDict> part) {
+    fill_level(tx, storage_of(part[0]), tx.keep(BatchIndex(part[0].batch_size())), value);
+  });
 }
 
 bool complete_entry(Transaction& tx, Storage& level, const std::string& name, const Value& like, std::size_t dims) {

@@ -51,6 +51,8 @@ void write_rows(Transaction& tx, Storage& target, const BatchIndex& index, const
 /// Fills `index` of the entry `name`, leaf or nested.
 void fill_entry(Transaction& tx, Storage& level, const std::string& name, const BatchIndex& index,
                 const at::Scalar& value);
+/// Fills `index` of every leaf, also of those that only some members of a lazy stack have.
+void fill_level(Transaction& tx, Storage& level, const BatchIndex& index, const at::Scalar& value);
 
 /// If some members of a lazy stack behind `level` have the entry `name`, gives the others zeros shaped as `like`, whose
 /// first `dims` dimensions are its batch, and returns true. Binding the entry anew would wipe what those members hold.

@@ -1,5 +1,6 @@
 // Copying nodes out of a tree.
 
+#include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/tree/state.h>
 
 #include <c10/core/InferenceMode.h>
@@ -205,10 +206,16 @@ TensorDict Tree::gather_out(TensorDict out, const at::Tensor& ids) const {
   if (plain != nullptr && DirectGather(*state_->source, nodes).try_into(*plain)) return out;
 
   // This way serves every kind and device, reads before it writes, and names what is wrong.
-  const PlainPtr values = Gatherer(nodes).run(*chosen_fields(op, *state_, out.keys(Scope::Leaves)));
-  Transaction tx(op);
-  const BatchIndex all(batch);
-  write_rows(tx, storage_of(out), all, *values, false);
+  Keys wanted;
+  for_each_part(out, [&](c10::ArrayRef<TensorDict> part) {
+    std::ranges::move(part[0].keys(Scope::Leaves), std::back_inserter(wanted));
+  });
+  const TensorDict values = wrap(Gatherer(nodes).run(*chosen_fields(op, *state_, wanted)));
+  Transaction tx(op, storage_of(out));
+  for_each_part({out, values}, [&](c10::ArrayRef<TensorDict> pair) {
+    const TensorDict own = pair[1].select(pair[0].keys(Scope::Leaves));
+    write_rows(tx, storage_of(pair[0]), tx.keep(BatchIndex(own.batch_size())), storage_of(own), false);
+  });
   tx.commit();
   return out;
 }

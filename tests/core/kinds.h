@@ -16,16 +16,26 @@
 
 namespace tensordict::testing {
 
-enum class Layout : std::uint8_t { Flat, Nested, Strided, NoEntries };
+/// In the last two, an element's keys or its shapes depend on its sort, so a record of several sorts is a lazy stack.
+enum class Layout : std::uint8_t { Flat, Nested, Strided, NoEntries, OwnKeys, OwnShapes };
+
+inline bool is_uneven(Layout layout) { return layout == Layout::OwnKeys || layout == Layout::OwnShapes; }
+
+/// An id's sort is the number of times that this goes into it.
+constexpr int64_t kSort = 100;
 
 /// The leaves that the ids stand for, computed with plain tensors. An id of 0 or 1 gives that number everywhere.
+/// These are the leaves that all sorts have alike.
 std::vector<std::pair<Key, at::Tensor>> leaves_for(const at::Tensor& ids, Layout layout);
 
-/// A Plain tensordict of those leaves.
+/// A tensordict of those leaves, and those of each sort. It is Plain if there is one sort.
 TensorDict record(const at::Tensor& ids, Layout layout = Layout::Nested);
 
 /// How `td` differs from the record of `ids`; empty if it does not.
 std::string difference(const TensorDict& td, const at::Tensor& ids, Layout layout = Layout::Nested);
+
+/// The same for an uneven layout, element by element. Each element has the keys and shapes of the id in `like`.
+std::string difference(const TensorDict& td, const at::Tensor& ids, Layout layout, const at::Tensor& like);
 
 /// Comparing a difference with this makes a failed check print it.
 constexpr std::string_view kNothing;
@@ -44,6 +54,9 @@ struct Subject {
   std::function<TensorDict()> behind;
   std::shared_ptr<TempDir> folder{};
 };
+
+/// A safetensors file cannot hold an uneven layout.
+inline bool can_hold(std::string_view variant, Layout layout) { return !is_uneven(layout) || variant != "saved file"; }
 
 /// A lazy stack needs a member, so where the batch allows none, the result is Plain.
 Subject make_subject(std::string_view variant, const at::Tensor& ids, Layout layout);

@@ -1,4 +1,4 @@
-// Every operation, over every kind and layout.
+// Every operation, over every kind and layout. What members that differ do otherwise is in kinds_uneven_test.cpp.
 
 #include "core/kinds.h"
 
@@ -19,16 +19,31 @@ struct Case : Subject {
   Layout layout;
 
   bool has_entries() const { return layout != Layout::NoEntries; }
+  bool is_even() const { return !is_uneven(layout); }
   TensorDict like(const at::Tensor& other) const { return record(other, layout); }
 };
 
-void for_each_case(const std::function<void(Case&)>& test) {
+void for_each_even_case(const std::function<void(Case&)>& test) {
   const std::vector<std::pair<Layout, int64_t>> layouts{
       {Layout::Flat, 2}, {Layout::Nested, 2}, {Layout::Strided, 2}, {Layout::Nested, 0}, {Layout::NoEntries, 2}};
   for (const std::string_view variant : kVariants) {
     for (const auto& [layout, rows] : layouts) {
       CAPTURE(variant, layout, rows);
       const at::Tensor ids = make_ids({rows, 3});
+      Case current{make_subject(variant, ids, layout), ids, layout};
+      test(current);
+    }
+  }
+}
+
+/// Also lazy stacks whose two rows differ in their keys, or in their shapes.
+void for_each_case(const std::function<void(Case&)>& test) {
+  for_each_even_case(test);
+  for (const std::string_view variant : kVariants) {
+    for (const Layout layout : {Layout::OwnKeys, Layout::OwnShapes}) {
+      if (!can_hold(variant, layout)) continue;
+      CAPTURE(variant, layout);
+      const at::Tensor ids = make_ids({2, 3}) + kSort * make_ids({2, 1}, 0);
       Case current{make_subject(variant, ids, layout), ids, layout};
       test(current);
     }
@@ -46,7 +61,7 @@ void for_each_case(const std::function<void(Case&)>& test) {
   CHECK_SHOWS(c.behind(), c.ids)
 
 TEST_CASE("every kind reports its batch and lists its entries") {
-  for_each_case([](Case& c) {
+  for_each_even_case([](Case& c) {
     CHECK_HOLDS_IDS();
     CHECK(c.td.dim() == 2);
     CHECK(c.td.size(-1) == 3);
@@ -91,12 +106,12 @@ TEST_CASE("every kind binds, renames and removes entries in what lies behind it"
   });
 }
 
-TEST_CASE("every kind gives Plain tensordicts of chosen or flattened keys") {
+TEST_CASE("every kind gives tensordicts of chosen or flattened keys") {
   for_each_case([](Case& c) {
     CHECK_SHOWS(c.td.copy(), c.ids);
-    CHECK_SHOWS(c.td.select(c.td.keys(Scope::Leaves)), c.ids);
+    if (c.is_even()) CHECK_SHOWS(c.td.select(c.td.keys(Scope::Leaves)), c.ids);
     CHECK_SHOWS(c.td.exclude({"missing"}), c.ids);
-    CHECK(c.td.exclude(c.td.keys()).is_empty());
+    CHECK(c.td.exclude(c.td.keys()).is_empty() == (c.layout != Layout::OwnKeys));
     CHECK(c.td.empty().batch_size() == c.ids.sizes());
     CHECK(c.td.empty().keys().empty());
     const TensorDict flat = c.td.flatten_keys("/");
@@ -136,14 +151,14 @@ TEST_CASE("every kind reads rows as a tensor does") {
     CHECK_LIKE_TENSOR(gather(1, c.ids.remainder(2)));
     CHECK_SHOWS(c.td.sub({Slice(), picks}), c.ids.index({Slice(), picks}));
     CHECK_SHOWS(c.td.where(mask, c.like(c.ids + 10)), c.ids.where(mask, c.ids + 10));
-    CHECK_SHOWS(c.td.where(mask, 1), at::where(mask, c.ids, 1));
+    if (c.is_even()) CHECK_SHOWS(c.td.where(mask, 1), at::where(mask, c.ids, 1));
     CHECK_THROWS_AS(c.td.index({Slice(), 3}), IndexError);
     CHECK_THROWS_AS(c.td.index({Slice(), 0, 0}), IndexError);
   });
 }
 
 TEST_CASE("every kind writes rows into what lies behind it") {
-  for_each_case([](Case& c) {
+  for_each_even_case([](Case& c) {
     const at::Tensor picks = at::tensor({2, 0}, at::kLong);
     const at::Tensor values = make_ids({c.ids.size(0), 2}, 20);
     c.td.index_put_({Slice(), picks}, c.like(values));
@@ -216,21 +231,22 @@ TEST_CASE("every kind joins with others, and takes the result") {
       CHECK_SHOWS(lazy_stack({c.td, c.like(more)}, dim), at::stack({c.ids, more}, dim));
       CHECK_SHOWS(cat({c.like(more), c.td}, dim), at::cat({more, c.ids}, dim));
     }
+    stack_out(c.td, c.like(c.ids += 3).unbind(1), 1);
+    CHECK_HOLDS_IDS();
+    cat_out(c.td, c.like(c.ids += 3).split(2, 1), 1);
+    CHECK_HOLDS_IDS();
+
+    if (!c.is_even()) return;
     CHECK_SHOWS(pad(c.td, {0, 0, 1, 2}, 1), at::constant_pad_nd(c.ids, {1, 2}, 1));
     const at::Tensor longest = make_ids({3, 3});
     const Padded padded = pad_sequence({c.td, c.like(longest)});
     CHECK_SHOWS(padded.values, at::pad_sequence({c.ids, longest}, true));
     CHECK(padded.mask.equal(at::pad_sequence({c.ids, longest}, true).select(2, 0).ne(0)));
-
-    stack_out(c.td, c.like(c.ids += 3).unbind(1), 1);
-    CHECK_HOLDS_IDS();
-    cat_out(c.td, c.like(c.ids += 3).split(2, 1), 1);
-    CHECK_HOLDS_IDS();
   });
 }
 
 TEST_CASE("every kind maps functions over its leaves") {
-  for_each_case([](Case& c) {
+  for_each_even_case([](Case& c) {
     const TensorDict other = c.like(c.ids + 10);
     const auto flip = [](const at::Tensor& leaf) { return leaf.flip(1); };
     CHECK_SHOWS(c.td.apply(flip), c.ids.flip(1));
@@ -250,7 +266,7 @@ TEST_CASE("every kind maps functions over its leaves") {
 }
 
 TEST_CASE("every kind is copied, cast, moved, compared and saved") {
-  for_each_case([](Case& c) {
+  for_each_even_case([](Case& c) {
     const bool keeps_kind = c.td.kind() == Kind::LazyStack || c.td.kind() == Kind::Saved;
     CHECK(c.td.clone().kind() == (keeps_kind ? c.td.kind() : Kind::Plain));
     for (TensorDict copy : {c.td.clone(), c.td.to_tensordict()}) {
@@ -307,8 +323,8 @@ TEST_CASE("every kind is unchanged by a write whose last key is bad") {
     CHECK_THROWS_AS(c.td.update_(wrong_shape), ShapeError);
     CHECK_THROWS_AS(c.td.update_(good.copy().set("unknown", c.ids)), KeyError);
     CHECK_THROWS_AS(c.td.index_put_({c.ids.gt(3)}, wrong_dtype.index({c.ids.gt(3)})), TypeError);
-    CHECK_THROWS_AS(c.td.update(good.copy().set("new", c.ids).set_batch_size({}).set("bad", at::zeros({7}))),
-                    ShapeError);
+    TensorDict too_long = good.select({"id", "x"}).set("new", c.ids);
+    CHECK_THROWS_AS(c.td.update(too_long.set_batch_size({}).set("bad", at::zeros({7}))), ShapeError);
     CHECK_THROWS_AS(c.td.fill_(2.5), TypeError);
     CHECK_THROWS_AS(c.td.apply_([](const at::Tensor& leaf) { return leaf.to(at::kLong) * 0; }), TypeError);
     CHECK_HOLDS_IDS();

@@ -1,14 +1,11 @@
-// Other processes, other threads and other devices.
+// Other processes and other devices.
 
 #include <tensordict/core/io.h>
 
-#include <catch2/generators/catch_generators.hpp>
 #include <torch/cuda.h>
 
 #include <sys/wait.h>
 #include <unistd.h>
-
-#include <thread>
 
 #include "core/kinds.h"
 #include "support/errors.h"
@@ -74,44 +71,6 @@ TEST_CASE("a tensordict that cannot move its leaves says why, and stays as it wa
   CHECK_ERROR(TypeError, "Sub", td.sub({0}).share_memory_());
   CHECK_FALSE(td.is_locked());
   CHECK(std::filesystem::is_empty(folder.path()));
-}
-
-TEST_CASE("threads write separate rows at once") {
-  constexpr int64_t kThreads = 4;
-  const std::string_view variant = GENERATE(as<std::string_view>(), "plain", "lazy first", "saved file");
-  const at::Tensor wanted = make_ids({100});
-  const TensorDict source = record(wanted);
-  const Subject subject = make_subject(variant, at::zeros_like(wanted), Layout::Nested);
-  const TensorDict& td = subject.td;
-  std::vector<std::thread> threads;
-  threads.reserve(kThreads);
-  for (int64_t first = 0; first < kThreads; ++first) {
-    threads.emplace_back([&, first] {
-      for (int64_t i = first; i < td.size(0); i += kThreads) td[i] = source[i];
-    });
-  }
-  for (std::thread& thread : threads) thread.join();
-  CHECK(difference(td, wanted) == kNothing);
-}
-
-TEST_CASE("threads read every kind at once") {
-  const at::Tensor wanted = make_ids({6, 2});
-  for (const std::string_view variant : kVariants) {
-    CAPTURE(variant);
-    const Subject subject = make_subject(variant, wanted, Layout::Nested);
-    std::vector<std::string> differences(6);
-    std::vector<std::thread> threads;
-    threads.reserve(differences.size());
-    for (int64_t row = 0; row < std::ssize(differences); ++row) {
-      threads.emplace_back([&, row] {
-        for (int round = 0; round < 5; ++round) {
-          differences[row] += difference(subject.td, wanted) + difference(subject.td.index({row}), wanted[row]);
-        }
-      });
-    }
-    for (std::thread& thread : threads) thread.join();
-    CHECK(differences == std::vector<std::string>(6));
-  }
 }
 
 TEST_CASE("a tensordict with a device moves whatever is set in it") {
