@@ -15,8 +15,12 @@ void save(const TensorDict& td, const std::filesystem::path& path) {
 
 TensorDict load(const std::filesystem::path& path, const LoadOptions& options) {
   std::vector<std::string> skipped;
-  TensorDict td = path.extension() == ".safetensors" ? read_safetensors(path, options.write_through).contents
-                                                     : read_memmap(path, options.write_through, skipped);
+  TensorDict td = [&] {
+    if (path.extension() != ".safetensors") return read_memmap(path, options.write_through, skipped);
+    SafetensorsFile file = read_safetensors(path, options.write_through);
+    skipped = std::move(file.skipped);
+    return file.contents;
+  }();
   if (options.skipped != nullptr) {
     options.skipped->insert(options.skipped->end(), skipped.begin(), skipped.end());
   } else if (!skipped.empty()) {

@@ -14,6 +14,7 @@ using Metadata = std::map<std::string, std::string>;
 struct SafetensorsFile {
   TensorDict contents;
   Metadata metadata;
+  std::vector<std::string> skipped{};  // the keys of entries that are not tensors
 };
 
 void write_safetensors(const TensorDict& td, const std::filesystem::path& path, Metadata metadata = {});

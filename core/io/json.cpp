@@ -8,13 +8,18 @@ namespace {
 /// A first pass that builds nothing. The library's own parser callback takes quadratic time on large objects.
 class Inspector : public nlohmann::json_sax<Json> {
  public:
-  bool start_object(std::size_t /*size*/) override { return open(); }
+  explicit Inspector(std::size_t max_depth) : max_depth_(max_depth) {}
+
+  bool start_object(std::size_t /*size*/) override {
+    orders.emplace_back();
+    return open();
+  }
   bool start_array(std::size_t /*size*/) override { return open(); }
   bool end_object() override { return close(); }
   bool end_array() override { return close(); }
   bool key(string_t& name) override {
-    if (!seen_.back().insert(name).second) fail<IoError>(quote(name), " appears twice");
-    if (seen_.size() == 1) order.push_back(name);
+    if (!open_.back().seen.insert(name).second) fail<IoError>(quote(name), " appears twice");
+    orders[open_.back().objects - 1].push_back(name);
     return true;
   }
   bool parse_error(std::size_t position, const std::string& /*token*/, const Json::exception& /*error*/) override {
@@ -28,31 +33,103 @@ class Inspector : public nlohmann::json_sax<Json> {
   bool string(string_t& /*value*/) override { return true; }
   bool binary(binary_t& /*value*/) override { return true; }
 
-  std::vector<std::string> order;
+  /// The names in each object, the objects being in the order in which they start.
+  std::vector<std::vector<std::string>> orders;
 
  private:
   bool open() {
-    constexpr std::size_t kMaxDepth = 64;
-    if (seen_.size() == kMaxDepth) fail<IoError>("the JSON nests more than ", kMaxDepth, " levels deep");
-    seen_.emplace_back();
+    if (open_.size() == max_depth_) fail<IoError>("the JSON nests more than ", max_depth_, " levels deep");
+    open_.push_back({orders.size(), {}});
     return true;
   }
   bool close() {
-    seen_.pop_back();
+    open_.pop_back();
     return true;
   }
 
-  std::vector<std::unordered_set<std::string>> seen_;
+  struct Level {
+    std::size_t objects;  // that have started, this one included
+    std::unordered_set<std::string> seen;
+  };
+  std::size_t max_depth_;
+  std::vector<Level> open_;
 };
+
+/// Whether `text` starts with the escape of a surrogate whose second digit is one of `digits`.
+bool starts_with_surrogate(std::string_view text, std::string_view digits) {
+  constexpr std::size_t kLength = 6;
+  return text.size() >= kLength && (text.starts_with("\\ud") || text.starts_with("\\uD")) &&
+         digits.find(text[3]) != std::string_view::npos;
+}
+
+/// Mends the string that opens at `start`, and returns the place after it.
+std::size_t mend_string(std::string& text, std::size_t start) {
+  constexpr std::string_view kFirstHalf = "89abAB";
+  constexpr std::string_view kSecondHalf = "cdefCDEF";
+  std::size_t at = start + 1;
+  while (at < text.size() && text[at] != '"') {
+    const std::string_view rest = std::string_view(text).substr(at);
+    if (rest[0] != '\\') {
+      ++at;
+    } else if (starts_with_surrogate(rest, kFirstHalf) && starts_with_surrogate(rest.substr(6), kSecondHalf)) {
+      at += 12;
+    } else {
+      if (starts_with_surrogate(rest, kFirstHalf) || starts_with_surrogate(rest, kSecondHalf))
+        text.replace(at + 2, 4, "fffd");
+      at += 2;
+    }
+  }
+  return at + 1;
+}
+
+/// Python's JSON as standard JSON of the same length, so that an error's position holds for both.
+std::string standard_json(std::string text) {
+  constexpr std::size_t kLongestNumber = 300;
+  for (std::size_t at = 0; at < text.size();) {
+    if (text[at] == '"') {
+      at = mend_string(text, at);
+      continue;
+    }
+    const std::size_t end = std::min(text.find_first_of("\"{}[],: \t\r\n", at), text.size());
+    const std::string_view word = std::string_view(text).substr(at, end - at);
+    if (word == "NaN" || word == "Infinity" || word == "-Infinity" ||
+        (word.size() > kLongestNumber && word.find_first_not_of("-0123456789") == std::string_view::npos)) {
+      text.replace(at, word.size(), std::string("\"\"").append(word.size() - 2, ' '));
+    }
+    at = std::max(end, at + 1);
+  }
+  return text;
+}
 
 }  // namespace
 
 JsonObject parse_json_object(std::string_view text) {
-  Inspector inspector;
+  constexpr std::size_t kMaxDepth = 64;
+  Inspector inspector(kMaxDepth);
   Json::sax_parse(text, &inspector);
-  JsonObject object{Json::parse(text), std::move(inspector.order)};
-  if (!object.value.is_object()) fail<IoError>("the JSON is not an object");
-  return object;
+  Json value = Json::parse(text);
+  if (!value.is_object()) fail<IoError>("the JSON is not an object");
+  return {std::move(value), std::move(inspector.orders[0])};
+}
+
+PythonJson::PythonJson(std::string_view text) {
+  // Python describes each level of a tensordict in three of JSON.
+  constexpr std::size_t kMaxDepth = 400;
+  const std::string standard = standard_json(std::string(text));
+  Inspector inspector(kMaxDepth);
+  Json::sax_parse(standard, &inspector);
+  value_ = Json::parse(standard);
+  if (!value_.is_object()) fail<IoError>("the JSON is not an object");
+  auto next = inspector.orders.begin();
+  take_orders(value_, next);
+}
+
+void PythonJson::take_orders(const Json& part, Orders::iterator& next) {
+  if (part.is_array()) {
+    for (const Json& item : part) take_orders(item, next);
+  } else if (part.is_object()) {
+    for (const std::string& name : orders_[&part] = std::move(*next++)) take_orders(part[name], next);
+  }
 }
 
 const Json& json_member(const Json& object, const char* name, Json::value_t type, std::string_view owner) {
@@ -98,8 +175,8 @@ std::string repair_utf8(const std::string& bytes) {
   return Json::parse(Json(bytes).dump(-1, ' ', false, Json::error_handler_t::replace)).get<std::string>();
 }
 
-void ObjectWriter::add(const std::string& name, const Json& value) {
-  members_.append(members_.empty() ? "" : ",").append(dump_json(name)).append(":").append(dump_json(value));
+void ObjectWriter::add_text(const std::string& name, const std::string& text) {
+  members_.append(members_.empty() ? "" : ",").append(dump_json(name)).append(":").append(text);
 }
 
 }  // namespace tensordict::detail

@@ -1,7 +1,8 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/io/formats.h>
 #include <tensordict/core/io/json.h>
-#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/io/python_layout.h>
+#include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/support/dtype.h>
 
 #include <array>
@@ -24,10 +25,25 @@ struct Stored {
   at::Tensor tensor;
 };
 
+TensorDict dense_form(const TensorDict& td) {
+  constexpr std::string_view kRemedy =
+      "save: safetensors cannot hold a lazy stack whose members differ, but a folder can: ";
+  try {
+    return wrap(snapshot(storage_of(td)));
+  } catch (const KeyError& error) {
+    if (is_even(td)) throw;
+    fail<KeyError>(kRemedy, error.what());
+  } catch (const ShapeError& error) {
+    if (is_even(td)) throw;
+    fail<ShapeError>(kRemedy, error.what());
+  }
+}
+
 /// Lists a tensordict's leaves under unique dotted names, and its structure as the layout.
 struct Plan {
   explicit Plan(const TensorDict& td) {
-    const TensorDict plain = td.copy();
+    const TensorDict plain = dense_form(td);
+    std::map<Key, std::string> names;
     Json entries = Json::array();
     std::set<std::string> taken{kMetadata};
     for (const Key& key : all_keys(storage_of(plain), true)) {
@@ -37,7 +53,7 @@ struct Plan {
         check_storable(key, value.tensor());
         std::string name = key.str();
         for (int copy = 2; !taken.insert(name).second; ++copy) name = c10::str(key, '#', copy);
-        entry["tensor"] = name;
+        entry["tensor"] = names[key] = name;
         tensors.push_back({std::move(name), value.tensor()});
       } else {
         entry["batch_size"] = value.tensordict().batch_size().vec();
@@ -45,6 +61,7 @@ struct Plan {
       entries.push_back(std::move(entry));
     }
     layout = {{"batch_size", plain.batch_size().vec()}, {"entries", std::move(entries)}};
+    python_layout = write_python_layout(plain, names);
     // With the widest elements first, every tensor is aligned although there are no gaps.
     std::ranges::stable_sort(tensors, std::greater(), [](const Stored& stored) { return stored.tensor.itemsize(); });
   }
@@ -59,6 +76,7 @@ struct Plan {
 
   std::vector<Stored> tensors;
   Json layout;
+  std::string python_layout;
 };
 
 Metadata parse_metadata(const Json& header) {
@@ -145,10 +163,15 @@ TensorDict assemble_foreign(const std::vector<Stored>& tensors) {
   return td;
 }
 
+std::map<std::string, at::Tensor> by_name(const std::vector<Stored>& tensors) {
+  std::map<std::string, at::Tensor> named;
+  for (const auto& [name, tensor] : tensors) named.emplace(name, tensor);
+  return named;
+}
+
 TensorDict assemble(const std::vector<Stored>& tensors, const Json& layout) {
   constexpr std::string_view kOwner = "the layout";
-  std::map<std::string, at::Tensor> unused;
-  for (const auto& [name, tensor] : tensors) unused.emplace(name, tensor);
+  std::map<std::string, at::Tensor> unused = by_name(tensors);
   TensorDict td({}, json_shape(json_member(layout, "batch_size", Json::value_t::array, kOwner), kOwner));
   for (const Json& entry : json_member(layout, "entries", Json::value_t::array, kOwner)) {
     const Json& path = json_member(entry, "key", Json::value_t::array, kOwner);
@@ -180,6 +203,12 @@ SafetensorsFile parse(const std::shared_ptr<Mapping>& file) {
   Metadata metadata = parse_metadata(header.value);
   const std::vector<Stored> tensors = parse_tensors(header, file, kLengthBytes + length);
   const auto version = metadata.extract(kVersionField);
+  const auto python = metadata.extract(kPythonLayoutField);
+  if (!version && python && python.mapped().starts_with('{')) {
+    std::vector<std::string> skipped;
+    TensorDict td = read_python_layout(python.mapped(), by_name(tensors), skipped);
+    return {std::move(td), std::move(metadata), std::move(skipped)};
+  }
   if (!version) return {assemble_foreign(tensors), std::move(metadata)};
   if (version.mapped() != kVersion) {
     fail<IoError>("the file has format version ", quote(version.mapped()), ", and this release reads version ",
@@ -197,6 +226,7 @@ void write_safetensors(const TensorDict& td, const fs::path& path, Metadata meta
   metadata["format"] = "pt";  // Hugging Face's loaders ask for it.
   metadata[kVersionField] = kVersion;
   metadata[kLayoutField] = dump_json(plan.layout);
+  metadata[kPythonLayoutField] = plan.python_layout;
   ObjectWriter members;
   members.add(kMetadata, metadata);
   std::size_t offset = 0;
