@@ -57,8 +57,9 @@ at::Tensor join_leaves(const Join& join, at::TensorList leaves) {
       allocate(replace_prefix(leaves[0].sizes(), join.stacks ? 0 : 1, {join.batch[0]}), leaves[0].scalar_type());
   std::byte* target = bytes_for_writing(result);
   for (const at::Tensor& leaf : leaves) {
-    std::memcpy(target, bytes_of(leaf), leaf.nbytes());
-    target += leaf.nbytes();
+    const std::size_t bytes = leaf.nbytes();
+    std::memcpy(target, bytes_of(leaf), bytes);
+    target += bytes;
   }
   return result;
 }
