@@ -1,3 +1,4 @@
+#include <tensordict/core/index/row_kernel.h>
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/support/message.h>
 
@@ -8,6 +9,7 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <signal.h>  // NOLINT(modernize-deprecated-headers): kill is POSIX
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -196,6 +198,28 @@ void Scratch::publish() {
   }
 }
 
+ReplacementLock::ReplacementLock(const fs::path& path) {
+  for (struct stat now{};;) {
+    // NFS locks only a file that is open for writing, which a folder cannot be.
+    int descriptor = open(path.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC);
+    if (descriptor < 0) descriptor = open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    if (descriptor < 0) return;
+    file_.emplace(descriptor);
+    if (flock(descriptor, LOCK_EX) != 0) {
+      if (errno != EINTR) return;
+    } else if (stat(path.c_str(), &now) != 0 || now.st_ino == file_->inode()) {
+      return;
+    } else {
+      flock(descriptor, LOCK_UN);  // The holder before has put another file in its place.
+    }
+  }
+}
+
+// Closing alone would not release the lock if a forked process still has the descriptor.
+ReplacementLock::~ReplacementLock() {
+  if (file_) flock(file_->get(), LOCK_UN);
+}
+
 FileWriter::FileWriter(const fs::path& path, fs::path shown)
     : shown_(std::move(shown)), file_(save_step("create", shown_, [&] {
         return open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
@@ -209,7 +233,7 @@ void FileWriter::write(std::string_view bytes) {
 }
 
 void FileWriter::write(const at::Tensor& tensor) {
-  const at::Tensor dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
+  const at::Tensor dense = as_raw(tensor);
   write(std::string_view(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()));
 }
 
