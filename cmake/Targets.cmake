@@ -27,6 +27,11 @@ function(tensordict_unite target)
   endforeach()
 endfunction()
 
+# GCC limits inlining by the growth of the whole file, which in a united one leaves small operations up to 25% slower.
+function(tensordict_inline_freely target)
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=200>)
+endfunction()
+
 # tensordict_library(NAME PUBLIC_HEADERS ...): TensorDict::NAME, from the sources in and below the current folder.
 # Only the headers that are listed are installed.
 function(tensordict_library name)

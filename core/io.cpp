@@ -1,9 +1,40 @@
+#include <tensordict/core/io/files.h>
 #include <tensordict/core/io/formats.h>
 #include <tensordict/core/support/message.h>
+#include <tensordict/core/support/text.h>
 
 namespace tensordict {
 
 using namespace detail;
+
+namespace {
+
+TensorDict read_any(const std::filesystem::path& path, bool write_through, std::vector<std::string>& skipped) {
+  std::error_code ignored;
+  const std::string type = std::filesystem::is_directory(path, ignored) ? "" : ascii_lower(path.extension());
+  if (type == ".safetensors") {
+    SafetensorsFile file = read_safetensors(path, write_through);
+    skipped = std::move(file.skipped);
+    return file.contents;
+  }
+  if (type == ".npy" || type == ".npz") {
+    if (write_through) fail<IoError>(path.string(), ": a NumPy file cannot be written through; convert it first");
+    return type == ".npy" ? read_npy(path) : read_npz(path, skipped);
+  }
+  if (std::filesystem::is_regular_file(path, ignored)) refuse_pickle(path);
+  return read_memmap(path, write_through, skipped);
+}
+
+}  // namespace
+
+void detail::refuse_pickle(const std::filesystem::path& file) {
+  const auto mapping = Mapping::of_file(file, false);
+  // torch.save writes a zip archive, and before PyTorch 1.6 a bare pickle.
+  if (!mapping->text().starts_with("PK\3\4") && !mapping->text().starts_with('\x80')) return;
+  fail<IoError>(file.string(),
+                " is a pickle or a zip archive, as torch.save writes, and those are never read. In Python, ",
+                "export the weights with safetensors.torch.save_file(model.state_dict(), \"weights.safetensors\")");
+}
 
 void save(const TensorDict& td, const std::filesystem::path& path) {
   if (path.extension() == ".safetensors") {
@@ -15,12 +46,7 @@ void save(const TensorDict& td, const std::filesystem::path& path) {
 
 TensorDict load(const std::filesystem::path& path, const LoadOptions& options) {
   std::vector<std::string> skipped;
-  TensorDict td = [&] {
-    if (path.extension() != ".safetensors") return read_memmap(path, options.write_through, skipped);
-    SafetensorsFile file = read_safetensors(path, options.write_through);
-    skipped = std::move(file.skipped);
-    return file.contents;
-  }();
+  TensorDict td = read_any(path, options.write_through, skipped);
   if (options.skipped != nullptr) {
     options.skipped->insert(options.skipped->end(), skipped.begin(), skipped.end());
   } else if (!skipped.empty()) {

@@ -20,7 +20,8 @@ struct LoadOptions {
   std::vector<std::string>* skipped = nullptr;
 };
 
-/// Maps a file or folder into memory, on the CPU; data is read when it is first used. Throws IoError if it is damaged.
+/// Maps a .safetensors file, an .npy file or a memmap folder into memory, on the CPU; data is read when it is first
+/// used. An .npz file is read whole. Throws IoError if it is damaged.
 TensorDict load(const std::filesystem::path& path, const LoadOptions& options = {});
 
 }  // namespace tensordict

@@ -1,3 +1,4 @@
+#include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/module.h>
 #include <tensordict/nn/sequential.h>
@@ -94,6 +95,15 @@ void check_inputs(const TensorDictModule& module, const TensorDict& td) {
   }
 }
 
+bool is_in_some_members(const TensorDict& td, const Key& key) {
+  detail::StoragePtr level = detail::Access::storage(td);
+  for (const std::string* name = key.begin(); name != key.end() && level && !detail::is_even(*level); ++name) {
+    if (std::ranges::count(detail::partial_names(*level), *name) > 0) return true;
+    level = level->child(*name);
+  }
+  return false;
+}
+
 template <class Convert>
 void convert_floating(const torch::nn::Module& module, const Convert& convert) {
   for (const auto& tensors : {module.parameters(), module.buffers()}) {
@@ -144,7 +154,9 @@ TensorDict TensorDictModule::forward(const TensorDict& td, TensorDict out) {
   check_inputs(*this, td);
   Keys present = in_keys_;
   for (const Key& key : optional_keys_) {
-    if (td.contains(key)) present.push_back(key);
+    // Selecting a key that only some members of a lazy stack have throws, where passing over it would lose their
+    // values.
+    if (td.contains(key) || is_in_some_members(td, key)) present.push_back(key);
   }
   TensorDict scratch = td.select(present);
   detail::ModuleAccess::run(*this, scratch, nullptr);

@@ -107,7 +107,7 @@ def clang_flags(command: str) -> tuple[list[str], Path | None]:
             next(words)
         elif word == "-include":
             precompiled = Path(next(words))
-        elif word not in GCC_ONLY and not re.fullmatch(r"-O\w|-fPI[CE]", word):
+        elif word not in GCC_ONLY and not re.fullmatch(r"-O\w|-fPI[CE]|--param=.*", word):
             flags.append(word)
     return flags, precompiled
 

@@ -1,5 +1,5 @@
 #include <tensordict/core/describe.h>
-#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/support/dtype.h>
 
 #include <nlohmann/json.hpp>
@@ -10,6 +10,14 @@ std::string describe_json(const TensorDict& td, const std::vector<std::string>& 
   using namespace detail;
   using OrderedJson = nlohmann::ordered_json;
   OrderedJson entries = OrderedJson::array();
+  const auto add_partial = [&](const Storage& level, const std::vector<std::string>& above) {
+    for (const std::string& name : partial_names(level)) {
+      OrderedJson key = above;
+      key.push_back(name);
+      entries.push_back({{"key", key}, {"in_some_members", true}});
+    }
+  };
+  add_partial(storage_of(td), {});
   for (const Key& key : all_keys(storage_of(td), true)) {
     const StoragePtr level = find_parent(Access::storage(td), key);
     OrderedJson entry{{"key", std::vector(key.begin(), key.end())}};
@@ -18,6 +26,7 @@ std::string describe_json(const TensorDict& td, const std::vector<std::string>& 
       entry["shape"] = at::IntArrayRef(concat(level->batch(), leaf->features)).vec();
     } else {
       entry["batch_size"] = level->child(key.back())->batch().vec();
+      add_partial(*level->child(key.back()), {key.begin(), key.end()});
     }
     entries.push_back(std::move(entry));
   }

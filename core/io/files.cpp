@@ -245,7 +245,7 @@ void make_folder(const fs::path& path, const fs::path& shown) {
   save_step("make the folder", shown, [&] { return mkdir(path.c_str(), 0777); });
 }
 
-void sync_folder(const fs::path& path, const fs::path& shown) {
+void sync_path(const fs::path& path, const fs::path& shown) {
   const Descriptor folder(path, O_RDONLY);
   save_step("sync", shown, [&] { return fsync(folder.get()); });
 }

@@ -122,7 +122,7 @@ class FileWriter {
 };
 
 void make_folder(const std::filesystem::path& path, const std::filesystem::path& shown);
-void sync_folder(const std::filesystem::path& path, const std::filesystem::path& shown);
+void sync_path(const std::filesystem::path& path, const std::filesystem::path& shown);
 
 /// Replaces the file at `path` with `text` in one step.
 void write_file(const std::filesystem::path& path, std::string_view text);

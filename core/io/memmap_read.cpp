@@ -253,7 +253,8 @@ class Reader {
 
 TensorDict read_memmap(const fs::path& folder, bool write_through, std::vector<std::string>& skipped) try {
   if (fs::exists(folder) && !fs::is_directory(folder)) {
-    fail<IoError>("cannot open ", folder.string(), ": it is neither a .safetensors file nor a memmap folder");
+    fail<IoError>("cannot open ", folder.string(),
+                  ": it is neither a .safetensors, .npy or .npz file nor a memmap folder");
   }
   // A save may swap the folder while its files are being opened; then the read starts again.
   for (;;) {

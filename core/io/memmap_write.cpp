@@ -106,7 +106,7 @@ void write_level(const Level& level, const fs::path& folder, const fs::path& sho
     write_level(child, folder / child.name, shown / child.name);
   }
   write(kMetaFile, std::string_view(level.meta));
-  sync_folder(folder, shown);
+  sync_path(folder, shown);
 }
 
 }  // namespace

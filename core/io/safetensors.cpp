@@ -20,11 +20,6 @@ constexpr const char* kLayoutField = "tensordict.layout";
 constexpr const char* kVersion = "1";
 constexpr std::size_t kLengthBytes = 8;
 
-struct Stored {
-  std::string name;
-  at::Tensor tensor;
-};
-
 TensorDict dense_form(const TensorDict& td) {
   constexpr std::string_view kRemedy =
       "save: safetensors cannot hold a lazy stack whose members differ, but a folder can: ";
@@ -63,7 +58,8 @@ struct Plan {
     layout = {{"batch_size", plain.batch_size().vec()}, {"entries", std::move(entries)}};
     python_layout = write_python_layout(plain, names);
     // With the widest elements first, every tensor is aligned although there are no gaps.
-    std::ranges::stable_sort(tensors, std::greater(), [](const Stored& stored) { return stored.tensor.itemsize(); });
+    std::ranges::stable_sort(tensors, std::greater(),
+                             [](const NamedTensor& stored) { return stored.tensor.itemsize(); });
   }
 
   static void check_storable(const Key& key, const at::Tensor& leaf) {
@@ -74,7 +70,7 @@ struct Plan {
     }
   }
 
-  std::vector<Stored> tensors;
+  std::vector<NamedTensor> tensors;
   Json layout;
   std::string python_layout;
 };
@@ -91,7 +87,8 @@ Metadata parse_metadata(const Json& header) {
   return metadata;
 }
 
-std::vector<Stored> parse_tensors(const JsonObject& header, const std::shared_ptr<Mapping>& file, std::size_t start) {
+std::vector<NamedTensor> parse_tensors(const JsonObject& header, const std::shared_ptr<Mapping>& file,
+                                       std::size_t start) {
   struct Span {
     std::size_t begin, end;
     const std::string* name;
@@ -133,7 +130,7 @@ std::vector<Stored> parse_tensors(const JsonObject& header, const std::shared_pt
   }
   if (covered != available) fail<IoError>(available - covered, " bytes follow the last tensor");
 
-  std::vector<Stored> tensors;
+  std::vector<NamedTensor> tensors;
   for (std::size_t i = 0; i < spans.size(); ++i) {
     const auto& [sizes, dtype] = types[i];
     at::Tensor tensor = tensor_in(file, start + spans[i].begin, sizes, dtype);
@@ -146,30 +143,13 @@ std::vector<Stored> parse_tensors(const JsonObject& header, const std::shared_pt
   return tensors;
 }
 
-/// A file from elsewhere: names nest at their dots, unless that would clash with another name.
-TensorDict assemble_foreign(const std::vector<Stored>& tensors) {
-  std::set<std::string_view> names;
-  for (const Stored& stored : tensors) names.insert(stored.name);
-  TensorDict td({}, {});
-  for (const auto& [name, tensor] : tensors) {
-    if (name.empty()) fail<IoError>("a tensor has an empty name");
-    bool nests = name.front() != '.' && name.back() != '.' && name.find("..") == std::string::npos &&
-                 std::cmp_less(std::ranges::count(name, '.'), kMaxNesting);
-    for (std::size_t dot = name.find('.'); nests && dot != std::string::npos; dot = name.find('.', dot + 1)) {
-      nests = !names.contains(std::string_view(name).substr(0, dot));
-    }
-    td.set(nests ? Key::from_dotted(name) : Key(name), tensor);
-  }
-  return td;
-}
-
-std::map<std::string, at::Tensor> by_name(const std::vector<Stored>& tensors) {
+std::map<std::string, at::Tensor> by_name(const std::vector<NamedTensor>& tensors) {
   std::map<std::string, at::Tensor> named;
   for (const auto& [name, tensor] : tensors) named.emplace(name, tensor);
   return named;
 }
 
-TensorDict assemble(const std::vector<Stored>& tensors, const Json& layout) {
+TensorDict assemble(const std::vector<NamedTensor>& tensors, const Json& layout) {
   constexpr std::string_view kOwner = "the layout";
   std::map<std::string, at::Tensor> unused = by_name(tensors);
   TensorDict td({}, json_shape(json_member(layout, "batch_size", Json::value_t::array, kOwner), kOwner));
@@ -201,7 +181,7 @@ SafetensorsFile parse(const std::shared_ptr<Mapping>& file) {
   if (length > file->size() - kLengthBytes) fail<IoError>("the file is cut short within its header");
   const JsonObject header = parse_json_object(file->text().substr(kLengthBytes, length));
   Metadata metadata = parse_metadata(header.value);
-  const std::vector<Stored> tensors = parse_tensors(header, file, kLengthBytes + length);
+  const std::vector<NamedTensor> tensors = parse_tensors(header, file, kLengthBytes + length);
   const auto version = metadata.extract(kVersionField);
   const auto python = metadata.extract(kPythonLayoutField);
   if (!version && python && python.mapped().starts_with('{')) {
@@ -209,7 +189,7 @@ SafetensorsFile parse(const std::shared_ptr<Mapping>& file) {
     TensorDict td = read_python_layout(python.mapped(), by_name(tensors), skipped);
     return {std::move(td), std::move(metadata), std::move(skipped)};
   }
-  if (!version) return {assemble_foreign(tensors), std::move(metadata)};
+  if (!version) return {nest_at_dots(tensors), std::move(metadata)};
   if (version.mapped() != kVersion) {
     fail<IoError>("the file has format version ", quote(version.mapped()), ", and this release reads version ",
                   kVersion);
@@ -220,6 +200,24 @@ SafetensorsFile parse(const std::shared_ptr<Mapping>& file) {
 }
 
 }  // namespace
+
+TensorDict nest_at_dots(const std::vector<NamedTensor>& tensors) {
+  std::set<std::string_view> names;
+  for (const NamedTensor& stored : tensors) {
+    if (!names.insert(stored.name).second) fail<IoError>("two tensors are named ", quote(stored.name));
+  }
+  TensorDict td({}, {});
+  for (const auto& [name, tensor] : tensors) {
+    if (name.empty()) fail<IoError>("a tensor has an empty name");
+    bool nests = name.front() != '.' && name.back() != '.' && name.find("..") == std::string::npos &&
+                 std::cmp_less(std::ranges::count(name, '.'), kMaxNesting);
+    for (std::size_t dot = name.find('.'); nests && dot != std::string::npos; dot = name.find('.', dot + 1)) {
+      nests = !names.contains(std::string_view(name).substr(0, dot));
+    }
+    td.set(nests ? Key::from_dotted(name) : Key(name), tensor);
+  }
+  return td;
+}
 
 void write_safetensors(const TensorDict& td, const fs::path& path, Metadata metadata) {
   const Plan plan(td);
@@ -249,7 +247,7 @@ void write_safetensors(const TensorDict& td, const fs::path& path, Metadata meta
   Scratch scratch(path, Scratch::Sort::File);
   FileWriter writer(scratch.path(), path);
   writer.write(header);
-  for (const Stored& stored : plan.tensors) writer.write(stored.tensor);
+  for (const NamedTensor& stored : plan.tensors) writer.write(stored.tensor);
   writer.finish();
   scratch.publish();
 }

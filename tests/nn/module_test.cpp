@@ -128,6 +128,10 @@ TEST_CASE("other kinds receive only the out keys") {
     for (int64_t i = 0; i < std::ssize(members); ++i) members[i]["ragged"] = torch::zeros({2, i + 1});
     CHECK(shift.forward(lazy_stack(members)).get("y").equal(expected));
   }
+  SECTION("a lazy stack in which only one member has an optional input") {
+    members[0]["gain"] = torch::ones({2, 3});
+    CHECK_THROWS_AS(shift.forward(lazy_stack(members)), KeyError);
+  }
   SECTION("a view") {
     shift.forward(source.transpose(0, 1));
     CHECK(source.keys() == Keys{"x", "y"});

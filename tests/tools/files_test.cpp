@@ -34,6 +34,26 @@ TEST_CASE("convert goes to a file and back without a change") {
   CHECK_THAT(onto_itself.err, ContainsSubstring("are both"));
 }
 
+TEST_CASE("inspect marks an entry that only some members of a lazy stack have") {
+  const TempDir dir;
+  const TensorDict both({{"a", at::ones({})}, {"b", at::ones({})}}, {});
+  save(lazy_stack({both, both.exclude({"b"})}), dir / "data");
+  CHECK_THAT(cli({"inspect", dir / "data", "--json"}).out,
+             ContainsSubstring(R"({"key":["b"],"in_some_members":true})"));
+}
+
+TEST_CASE("NumPy files are converted, inspected and trained on") {
+  const TempDir dir;
+  const CliResult result = cli({"convert", "configs/data/thrusters.safetensors", dir / "data.npz"});
+  if (result.err.find("no libzip") != std::string::npos) SKIP("built without libzip");
+  REQUIRE(std::filesystem::is_regular_file(dir / "data.npz"));
+  CHECK(equal(load(dir / "data.npz"), load("configs/data/thrusters.safetensors")));
+  CHECK(cli({"eval", "actor_critic", "data.path=" + (dir / "data.npz").string(), "data.validation=0.1"}).out ==
+        cli({"eval", "actor_critic"}).out);
+  CHECK_THAT(cli({"inspect", "tests/fixtures/numpy/grid.npy"}).out, ContainsSubstring("grid: float32 [2, 3]"));
+  CHECK_THAT(cli({"convert", dir / "data.npz", dir / "data.npy"}).err, ContainsSubstring("end the name in .npz"));
+}
+
 TEST_CASE("a damaged file is bad input, and nothing is written") {
   const TempDir dir;
   const std::string damaged = "tests/fixtures/safetensors/bad_short.safetensors";

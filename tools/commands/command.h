@@ -11,7 +11,8 @@
 
 namespace tensordict {
 class Registry;
-}
+class TensorDict;
+}  // namespace tensordict
 
 namespace tensordict::detail {
 
@@ -36,10 +37,14 @@ struct Command {
 
 constexpr const char* kAnyModel =
     "A config, a sample's name, a run folder, a checkpoint or a Hugging Face GPT-2 folder";
+constexpr const char* kAnyData = "A .safetensors, .npy or .npz file, or a memmap folder";
 constexpr const char* kAnyWeights = "Other weights: a run folder, a checkpoint or a stored state dict";
 
 /// Sets LibTorch's threads, unless `threads` is 0.
 void use_threads(int64_t threads);
+
+/// `save`, or `save_npz` for a name that ends in .npz and is no folder.
+void save_as(const TensorDict& td, const std::string& path);
 
 Command train_command();
 Command eval_command();

@@ -2,6 +2,7 @@
 
 #include <tensordict/core/describe.h>
 #include <tensordict/core/io.h>
+#include <tensordict/core/numpy.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/tools/commands/command.h>
 
@@ -20,6 +21,12 @@ TensorDict load_and_warn(const std::string& path, std::vector<std::string>& skip
 
 }  // namespace
 
+void save_as(const TensorDict& td, const std::string& path) {
+  const std::filesystem::path type = std::filesystem::is_directory(path) ? "" : std::filesystem::path(path).extension();
+  if (type == ".npy") fail<IoError>("cannot write ", path, ": an .npy file has no keys; end the name in .npz");
+  type == ".npz" ? save_npz(td, path) : save(td, path);
+}
+
 Command inspect_command() {
   struct Options {
     std::string data;
@@ -29,8 +36,7 @@ Command inspect_command() {
   return {"inspect",
           "Show the keys, shapes and dtypes of a stored tensordict",
           "inspect data.safetensors",
-          {{"data", &options->data, "A .safetensors file or a memmap folder", true},
-           {"--json", &options->json, "Print JSON"}},
+          {{"data", &options->data, kAnyData, true}, {"--json", &options->json, "Print JSON"}},
           [options](const Registry&) {
             std::vector<std::string> skipped;
             const TensorDict td = load_and_warn(options->data, skipped);
@@ -49,17 +55,17 @@ Command convert_command() {
   };
   const auto options = std::make_shared<Options>();
   return {"convert",
-          "Copy a stored tensordict between a .safetensors file and a memmap folder",
+          "Copy a stored tensordict from one format to another",
           "convert replay_buffer replay_buffer.safetensors",
-          {{"source", &options->source, "A .safetensors file or a memmap folder", true},
-           {"target", &options->target, "One file if it ends in .safetensors, and otherwise a folder", true}},
+          {{"source", &options->source, kAnyData, true},
+           {"target", &options->target, "One file if it ends in .safetensors or .npz, and otherwise a folder", true}},
           [options](const Registry&) {
             // Rewriting in place would destroy the entries and the metadata that loading leaves out.
             if (std::error_code ignored; std::filesystem::equivalent(options->source, options->target, ignored)) {
               fail<IoError>("convert: the source and the target are both ", options->source);
             }
             std::vector<std::string> skipped;
-            save(load_and_warn(options->source, skipped), options->target);
+            save_as(load_and_warn(options->source, skipped), options->target);
           }};
 }
 
