@@ -8,6 +8,7 @@ option(TENSORDICT_BUILD_BENCHMARKS "Build the benchmarks (needs Google Benchmark
 option(TENSORDICT_BUILD_FUZZERS "With the tests, build the libFuzzer programs (needs Clang)" OFF)
 option(TENSORDICT_USE_ONEDNN "Run matrix products on oneDNN if it is found" ON)
 option(TENSORDICT_USE_UTF8PROC "Normalise Unicode text if utf8proc is found" ON)
+option(TENSORDICT_USE_LIBZIP "Read and write .npz files if libzip is found" ON)
 option(TENSORDICT_USE_MPI "Train on several machines if MPI is found" ON)
 option(TENSORDICT_PRECOMPILE_HEADERS "Precompile LibTorch's headers: a faster build, 1 GB more disk" ON)
 option(TENSORDICT_UNITY_BUILD "Compile each folder as one file: a faster first build, slower rebuilds" ON)

@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -92,6 +93,19 @@ class Scratch {
   Sort sort_;
 };
 
+/// Waits until no other process holds this lock on the file or folder now at `path`, which the holder may replace.
+/// It does nothing where there is no such file, or the file system has no such locks.
+class ReplacementLock {
+ public:
+  explicit ReplacementLock(const std::filesystem::path& path);
+  ReplacementLock(const ReplacementLock&) = delete;
+  ReplacementLock& operator=(const ReplacementLock&) = delete;
+  ~ReplacementLock();
+
+ private:
+  std::optional<Descriptor> file_;
+};
+
 class FileWriter {
  public:
   /// `shown` is the path for error messages.
@@ -108,7 +122,7 @@ class FileWriter {
 };
 
 void make_folder(const std::filesystem::path& path, const std::filesystem::path& shown);
-void sync_folder(const std::filesystem::path& path, const std::filesystem::path& shown);
+void sync_path(const std::filesystem::path& path, const std::filesystem::path& shown);
 
 /// Replaces the file at `path` with `text` in one step.
 void write_file(const std::filesystem::path& path, std::string_view text);

@@ -1,7 +1,8 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/io/formats.h>
 #include <tensordict/core/io/json.h>
-#include <tensordict/core/storage/walk.h>
+#include <tensordict/core/io/python_layout.h>
+#include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/support/dtype.h>
 
 #include <array>
@@ -19,15 +20,25 @@ constexpr const char* kLayoutField = "tensordict.layout";
 constexpr const char* kVersion = "1";
 constexpr std::size_t kLengthBytes = 8;
 
-struct Stored {
-  std::string name;
-  at::Tensor tensor;
-};
+TensorDict dense_form(const TensorDict& td) {
+  constexpr std::string_view kRemedy =
+      "save: safetensors cannot hold a lazy stack whose members differ, but a folder can: ";
+  try {
+    return wrap(snapshot(storage_of(td)));
+  } catch (const KeyError& error) {
+    if (is_even(td)) throw;
+    fail<KeyError>(kRemedy, error.what());
+  } catch (const ShapeError& error) {
+    if (is_even(td)) throw;
+    fail<ShapeError>(kRemedy, error.what());
+  }
+}
 
 /// Lists a tensordict's leaves under unique dotted names, and its structure as the layout.
 struct Plan {
   explicit Plan(const TensorDict& td) {
-    const TensorDict plain = td.copy();
+    const TensorDict plain = dense_form(td);
+    std::map<Key, std::string> names;
     Json entries = Json::array();
     std::set<std::string> taken{kMetadata};
     for (const Key& key : all_keys(storage_of(plain), true)) {
@@ -37,7 +48,7 @@ struct Plan {
         check_storable(key, value.tensor());
         std::string name = key.str();
         for (int copy = 2; !taken.insert(name).second; ++copy) name = c10::str(key, '#', copy);
-        entry["tensor"] = name;
+        entry["tensor"] = names[key] = name;
         tensors.push_back({std::move(name), value.tensor()});
       } else {
         entry["batch_size"] = value.tensordict().batch_size().vec();
@@ -45,8 +56,10 @@ struct Plan {
       entries.push_back(std::move(entry));
     }
     layout = {{"batch_size", plain.batch_size().vec()}, {"entries", std::move(entries)}};
+    python_layout = write_python_layout(plain, names);
     // With the widest elements first, every tensor is aligned although there are no gaps.
-    std::ranges::stable_sort(tensors, std::greater(), [](const Stored& stored) { return stored.tensor.itemsize(); });
+    std::ranges::stable_sort(tensors, std::greater(),
+                             [](const NamedTensor& stored) { return stored.tensor.itemsize(); });
   }
 
   static void check_storable(const Key& key, const at::Tensor& leaf) {
@@ -57,8 +70,9 @@ struct Plan {
     }
   }
 
-  std::vector<Stored> tensors;
+  std::vector<NamedTensor> tensors;
   Json layout;
+  std::string python_layout;
 };
 
 Metadata parse_metadata(const Json& header) {
@@ -73,7 +87,8 @@ Metadata parse_metadata(const Json& header) {
   return metadata;
 }
 
-std::vector<Stored> parse_tensors(const JsonObject& header, const std::shared_ptr<Mapping>& file, std::size_t start) {
+std::vector<NamedTensor> parse_tensors(const JsonObject& header, const std::shared_ptr<Mapping>& file,
+                                       std::size_t start) {
   struct Span {
     std::size_t begin, end;
     const std::string* name;
@@ -115,7 +130,7 @@ std::vector<Stored> parse_tensors(const JsonObject& header, const std::shared_pt
   }
   if (covered != available) fail<IoError>(available - covered, " bytes follow the last tensor");
 
-  std::vector<Stored> tensors;
+  std::vector<NamedTensor> tensors;
   for (std::size_t i = 0; i < spans.size(); ++i) {
     const auto& [sizes, dtype] = types[i];
     at::Tensor tensor = tensor_in(file, start + spans[i].begin, sizes, dtype);
@@ -128,27 +143,15 @@ std::vector<Stored> parse_tensors(const JsonObject& header, const std::shared_pt
   return tensors;
 }
 
-/// A file from elsewhere: names nest at their dots, unless that would clash with another name.
-TensorDict assemble_foreign(const std::vector<Stored>& tensors) {
-  std::set<std::string_view> names;
-  for (const Stored& stored : tensors) names.insert(stored.name);
-  TensorDict td({}, {});
-  for (const auto& [name, tensor] : tensors) {
-    if (name.empty()) fail<IoError>("a tensor has an empty name");
-    bool nests = name.front() != '.' && name.back() != '.' && name.find("..") == std::string::npos &&
-                 std::cmp_less(std::ranges::count(name, '.'), kMaxNesting);
-    for (std::size_t dot = name.find('.'); nests && dot != std::string::npos; dot = name.find('.', dot + 1)) {
-      nests = !names.contains(std::string_view(name).substr(0, dot));
-    }
-    td.set(nests ? Key::from_dotted(name) : Key(name), tensor);
-  }
-  return td;
+std::map<std::string, at::Tensor> by_name(const std::vector<NamedTensor>& tensors) {
+  std::map<std::string, at::Tensor> named;
+  for (const auto& [name, tensor] : tensors) named.emplace(name, tensor);
+  return named;
 }
 
-TensorDict assemble(const std::vector<Stored>& tensors, const Json& layout) {
+TensorDict assemble(const std::vector<NamedTensor>& tensors, const Json& layout) {
   constexpr std::string_view kOwner = "the layout";
-  std::map<std::string, at::Tensor> unused;
-  for (const auto& [name, tensor] : tensors) unused.emplace(name, tensor);
+  std::map<std::string, at::Tensor> unused = by_name(tensors);
   TensorDict td({}, json_shape(json_member(layout, "batch_size", Json::value_t::array, kOwner), kOwner));
   for (const Json& entry : json_member(layout, "entries", Json::value_t::array, kOwner)) {
     const Json& path = json_member(entry, "key", Json::value_t::array, kOwner);
@@ -178,9 +181,15 @@ SafetensorsFile parse(const std::shared_ptr<Mapping>& file) {
   if (length > file->size() - kLengthBytes) fail<IoError>("the file is cut short within its header");
   const JsonObject header = parse_json_object(file->text().substr(kLengthBytes, length));
   Metadata metadata = parse_metadata(header.value);
-  const std::vector<Stored> tensors = parse_tensors(header, file, kLengthBytes + length);
+  const std::vector<NamedTensor> tensors = parse_tensors(header, file, kLengthBytes + length);
   const auto version = metadata.extract(kVersionField);
-  if (!version) return {assemble_foreign(tensors), std::move(metadata)};
+  const auto python = metadata.extract(kPythonLayoutField);
+  if (!version && python && python.mapped().starts_with('{')) {
+    std::vector<std::string> skipped;
+    TensorDict td = read_python_layout(python.mapped(), by_name(tensors), skipped);
+    return {std::move(td), std::move(metadata), std::move(skipped)};
+  }
+  if (!version) return {nest_at_dots(tensors), std::move(metadata)};
   if (version.mapped() != kVersion) {
     fail<IoError>("the file has format version ", quote(version.mapped()), ", and this release reads version ",
                   kVersion);
@@ -192,11 +201,30 @@ SafetensorsFile parse(const std::shared_ptr<Mapping>& file) {
 
 }  // namespace
 
+TensorDict nest_at_dots(const std::vector<NamedTensor>& tensors) {
+  std::set<std::string_view> names;
+  for (const NamedTensor& stored : tensors) {
+    if (!names.insert(stored.name).second) fail<IoError>("two tensors are named ", quote(stored.name));
+  }
+  TensorDict td({}, {});
+  for (const auto& [name, tensor] : tensors) {
+    if (name.empty()) fail<IoError>("a tensor has an empty name");
+    bool nests = name.front() != '.' && name.back() != '.' && name.find("..") == std::string::npos &&
+                 std::cmp_less(std::ranges::count(name, '.'), kMaxNesting);
+    for (std::size_t dot = name.find('.'); nests && dot != std::string::npos; dot = name.find('.', dot + 1)) {
+      nests = !names.contains(std::string_view(name).substr(0, dot));
+    }
+    td.set(nests ? Key::from_dotted(name) : Key(name), tensor);
+  }
+  return td;
+}
+
 void write_safetensors(const TensorDict& td, const fs::path& path, Metadata metadata) {
   const Plan plan(td);
   metadata["format"] = "pt";  // Hugging Face's loaders ask for it.
   metadata[kVersionField] = kVersion;
   metadata[kLayoutField] = dump_json(plan.layout);
+  metadata[kPythonLayoutField] = plan.python_layout;
   ObjectWriter members;
   members.add(kMetadata, metadata);
   std::size_t offset = 0;
@@ -219,7 +247,7 @@ void write_safetensors(const TensorDict& td, const fs::path& path, Metadata meta
   Scratch scratch(path, Scratch::Sort::File);
   FileWriter writer(scratch.path(), path);
   writer.write(header);
-  for (const Stored& stored : plan.tensors) writer.write(stored.tensor);
+  for (const NamedTensor& stored : plan.tensors) writer.write(stored.tensor);
   writer.finish();
   scratch.publish();
 }
