@@ -23,7 +23,7 @@ namespace {
 
 using Strings = std::vector<std::string>;
 
-constexpr const char* kEarlierRuns = "tests/fixtures/text_v1";
+constexpr const char* kEarlierRuns = "tests/fixtures/release_1/text";
 
 constexpr const char* kTextConfig = R"(
 data: {type: text, context: 6}
@@ -105,7 +105,7 @@ TEST_CASE("lines that are too long are counted, and skipped or truncated on requ
     const auto given = open_pairs(lines, "max_length: 5, too_long: " + action, &warnings);
     const auto wanted = open_pairs(clean, "");
     CHECK(given->source->fingerprint() == wanted->source->fingerprint());
-    CHECK(given->source->specs() == wanted->source->specs());
+    CHECK((given->source->specs() == wanted->source->specs()));
     REQUIRE(warnings.size() == 1);
     CHECK_THAT(warnings[0], ContainsSubstring("2 of 4 lines"));
   };
