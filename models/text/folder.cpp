@@ -26,7 +26,10 @@ Json read_json(const fs::path& path) {
   }
 }
 
-bool is_set(const Json& value) { return !(value.is_null() || value == false || value == 0 || value == ""); }
+bool is_set(const Json& value) {
+  if (value.is_string()) return !value.get_ref<const std::string&>().empty();
+  return !value.is_null() && value != false && value != 0;
+}
 bool is_set(const Json& object, const char* field) { return object.contains(field) && is_set(object[field]); }
 
 /// A token is given as its text, or as an object with its "content" and its options.
