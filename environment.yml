@@ -11,6 +11,7 @@ dependencies:
   - nlohmann_json=3.12
   - cli11=2.7
   - pcre2=10.47
+  - libiconv=1.18
   - libutf8proc=2.11
   - libzip=1.12
   - mpich=5.0

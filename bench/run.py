@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from table import table
 from text import measure_text
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -153,7 +154,7 @@ def main() -> None:
     args = parser.parse_intermixed_args()
 
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
-        run.__name__: run for run in (char_gpt, ranks, record, search, text)
+        run.__name__: run for run in (char_gpt, ranks, record, search, table, text)
     }
     for source in sorted(ROOT.glob("bench/*/*_bench.cpp")):
         name = source.stem.removesuffix("_bench")

@@ -28,8 +28,14 @@ function(tensordict_unite target)
 endfunction()
 
 # GCC limits inlining by the growth of the whole file, which in a united one leaves small operations up to 25% slower.
+# The folders that follow `target` keep the limit, as they would only compile more slowly.
 function(tensordict_inline_freely target)
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=200>)
+  foreach(folder IN LISTS ARGN)
+    set_source_files_properties(
+      "${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/${target}.dir/Unity/unity_${target}_${folder}_cxx.cxx"
+      PROPERTIES COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=20>)
+  endforeach()
 endfunction()
 
 # tensordict_library(NAME PUBLIC_HEADERS ...): TensorDict::NAME, from the sources in and below the current folder.

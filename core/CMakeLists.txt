@@ -13,7 +13,7 @@ tensordict_library(core PUBLIC_HEADERS
 target_link_libraries(tensordict_core PUBLIC torch PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 # Without this, ATen's indexing header includes every operator.
 target_compile_definitions(tensordict_core PRIVATE AT_PER_OPERATOR_HEADERS)
-tensordict_inline_freely(tensordict_core)
+tensordict_inline_freely(tensordict_core io)
 
 if(TENSORDICT_USE_LIBZIP)
   include(${PROJECT_SOURCE_DIR}/cmake/Libzip.cmake)

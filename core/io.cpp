@@ -1,7 +1,8 @@
-#include <tensordict/core/io/files.h>
 #include <tensordict/core/io/formats.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/core/support/text.h>
+
+#include <fstream>
 
 namespace tensordict {
 
@@ -28,9 +29,10 @@ TensorDict read_any(const std::filesystem::path& path, bool write_through, std::
 }  // namespace
 
 void detail::refuse_pickle(const std::filesystem::path& file) {
-  const auto mapping = Mapping::of_file(file, false);
+  std::string start(4, '\0');
+  std::ifstream(file, std::ios::binary).read(start.data(), std::ssize(start));
   // torch.save writes a zip archive, and before PyTorch 1.6 a bare pickle.
-  if (!mapping->text().starts_with("PK\3\4") && !mapping->text().starts_with('\x80')) return;
+  if (start != "PK\3\4" && start[0] != '\x80') return;
   fail<IoError>(file.string(),
                 " is a pickle or a zip archive, as torch.save writes, and those are never read. In Python, ",
                 "export the weights with safetensors.torch.save_file(model.state_dict(), \"weights.safetensors\")");

@@ -130,6 +130,8 @@ class Tree {
   /// For each id, the nodes from the root down to it, both included.
   PaddedNodes gather_paths(const at::Tensor& ids) const;
   PaddedNodes gather_paths(const at::Tensor& ids, const Keys& keys) const;
+  /// The same, but only the last `most` nodes of each path.
+  PaddedNodes gather_paths(const at::Tensor& ids, const Keys& keys, int64_t most) const;
   /// For each id, its children in the order they were added.
   PaddedNodes gather_children(const at::Tensor& ids) const;
   PaddedNodes gather_children(const at::Tensor& ids, const Keys& keys) const;

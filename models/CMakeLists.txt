@@ -10,23 +10,27 @@ tensordict_library(models PUBLIC_HEADERS
   config.h
   data.h
   dataset.h
+  fitted.h
   inference.h
   losses.h
   mlp.h
   model.h
   modules.h
   optimizer.h
+  predictions.h
   profile.h
   ranks.h
   recipe.h
   registry.h
   runs.h
   search.h
+  standardize.h
   tokenizer.h
   train.h
   transformer.h
   transformer/blocks.h
   transformer/decode.h
+  tree_predictions.h
 )
 target_link_libraries(tensordict_models
   PUBLIC TensorDict::nn
@@ -38,6 +42,9 @@ include(${PROJECT_SOURCE_DIR}/cmake/Pcre2.cmake)
 find_path(TENSORDICT_PCRE2_INCLUDE_DIR pcre2.h REQUIRED)
 target_include_directories(tensordict_models SYSTEM PRIVATE "${TENSORDICT_PCRE2_INCLUDE_DIR}")
 target_link_libraries(tensordict_models PRIVATE TensorDictDependency::pcre2)
+
+find_package(Iconv REQUIRED)
+target_link_libraries(tensordict_models PRIVATE Iconv::Iconv)
 
 include(${PROJECT_SOURCE_DIR}/cmake/Utf8proc.cmake)
 find_path(TENSORDICT_UTF8PROC_INCLUDE_DIR utf8proc.h)

@@ -51,6 +51,8 @@ struct AlgorithmTraits {
   std::shared_ptr<const Tokenizer> tokenizer{};
   /// Goes into summary.json. `parameters` is the model's count unless it is given.
   Metrics summary{};
+  /// The data's `Dataset::schema`, which is saved with the run.
+  std::string schema{};
 };
 
 /// A way to learn: what one step is, how to evaluate, and what a checkpoint must hold. A `Trainer` does the rest.

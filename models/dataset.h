@@ -19,8 +19,19 @@ using Metrics = std::map<std::string, double>;
 /// Judges a whole model, which is on `device`, in evaluation mode and without grad. Nothing, if it cannot.
 using Score = std::function<std::optional<double>(TensorDictModule& model, at::Device device)>;
 
+/// The same for several numbers that one pass over the data gives.
+using Report = std::function<Metrics(TensorDictModule& model, at::Device device)>;
+
 /// Receives what is worth a warning. The library itself prints nothing.
 using Warn = std::function<void(const std::string& message)>;
+
+/// A source that can list its training rows, so that statistics of them are exact.
+class FiniteSource : public DataSource {
+ public:
+  /// How many rows `sample` draws from, and a copy of `count` of them from `start`.
+  virtual int64_t training_size() const = 0;
+  virtual TensorDict training(int64_t start, int64_t count) = 0;
+};
 
 /// The `data` section of a config, and what its reader is asked for.
 struct DataConfig : Config {
@@ -31,6 +42,8 @@ struct DataConfig : Config {
   Warn warn = [](const std::string&) {};
   /// The model is to be trained further, so the data may put tokens of its own after those of `tokenizer`.
   bool grows_tokenizer = false;
+  /// A trained model's `Dataset::schema`, to be used in place of one that is made from the data; or empty.
+  std::string schema{};
 };
 
 /// A data source, and what belongs with it. `registry.add<Dataset>(type, factory)` adds a data type that has more than
@@ -49,6 +62,11 @@ struct Dataset {
   std::function<std::shared_ptr<Algorithm>(std::shared_ptr<Algorithm> learner, at::Device device)> producer{};
   /// Gives the rows of a batch in parts that are cheaper to run one by one, such as sequences of similar length.
   std::function<std::vector<TensorDict>(const TensorDict& batch)> split{};
+  /// As `scores`. Each gives the measure that it is listed under, and others beside it.
+  std::map<std::string, Report> reports{};
+  /// What the reader took from the data and needs to read other data alike, such as the names of categories, as UTF-8.
+  /// It is saved with the run.
+  std::string schema{};
 };
 
 struct DataOptions {

@@ -70,6 +70,8 @@ struct CrossEntropyOptions {
   Key out_key = "loss";
   double label_smoothing = 0;  ///< The share of the target that is spread evenly over the classes.
   bool normalize = true;       ///< False if the scores are log-probabilities already.
+  /// [classes], shared: each class's terms are multiplied by its weight. The mean is still over the positions.
+  at::Tensor class_weights{};
 };
 
 /// Of `logits` [..., classes] against integer labels [...] or probabilities [..., classes].

@@ -12,12 +12,25 @@ struct Model {
   Specs inputs;              ///< Every entry that its data has, its targets too.
   TokenizerPtr tokenizer{};  ///< Null unless it was trained on text.
   bool trained = false;      ///< Whether its weights were loaded. It is then in evaluation mode.
+  /// The `data` section of its config, if there is one, with the schema that it was trained with.
+  std::optional<DataConfig> data{};
+};
+
+/// Makes weights from elsewhere fit a model. Both lists go by the stored names.
+struct WeightEdits {
+  /// Names of weights or of modules to leave out, with the shell's `*`, `?` and `[...]`.
+  std::vector<std::string> ignore{};
+  /// The start of a name, up to a dot, and what replaces it. Either may be empty. The first that fits is taken.
+  std::vector<std::pair<std::string, std::string>> rename{};
+
+  bool empty() const { return ignore.empty() && rename.empty(); }
 };
 
 struct OpenOptions {
   std::vector<std::string> overrides{};  ///< Each reads `a.b=value`.
   std::filesystem::path weights{};       ///< In place of the path's own: anything that `read_weights` takes.
   Warn warn{};
+  WeightEdits edits{};
 };
 
 /// The model of a config, a run folder, a checkpoint file or a Hugging Face GPT-2 folder, on the CPU. A run that kept
@@ -28,5 +41,8 @@ Model open_model(const std::filesystem::path& path, const OpenOptions& options =
 
 /// The state dict in a run folder, a checkpoint file, a Hugging Face GPT-2 folder or any stored tensordict.
 TensorDict read_weights(const std::filesystem::path& path);
+
+/// Shares the tensors. Throws KeyError for an edit that fits no weight, or that gives two the same name.
+TensorDict edit_weights(const TensorDict& weights, const WeightEdits& edits);
 
 }  // namespace tensordict

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <tensordict/models/algorithm.h>
+#include <tensordict/models/model.h>
 #include <tensordict/models/optimizer.h>
-#include <tensordict/models/registry.h>
 
 #include <filesystem>
 
@@ -30,9 +30,10 @@ struct TrainOptions {
   int64_t patience = 0;    ///< Ends the run after this many evaluations without a better `monitor`; 0 for never.
   bool keep_best = false;  ///< Ends with the weights of the best evaluation.
   std::string monitor = "val_loss";
-  std::optional<bool> maximize{};  ///< Unless given, true for a name that ends in "accuracy" or "return".
+  std::optional<bool> maximize{};  ///< Needed unless the name tells, as "val_loss" and "accuracy" do.
   bool tensorboard = false;
   std::filesystem::path init{};  ///< Weights to start from: anything that `read_weights` takes.
+  WeightEdits init_edits{};
 
   std::filesystem::path out{};  ///< The run folder. Without it, nothing is written.
   bool resume = false;          ///< Continues from the folder's checkpoint, if it has one.
@@ -69,7 +70,7 @@ class Trainer {
   Metrics run(const Callback& callback = {});
   /// Evaluates the present weights. Logs nothing, and has no effect on training.
   Metrics evaluate();
-  /// Writes a checkpoint now, if there is a run folder.
+  /// Writes a checkpoint now, if there is a run folder and the run has not finished.
   void save();
 
   int64_t steps_done() const;

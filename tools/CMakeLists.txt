@@ -18,6 +18,4 @@ add_executable(tensordict main.cpp)
 target_link_libraries(tensordict PRIVATE TensorDict::cli)
 set_target_properties(tensordict PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 tensordict_warnings(tensordict)
-# It only calls the library, so optimising the LibTorch code that it includes would be time lost.
-target_compile_options(tensordict PRIVATE -O0)
 install(TARGETS tensordict)

@@ -2,6 +2,7 @@
 #include <tensordict/models/recipe.h>
 #include <tensordict/tools/cli.h>
 #include <tensordict/tools/commands/command.h>
+#include <tensordict/tools/program.h>
 
 #include <ATen/Parallel.h>
 #include <CLI/CLI.hpp>
@@ -39,6 +40,7 @@ void add_argument(CLI::App& app, const detail::Argument& argument) {
         } else {
           CLI::Option* option = app.add_option(argument.name, *value, argument.help)->required(argument.required);
           if constexpr (std::is_same_v<T, std::vector<int64_t>>) option->delimiter(',')->allow_extra_args(false);
+          if (argument.repeated) option->allow_extra_args(false);
           if (argument.name == "overrides") option->type_name("KEY=VALUE");
         }
       },
@@ -69,6 +71,8 @@ int report(const std::string& message, int status) {
 }
 
 }  // namespace
+
+int detail::run_program(int argc, const char* const* argv) { return run_cli(argc, argv); }
 
 void detail::use_threads(int64_t threads) {
   if (threads > 0) at::set_num_threads(static_cast<int>(threads));

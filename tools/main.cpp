@@ -1,3 +1,3 @@
-#include <tensordict/tools/cli.h>
+#include <tensordict/tools/program.h>
 
-int main(int argc, char** argv) { return tensordict::run_cli(argc, argv); }
+int main(int argc, char** argv) { return tensordict::detail::run_program(argc, argv); }

@@ -72,8 +72,9 @@ std::string describe_evaluation(const Metrics& evaluation) {
       evaluation.contains("val_loss") ? fmt::format(", validation loss {:.4f}", evaluation.at("val_loss")) : "";
   for (const auto& [name, value] : evaluation) {
     if (name == "val_loss") continue;
-    text +=
-        name == "accuracy" ? fmt::format(", accuracy {:.1f}%", 100 * value) : fmt::format(", {} {:.4g}", name, value);
+    const bool is_share =
+        name == "accuracy" || name == "balanced_accuracy" || name == "majority" || name.starts_with("recall_");
+    text += is_share ? fmt::format(", {} {:.1f}%", name, 100 * value) : fmt::format(", {} {:.4g}", name, value);
   }
   return text.erase(0, 2);
 }

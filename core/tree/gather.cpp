@@ -164,11 +164,13 @@ PaddedNodes gather_lists(std::string_view op, const TreeState& state, const Plai
   return {values, mask, padded};
 }
 
-PaddedNodes paths_of(const TreeState& state, const PlainStorage& fields, const at::Tensor& ids) {
+PaddedNodes paths_of(const TreeState& state, const PlainStorage& fields, const at::Tensor& ids,
+                     int64_t most = kMaxNodes) {
+  if (most < 1) fail<IndexError>("gather_paths: a path has at least 1 node, but at most ", most, " are asked for");
   const Topology& topology = state.topology;
-  const auto length = [&](Row row) { return topology.depth(row) + 1; };
+  const auto length = [&](Row row) { return std::min<int64_t>(topology.depth(row) + 1, most); };
   return gather_lists("gather_paths", state, fields, ids, length, [&](Row row, NodeId* path) {
-    for (path += length(row); row != kNoRow; row = topology.parent(row)) *--path = topology.id_of(row);
+    for (NodeId* end = path + length(row); end != path; row = topology.parent(row)) *--end = topology.id_of(row);
   });
 }
 
@@ -224,6 +226,10 @@ PaddedNodes Tree::gather_paths(const at::Tensor& ids) const { return paths_of(*s
 
 PaddedNodes Tree::gather_paths(const at::Tensor& ids, const Keys& keys) const {
   return paths_of(*state_, *chosen_fields("gather_paths", *state_, keys), ids);
+}
+
+PaddedNodes Tree::gather_paths(const at::Tensor& ids, const Keys& keys, int64_t most) const {
+  return paths_of(*state_, *chosen_fields("gather_paths", *state_, keys), ids, most);
 }
 
 PaddedNodes Tree::gather_children(const at::Tensor& ids) const { return children_of(*state_, *state_->source, ids); }

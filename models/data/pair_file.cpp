@@ -1,5 +1,6 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/core/support/text.h>
+#include <tensordict/models/config/node.h>
+#include <tensordict/models/data/csv.h>
 #include <tensordict/models/data/pair_file.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/support/encoding.h>
@@ -33,124 +34,178 @@ bool is_quoted_by_a_program(std::string_view text) {
   return all_quoted || some_doubled;
 }
 
-/// The text read with one delimiter, as far as that works.
-class Reading {
- public:
-  Reading(std::string_view text, char delimiter)
-      : text_(text), delimiter_(delimiter), quotes_(delimiter != '\t' || is_quoted_by_a_program(text)) {
-    if (declared_delimiter(text)) {
-      at_ = text.find('\n') + 1;
-      ++next_line_;
-    }
-    while (at_ < text_.size() && problem.empty()) read_record();
-  }
-
-  std::vector<Pair> pairs;
-  std::string problem;
-  int64_t line = 0;  // where the last record starts
-
- private:
-  void read_record() {
-    line = next_line_;
-    std::vector<std::string> fields{read_field()};
-    while (problem.empty() && at_ < text_.size() && text_[at_] == delimiter_) {
-      ++at_;
-      fields.push_back(read_field());
-    }
-    ++at_;
-    ++next_line_;
-    const auto is_blank = [](const std::string& field) { return field.find_first_not_of(" \t") == std::string::npos; };
-    if (!problem.empty() || std::ranges::all_of(fields, is_blank)) return;
-    while (fields.size() > 2 && fields.back().empty()) fields.pop_back();  // Spreadsheets pad their rows.
-    if (fields.size() != 2) {
-      problem = c10::str("expected a source and a target separated by ", name(), ", but found ", fields.size(),
-                         fields.size() == 1 ? " column" : " columns");
-    } else if (fields[0].empty() || fields[1].empty()) {
-      problem = fields[0].empty() ? "the source is empty" : "the target is empty";
-    } else {
-      pairs.push_back({std::move(fields[0]), std::move(fields[1]), line});
-    }
-  }
-
-  std::string read_field() {
-    const std::array ends{delimiter_, '\n'};
-    const auto end_from = [&](std::size_t from) {
-      return std::min(text_.find_first_of(std::string_view(ends.data(), ends.size()), from), text_.size());
-    };
-    skip_spaces();
-    if (!quotes_ || at_ >= text_.size() || text_[at_] != '"') {
-      const std::size_t start = std::exchange(at_, end_from(at_));
-      const std::string_view field = text_.substr(start, at_ - start);
-      return std::string(field.substr(0, field.find_last_not_of(' ') + 1));
-    }
-    std::string field;
-    for (++at_; at_ < text_.size(); ++at_) {
-      if (text_[at_] == '"' && text_.substr(++at_, 1) != "\"") {
-        skip_spaces();
-        if (at_ != end_from(at_)) problem = "text follows a closing quote; write a quote inside quotes as \"\"";
-        return field;
-      }
-      if (text_[at_] == '\n') ++next_line_;
-      field += text_[at_];
-    }
-    problem = "a quote is never closed";
-    return field;
-  }
-
-  void skip_spaces() { at_ = std::min(text_.find_first_not_of(' ', at_), text_.size()); }
-
-  const char* name() const { return delimiter_ == '\t' ? "a tab" : delimiter_ == ',' ? "a comma" : "a semicolon"; }
-
-  std::string_view text_;
-  char delimiter_;
-  bool quotes_;
-  std::size_t at_ = 0;
-  int64_t next_line_ = 1;
-};
-
-/// Whether a header's two names are the usual ones for a source and a target, in that order.
-bool names_columns(const std::string& source, const std::string& target) {
-  constexpr auto kSources = std::to_array<std::string_view>({"source", "src", "input", "question", "prompt", "text"});
-  constexpr auto kTargets = std::to_array<std::string_view>(
-      {"target", "tgt", "trg", "output", "answer", "completion", "response", "label", "translation"});
-  return std::ranges::count(kSources, ascii_lower(source)) > 0 && std::ranges::count(kTargets, ascii_lower(target)) > 0;
+Dialect pair_dialect(std::string_view text, char delimiter) {
+  return {delimiter, delimiter != '\t' || is_quoted_by_a_program(text)};
 }
 
-Reading choose_reading(std::string_view text, const std::string& file, std::optional<char> delimiter) {
-  if (delimiter) return {text, *delimiter};
-  Reading tabs(text, '\t');
+int64_t count_filled(Cells cells) { return std::ssize(cells) - std::ranges::count(cells, std::string_view()); }
+
+/// The pairs of a text, as far as it can be read in one way.
+class Reading {
+ public:
+  /// The rows under `header`, of which `places` are the source and the target.
+  Reading(std::string_view text, const Header& header, const std::vector<std::size_t>& places)
+      : delimiter(header.delimiter) {
+    text.remove_prefix(header.offset);
+    Splitter rows(text, pair_dialect(text, header.delimiter), header.line);
+    rows.next();
+    while (advance(rows)) {
+      problem = header.misfit(rows.cells()).value_or("");
+      if (problem.empty()) take(rows.cells(), places);
+    }
+  }
+
+  /// Every row, but for a title if `format` says that a header follows it.
+  Reading(std::string_view text, char delimiter, const PairFormat& format) : delimiter(delimiter) {
+    const bool declared = declared_delimiter(text).has_value();
+    Splitter rows(text.substr(declared ? text.find('\n') + 1 : 0), pair_dialect(text, delimiter), declared ? 2 : 1);
+    const std::vector<std::size_t> places = format.places.empty() ? std::vector<std::size_t>{0, 1} : format.places;
+    const std::size_t needed = std::ranges::max(places) + 1;
+    while (advance(rows)) {
+      Cells cells = rows.cells();
+      if (pairs.empty() && format.header == true && count_filled(cells) < 2) {
+        title_ = true;
+        continue;
+      }
+      while (cells.size() > needed && cells.back().empty()) cells = cells.first(cells.size() - 1);  // padding
+      if (cells.size() == needed || (cells.size() > needed && !format.places.empty())) {
+        take(cells, places);
+      } else {
+        problem =
+            c10::str("expected ", format.places.empty() ? "a source and a target" : c10::str(needed, " columns"),
+                     " separated by ", delimiter_name(delimiter), ", but found ", cells.size(),
+                     cells.size() == 1 ? " column" : " columns",
+                     cells.size() > needed ? "; data.columns picks two by name or by number"
+                     : pairs.empty() ? "; if it is a title above a header, name two of its columns with data.columns"
+                                     : "");
+      }
+    }
+    // Under a delimiter that the text lacks, every row looks like a title.
+    if (title_ && pairs.empty() && problem.empty()) problem = "no row has a source and a target";
+  }
+
+  char delimiter;
+  std::vector<Pair> pairs;
+  std::string problem;
+  int64_t line = 0;  // where the last row starts
+
+ private:
+  bool advance(Splitter& rows) {
+    if (!problem.empty() || !rows.next()) return false;
+    line = rows.line();
+    if (rows.problem() != nullptr) problem = rows.problem();
+    return problem.empty();
+  }
+
+  void take(Cells cells, const std::vector<std::size_t>& places) {
+    const std::string_view source = cells[places[0]];
+    const std::string_view target = cells[places[1]];
+    if (source.empty() || target.empty()) {
+      problem = source.empty() ? "the source is empty" : "the target is empty";
+    } else {
+      pairs.push_back({std::string(source), std::string(target), line});
+    }
+  }
+
+  bool title_ = false;
+};
+
+/// Where the usual names for a source and for a target are, if a row has one of each.
+std::optional<std::vector<std::size_t>> usual_places(const std::vector<std::string>& names) {
+  static const std::array<std::vector<std::string_view>, 2> kUsual{
+      {{"source", "src", "input", "question", "prompt", "text"},
+       {"target", "tgt", "trg", "output", "answer", "completion", "response", "label", "translation"}}};
+  std::vector<std::size_t> places;
+  for (const auto& usual : kUsual) {
+    const auto is_usual = [&](const std::string& name) { return std::ranges::count(usual, name) > 0; };
+    if (std::ranges::count_if(names, is_usual) != 1) return std::nullopt;
+    places.push_back(std::ranges::find_if(names, is_usual) - names.begin());
+  }
+  return places;
+}
+
+/// With the delimiter that splits every line.
+Reading guess_reading(std::string_view text, const std::string& file, const PairFormat& format) {
+  Reading tabs(text, '\t', format);
   // A file that starts with a tab-separated line is never taken for CSV because a later line is faulty.
   if (tabs.problem.empty() || !tabs.pairs.empty()) return tabs;
-  Reading commas(text, ',');
-  Reading semicolons(text, ';');
+  Reading commas(text, ',', format);
+  Reading semicolons(text, ';', format);
   if (commas.problem.empty() && semicolons.problem.empty() && !commas.pairs.empty() && !semicolons.pairs.empty()) {
     fail<IoError>(file, ":", commas.pairs[0].line, ": every line splits in two at a comma and at a semicolon; ",
                   "choose with data.delimiter=comma or data.delimiter=semicolon");
   }
-  Reading& best = semicolons.pairs.size() > commas.pairs.size() || semicolons.problem.empty() ? semicolons : commas;
   if (commas.problem.empty()) return commas;
-  if (!best.pairs.empty()) return std::move(best);
+  if (semicolons.problem.empty() || semicolons.pairs.size() > commas.pairs.size()) return semicolons;
+  if (!commas.pairs.empty()) return commas;
   // Not even the first line reads: report the fault under the first delimiter that the text has.
   const std::size_t first = text.find_first_of("\t,;");
-  return {text, first == std::string_view::npos ? '\t' : text[first]};
+  return {text, first == std::string_view::npos ? '\t' : text[first], format};
+}
+
+/// Whether a row of usual names is a header, given the reading that has none. Among pairs, "input" and "output" are
+/// one.
+bool is_header(const Header& row, const Reading& plain) {
+  constexpr std::size_t kTitleRows = 2;  // that may look like pairs
+  if (plain.problem.empty()) return !plain.pairs.empty() && plain.pairs[0].line == row.line;
+  return plain.pairs.empty() || plain.pairs[0].line == row.line ||
+         (plain.line <= row.line && plain.pairs.size() <= kTitleRows);
+}
+
+Reading choose_reading(std::string_view text, const std::string& file, const PairFormat& format) {
+  const std::optional<char> delimiter = format.delimiter ? format.delimiter : declared_delimiter(text);
+  if (const auto header = format.names.empty() ? std::nullopt : find_header(text, delimiter, format.names)) {
+    return {text, *header, header->find(format.names, file)};
+  }
+  const auto read = [&](const PairFormat& how) {
+    return delimiter ? Reading(text, *delimiter, how) : guess_reading(text, file, how);
+  };
+  // A title is looked for last, since under a wrong delimiter any first rows look like one.
+  Reading plain = read({.places = format.places});
+  if (format.header == true && !plain.problem.empty() && plain.pairs.empty()) plain = read(format);
+  if (format.places.empty() && format.header != false) {
+    const auto is_usual = [](const std::vector<std::string>& names) { return usual_places(names) ? 1 : 0; };
+    const std::optional<Header> row = find_header(text, plain.problem.empty() ? plain.delimiter : delimiter, is_usual);
+    if (row && usual_places(row->folded) && is_header(*row, plain)) {
+      plain.pairs = std::vector<Pair>();
+      return {text, *row, *usual_places(row->folded)};
+    }
+  }
+  if (format.header == true && !plain.pairs.empty()) plain.pairs.erase(plain.pairs.begin());
+  return plain;
 }
 
 }  // namespace
 
-std::vector<Pair> read_pairs(const std::filesystem::path& path, const PairFormat& format) {
-  const std::string text = read_text_file(path, kMaxTextBytes);
-  Reading reading = choose_reading(text, path.string(), format.delimiter ? format.delimiter : declared_delimiter(text));
-  if (!reading.problem.empty()) fail<IoError>(path.string(), ":", reading.line, ": ", reading.problem);
-  std::vector<Pair>& pairs = reading.pairs;
-  if (!pairs.empty() && format.header.value_or(true)) {
-    const bool swapped = names_columns(pairs[0].target, pairs[0].source);
-    if (format.header || swapped || names_columns(pairs[0].source, pairs[0].target)) pairs.erase(pairs.begin());
-    for (Pair& pair : pairs) {
-      if (swapped) pair.source.swap(pair.target);
+PairFormat read_pair_format(const Config& config) {
+  PairFormat format{.delimiter = read_delimiter(config), .encoding = read_encoding(config)};
+  if (config.has("header")) format.header = config.get<bool>("header");
+  if (!config.has("columns")) return format;
+  for (const Config& column : config.child("columns").elements()) {
+    const auto name = column.as<std::string>();
+    if (ConfigAccess::node(column).quoted || name.find_first_not_of("0123456789") != std::string::npos) {
+      format.names.push_back(name);
+    } else if (const auto number = column.as<int64_t>(); number > 0) {
+      format.places.push_back(number - 1);
+    } else {
+      column.fail("columns count from 1");
     }
   }
-  if (pairs.empty()) fail<IoError>(path.string(), ": the file has no source and target lines");
-  return std::move(pairs);
+  if (format.names.size() + format.places.size() != 2 || format.names.size() == 1) {
+    config.fail("columns", "expected the source's and the target's column: two names, or two numbers from 1");
+  }
+  if (!format.names.empty() && format.header == false) {
+    config.fail("columns", "a file without a header has no names; give two numbers from 1");
+  }
+  return format;
+}
+
+std::vector<Pair> read_pairs(const std::filesystem::path& path, const PairFormat& format) {
+  const std::string text = read_text_file(path, kMaxTextBytes, format.encoding);
+  Reading reading = choose_reading(text, path.string(), format);
+  if (!reading.problem.empty()) fail<IoError>(path.string(), ":", reading.line, ": ", reading.problem);
+  if (reading.pairs.empty()) fail<IoError>(path.string(), ": the file has no pairs: no source and target lines");
+  return std::move(reading.pairs);
 }
 
 }  // namespace tensordict::detail

@@ -27,10 +27,7 @@ struct Example {
 };
 
 std::vector<Pair> read_or_make_pairs(const Config& config) {
-  const std::string delimiter = config.get_choice("delimiter", {"auto", "tab", "comma", "semicolon"});
-  PairFormat format;
-  if (delimiter != "auto") format.delimiter = delimiter == "tab" ? '\t' : delimiter == "comma" ? ',' : ';';
-  if (config.has("header")) format.header = config.get<bool>("header");
+  const PairFormat format = read_pair_format(config);
   const bool has_sample = config.get_choice("sample", {"none", "dates"}) == "dates";
   if (has_sample && !config.has("path")) return date_pairs();
   return read_pairs(data_path(config, "a file of tab-separated source and target lines"), format);
@@ -84,10 +81,12 @@ std::size_t bytes_in(const std::vector<Pair>& pairs) {
   return bytes;
 }
 
-class PairSource final : public DataSource {
+class PairSource final : public PaddedSource {
  public:
   PairSource(const DataConfig& config, const std::vector<Pair>& pairs, const TokenizerPtr& tokenizer)
-      : tokens_(tokenizer, bytes_in(pairs)), classes_(tokenizer->size()) {
+      : PaddedSource({{"source_mask", Keys{"source"}}, {"target_mask", Keys{"tokens", "targets"}}}),
+        tokens_(tokenizer, bytes_in(pairs)),
+        classes_(tokenizer->size()) {
     examples_.reserve(pairs.size());
     for (const Pair& pair : pairs) add(pair);
     const int64_t wanted = held_out_count(held_out_share(config), std::ssize(examples_));
@@ -115,19 +114,6 @@ class PairSource final : public DataSource {
 
   std::string fingerprint() const override { return fingerprint_.str(); }
   int64_t line_of(int64_t held_out_row) const { return examples_.at(held_out_row).line; }
-
-  std::vector<TensorDict> parts(const TensorDict& batch) const {
-    if (!splits_batches_) return {batch};
-    return split_by_length(batch, {{"source_mask", Keys{"source"}}, {"target_mask", Keys{"tokens", "targets"}}});
-  }
-
-  // Parts round otherwise than a whole batch, and draw other dropout, so a run that began without them goes on so.
-  TensorDict state() const override {
-    TensorDict state({}, {});
-    if (splits_batches_) state.set("splits_batches", at::ones({}, at::kBool));
-    return state;
-  }
-  void load_state(const TensorDict& state) override { splits_batches_ = state.contains("splits_batches"); }
 
  private:
   void add(const Pair& pair) {
@@ -188,7 +174,6 @@ class PairSource final : public DataSource {
   int64_t target_length_ = 0;
   int64_t classes_;
   Fingerprint fingerprint_;
-  bool splits_batches_ = true;
 };
 
 }  // namespace

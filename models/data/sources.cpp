@@ -2,6 +2,7 @@
 #include <tensordict/models/builtin.h>
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/data/sources.h>
+#include <tensordict/models/pipeline/steps.h>
 
 #include <cmath>
 
@@ -16,6 +17,7 @@ namespace detail {
 void register_data(Registry& registry) {
   registry.add<Dataset>("text", make_text_data)
       .add<Dataset>("pairs", make_pair_data)
+      .add<Dataset>("table", make_table_data)
       .add<Dataset>("tensordict", make_stored_data);
 }
 
@@ -23,6 +25,24 @@ std::filesystem::path data_path(const Config& config, std::string_view what) {
   if (!config.has("path"))
     fail_blank(config, "path", c10::str("the data needs a path: add data.path=FILE, naming ", what));
   return config.get<std::filesystem::path>("path");
+}
+
+std::string read_encoding(const Config& config) { return config.get<std::string>("encoding", "auto"); }
+
+std::optional<char> read_delimiter(const Config& config) {
+  const std::string name = config.get_choice("delimiter", {"auto", "tab", "comma", "semicolon"});
+  if (name == "auto") return std::nullopt;
+  return name == "tab" ? '\t' : name == "comma" ? ',' : ';';
+}
+
+std::optional<Judged> read_judged(const Config& config, const Specs& specs) {
+  if (!config.has("accuracy")) return std::nullopt;
+  const auto keys = config.get<Keys>("accuracy");
+  if (keys.size() != 2) config.fail("accuracy", "accuracy takes two keys: the model's prediction and the data's label");
+  if (!specs.contains(keys[1])) {
+    config.fail("accuracy", "the data has no key " + quote_key(keys[1]) + suggest(keys[1].str(), dotted_names(specs)));
+  }
+  return Judged{keys[0], keys[1]};
 }
 
 double held_out_share(const DataConfig& config, double most) {

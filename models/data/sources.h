@@ -9,12 +9,25 @@ namespace tensordict::detail {
 std::shared_ptr<Dataset> make_text_data(const DataConfig& config);
 std::shared_ptr<Dataset> make_pair_data(const DataConfig& config);
 std::shared_ptr<Dataset> make_stored_data(const DataConfig& config);
+std::shared_ptr<Dataset> make_table_data(const DataConfig& config);
 
 /// The largest text file that is read.
 constexpr std::size_t kMaxTextBytes = std::size_t{1} << 30;
 
 /// The `path` field, which a config may leave to the command line.
 std::filesystem::path data_path(const Config& config, std::string_view what);
+
+/// The `encoding` field, as TextReader takes it.
+std::string read_encoding(const Config& config);
+/// The `delimiter` field; nothing if it is to be found from the file.
+std::optional<char> read_delimiter(const Config& config);
+
+struct Judged {
+  Key prediction;
+  Key label;
+};
+/// The `accuracy` field, whose label is one of `specs`; nothing if it is left out.
+std::optional<Judged> read_judged(const Config& config, const Specs& specs);
 
 /// The `validation` field, of at most `most`; or 1, if every row is to be held out.
 double held_out_share(const DataConfig& config, double most = 0.9);

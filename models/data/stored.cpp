@@ -5,7 +5,7 @@
 #include <tensordict/core/support/shape.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/metrics/scores.h>
-#include <tensordict/models/pipeline/steps.h>
+#include <tensordict/models/pipeline/stored_rows.h>
 #include <tensordict/models/support/raw.h>
 
 #include <ATen/ATen.h>
@@ -42,27 +42,28 @@ TensorDict open_rows(const DataConfig& config, const std::filesystem::path& path
   return rows.flatten();
 }
 
-class StoredSource final : public DataSource {
+class StoredSource final : public StoredRows {
  public:
   /// `salt` goes into the fingerprint.
-  StoredSource(TensorDict rows, double share, std::string salt = {})
-      : rows_(std::move(rows)),
-        held_out_(held_out_count(share, rows_.size(0))),
-        kept_(rows_.size(0) - held_out_),
+  StoredSource(TensorDict stored, double share, std::string salt = {})
+      : StoredRows(std::move(stored)),
+        held_out_(held_out_count(share, rows().size(0))),
+        kept_(rows().size(0) - held_out_),
         salt_(std::move(salt)) {}
 
-  int64_t kept() const { return kept_; }
-  Specs specs() const override { return specs_of(rows_); }
+  int64_t training_size() const override { return kept_; }
+  TensorDict training(int64_t start, int64_t count) override {
+    return take(at::arange(start, start + count, at::kLong));
+  }
 
   TensorDict sample(int64_t batch_size, at::Generator& generator) override {
     if (kept_ == 0) fail<ConfigError>("every row is held out, so there is none to train on");
-    return rows_.index({at::randint(kept_, {batch_size}, generator, at::kLong)});
+    return take(at::randint(kept_, {batch_size}, generator, at::kLong));
   }
 
   int64_t validation_size() const override { return held_out_; }
-  // Indexing by a tensor copies, so a module that works in place cannot change the data.
   TensorDict validation(int64_t start, int64_t count) override {
-    return rows_.index({at::arange(kept_ + start, kept_ + start + count, at::kLong)});
+    return take(at::arange(kept_ + start, kept_ + start + count, at::kLong));
   }
 
   /// Covers every byte of a leaf up to 16 MiB, and of a larger one 4,096 evenly spread blocks.
@@ -71,7 +72,7 @@ class StoredSource final : public DataSource {
     constexpr std::size_t kBlocks = 4096;
     Fingerprint fingerprint;
     fingerprint.add(salt_);
-    for (const auto& [key, value] : rows_.items(Scope::Leaves)) {
+    for (const auto& [key, value] : rows().items(Scope::Leaves)) {
       const at::Tensor leaf = readable(value.tensor(), value.tensor().scalar_type());
       fingerprint.add(c10::str(key, dtype_name(leaf.scalar_type()), leaf.sizes()));
       const std::string_view bytes(static_cast<const char*>(leaf.const_data_ptr()), leaf.nbytes());
@@ -82,7 +83,6 @@ class StoredSource final : public DataSource {
   }
 
  private:
-  TensorDict rows_;
   int64_t held_out_;  // the last rows
   int64_t kept_;
   std::string salt_;
@@ -94,17 +94,12 @@ std::shared_ptr<Dataset> make_stored_data(const DataConfig& config) {
   const TensorDict rows = open_rows(config, data_path(config, "a .safetensors file or a memmap folder"));
   const auto source = std::make_shared<StoredSource>(rows, held_out_share(config));
   auto data = std::make_shared<Dataset>(Dataset{source});
-  data->locate = [first = source->kept()](int64_t row) { return c10::str("row ", first + row, " of the data"); };
-  if (!config.has("accuracy")) return data;
-  const auto judged = config.get<Keys>("accuracy");
-  if (judged.size() != 2) {
-    config.fail("accuracy", "accuracy takes two keys: the model's prediction and the data's label");
+  data->locate = [first = source->training_size()](int64_t row) {
+    return c10::str("row ", first + row, " of the data");
+  };
+  if (const auto judged = read_judged(config, source->specs())) {
+    data->reports["accuracy"] = label_accuracy(*data, judged->prediction, judged->label);
   }
-  if (const Specs specs = source->specs(); !specs.contains(judged[1])) {
-    config.fail("accuracy",
-                "the data has no key " + quote_key(judged[1]) + suggest(judged[1].str(), dotted_names(specs)));
-  }
-  data->scores["accuracy"] = label_accuracy(*data, judged[0], judged[1]);
   return data;
 }
 

@@ -77,7 +77,7 @@ TokenizerPtr tokenizer_of_text(const DataConfig& config, const std::string& text
 }  // namespace
 
 std::shared_ptr<Dataset> make_text_data(const DataConfig& config) {
-  std::string text = read_text_file(data_path(config, "a text file"), kMaxTextBytes);
+  std::string text = read_text_file(data_path(config, "a text file"), kMaxTextBytes, read_encoding(config));
   // Editors differ in the blank lines they leave at the end.
   text.erase(text.find_last_not_of('\n') + 1);
   if (!text.empty()) text += '\n';

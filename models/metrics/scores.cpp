@@ -1,20 +1,58 @@
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/metrics/scores.h>
+#include <tensordict/models/support/raw.h>
 #include <tensordict/models/transformer/decode.h>
 
 namespace tensordict::detail {
 namespace {
 
+constexpr int64_t kScoredRows = 256;
+
+struct Tally {
+  double count = 0;
+  double right = 0;
+};
+using Tallies = std::map<int64_t, Tally>;  // by true class
+
+void add_labels(Tallies& tallies, const at::Tensor& chosen, const at::Tensor& truth) {
+  const auto* const guesses = chosen.const_data_ptr<int64_t>();
+  const auto* const labels = truth.const_data_ptr<int64_t>();
+  for (int64_t i = 0; i < truth.numel(); ++i) {
+    Tally& tally = tallies[labels[i]];
+    ++tally.count;
+    tally.right += guesses[i] == labels[i] ? 1 : 0;
+  }
+}
+
+Metrics summarize_tallies(const Tallies& tallies, const std::vector<std::string>& names) {
+  constexpr std::size_t kListed = 20;
+  if (tallies.empty()) return {};
+  Metrics metrics;
+  Tally all;
+  double commonest = 0;
+  double recalls = 0;
+  for (const auto& [label, tally] : tallies) {
+    all = {all.count + tally.count, all.right + tally.right};
+    commonest = std::max(commonest, tally.count);
+    recalls += tally.right / tally.count;
+    const std::string name = label >= 0 && label < std::ssize(names) ? names[label] : std::to_string(label);
+    if (tallies.size() <= kListed) metrics["recall_" + name] = tally.right / tally.count;
+  }
+  metrics["accuracy"] = all.right / all.count;
+  metrics["majority"] = commonest / all.count;
+  metrics["balanced_accuracy"] = recalls / static_cast<double>(tallies.size());
+  return metrics;
+}
+
 /// The mean over the held-out rows of what `count` sums over a batch of them.
 Score held_out_mean(const Dataset& data, std::function<double(TensorDictModule&, const TensorDict&)> count) {
   return [rows = Dataset{.source = data.source, .locate = data.locate, .split = data.split}, count = std::move(count)](
              TensorDictModule& model, at::Device device) -> std::optional<double> {
-    constexpr int64_t kRows = 256;
     const int64_t total = rows.source->validation_size();
     if (total == 0) return std::nullopt;
     double sum = 0;
-    for_each_held_out(rows, kRows, [&](const TensorDict& batch) { sum += count(model, batch.to(device)); });
+    for_each_held_out(rows, kScoredRows, [&](const TensorDict& batch) { sum += count(model, batch.to(device)); });
     return sum / static_cast<double>(total);
   };
 }
@@ -44,18 +82,22 @@ void for_each_held_out(const Dataset& data, int64_t rows, const std::function<vo
   }
 }
 
-Score label_accuracy(const Dataset& data, Key prediction, Key label) {
-  return held_out_mean(data, [prediction = std::move(prediction), label = std::move(label)](TensorDictModule& model,
-                                                                                            const TensorDict& batch) {
-    const at::Tensor truth = batch.get(label);  // before the model can replace it
-    at::Tensor chosen = model.forward(batch).get(prediction);
-    if (chosen.is_floating_point()) chosen = chosen.argmax(-1);
-    if (chosen.sizes() != truth.sizes() || truth.is_floating_point()) {
-      fail<ConfigError>("data.accuracy: ", quote_key(prediction), " gives labels of shape ", chosen.sizes(), ", but ",
-                        quote_key(label), " is ", dtype_name(truth.scalar_type()), " ", truth.sizes());
-    }
-    return chosen.eq(truth).to(at::kDouble).mean().item<double>() * static_cast<double>(batch.size(0));
-  });
+Report label_accuracy(const Dataset& data, Key prediction, Key label, std::vector<std::string> names) {
+  return [rows = Dataset{.source = data.source, .locate = data.locate}, prediction = std::move(prediction),
+          label = std::move(label), names = std::move(names)](TensorDictModule& model, at::Device device) {
+    Tallies tallies;
+    for_each_held_out(rows, kScoredRows, [&](const TensorDict& batch) {
+      const at::Tensor truth = batch.get(label);  // before the model can replace it
+      at::Tensor chosen = model.forward(batch.to(device)).get(prediction);
+      if (chosen.is_floating_point()) chosen = chosen.argmax(-1);
+      if (chosen.sizes() != truth.sizes() || truth.is_floating_point()) {
+        fail<ConfigError>("data.accuracy: ", quote_key(prediction), " gives labels of shape ", chosen.sizes(), ", but ",
+                          quote_key(label), " is ", dtype_name(truth.scalar_type()), " ", truth.sizes());
+      }
+      add_labels(tallies, readable(chosen, at::kLong), readable(truth, at::kLong));
+    });
+    return summarize_tallies(tallies, names);
+  };
 }
 
 Score exact_match(const Dataset& data, int64_t end) {

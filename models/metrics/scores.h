@@ -13,8 +13,10 @@ std::vector<TensorDict> parts_of(const Dataset& data, const TensorDict& batch);
 /// which it does so alone.
 void for_each_held_out(const Dataset& data, int64_t rows, const std::function<void(const TensorDict&)>& visit);
 
-/// The share of `label` that the model's `prediction` gets right. Holds on to `data` without its scores.
-Score label_accuracy(const Dataset& data, Key prediction, Key label);
+/// How well the model's `prediction` matches `label`: `accuracy`, `majority` (the share of the commonest class),
+/// `balanced_accuracy` (the mean recall) and, for up to 20 classes, `recall_NAME`. A class without one of `names` goes
+/// by its number. Holds on to `data` without its scores.
+Report label_accuracy(const Dataset& data, Key prediction, Key label, std::vector<std::string> names = {});
 
 /// The share of `targets` that greedy decoding of `source` gives exactly, their `end` token included.
 Score exact_match(const Dataset& data, int64_t end);

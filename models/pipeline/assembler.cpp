@@ -4,7 +4,10 @@
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/pipeline/assembler.h>
 #include <tensordict/models/pipeline/rekeyed.h>
+#include <tensordict/models/pipeline/stored_rows.h>
 #include <tensordict/models/support/memory_guard.h>
+
+#include <ATen/CPUGeneratorImpl.h>
 
 #include <algorithm>
 
@@ -96,11 +99,14 @@ Assembler::Assembler(Config root, const Registry& registry, AssemblerOptions opt
 const Dataset& Assembler::data() {
   if (data_) return *data_;
   const MemoryGuard guard;
-  const DataConfig section{root_.child("data"), options_.all_held_out, options_.tokenizer, options_.warn,
-                           !options_.scoring};
+  const DataConfig section{root_.child("data"), options_.all_held_out, options_.tokenizer,
+                           options_.warn,       !options_.scoring,     options_.schema};
   Dataset opened = *registry_->make<Dataset>(section);
   if (opened.source == nullptr) {
     section.fail("the factory of " + quote(section.get<std::string>("type")) + " returned no data source");
+  }
+  if (auto* stored = dynamic_cast<StoredRows*>(opened.source.get()); stored != nullptr && inputs_) {
+    stored->convert_to(*inputs_);
   }
   const bool inherits = opened.tokenizer && !options_.scoring;
   // Inputs that only record what the trained model had are no limit.
@@ -126,8 +132,26 @@ Builder& Assembler::builder() { return builder_ ? *builder_ : builder_.emplace(*
 
 ModulePtr Assembler::model() {
   const MemoryGuard guard;
-  if (model_ == nullptr) model_ = builder().build(root_.child("model"), Role::Module);
-  return model_;
+  if (model_ != nullptr) return model_;
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  Builder& first = builder();
+  const at::Tensor random_state = generator.get_state();
+  try {
+    return model_ = first.build(root_.child("model"), Role::Module);
+  } catch (const ConfigError&) {
+    // Only now, since a model that takes the data as it is stored must get it so.
+    if (!adapt_data()) throw;
+  }
+  generator.set_state(random_state);
+  return model_ = builder_.emplace(*registry_, *inputs_).build(root_.child("model"), Role::Module);
+}
+
+bool Assembler::adapt_data() {
+  auto* stored = data_ ? dynamic_cast<StoredRows*>(data_->source.get()) : nullptr;
+  if (stored == nullptr) return false;
+  const Specs before = std::exchange(*inputs_, stored->usual_specs(*inputs_));
+  stored->convert_to(*inputs_);
+  return before != *inputs_;
 }
 
 ModulePtr Assembler::loss() {

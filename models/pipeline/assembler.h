@@ -16,6 +16,7 @@ struct AssemblerOptions {
   /// weights.
   std::shared_ptr<const Tokenizer> tokenizer{};
   std::string trained_config{};
+  std::string schema{};  // of the trained model, as in DataConfig
 };
 
 /// Builds each section once, when it is first asked for, and reports its unknown fields. Weights are drawn from
@@ -51,6 +52,9 @@ class Assembler {
   std::string resolved_yaml();
 
  private:
+  /// Has data that is given as it was stored take the form that most modules expect. False if nothing changes.
+  bool adapt_data();
+
   Config root_;
   const Registry* registry_;
   AssemblerOptions options_;

@@ -52,7 +52,7 @@ bool overrides_field(const std::vector<std::string>& overrides, const std::strin
   return std::ranges::any_of(overrides, [&](const std::string& one) { return one.starts_with(field + "="); });
 }
 
-/// How to build a model that goes on from the first of `paths` that is there, with the vocabulary that it had.
+/// How to build a model that goes on from the first of `paths` that is there, with its vocabulary and its schema.
 AssemblerOptions inherit_from(const std::vector<std::filesystem::path>& paths, const Registry& registry,
                               const Ranks& ranks = {}) {
   AssemblerOptions how;
@@ -62,6 +62,7 @@ AssemblerOptions inherit_from(const std::vector<std::filesystem::path>& paths, c
       const Origin trained(*path);
       how.tokenizer = trained.tokenizer(registry);
       if (how.tokenizer && trained.checkpoint() != nullptr) how.trained_config = trained.checkpoint()->config;
+      if (trained.checkpoint() != nullptr) how.schema = trained.checkpoint()->schema;
     }
   } catch (const Error&) {
     how = {};  // Loading the weights reports it, with its place in the config.
@@ -69,6 +70,7 @@ AssemblerOptions inherit_from(const std::vector<std::filesystem::path>& paths, c
   if (ranks.size() == 1) return how;
   const std::string vocabulary = ranks.broadcast(how.tokenizer ? how.tokenizer->to_json() : std::string());
   how.trained_config = ranks.broadcast(how.trained_config);
+  how.schema = ranks.broadcast(how.schema);
   if (!how.tokenizer && !vocabulary.empty()) how.tokenizer = tokenizer_from_json(vocabulary, registry);
   return how;
 }
@@ -117,6 +119,7 @@ Recipe::Recipe(const std::filesystem::path& path, OpenOptions options, Registry 
       threads_(read_threads(root_)) {
   if (!open_.warn) open_.warn = [](const std::string&) {};
   options_.warn = open_.warn;
+  options_.init_edits = open_.edits;
   if (!open_.weights.empty()) options_.init = open_.weights;
 }
 
@@ -165,6 +168,7 @@ Metrics Recipe::evaluate() const {
   const std::optional<Origin> trained = own_weights              ? *origin_
                                         : !options_.init.empty() ? std::optional(Origin(options_.init))
                                                                  : std::nullopt;
+  if (!trained) refuse_edits(open_.edits);
   if (!trained) open_.warn("The weights are random; give --weights or a run folder to score trained ones.");
   const Checkpoint* saved = trained ? trained->checkpoint() : nullptr;
   const Config data = root_.section("data");
@@ -173,8 +177,12 @@ Metrics Recipe::evaluate() const {
 
   AssemblerOptions how{.scoring = true, .tokenizer = trained ? trained->tokenizer(registry_) : nullptr};
   if (how.tokenizer && saved != nullptr) how.trained_config = saved->config;
+  if (saved != nullptr) how.schema = saved->schema;
   how.all_held_out = split_given ? data.get<double>("validation", 0) == 1 : path_given;
   std::optional<Assembler> assembler = assemble(how);
+  if (trained && path_given && how.schema.empty() && !assembler->data().schema.empty()) {
+    open_.warn("These weights come without the names of their categories, so this file's own are numbered anew.");
+  }
   if (saved != nullptr && !split_given && root_.has("data")) {
     const bool is_known = assembler->data().source->fingerprint() == saved->fingerprint;
     if (!is_known && !path_given) open_.warn("The data is no longer what the model was trained on.");
@@ -187,10 +195,10 @@ Metrics Recipe::evaluate() const {
 
   TrainOptions options = options_;
   const std::shared_ptr<Algorithm> algorithm = build_algorithm(*assembler, options);
-  if (saved != nullptr && own_weights) {
+  if (saved != nullptr && own_weights && open_.edits.empty()) {
     load_whole_state(*algorithm, saved->tensors);
   } else if (trained) {
-    load_state_dict(*algorithm->model(), trained->weights());
+    load_state_dict(*algorithm->model(), edit_weights(trained->weights(), open_.edits));
   }
   Metrics metrics = evaluate_at(*algorithm, options.seed, saved != nullptr ? saved->step : 0, *options.device);
   if (metrics.empty()) fail<ConfigError>("there is nothing to evaluate: no rows are held out. Add data.path=TEST_FILE");

@@ -1,8 +1,10 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/builtin.h>
+#include <tensordict/models/data/padding.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/search/solved_game.h>
 #include <tensordict/models/search/sources.h>
+#include <tensordict/models/search/tree_rows.h>
 #include <tensordict/nn/module.h>
 
 #include <ATen/ATen.h>
@@ -19,13 +21,7 @@ namespace {
 constexpr int64_t kOrdersPerHeldOutPosition = 4;
 constexpr int64_t kRowsAtOnce = 1024;
 
-enum class Sample : std::uint8_t { Nodes, Paths, Children };
-
-Sample read_sample(const Config& config) {
-  const std::string name = config.get_choice("sample", {"nodes", "paths", "children"});
-  if (name == "nodes") return Sample::Nodes;
-  return name == "paths" ? Sample::Paths : Sample::Children;
-}
+using Sample = TreeRows::Sample;
 
 /// Nodes in groups, such as the move orders of one position. A draw picks a group, then one of its nodes.
 class Pool {
@@ -118,37 +114,46 @@ Split split_game(const Config& config, Sample sample, double share, at::Generato
           validation.draw_from(rows, generator), describe(game)};
 }
 
-class TreeSource final : public DataSource {
+std::vector<PaddedKeys> lists_to_split(const Config& config, const TreeRows& rows) {
+  if (!config.get<bool>("by_length", config.has("path")) || rows.sample == Sample::Nodes) return {};
+  return {{"mask", Keys(1, rows.list_key())}};
+}
+
+/// Depths are spread more evenly than the lengths of texts, so each cut saves less.
+constexpr LeastSaving kLeastTreeSaving{.share = 1.0 / 16, .positions = 64};
+
+class TreeSource final : public PaddedSource {
  public:
-  TreeSource(const DataConfig& config, Sample sample, Split split)
-      : sample_(sample),
-        split_(std::move(split)),
-        keys_(config.has("keys") ? config.get<Keys>("keys") : split_.tree.keys(Scope::Leaves)) {
+  TreeSource(const DataConfig& config, TreeRows rows, Split split)
+      : PaddedSource(lists_to_split(config, rows), kLeastTreeSaving), rows_(std::move(rows)), split_(std::move(split)) {
+    rows_.keys = config.get<Keys>("keys", split_.tree.keys(Scope::Leaves));
     if (split_.training.groups() == 0 && !config.all_held_out) config.fail("validation", "no node is left to train on");
-    if (keys_.empty()) config.fail("keys", "there is no field to read");
+    if (rows_.keys.empty()) config.fail("keys", "there is no field to read");
     const Node root = split_.tree.root();
     const TensorDict fields = root.tensordict();
-    for (const Key& key : keys_) {
+    for (const Key& key : rows_.keys) {
       if (!fields.contains(key)) {
         config.fail("keys", "the tree has no field " + quote_key(key) +
                                 suggest(key.str(), dotted_names(split_.tree.keys(Scope::Leaves))));
       }
-      if (sample_ != Sample::Nodes && (key.starts_with("mask") || key.starts_with(list_key()))) {
+      if (rows_.sample != Sample::Nodes && (key.starts_with("mask") || key.starts_with(rows_.list_key()))) {
         config.fail("keys", "the field " + quote_key(key) +
                                 " collides with an entry that this source adds; list the others in `keys`");
       }
     }
-    const int64_t longest = longest_list();
-    for (const Item& field : fields.select(keys_).items(Scope::Leaves)) {
+    // A model that is sized for the cap also takes the deeper trees that it may be run on.
+    const int64_t longest =
+        config.get_count("max_path", std::max<int64_t>(std::ranges::max(rows_.list_lengths(split_.tree)), 1));
+    for (const Item& field : fields.select(rows_.keys).items(Scope::Leaves)) {
       Spec spec{.shape = field.value.tensor().sizes().vec(),
                 .dtype = field.value.tensor().scalar_type(),
                 .classes = count_classes(field)};
       specs_[field.key] = spec;
-      if (sample_ == Sample::Nodes) continue;
+      if (rows_.sample == Sample::Nodes) continue;
       spec.shape.insert(spec.shape.begin(), longest);
-      specs_[list_key() / field.key] = spec;
+      specs_[rows_.list_key() / field.key] = spec;
     }
-    if (sample_ != Sample::Nodes) specs_["mask"] = {.shape = {longest}, .dtype = at::kBool};
+    if (rows_.sample != Sample::Nodes) specs_["mask"] = {.shape = {longest}, .dtype = at::kBool};
   }
 
   Specs specs() const override { return specs_; }
@@ -168,32 +173,7 @@ class TreeSource final : public DataSource {
   const at::Tensor& held_out() const { return split_.held_out; }
 
  private:
-  Key list_key() const { return sample_ == Sample::Paths ? "path" : "children"; }
-
-  TensorDict gather(const at::Tensor& ids) const {
-    TensorDict batch = split_.tree.gather(ids, keys_);
-    batch.set_batch_size({ids.numel()});
-    if (sample_ == Sample::Nodes) return batch;
-    const PaddedNodes list =
-        sample_ == Sample::Paths ? split_.tree.gather_paths(ids, keys_) : split_.tree.gather_children(ids, keys_);
-    return batch.set(list_key(), list.values).set("mask", list.mask);
-  }
-
-  int64_t longest_list() const {
-    if (sample_ == Sample::Nodes) return 0;
-    const Tree& tree = split_.tree;
-    const at::Tensor ids = tree.nodes().contiguous();
-    // `nodes` is depth first, so this is the path to the current node, with the children seen of each.
-    std::vector<std::pair<NodeId, int64_t>> path;
-    int64_t longest = 1;
-    for (const NodeId id : at::IntArrayRef(ids.const_data_ptr<int64_t>(), ids.numel())) {
-      while (!path.empty() && path.back().first != tree.parent(id)) path.pop_back();
-      const int64_t siblings = path.empty() ? 0 : ++path.back().second;
-      path.emplace_back(id, 0);
-      longest = std::max<int64_t>(longest, sample_ == Sample::Paths ? std::ssize(path) : siblings);
-    }
-    return longest;
-  }
+  TensorDict gather(const at::Tensor& ids) const { return rows_.gather(split_.tree, ids); }
 
   /// An int64 field with no negative value may hold tokens or labels.
   int64_t count_classes(const Item& field) const {
@@ -207,9 +187,8 @@ class TreeSource final : public DataSource {
     return largest + 1;
   }
 
-  Sample sample_;
+  TreeRows rows_;
   Split split_;
-  Keys keys_;
   Specs specs_;
 };
 
@@ -233,14 +212,15 @@ std::optional<double> optimal_share(TreeSource& source, TensorDictModule& model,
 }  // namespace
 
 std::shared_ptr<Dataset> make_tree_data(const DataConfig& config) {
-  const Sample sample = read_sample(config);
+  const TreeRows rows = read_tree_rows(config);
   const double share = held_out_share(config, 1);
   at::Generator generator = at::detail::createCPUGenerator(config.get_count("seed", 0, 0));
   const bool is_game = !config.has("path");
   const auto source = std::make_shared<TreeSource>(
-      config, sample, (is_game ? split_game : split_saved)(config, sample, share, generator));
+      config, rows, (is_game ? split_game : split_saved)(config, rows.sample, share, generator));
   auto data = std::make_shared<Dataset>(Dataset{source});
   data->locate = [source](int64_t row) { return c10::str("node ", source->held_out()[row].item<int64_t>()); };
+  data->split = [source](const TensorDict& batch) { return source->parts(batch); };
   if (is_game)
     data->scores["accuracy"] = [source](TensorDictModule& model, at::Device device) {
       return optimal_share(*source, model, device);

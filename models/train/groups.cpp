@@ -1,17 +1,9 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/support/patterns.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/options.h>
 
-#include <fnmatch.h>
-
 namespace tensordict::detail {
-namespace {
-
-bool fits_pattern(const std::string& name, const std::string& pattern) {
-  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0 || fnmatch((pattern + ".*").c_str(), name.c_str(), 0) == 0;
-}
-
-}  // namespace
 
 std::vector<GroupedWeight> assign_groups(const Optimizer::Weights& weights, const std::vector<ParameterGroup>& groups) {
   std::vector<GroupedWeight> assigned;

@@ -1,15 +1,29 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/pipeline/builder.h>
+#include <tensordict/models/support/raw.h>
 #include <tensordict/models/train/logged.h>
 #include <tensordict/models/train/options.h>
+
+#include <numeric>
 
 namespace tensordict::detail {
 namespace {
 
+at::Tensor mean_of(const at::Tensor& values) {
+  // ATen's two passes of set-up would show in the step of a small model.
+  constexpr int64_t kFew = 4096;
+  if (!values.is_cpu() || values.scalar_type() != at::kFloat || values.numel() > kFew)
+    return at::real(values).mean(at::kFloat);
+  const at::Tensor plain = readable(values, at::kFloat);
+  const float* const first = plain.const_data_ptr<float>();
+  return at::scalar_tensor(std::accumulate(first, first + plain.numel(), 0.0) / static_cast<double>(plain.numel()),
+                           at::kFloat);
+}
+
 /// Of every element at and below `key`.
 at::Tensor mean_at(const TensorDict& td, const Key& key) {
   const Value value = td[key];
-  if (value.is_tensor()) return at::real(value.tensor()).mean(at::kFloat);
+  if (value.is_tensor()) return mean_of(value.tensor());
   std::vector<at::Tensor> parts{at::empty({0}, at::kFloat)};
   for (const Value& leaf : value.tensordict().values(Scope::Leaves)) parts.push_back(at::real(leaf.tensor()).flatten());
   return at::cat(parts).mean(at::kFloat);
@@ -22,6 +36,7 @@ LoggedKeys::LoggedKeys(const TensorDictModule* loss, std::vector<ModulePtr> metr
   // Those of metrics.jsonl and summary.json.
   std::vector<std::string> taken{"step", "loss", "lr", "grad_norm", "step_ms"};
   for (const auto& score : data.scores) taken.push_back(score.first);
+  for (const auto& report : data.reports) taken.push_back(report.first);
   std::vector<std::string> of_metrics;
   for (const ModulePtr& metric : metrics_) {
     for (const Key& key : metric->out_keys()) {

@@ -1,9 +1,11 @@
+#include <tensordict/core/support/message.h>
 #include <tensordict/models/support/memory_guard.h>
 #include <tensordict/models/tokenizer.h>
 #include <tensordict/models/train/loop.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/seeding.h>
 #include <tensordict/models/train/state.h>
+#include <tensordict/models/weights/origin.h>
 #include <tensordict/nn/state.h>
 #include <tensordict/nn/support/scopes.h>
 
@@ -23,10 +25,18 @@ int64_t count_broken_weights(const TensorDictModule& model) {
                                [](const at::Tensor& weight) { return !weight.isfinite().all().item<bool>(); });
 }
 
+std::optional<bool> is_higher_better(const TrainOptions& options) {
+  const auto ends = [&](const char* word) { return options.monitor.ends_with(word); };
+  if (options.maximize) return options.maximize;
+  if (ends("accuracy") || ends("return")) return true;
+  return ends("loss") || ends("error") || ends("mse") || ends("mae") ? std::optional(false) : std::nullopt;
+}
+
+bool is_monitored(const TrainOptions& options) { return options.keep_best || options.patience > 0; }
+
 /// The step of the best evaluation, or 0.
 int64_t best_step(const History& history, const TrainOptions& options) {
-  const std::string& name = options.monitor;
-  return step_of_best(history, name, options.maximize.value_or(name.ends_with("accuracy") || name.ends_with("return")));
+  return step_of_best(history, options.monitor, is_higher_better(options).value_or(false));
 }
 
 }  // namespace
@@ -51,6 +61,7 @@ TrainingLoop::TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions op
     throw OptionError("train", "algorithm", "it does not support several ranks; start it without mpiexec");
   }
   if (traits.tokenizer) run_.vocabulary = traits.tokenizer->to_json();
+  run_.schema = traits.schema;
   if (!options_.out.empty() || options_.ranks.size() > 1) run_.fingerprint = algorithm_->fingerprint();
   check_ranks_agree(run_, options_.ranks);
   if (leads()) resume_or_start();
@@ -67,24 +78,28 @@ void TrainingLoop::resume_or_start() {
     fail<IoError>("cannot extend ", options_.out.string(), ": it has no checkpoint");
   } else if (!options_.init.empty()) {
     try {
-      load_trained_weights(*algorithm_, options_.init);
+      load_trained_weights(*algorithm_, options_.init, options_.init_edits);
     } catch (const Error& error) {
       throw OptionError("train", "init", c10::str("cannot start from ", options_.init.string(), ": ", error.what()));
     }
+  } else {
+    refuse_edits(options_.init_edits);
   }
   // What cannot be saved is better refused now than after the last step.
   if (folder_) whole_state(*algorithm_, options_.seed);
-  if (!finished_ && (options_.keep_best || options_.patience > 0)) check_monitor();
+  if (!finished_ && is_monitored(options_)) check_monitor();
 }
 
 void TrainingLoop::resume(const Checkpoint& earlier) {
   check_resumable(earlier, run_, options_.out);
   load_whole_state(*algorithm_, earlier.tensors);
   run_.step = earlier.step;
+  // With `resume`, the same command line again goes on with the extension that it began.
+  if (options_.resume && earlier.extended_to - earlier.extended_from == options_.extend) options_.extend = 0;
   if (options_.extend > std::numeric_limits<int64_t>::max() - run_.step) fail<ConfigError>("extend is too large");
   run_.extended_from = options_.extend > 0 ? run_.step : earlier.extended_from;
   run_.extended_to = options_.extend > 0 ? run_.step + options_.extend : earlier.extended_to;
-  last_step_ = options_.extend > 0 ? run_.extended_to : std::max(options_.steps, run_.extended_to);
+  last_step_ = run_.extended_to > 0 ? run_.extended_to : options_.steps;
   history_ = folder_->history(run_.step);
   last_ = metrics_at(history_, run_.step);
 
@@ -117,7 +132,11 @@ void TrainingLoop::follow_leader() {
 void TrainingLoop::check_monitor() {
   std::vector<std::string> names;
   for (const auto& entry : evaluate()) names.push_back(entry.first);
-  if (std::ranges::count(names, options_.monitor) > 0) return;
+  if (std::ranges::count(names, options_.monitor) > 0) {
+    if (is_higher_better(options_).has_value()) return;
+    throw OptionError("train", "maximize",
+                      "set it to true if a higher " + quote(options_.monitor) + " is better, or else to false");
+  }
   throw OptionError(
       "train", "monitor",
       "patience and keep_best go by " + quote(options_.monitor) + ", which an evaluation does not give" +
@@ -136,10 +155,15 @@ void TrainingLoop::begin() {
   folder_->open(run_.config, run_.step, options_.tensorboard);
   // The new end is on record before the summary goes, so that resuming finds one of them.
   if (options_.extend > 0 && run_.step == first_step_) {
-    saved_step_ = -1;
-    save();
+    save_now();
   }
   folder_->remove_summary();
+}
+
+void TrainingLoop::save_now() {
+  if (finished_) return;
+  saved_step_ = -1;  // The weights may have been changed by hand.
+  save();
 }
 
 void TrainingLoop::save() {
@@ -181,6 +205,10 @@ Metrics TrainingLoop::take_step() {
   TrainStep step(run_.step, options_.steps, options_.seed, device_, options_.ranks);
   Metrics metrics = algorithm_->step(step);
   if (metrics.contains("loss")) check_finite(metrics.at("loss"), "the loss", run_.step + 1);
+  if (is_monitored(options_) && metrics.contains(options_.monitor)) {
+    throw OptionError("train", "monitor",
+                      "each step logs " + quote(options_.monitor) + " too; give the evaluation's another name");
+  }
   metrics["step_ms"] = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
   return metrics;
 }

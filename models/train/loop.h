@@ -17,7 +17,7 @@ class TrainingLoop {
   Metrics step();
   Metrics run(const Trainer::Callback& callback);
   Metrics evaluate() { return evaluate_at(*algorithm_, options_.seed, run_.step, device_); }
-  void save();
+  void save_now();
 
   int64_t steps_done() const { return run_.step; }
   int64_t last_step() const { return last_step_; }
@@ -35,6 +35,8 @@ class TrainingLoop {
   void check_monitor();
 
   void begin();
+  /// Unless this step is saved already.
+  void save();
   Metrics take_step();
   void conclude_step();
   void log_evaluation();

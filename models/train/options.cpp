@@ -109,9 +109,10 @@ Fields optimizer_fields(const OptimizerOptions& options) {
 
 }  // namespace
 
-void check_finite(double value, std::string_view what, int64_t step) {
+void check_finite(double value, std::string_view what, std::optional<int64_t> step) {
   if (std::isfinite(value)) return;
-  fail<DivergedError>(what, std::isnan(value) ? " became NaN" : " became infinite", " at step ", step,
+  fail<DivergedError>(what, std::isnan(value) ? " became NaN" : " became infinite",
+                      step ? " at step " + std::to_string(*step) : "",
                       "; lower optimizer.lr, and check the data for NaN and infinity");
 }
 
@@ -128,7 +129,7 @@ void check_options(const OptimizerOptions& options) {
   check.within("eps", options.eps, 1e-30, 1);
   check.within("momentum", options.momentum, 0, 1);
   if (options.momentum > 0 && options.type != OptimizerOptions::Type::Sgd) {
-    throw OptionError("optimizer", "momentum", "only SGD has it; AdamW's is the first of its betas");
+    throw OptionError("optimizer", "momentum", "only the type sgd has it; AdamW's is the first of its betas");
   }
   if (options.nesterov && options.momentum == 0) throw OptionError("optimizer", "nesterov", "needs a momentum above 0");
   if (options.final_lr && options.schedule == OptimizerOptions::Schedule::Constant) {
@@ -246,9 +247,9 @@ OptimizerOptions read_optimizer(const Config& section) {
   options.warmup_steps = section.get<int64_t>("warmup_steps", options.warmup_steps);
   options.weight_decay = get_optional<double>(section, "weight_decay");
   options.clip = section.get<double>("clip", options.clip);
+  options.momentum = section.get<double>("momentum", options.momentum);
+  options.nesterov = section.get<bool>("nesterov", options.nesterov);
   if (options.type == OptimizerOptions::Type::Sgd) {
-    options.momentum = section.get<double>("momentum", options.momentum);
-    options.nesterov = section.get<bool>("nesterov", options.nesterov);
     for (const char* field : {"betas", "eps"}) {
       if (section.has(field)) section.fail(field, "only AdamW has it; leave it out, or set it to null");
     }

@@ -23,7 +23,7 @@ struct OptionError : ConfigError {
 struct DivergedError : ConfigError {
   using ConfigError::ConfigError;
 };
-void check_finite(double value, std::string_view what, int64_t step);
+void check_finite(double value, std::string_view what, std::optional<int64_t> step = {});
 
 /// Both throw OptionError.
 void check_options(const OptimizerOptions& options);

@@ -8,14 +8,23 @@
 namespace tensordict::detail {
 namespace {
 
+FlatConfig fields_of_run(const Checkpoint& run) {
+  const Config root = parse_config(run.config, kRunCheckpoint);
+  FlatConfig fields = flatten_config(root);
+  // The one mapping whose order matters.
+  const Config optimizer = root.section("optimizer");
+  if (optimizer.has("groups")) fields["optimizer.groups"] = c10::Join(" then ", optimizer.child("groups").fields());
+  return fields;
+}
+
 /// What tells two runs apart, passing over the fields at and below `free`. `words` joins a field's two values.
 std::vector<std::string> run_differences(const Checkpoint& a, const Checkpoint& b, std::vector<std::string> free,
                                          const std::function<std::string(std::string, std::string)>& words) {
   free.insert(free.end(), {"train.threads", "train.device", "train.init"});
   // Data that is known by its contents may move.
   if (!b.fingerprint.empty()) free.insert(free.end(), {"data.path", "data.tokenizer"});
-  const FlatConfig first = flatten_config(parse_config(a.config, kRunCheckpoint));
-  const FlatConfig second = flatten_config(parse_config(b.config, kRunConfig));
+  const FlatConfig first = fields_of_run(a);
+  const FlatConfig second = fields_of_run(b);
   std::vector<std::string> differences;
   std::vector<std::string> of_inputs;  // These follow from the data, so they are named only if nothing else is.
   for (const std::string& path : differing_paths({first, second})) {
@@ -80,13 +89,13 @@ void load_whole_state(Algorithm& algorithm, const TensorDict& tensors) {
   algorithm.load_state(tensors.exclude({"model", "random"}));
 }
 
-void load_trained_weights(Algorithm& algorithm, const std::filesystem::path& from) {
+void load_trained_weights(Algorithm& algorithm, const std::filesystem::path& from, const WeightEdits& edits) {
   const Origin origin(from);
   const TokenizerPtr tokenizer = algorithm.traits().tokenizer;
   const std::optional<int64_t> inherited = inherited_tokens(origin, tokenizer.get());
   TensorDictModule& model = *algorithm.model();
-  load_state_dict(model, inherited ? grow_weights(origin.weights(), state_dict(model), *inherited, tokenizer->size())
-                                   : origin.weights());
+  const TensorDict weights = edit_weights(origin.weights(), edits);
+  load_state_dict(model, inherited ? grow_weights(weights, state_dict(model), *inherited, tokenizer->size()) : weights);
 }
 
 void check_resumable(const Checkpoint& earlier, const Checkpoint& now, const std::filesystem::path& folder) {

@@ -3,6 +3,7 @@
 // Moves an algorithm's state to and from checkpoints, other runs and other ranks.
 
 #include <tensordict/models/algorithm.h>
+#include <tensordict/models/model.h>
 #include <tensordict/models/weights/checkpoint.h>
 
 namespace tensordict::detail {
@@ -14,7 +15,7 @@ void load_whole_state(Algorithm& algorithm, const TensorDict& tensors);
 /// Loads the model's weights from anything that `read_weights` takes. Throws ConfigError if they were trained on other
 /// tokens than the algorithm's, since they would load and mean nothing. Tokens and positions that follow theirs
 /// keep the weights that they have.
-void load_trained_weights(Algorithm& algorithm, const std::filesystem::path& from);
+void load_trained_weights(Algorithm& algorithm, const std::filesystem::path& from, const WeightEdits& edits);
 
 /// Throws ConfigError, naming what differs, unless the run that saved `earlier` can go on as `now` describes.
 void check_resumable(const Checkpoint& earlier, const Checkpoint& now, const std::filesystem::path& folder);

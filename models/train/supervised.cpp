@@ -1,6 +1,8 @@
 // The algorithm that minimises a loss over batches of data.
 
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/fitted.h>
+#include <tensordict/models/metrics/gaps.h>
 #include <tensordict/models/metrics/scores.h>
 #include <tensordict/models/support/autocast.h>
 #include <tensordict/models/train/groups.h>
@@ -20,7 +22,8 @@ std::optional<std::string> find_missing(const TensorDictModule& module, Keys& kn
   for (const Key& key : module.in_keys()) {
     if (std::ranges::any_of(known, [&](const Key& has) { return has.starts_with(key) || key.starts_with(has); }))
       continue;
-    return "reads " + quote_key(key) + ", which nothing before it produces" + suggest(key.str(), dotted_names(known));
+    return "reads " + quote_key(key) + ", which neither the data nor an earlier module gives" +
+           suggest(key.str(), dotted_names(known));
   }
   known.insert(known.end(), module.out_keys().begin(), module.out_keys().end());
   return std::nullopt;
@@ -61,6 +64,8 @@ class Supervised final : public Algorithm {
     // Every rank draws the same rows, and takes its own share of them.
     const int64_t total = batch_size_ * accumulate_;
     const TensorDict rows = draw(step, total);
+    // Not earlier, since weights that are loaded bring their own statistics.
+    if (!std::exchange(fitted_, true)) fit({model(), loss_}, *data_.source, device_);
     const auto [first, count] = step.ranks().share(total);
     model()->train();
     if (!loss_->is_training()) loss_->train();
@@ -99,21 +104,26 @@ class Supervised final : public Algorithm {
     double loss = 0;
     for_each_held_out(data_, batch_size_, [&](const TensorDict& batch) {
       const TensorDict outputs = run(batch);
-      loss += row_losses(outputs).sum(at::kDouble).item<double>();
-      if (!std::isfinite(loss)) {
-        fail<ConfigError>("the validation loss is ", std::isnan(std::exchange(loss, 0)) ? "NaN" : "infinite",
-                          "; check the data for NaN and infinity, or lower optimizer.lr");
+      const at::Tensor losses = row_losses(outputs);
+      const auto sum = losses.sum(at::kDouble).item<double>();
+      // If no row of many has a finite loss, the weights are to blame.
+      if (!std::isfinite(sum) && std::isfinite(loss) && (losses.numel() == 1 || losses.isfinite().any().item<bool>())) {
+        fail<ConfigError>("the validation loss is ", std::isnan(sum) ? "NaN" : "infinite",
+                          "; check the data for NaN and infinity");
       }
+      loss += sum;
       const std::vector<at::Tensor> means = logged_.means(outputs);
       for (std::size_t i = 0; i < means.size(); ++i) {
         metrics["val_" + logged_.names()[i]] += means[i].item<double>() * static_cast<double>(batch.size(0)) / total;
       }
     });
+    check_finite(loss, "the validation loss");
     if (total > 0) metrics["val_loss"] = loss / total;
     if (const auto value = data_.source->accuracy(*model(), device_)) metrics["accuracy"] = *value;
     for (const auto& [name, score] : data_.scores) {
       if (const auto value = score(*model(), device_)) metrics[name] = *value;
     }
+    for (const auto& report : data_.reports) metrics.merge(report.second(*model(), device_));
     return metrics;
   }
 
@@ -134,7 +144,11 @@ class Supervised final : public Algorithm {
     Metrics summary{{"batch_size", static_cast<double>(batch_size_)}};
     for (const at::Tensor& weight : optimizer_.parameters())
       summary["parameters"] += static_cast<double>(weight.numel());
-    return {.supports_ranks = true, .saves_after_failed_step = true, .tokenizer = data_.tokenizer, .summary = summary};
+    return {.supports_ranks = true,
+            .saves_after_failed_step = true,
+            .tokenizer = data_.tokenizer,
+            .summary = summary,
+            .schema = data_.schema};
   }
 
  private:
@@ -197,6 +211,7 @@ class Supervised final : public Algorithm {
   at::Device device_;
   bool bfloat16_;
   bool has_frozen_;
+  bool fitted_ = false;
   LoggedKeys logged_;
   Optimizer optimizer_;
 };
@@ -222,6 +237,7 @@ std::shared_ptr<Algorithm> make_supervised(ModulePtr model, ModulePtr loss, cons
     metric->to(device);
     metric->eval();
   }
+  check_gaps(*model, *loss, *data.source, device);
   return std::make_shared<Supervised>(std::move(model), std::move(loss), data, options, device);
 }
 

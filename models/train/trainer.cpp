@@ -21,7 +21,7 @@ Trainer::~Trainer() = default;
 Metrics Trainer::step() { return loop_->step(); }
 Metrics Trainer::run(const Callback& callback) { return loop_->run(callback); }
 Metrics Trainer::evaluate() { return loop_->evaluate(); }
-void Trainer::save() { loop_->save(); }
+void Trainer::save() { loop_->save_now(); }
 
 int64_t Trainer::steps_done() const { return loop_->steps_done(); }
 int64_t Trainer::last_step() const { return loop_->last_step(); }

@@ -23,6 +23,7 @@ void write_checkpoint(const Checkpoint& checkpoint, const std::filesystem::path&
                   {"config", checkpoint.config},
                   {"vocabulary", checkpoint.vocabulary},
                   {"fingerprint", checkpoint.fingerprint}};
+  if (!checkpoint.schema.empty()) fields["schema"] = checkpoint.schema;
   if (checkpoint.extended_to > 0) {
     fields["extended_from"] = std::to_string(checkpoint.extended_from);
     fields["extended_to"] = std::to_string(checkpoint.extended_to);
@@ -48,7 +49,8 @@ Checkpoint read_checkpoint(const std::filesystem::path& file) {
           .vocabulary = fields["vocabulary"],
           .fingerprint = fields["fingerprint"],
           .extended_from = count_in(fields["extended_from"], 0),
-          .extended_to = count_in(fields["extended_to"], 0)};
+          .extended_to = count_in(fields["extended_to"], 0),
+          .schema = fields["schema"]};
 }
 
 bool is_checkpoint(const std::filesystem::path& file) {

@@ -25,11 +25,20 @@ Model open_model(const std::filesystem::path& path, const OpenOptions& options, 
   if (known) assembler.set_inputs({{"tokens", {{1}, at::kLong}}});
   Model model{assembler.model(), known.value_or(assembler.inputs())};
   if (assembler.has_data()) model.tokenizer = assembler.data().tokenizer;
-  if (options.weights.empty() && origin.sort() == Origin::Sort::Config) return model;
+  if (assembler.root().has("data")) model.data = DataConfig{assembler.root().child("data")};
+  if (model.data && options.warn) model.data->warn = options.warn;
+  if (model.data && assembler.has_data()) model.data->schema = assembler.data().schema;
+  if (options.weights.empty() && origin.sort() == Origin::Sort::Config) {
+    detail::refuse_edits(options.edits);
+    return model;
+  }
 
-  load_state_dict(*model.module, trained.weights());
+  load_state_dict(*model.module, edit_weights(trained.weights(), options.edits));
   model.module->eval();
   model.trained = true;
+  if (const auto* saved = trained.checkpoint(); model.data && saved != nullptr && !saved->schema.empty()) {
+    model.data->schema = saved->schema;
+  }
   try {
     if (TokenizerPtr tokenizer = trained.tokenizer(registry)) model.tokenizer = std::move(tokenizer);
   } catch (const IoError& error) {

@@ -1,5 +1,5 @@
 #include <tensordict/core/io.h>
-#include <tensordict/core/io/files.h>
+#include <tensordict/core/io/formats.h>
 #include <tensordict/core/io/json.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/document.h>
@@ -7,6 +7,8 @@
 #include <tensordict/models/text/stored.h>
 #include <tensordict/models/weights/origin.h>
 #include <tensordict/models/weights/pretrained.h>
+
+#include <fstream>
 
 namespace tensordict::detail {
 namespace {
@@ -16,8 +18,9 @@ namespace fs = std::filesystem;
 /// The size of its header takes eight bytes, and the last four are zero, as no four in a row are in a text.
 bool is_safetensors(const fs::path& file) {
   if (file.extension() == ".safetensors") return true;
-  const auto mapping = Mapping::of_file(file, false);
-  return mapping->size() > 8 && mapping->text().substr(4, 5) == std::string_view("\0\0\0\0{", 5);
+  std::string start(9, '\0');
+  std::ifstream(file, std::ios::binary).read(start.data(), std::ssize(start));
+  return start.ends_with(std::string_view("\0\0\0\0{", 5));
 }
 
 Origin::Sort sort_of(const fs::path& path) {
@@ -27,6 +30,8 @@ Origin::Sort sort_of(const fs::path& path) {
   if (fs::is_regular_file(status) && is_safetensors(path)) {
     return is_checkpoint(path) ? Origin::Sort::Checkpoint : Origin::Sort::Tensors;
   }
+  if (path.extension() == ".npz" && fs::is_regular_file(status)) return Origin::Sort::Tensors;
+  if (fs::is_regular_file(status)) refuse_pickle(path);
   if (!fs::is_directory(status)) return Origin::Sort::Config;
   if (is_there(path / kRunConfig) || is_there(path / kRunCheckpoint)) return Origin::Sort::Run;
   return is_there(path / "config.json") ? Origin::Sort::Pretrained : Origin::Sort::Tensors;

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <tensordict/models/registry.h>
-#include <tensordict/models/tokenizer.h>
+#include <tensordict/models/model.h>
 #include <tensordict/models/weights/checkpoint.h>
 
 namespace tensordict::detail {
@@ -37,5 +36,10 @@ class Origin {
   Sort sort_;
   mutable std::optional<Checkpoint> checkpoint_;
 };
+
+/// For when no weights are loaded.
+inline void refuse_edits(const WeightEdits& edits) {
+  if (!edits.empty()) throw ConfigError("there are no weights to edit; give them with --weights");
+}
 
 }  // namespace tensordict::detail

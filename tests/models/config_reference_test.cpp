@@ -86,6 +86,9 @@ TEST_CASE("every example of the reference builds, and a type's table has the fie
   std::string text;
   for (int line = 0; line < 500; ++line) text += "To be, or not to be, that is the question.\n";
   folder.write("input.txt", text);
+  std::string table = "temperature,pressure,site,status\n";
+  for (int row = 0; row < 600; ++row) table += "20.5,101325,north,ok\n";
+  folder.write("readings.csv", table);
   save(TensorDict({{"obs", at::rand({100, 4})}, {"action", at::arange(100) % 3}}, {100}), folder / "data.safetensors");
 
   const Registry registry = Registry::builtin();

@@ -80,12 +80,75 @@ TEST_CASE("a faulty or ambiguous pair file is refused at its line") {
   CHECK_ERROR(IoError, ":2: expected a source and a target separated by a comma, but found 3",
               pairs_in("a,b\nc,d,e\n"));
   CHECK_ERROR(IoError, ":2: a quote is never closed", pairs_in("a,b\n\"c,d\ne,f\n"));
-  CHECK_ERROR(IoError, ":1: the target is empty", pairs_in("My title,\nsource,target\na,b\n"));
+  CHECK_ERROR(IoError, ":3: the target is empty", pairs_in("My title,\nsource,target\na,\n"));
   CHECK_ERROR(IoError, ":2: the source is empty", pairs_in("a\tb\n\tc\n"));
   CHECK_ERROR(IoError, ":2: this line is not UTF-8", pairs_in("a\tb\ncaf\xE9\tc\n"));
   CHECK_ERROR(IoError, "no source and target lines", pairs_in("\n\n"));
   CHECK_ERROR(IoError, "data.delimiter", pairs_in("1,5;x\n2,5;y\n"));
   CHECK(pairs_in("1,5;x\n", {.delimiter = ';'}) == Texts{{"1,5", "x"}});
+}
+
+TEST_CASE("a pair file's columns are picked by name or by number, and its title is passed over") {
+  const Texts wanted{{"été", "summer"}, {"eau", "water"}};
+  const PairFormat named{.names = {"français", "English"}};
+  CHECK(pairs_in("Words\n\nID; ENGLISH; FRANÇAIS\r\n1; summer; été\r\n;;\r\n2; water; eau\r\n", named) == wanted);
+  CHECK(pairs_in("summer\t1\tété\t\nwater\t2\teau\tCC-BY\n", {.places = {2, 0}}) == wanted);
+  CHECK(pairs_in("My title\nsource\ttarget\nété\tsummer\neau\twater\n") == wanted);
+  CHECK(pairs_in("Words, 2020\nsource\ttarget\nété\tsummer\neau\twater\n") == wanted);
+  CHECK(pairs_in("My title,,\nTarget,id,Source\nsummer,1,été\nwater,NA,eau\n") == wanted);
+  CHECK(pairs_in("My title\nmot,word\nété,summer\neau,water\n", {.header = true}) == wanted);
+  CHECK(pairs_in("price;word\n1,5;cheap\n", {.header = true}) == Texts{{"1,5", "cheap"}});
+  CHECK(pairs_in("hot\tcold\ninput\toutput\nup\tdown\n").size() == 3);
+  CHECK(pairs_in("hot\tcold\ninput, output, error\tstreams\n").size() == 2);
+
+  CHECK_ERROR(IoError, "data.columns", pairs_in("a\tb\tc\nd\te\tf\n"));
+  CHECK_ERROR(IoError, ":2: the header has no column \"English\"", pairs_in("Words\nfrançais,german\na,b\n", named));
+  CHECK_ERROR(IoError, ":3: the row has 2 cells", pairs_in("français,id,english\na,1,b\nc,d\n", named));
+  const auto format = [](const char* yaml) { return read_pair_format(parse_config(yaml, "c.yaml")); };
+  CHECK(format("columns: [3, 1]").places == std::vector<std::size_t>{2, 0});
+  CHECK(format("columns: ['3', b]").names == std::vector<std::string>{"3", "b"});
+  CHECK_ERROR(ConfigError, "two names, or two numbers", format("columns: [a, 2]"));
+}
+
+TEST_CASE("a file of nothing but blanks, empty cells or a header has no pairs") {
+  for (const char* text : {" \"\"", "\"\" ", " \"\";\"\"", "\"\", \"\"\n", "\"\"\t\"\"", ";", ",\n,", "\t", "\uFEFF",
+                           "", "sep=;\n", "source,target\n"}) {
+    INFO(text);
+    CHECK_ERROR(IoError, "has no pairs", pairs_in(text));
+    CHECK_THROWS_AS(pairs_in(text, {.header = true}), IoError);
+    CHECK_THROWS_AS(pairs_in(text, {.names = {"source", "target"}}), IoError);
+  }
+}
+
+TEST_CASE("data.encoding names any encoding, and a byte-order mark overrides it") {
+  const Texts russian{{"Привет", "hello"}};
+  CHECK_ERROR(IoError, "data.encoding", pairs_in(utf16(u"Привет\thello\n", false)));
+  CHECK(pairs_in(utf16(u"Привет\thello\n", false), {.encoding = "utf-16le"}) == russian);
+  CHECK(pairs_in("\xCF\xF0\xE8\xE2\xE5\xF2\thello", {.encoding = "windows-1251"}) == russian);
+  CHECK(pairs_in("\uFEFFПривет\thello", {.encoding = "windows-1251"}) == russian);
+  CHECK_ERROR(IoError, "utf-16le or utf-16be", pairs_in(utf16(u"a\tb", false), {.encoding = "utf-16"}));
+  CHECK_ERROR(IoError, "unknown encoding \"klingon\"", pairs_in("a\tb", {.encoding = "klingon"}));
+  const TempDir dir;
+  dir.write("text.txt", "\xE9t\xE9 \xE9t\xE9");
+  const auto data =
+      make_text_data({parse_config("{path: text.txt, context: 3, validation: 0, encoding: latin1}", dir / "c.yaml")});
+  CHECK(data->tokenizer->decode(data->tokenizer->encode("été")) == "été");
+}
+
+TEST_CASE("characters and line endings are whole wherever a block of the file ends") {
+  const TempDir dir;
+  std::string bytes;
+  std::string wanted;
+  std::u16string wide = u"\uFEFF";
+  for (int i = 0; i < 70'000; ++i) {  // 7 bytes, and 5 units
+    bytes += "a😀\r\n";
+    wide += u"a😀\r\n";
+    wanted += "a😀\n";
+  }
+  CHECK((read_text_file(dir.write("8.txt", bytes), kMaxTextBytes) == wanted));
+  CHECK((read_text_file(dir.write("16.txt", utf16(wide, true)), kMaxTextBytes) == wanted));
+  CHECK_ERROR(IoError, ":70001: this line is not", read_text_file(dir.write("cut.txt", bytes + "\xF0\x9F"), 1 << 20));
+  CHECK_ERROR(IoError, "larger than the limit", read_text_file(dir / "8.txt", 1000));
 }
 
 TEST_CASE("only well-formed UTF-8 decodes") {

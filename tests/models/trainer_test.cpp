@@ -143,7 +143,8 @@ TEST_CASE("patience ends a run, and the best weights are kept, with or without a
   const std::vector<double> scores{9, 5, 3, 4, NAN, 3, 1, 1, 1};
   const testing::TempDir dir;
   for (const int64_t pause : {0, 1, 3}) {
-    TrainOptions options{.steps = 8, .eval_every = 1, .patience = 3, .keep_best = true, .monitor = "score"};
+    TrainOptions options{
+        .steps = 8, .eval_every = 1, .patience = 3, .keep_best = true, .monitor = "score", .maximize = false};
     if (pause > 0) {
       options.out = dir / std::to_string(pause);
       options.resume = true;
@@ -174,8 +175,9 @@ TEST_CASE_METHOD(Regression, "an extended run goes on as a longer one at a const
   options.extend = 15;
   trainer(options).run(until(14));
   CHECK_FALSE(read_run(dir / "run").finished);
-  options.extend = 0;
   options.resume = true;
+  trainer(options).run(until(20));
+  options.extend = 0;
   CHECK(equal(trained(options), trained({.steps = 25, .optimizer = options.optimizer})));
   CHECK(read_run(dir / "run").summary.at("steps") == 25);
 }
@@ -230,4 +232,38 @@ TEST_CASE_METHOD(Regression, "weights that have become NaN never replace a check
     return step < 3;
   }));
   CHECK(read_weights(dir / "run").flatten_keys().get("trunk.0.weight").isfinite().all().item<bool>());
+}
+
+TEST_CASE_METHOD(Regression, "an extension ends where it was meant to, also short of the planned steps") {
+  TrainOptions options{.steps = 50, .out = dir / "run"};
+  trainer(options).run(until(10));
+  options.extend = 5;
+  trainer(options).run(until(12));
+  options.extend = 0;
+  options.resume = true;
+  CHECK(trainer(options).last_step() == 15);
+  trainer(options).run();
+  CHECK(trainer(options).finished());
+}
+
+TEST_CASE_METHOD(Regression, "groups in another order are another run") {
+  TrainOptions options{
+      .steps = 5, .optimizer = {.groups = {{"*.bias", 0.1}, {"trunk", 0}}}, .out = dir / "run", .resume = true};
+  trainer(options).run(until(2));
+  std::ranges::reverse(options.optimizer.groups);
+  CHECK_ERROR(ConfigError, "optimizer.groups was *.bias then trunk", trainer(options));
+}
+
+TEST_CASE("a monitor whose direction is not known is refused") {
+  const auto algorithm = std::make_shared<Scripted>(std::vector<double>{1});
+  CHECK_ERROR(ConfigError, "train.maximize", Trainer(algorithm, {.keep_best = true, .monitor = "score"}));
+}
+
+TEST_CASE_METHOD(Regression, "weights that ruin every held-out row are not blamed on one, nor saved") {
+  Trainer run = trainer({.steps = 9, .eval_every = 2, .out = dir / "run"});
+  run.run(until(3));
+  run.model()->parameters().back().detach().fill_(1e30);
+  CHECK_ERROR(ConfigError, "the validation loss became infinite", run.evaluate());
+  CHECK_ERROR(ConfigError, "lower optimizer.lr", run.run());
+  CHECK(read_weights(dir / "run").flatten_keys().get("head.0.bias").item<double>() < 1);
 }

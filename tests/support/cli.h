@@ -2,6 +2,10 @@
 
 #include <tensordict/tools/cli.h>
 
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+
+#include <algorithm>
 #include <iostream>
 #include <sstream>
 #include <string>
@@ -27,6 +31,14 @@ inline CliResult cli(const std::vector<std::string>& arguments, const Registry& 
   std::cout.rdbuf(old_out);
   std::cerr.rdbuf(old_err);
   return {status, out.str(), err.str()};
+}
+
+/// Bad input ends with status 2 and one message, which names its cause. A list of weights may follow on further lines.
+inline void check_refused(const CliResult& result, const std::string& cause) {
+  CHECK(result.status == 2);
+  CHECK_THAT(result.err, Catch::Matchers::ContainsSubstring(cause));
+  CHECK((std::ranges::count(result.err, '\n') == 1 || result.err.find("load_state_dict") != std::string::npos));
+  CHECK(result.out.empty());
 }
 
 }  // namespace tensordict::testing

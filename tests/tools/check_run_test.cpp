@@ -8,6 +8,7 @@
 using namespace tensordict;
 using Catch::Matchers::ContainsSubstring;
 using Catch::Matchers::StartsWith;
+using testing::check_refused;
 using testing::cli;
 using testing::CliResult;
 using Texts = std::vector<std::string>;
@@ -36,12 +37,6 @@ struct Files {
     return cli(arguments);
   }
 };
-
-void check_refused(const CliResult& result, const std::string& text) {
-  CHECK(result.status == 2);
-  CHECK(result.out.empty());
-  CHECK_THAT(result.err, ContainsSubstring(text));
-}
 
 }  // namespace
 

@@ -71,8 +71,11 @@ TEST_CASE_METHOD(TrainedClassifier, "eval repeats a run's last evaluation, from 
                                  {dir / "model.ckpt"},
                                  {config, "--weights", run},
                                  {run, "data.path=" + (dir / "moved.safetensors").string()}}) {
-    CHECK(eval_json(arguments) ==
-          Json{{"val_loss", summary["val_loss"]}, {"accuracy", summary["accuracy"]}, {"rows", 40}});
+    Json wanted{{"rows", 40}};
+    for (const char* name : {"val_loss", "accuracy", "balanced_accuracy", "majority", "recall_0", "recall_1"}) {
+      wanted[name] = summary[name];
+    }
+    CHECK(eval_json(arguments) == wanted);
   }
   CHECK_THAT(cli({"eval", run}).out, Catch::Matchers::StartsWith("40 rows: validation loss 0."));
 }

@@ -105,7 +105,7 @@ TEST_CASE_METHOD(Capped, "a stored tensordict past a limit is refused under a ca
   CHECK_THAT(refusal({"inspect", huge("huge/meta.json", "{", 1).parent_path()}), too_long);
   CHECK_THAT(refusal({"inspect", huge("over_the_cap.safetensors", long_header, 16)}), ContainsSubstring("cannot map"));
   CHECK_THAT(refusal({"inspect", dir.write("nested/meta.json", repeated("[", 1'000'000)).parent_path()}),
-             ContainsSubstring("more than 64 levels"));
+             ContainsSubstring("more than 400 levels"));
 
   // Both names of the second find one folder, as the escaped and as the older spelling.
   for (int depth = 0; depth <= 100; ++depth) {

@@ -1,6 +1,7 @@
 // What the surroundings of the real program must not cost a run.
 
 #include <tensordict/core/ops.h>
+#include <tensordict/models/model.h>
 
 #include <sys/file.h>
 
@@ -102,10 +103,10 @@ TEST_CASE("initial weights that were trained on other characters never change th
                 "model.width=8", "model.decoder_layers=1", "train.steps=1", "train.init=" + init, "--out", out});
   };
   REQUIRE(train("abc", dir / "first", "").status == 0);
-  const CliResult from_run = train("bcd", dir / "a", dir / "first");
-  const CliResult from_file = train("bcd", dir / "b", dir / "first/checkpoint.safetensors");
-  CHECK(from_run.status == from_file.status);
-  CHECK_THAT(from_file.err, ContainsSubstring("vocabulary"));
+  REQUIRE(train("bcd", dir / "a", dir / "first").status == 0);
+  REQUIRE(train("bcd", dir / "b", dir / "first/checkpoint.safetensors").status == 0);
+  CHECK(equal(read_model(dir / "a"), read_model(dir / "b")));
+  CHECK(open_model(dir / "b").tokenizer->encode("abc") == open_model(dir / "first").tokenizer->encode("abc"));
 }
 
 #ifdef TENSORDICT_MPIEXEC
@@ -117,6 +118,14 @@ TEST_CASE_METHOD(Classifier, "ranks whose configs differ are refused by the fiel
     CHECK_THAT(read_text(log), ContainsSubstring("on rank 1, " + field + " is 1"));
     CHECK_FALSE(fs::exists(run));
   }
+}
+
+TEST_CASE_METHOD(Classifier, "a rank that cannot read its config ends the job") {
+  const Arguments rank{"-n", "1", TENSORDICT_PROGRAM, "train", "--out", run};
+  CHECK(Process(Arguments{TENSORDICT_MPIEXEC} + rank + Arguments{config, ":"} + rank + Arguments{dir / "absent.yaml"},
+                log)
+            .end(0) != 0);
+  CHECK_THAT(read_text(log), ContainsSubstring("absent.yaml"));
 }
 
 TEST_CASE_METHOD(Classifier, "every rank starts from the weights of rank 0") {

@@ -18,13 +18,6 @@ namespace fs = std::filesystem;
 
 namespace {
 
-void check_refused(const CliResult& result, const std::string& cause) {
-  CHECK(result.status == 2);
-  CHECK_THAT(result.err, ContainsSubstring(cause));
-  CHECK(std::ranges::count(result.err, '\n') == 1);
-  CHECK(result.out.empty());
-}
-
 std::vector<std::string> tiny_gpt(const fs::path& text, const fs::path& run) {
   return {"train",           "configs/char_gpt.yaml", "data.path=" + text.string(), "data.context=8",
           "model.width=16",  "model.heads=2",         "model.decoder_layers=1",     "train.steps=120",
@@ -133,7 +126,7 @@ TEST_CASE("a loss that turns NaN ends the run and saves no broken weights") {
   const TempDir dir;
   const std::string config = write_classifier(dir);
   TensorDict rows = load(dir / "rows.safetensors");
-  rows.get("x").slice(0, 0, 200).fill_(NAN);
+  rows.get("x").slice(0, 0, 200).fill_(INFINITY);
   save(rows, dir / "rows.safetensors");
   check_refused(cli({"train", config, "--out", dir / "run"}), "the loss became NaN at step 1");
   CHECK_FALSE(fs::exists(dir / "run/checkpoint.safetensors"));

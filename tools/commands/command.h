@@ -11,7 +11,6 @@
 
 namespace tensordict {
 class Registry;
-class TensorDict;
 }  // namespace tensordict
 
 namespace tensordict::detail {
@@ -23,6 +22,7 @@ struct Argument {
       value;
   std::string help;
   bool required = false;
+  bool repeated = false;  // a list that takes one value each time that it is named
 };
 
 /// `run` keeps the values that the arguments point to alive. It prints results to std::cout, logs through spdlog,
@@ -38,13 +38,9 @@ struct Command {
 constexpr const char* kAnyModel =
     "A config, a sample's name, a run folder, a checkpoint or a Hugging Face GPT-2 folder";
 constexpr const char* kAnyData = "A .safetensors, .npy or .npz file, or a memmap folder";
-constexpr const char* kAnyWeights = "Other weights: a run folder, a checkpoint or a stored state dict";
 
 /// Sets LibTorch's threads, unless `threads` is 0.
 void use_threads(int64_t threads);
-
-/// `save`, or `save_npz` for a name that ends in .npz and is no folder.
-void save_as(const TensorDict& td, const std::string& path);
 
 Command train_command();
 Command eval_command();

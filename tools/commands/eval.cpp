@@ -1,6 +1,6 @@
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/runs.h>
-#include <tensordict/tools/commands/command.h>
+#include <tensordict/tools/commands/weight_arguments.h>
 #include <tensordict/tools/progress.h>
 #include <tensordict/tools/samples.h>
 
@@ -12,12 +12,12 @@ namespace {
 struct EvalArguments {
   std::string model;
   std::vector<std::string> overrides;
-  std::string weights;
+  WeightArguments weights;
   bool json = false;
 };
 
 void evaluate(const EvalArguments& arguments, const Registry& registry) {
-  const Recipe recipe(find_config(arguments.model), {arguments.overrides, arguments.weights, log_warning}, registry);
+  const Recipe recipe(find_config(arguments.model), arguments.weights.open_options(arguments.overrides), registry);
   use_threads(recipe.threads());
   Metrics metrics = recipe.evaluate();
   if (arguments.json) {
@@ -32,14 +32,13 @@ void evaluate(const EvalArguments& arguments, const Registry& registry) {
 
 Command eval_command() {
   const auto arguments = std::make_shared<EvalArguments>();
-  return {"eval",
-          "Score a trained model on its held-out data, or on all of a test file",
-          "eval runs/actor_critic data.path=test.safetensors --json",
-          {{"model", &arguments->model, kAnyModel, true},
-           {"overrides", &arguments->overrides, "Fields to set, such as data.path=TEST_FILE"},
-           {"--weights", &arguments->weights, kAnyWeights},
-           {"--json", &arguments->json, "Print JSON"}},
-          [arguments](const Registry& registry) { evaluate(*arguments, registry); }};
+  return {
+      "eval", "Score a trained model on its held-out data, or on all of a test file",
+      "eval runs/actor_critic data.path=test.safetensors --json",
+      arguments->weights.with_all({{"model", &arguments->model, kAnyModel, true},
+                                   {"overrides", &arguments->overrides, "Fields to set, such as data.path=TEST_FILE"},
+                                   {"--json", &arguments->json, "Print JSON"}}),
+      [arguments](const Registry& registry) { evaluate(*arguments, registry); }};
 }
 
 }  // namespace tensordict::detail

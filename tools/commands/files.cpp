@@ -2,9 +2,9 @@
 
 #include <tensordict/core/describe.h>
 #include <tensordict/core/io.h>
-#include <tensordict/core/numpy.h>
 #include <tensordict/core/support/message.h>
-#include <tensordict/tools/commands/command.h>
+#include <tensordict/models/predictions.h>
+#include <tensordict/tools/commands/weight_arguments.h>
 
 #include <spdlog/spdlog.h>
 
@@ -20,12 +20,6 @@ TensorDict load_and_warn(const std::string& path, std::vector<std::string>& skip
 }
 
 }  // namespace
-
-void save_as(const TensorDict& td, const std::string& path) {
-  const std::filesystem::path type = std::filesystem::is_directory(path) ? "" : std::filesystem::path(path).extension();
-  if (type == ".npy") fail<IoError>("cannot write ", path, ": an .npy file has no keys; end the name in .npz");
-  type == ".npz" ? save_npz(td, path) : save(td, path);
-}
 
 Command inspect_command() {
   struct Options {
@@ -52,20 +46,22 @@ Command convert_command() {
   struct Options {
     std::string source;
     std::string target;
+    WeightArguments weights;
   };
   const auto options = std::make_shared<Options>();
-  return {"convert",
-          "Copy a stored tensordict from one format to another",
+  return {"convert", "Copy a stored tensordict from one format to another",
           "convert replay_buffer replay_buffer.safetensors",
-          {{"source", &options->source, kAnyData, true},
-           {"target", &options->target, "One file if it ends in .safetensors or .npz, and otherwise a folder", true}},
+          options->weights.with_edits(
+              {{"source", &options->source, kAnyData, true},
+               {"target", &options->target,
+                "One file if it ends in .safetensors, .npz, .csv or .tsv, and otherwise a folder", true}}),
           [options](const Registry&) {
             // Rewriting in place would destroy the entries and the metadata that loading leaves out.
             if (std::error_code ignored; std::filesystem::equivalent(options->source, options->target, ignored)) {
               fail<IoError>("convert: the source and the target are both ", options->source);
             }
             std::vector<std::string> skipped;
-            save_as(load_and_warn(options->source, skipped), options->target);
+            save_as(edit_weights(load_and_warn(options->source, skipped), options->weights.edits()), options->target);
           }};
 }
 

@@ -1,11 +1,13 @@
 #include <tensordict/core/io.h>
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/inference.h>
-#include <tensordict/tools/commands/command.h>
+#include <tensordict/models/predictions.h>
+#include <tensordict/models/tree_predictions.h>
+#include <tensordict/tools/commands/weight_arguments.h>
 #include <tensordict/tools/progress.h>
 #include <tensordict/tools/samples.h>
 
 #include <iostream>
+#include <sstream>
 
 namespace tensordict::detail {
 namespace {
@@ -15,9 +17,10 @@ namespace fs = std::filesystem;
 struct RunArguments {
   std::string config;
   std::vector<std::string> overrides;
-  std::string weights;
+  WeightArguments weights;
   std::string input;
   std::string output;
+  std::vector<std::string> keys;
   std::string device = "cpu";
   int64_t batch_size = 64;
   int64_t seed = 0;
@@ -33,24 +36,61 @@ void refuse_to_replace(const fs::path& output, const fs::path& source) {
   }
 }
 
+/// Names may be parted by commas as well as by spaces.
+Keys read_keys(const std::vector<std::string>& words) {
+  Keys keys;
+  for (const std::string& word : words) {
+    std::istringstream names(word);
+    for (std::string name; std::getline(names, name, ',');) keys.push_back(Key::from_dotted(name));
+  }
+  return keys;
+}
+
+TensorDict run_stored(const Model& model, const RunArguments& arguments, const PredictOptions& options) {
+  std::vector<std::string> skipped;  // What is not a tensor cannot be an input, and a missing input is an error.
+  const TensorDict input = load(arguments.input, {.skipped = &skipped});
+  const bool is_tree =
+      input.contains("tree_version") &&
+      std::ranges::none_of(model.module->in_keys(), [](const Key& key) { return key.starts_with("values"); });
+  TensorDict output = is_tree ? predict(model, load_tree(arguments.input), options) : predict(model, input, options);
+  save_as(output, arguments.output);
+  return output;
+}
+
+void warn_of_nan(const TensorDict& output, bool has_lines) {
+  for (const auto& [key, value] : output.items(Scope::Leaves)) {
+    if (!value.tensor().is_floating_point() || value.tensor().numel() == 0) continue;
+    const at::Tensor rows = value.tensor().isnan().reshape({output.numel(), -1}).any(1).nonzero();
+    if (rows.numel() == 0) continue;
+    const auto first = rows[0].item<int64_t>();
+    log_warning(c10::str(quote_key(key), " is NaN in ", rows.numel(), " of ", output.numel(), " rows, first ",
+                         has_lines ? c10::str("on line ", output.get("line")[first].item<int64_t>())
+                                   : c10::str("in row ", first, ", counted from 0"),
+                         "; check the input for missing values"));
+  }
+}
+
 void run_model(const RunArguments& arguments, const Registry& registry) {
   if (arguments.batch_size < 1) fail<ConfigError>("--batch-size must be at least 1, got ", arguments.batch_size);
   const at::Device device = find_device(arguments.device);
   const fs::path given = find_config(arguments.config);
-  for (const fs::path& source : {fs::path(arguments.input), fs::path(arguments.weights), given}) {
+  for (const fs::path& source : {fs::path(arguments.input), fs::path(arguments.weights.path), given}) {
     refuse_to_replace(arguments.output, source);
   }
   if (given.filename() == "config.yaml") refuse_to_replace(arguments.output, fs::absolute(given).parent_path());
 
   at::manual_seed(arguments.seed);
-  const Model model = open_model(given, {arguments.overrides, arguments.weights, log_warning}, registry);
+  const Model model = open_model(given, arguments.weights.open_options(arguments.overrides), registry);
   if (!model.trained && !model.module->parameters().empty()) {
     log_warning("The weights are random; give --weights or a run folder to use trained ones.");
   }
-  std::vector<std::string> skipped;  // What is not a tensor cannot be an input, and a missing input is an error.
-  const TensorDict output =
-      predict(model, load(arguments.input, {.skipped = &skipped}), {arguments.batch_size, device, arguments.input});
-  save(output, arguments.output);
+  const Keys keys = read_keys(arguments.keys);
+  const PredictOptions options{arguments.batch_size, device, arguments.input};
+  const bool from_table = is_table_path(arguments.input);
+  TensorDict output = from_table ? predict_table(model, arguments.input, arguments.output, keys, options)
+                                 : run_stored(keys.empty() ? model : select_outputs(model, keys), arguments, options);
+  warn_of_nan(output, from_table);
+  if (from_table && is_table_path(arguments.output)) output = output.exclude({"line"});
   std::cout << "Wrote " << list_names(dotted_names(output.keys(Scope::Leaves))) << " with batch size "
             << output.batch_size() << " to " << arguments.output << '\n';
 }
@@ -59,18 +99,19 @@ void run_model(const RunArguments& arguments, const Registry& registry) {
 
 Command run_command() {
   const auto arguments = std::make_shared<RunArguments>();
-  return {"run",
-          "Run a pipeline over a stored tensordict, and save what it writes",
-          "run runs/actor_critic --input states.safetensors --output actions.safetensors",
+  return {
+      "run", "Run a pipeline over a stored tensordict or a table, and save what it writes",
+      "run runs/actor_critic --input states.safetensors --output actions.safetensors",
+      arguments->weights.with_all(
           {{"config", &arguments->config, kAnyModel, true},
            {"overrides", &arguments->overrides, "Fields to set, such as model.dropout=0"},
-           {"--weights", &arguments->weights, kAnyWeights},
-           {"--input", &arguments->input, "A .safetensors file or a memmap folder", true},
-           {"--output", &arguments->output, "Where to save the model's outputs, in either format", true},
+           {"--input", &arguments->input, "A stored tensordict or tree, a NumPy file, or a .csv or .tsv table", true},
+           {"--output", &arguments->output, "A .safetensors, .npz, .csv or .tsv file, or else a memmap folder", true},
+           {"--keys", &arguments->keys, "The outputs to save (default all)"},
            {"--batch-size", &arguments->batch_size, "Rows at a time (default 64)"},
            {"--device", &arguments->device, "cpu (default), cuda or cuda:N"},
-           {"--seed", &arguments->seed, "For modules that sample (default 0)"}},
-          [arguments](const Registry& registry) { run_model(*arguments, registry); }};
+           {"--seed", &arguments->seed, "For modules that sample (default 0)"}}),
+      [arguments](const Registry& registry) { run_model(*arguments, registry); }};
 }
 
 }  // namespace tensordict::detail

@@ -1,5 +1,5 @@
 #include <tensordict/models/recipe.h>
-#include <tensordict/tools/commands/command.h>
+#include <tensordict/tools/commands/weight_arguments.h>
 #include <tensordict/tools/progress.h>
 #include <tensordict/tools/samples.h>
 #include <tensordict/tools/signals.h>
@@ -17,6 +17,7 @@ namespace fs = std::filesystem;
 struct TrainArguments {
   std::string config;
   std::vector<std::string> overrides;
+  WeightArguments weights;
   std::string out;
   bool resume = false;
   std::optional<int64_t> extend;
@@ -63,16 +64,21 @@ void train(const TrainArguments& arguments, const Registry& registry) {
   if (arguments.extend && *arguments.extend < 1) {
     throw ConfigError("--extend must be at least 1, got " + std::to_string(*arguments.extend));
   }
+  // First, since the other ranks would wait for ever for one that fails before it has joined.
+  const Ranks ranks = Ranks::join();
   const fs::path source = find_config(arguments.config);
-  const Recipe recipe(source, {.overrides = arguments.overrides, .warn = log_warning}, registry);
+  const Recipe recipe(source, arguments.weights.open_options(arguments.overrides), registry);
   const bool goes_on = arguments.resume || arguments.extend;
+  if (arguments.extend && arguments.out.empty() && !recipe.is_run()) {
+    throw ConfigError("--extend needs the run folder, in place of the config or as --out");
+  }
   use_threads(recipe.threads());
   const Recipe::Run run{.out = !arguments.out.empty()       ? fs::path(arguments.out)
                                : recipe.is_run() && goes_on ? source
                                                             : default_folder(source, goes_on),
                         .resume = arguments.resume,
                         .extend = arguments.extend.value_or(0),
-                        .ranks = Ranks::join()};
+                        .ranks = ranks};
   // Until there is a step to lose, a signal ends the program as usual.
   const auto on_closed_pipe = std::signal(SIGPIPE, SIG_IGN);
   const auto restore = c10::make_scope_exit([&] { std::signal(SIGPIPE, on_closed_pipe); });
@@ -98,15 +104,15 @@ void train(const TrainArguments& arguments, const Registry& registry) {
 
 Command train_command() {
   const auto arguments = std::make_shared<TrainArguments>();
-  return {"train",
-          "Train the pipeline of a config",
-          "train transformer train.steps=500 --out runs/dates",
+  return {
+      "train", "Train the pipeline of a config", "train transformer train.steps=500 --out runs/dates",
+      arguments->weights.with_all(
           {{"config", &arguments->config, kAnyModel, true},
            {"overrides", &arguments->overrides, "Fields to set, such as train.steps=500"},
            {"--out", &arguments->out, "The run folder (default: runs/NAME, numbered if that is taken)"},
            {"--resume", &arguments->resume, "Continue from the run's checkpoint, if it has one"},
-           {"--extend", &arguments->extend, "Take this many more steps from the run's checkpoint, at its last rate"}},
-          [arguments](const Registry& registry) { train(*arguments, registry); }};
+           {"--extend", &arguments->extend, "Take this many more steps from the run's checkpoint, at its last rate"}}),
+      [arguments](const Registry& registry) { train(*arguments, registry); }};
 }
 
 }  // namespace tensordict::detail

@@ -55,6 +55,12 @@ void register_activations(Registry& registry) {
       return make_unary(unary_keys(config), activation.name, activation.function);
     });
   }
+  registry.add_module("clamp", [](const ModuleConfig& config) {
+    const auto low = config.get<double>("low", -1);
+    const auto high = config.get<double>("high", 1);
+    if (low > high) config.fail("low", "low must not be above high");
+    return make_unary(unary_keys(config), "clamp", [low, high](const at::Tensor& x) { return x.clamp(low, high); });
+  });
   for (const NamedActivation& normalizer : kNormalizers) {
     registry.add_module(normalizer.name, [normalizer](const ModuleConfig& config) {
       const UnaryKeys keys = unary_keys(config);

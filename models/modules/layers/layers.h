@@ -27,6 +27,7 @@ at::Tensor uniform_weight(at::IntArrayRef shape, int64_t fan);
 
 void register_activations(Registry& registry);
 void register_dense(Registry& registry);
+void register_standardize(Registry& registry);
 void register_convolutions(Registry& registry);
 void register_recurrent(Registry& registry);
 void register_wiring(Registry& registry);

@@ -92,6 +92,10 @@ CrossEntropyLoss::CrossEntropyLoss(const Key& logits, const Key& target, CrossEn
   if (!(options_.label_smoothing >= 0 && options_.label_smoothing <= 1)) {
     fail<ConfigError>("CrossEntropyLoss: label_smoothing must be from 0 to 1, got ", options_.label_smoothing);
   }
+  const at::Tensor& weights = options_.class_weights;
+  if (weights.defined() && (weights.dim() != 1 || !(weights.isfinite() & (weights >= 0)).all().item<bool>())) {
+    fail<ConfigError>("CrossEntropyLoss: class_weights must hold a number of at least 0 for each class");
+  }
 }
 
 at::Tensor CrossEntropyLoss::losses(const TensorDict& td, at::Tensor& mask) const {
@@ -105,6 +109,13 @@ at::Tensor CrossEntropyLoss::losses(const TensorDict& td, at::Tensor& mask) cons
   }
   scores = blank(scores, mask);
   if (options_.normalize) scores = scores.log_softmax(-1);
+  if (const at::Tensor& weights = options_.class_weights; weights.defined()) {
+    if (weights.size(0) != scores.size(-1)) {
+      fail<ShapeError>("there are ", weights.size(0), " class weights for ", scores.size(-1), " classes");
+    }
+    // A weight of 0 would turn a class that is ruled out into NaN.
+    scores = at::where(scores.isneginf(), scores, scores * weights.detach().to(scores.options()));
+  }
 
   at::Tensor result;
   if (target.is_floating_point()) {

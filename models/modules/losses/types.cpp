@@ -2,6 +2,8 @@
 
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/builtin.h>
+#include <tensordict/models/config/node.h>
+#include <tensordict/models/fitted.h>
 #include <tensordict/models/losses.h>
 #include <tensordict/models/modules/family.h>
 #include <tensordict/models/modules/fields.h>
@@ -37,6 +39,47 @@ ModulePtr build_mean(const ModuleConfig& config) {
   return std::make_shared<MeanLoss>(in[0], options);
 }
 
+/// Cross-entropy under which each class of the training rows weighs as much in all.
+class BalancedCrossEntropy : public FittedModule {
+ public:
+  BalancedCrossEntropy(const Keys& in_keys, CrossEntropyOptions options, int64_t classes)
+      : FittedModule(in_keys, Keys{options.out_key}),
+        counts_(register_buffer("counts", at::zeros({classes}, at::kDouble))),
+        weights_(register_buffer("class_weights", at::ones({classes}, at::kFloat))) {
+    options.class_weights = weights_;
+    loss_ = register_module("loss", std::make_shared<CrossEntropyLoss>(in_keys[0], in_keys[1], std::move(options)));
+  }
+
+  bool is_fitted() const override { return counts_.any().item<bool>(); }
+  Keys observed_keys() const override { return {in_keys().begin() + 1, in_keys().end()}; }
+
+  void observe(const TensorDict& batch) override {
+    const int64_t classes = counts_.size(0);
+    at::Tensor target = batch.get(in_keys()[1]);
+    if (in_keys().size() > 2) {
+      const at::Tensor mask = batch.get(in_keys()[2]).to(at::kBool);
+      // A mask of the allowed classes leaves out no label.
+      if (mask.numel() <= target.numel() && !(target.is_floating_point() && mask.dim() == target.dim())) {
+        target = target.index({mask});
+      }
+    }
+    if (target.is_floating_point()) {
+      counts_ += target.reshape({-1, classes}).nansum(0);
+    } else {
+      const at::Tensor labels = target.to(at::kLong);
+      counts_ += labels.index({(labels >= 0) & (labels < classes)}).bincount({}, classes);
+    }
+    weights_.copy_(at::where(counts_ > 0, counts_.sum() / (counts_ * (counts_ > 0).sum()), 1));
+  }
+
+ private:
+  void transform(TensorDict& td) override { loss_->forward(td); }
+
+  at::Tensor counts_;
+  at::Tensor weights_;
+  ModulePtr loss_;
+};
+
 ModulePtr build_cross_entropy(const ModuleConfig& config, bool normalize) {
   const auto [in, options] = masked_keys(config, 2, normalize ? "logits, target" : "log_probs, target");
   expect_floating(config, 0);
@@ -47,8 +90,20 @@ ModulePtr build_cross_entropy(const ModuleConfig& config, bool normalize) {
                                     quote_key(in[0]), " scores only ", shape.back()));
   }
   const double smoothing = normalize ? config.get_within("label_smoothing", 0, 0, 1) : 0.0;
-  return std::make_shared<CrossEntropyLoss>(in[0], in[1],
-                                            CrossEntropyOptions{options.mask, options.out_key, smoothing, normalize});
+  CrossEntropyOptions all{options.mask, options.out_key, smoothing, normalize};
+  if (normalize && config.has("class_weights")) {
+    const Config field = config.child("class_weights");
+    if (ConfigAccess::node(field).text == "balanced")
+      return make_cloneable<BalancedCrossEntropy>(in, all, shape.back());
+    const bool is_list = ConfigAccess::node(field).sort == ConfigNode::Sort::List;
+    const auto weights = is_list ? field.as<std::vector<double>>() : std::vector<double>();
+    if (std::ssize(weights) != shape.back() || std::ranges::any_of(weights, [](double one) { return one < 0; })) {
+      field.fail(
+          c10::str("expected balanced, or a list of ", shape.back(), " weights of at least 0, one for each class"));
+    }
+    all.class_weights = at::tensor(weights, at::kDouble);
+  }
+  return std::make_shared<CrossEntropyLoss>(in[0], in[1], all);
 }
 
 ModulePtr build_nll(const ModuleConfig& config) {

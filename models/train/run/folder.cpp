@@ -246,7 +246,7 @@ RunRecord read_run(const std::filesystem::path& folder) {
   run.summary.erase("peak_rss_mb");
   run.summary["steps"] = static_cast<double>(lines.last_step);
   for (const auto& [name, curve] : run.history) {
-    if (name.starts_with("val_") || std::ssize(curve) < lines.last_step) run.summary[name] = curve.back().value;
+    if (is_of_evaluations(run.history, name)) run.summary[name] = curve.back().value;
   }
   return run;
 }

@@ -55,6 +55,14 @@ int64_t step_of_best(const History& history, const std::string& name, bool maxim
   return best.step;
 }
 
+bool is_of_evaluations(const History& history, const std::string& name) {
+  if (name.starts_with("val_")) return true;
+  if (history.contains("val_" + name)) return false;
+  const std::vector<CurvePoint>& curve = history.at(name);
+  const bool has_gaps = curve.back().step - curve.front().step >= std::ssize(curve);
+  return has_gaps || (curve.size() == 1 && curve.front().step > 1);
+}
+
 double recent_mean(const std::vector<CurvePoint>& curve) {
   const auto recent = std::span(curve).last(std::clamp<std::size_t>(curve.size() / 10, 1, 50));
   double sum = 0;

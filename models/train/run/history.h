@@ -14,6 +14,9 @@ Metrics metrics_at(const History& history, int64_t step);
 /// The first step at which `name` was at its best; 0 if it has never been a number.
 int64_t step_of_best(const History& history, const std::string& name, bool maximize);
 
+/// Whether a curve comes from evaluations, and not from every step since it began.
+bool is_of_evaluations(const History& history, const std::string& name);
+
 /// The mean of the last values, which is steadier than one batch's. `curve` is not empty.
 double recent_mean(const std::vector<CurvePoint>& curve);
 /// `train_loss`, `step_ms` and `peak_rss_mb`, as far as they are known.

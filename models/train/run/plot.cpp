@@ -139,7 +139,8 @@ std::string draw_panel(const Panel& panel, double box_left, double box_top, doub
   svg += svg_text((left + right) / 2, bottom + 38, "middle", "step");
   // A small panel has no room for its legend beside its name.
   double across = right;
-  double down = width < kWidth ? top + 12 : top - 12;
+  const bool ends_high = y.pixel(panel.lines[0].points.back().value) < (top + bottom) / 2;
+  double down = width == kWidth ? top - 12 : ends_high ? bottom - 24 : top + 12;
   for (const Line& line : panel.lines) svg += draw_line(line, x, y);
   for (const Line& line : panel.lines) {
     if (line.legend.empty()) continue;
@@ -180,11 +181,6 @@ std::vector<Panel> panels_for(const std::vector<const History*>& histories) {
   return panels;
 }
 
-/// Whether only evaluations give this curve.
-bool is_sparse(const Curve& curve, const History& history) {
-  return !history.contains("step_ms") || curve.size() < history.at("step_ms").size();
-}
-
 }  // namespace
 
 std::string run_svg(const History& history, std::string_view title) {
@@ -193,7 +189,7 @@ std::string run_svg(const History& history, std::string_view title) {
     for (const std::string& name : {panel.name, "val_" + panel.name}) {
       if (!history.contains(name)) continue;
       const Curve& curve = history.at(name);
-      const bool evaluated = name != panel.name || is_sparse(curve, history);
+      const bool evaluated = is_of_evaluations(history, name);
       panel.lines.push_back({.points = thinned(curve),
                              .colour = kColours[evaluated ? 1 : 0],
                              .dots = evaluated,
@@ -218,7 +214,7 @@ std::string comparison_svg(const std::vector<RunRecord>& runs) {
     for (Panel& panel : panels) {
       for (const std::string& name : {panel.name, "val_" + panel.name}) {
         if (!history.contains(name)) continue;
-        const bool evaluated = name != panel.name || is_sparse(history.at(name), history);
+        const bool evaluated = is_of_evaluations(history, name);
         panel.lines.push_back({thinned(history.at(name)), colour, evaluated, !evaluated});
       }
     }

@@ -1,0 +1,129 @@
+#include <tensordict/core/io/json.h>
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/config/document.h>
+#include <tensordict/models/config/node.h>
+#include <tensordict/models/data/csv.h>
+#include <tensordict/models/data/sources.h>
+#include <tensordict/models/data/table_format.h>
+
+namespace tensordict::detail {
+namespace {
+
+/// In the order of EntrySchema::Sort.
+constexpr std::array<std::string_view, 4> kSortNames{"unknown", "real", "whole", "category"};
+
+std::vector<TableEntry> read_entries(const Config& columns) {
+  std::vector<TableEntry> entries;
+  for (const std::string& name : columns.fields()) {
+    const Config field = columns.child(name);
+    try {
+      const bool is_list = ConfigAccess::node(field).sort == ConfigNode::Sort::List;
+      TableEntry entry{Key::from_dotted(name),
+                       is_list ? field.as<std::vector<std::string>>() : std::vector{field.as<std::string>()}, is_list};
+      if (entry.columns.empty()) field.fail("the list names no column");
+      for (const TableEntry& other : entries) {
+        if (!entry.key.starts_with(other.key) && !other.key.starts_with(entry.key)) continue;
+        field.fail("this key and " + quote_key(other.key) + " cannot lie one inside the other");
+      }
+      if (is_list) entry.schema.sort = EntrySchema::Sort::Real;
+      entries.push_back(std::move(entry));
+    } catch (const KeyError&) {
+      rethrow_at(field);
+    }
+  }
+  if (entries.empty()) columns.fail("name some columns, as in {obs: [temperature, pressure], label: status}");
+  return entries;
+}
+
+void read_categories(const Config& config, std::vector<TableEntry>& entries) {
+  for (const std::string& name : config.get<std::vector<std::string>>("categories", {})) {
+    bool found = false;
+    for (TableEntry& entry : entries) {
+      if (entry.is_list || fold_name(entry.columns[0]) != fold_name(name)) continue;
+      entry.schema.sort = EntrySchema::Sort::Category;
+      found = true;
+    }
+    if (!found) {
+      config.fail("categories",
+                  "the column " + quote(name) + " needs a key of its own in data.columns, outside any list");
+    }
+  }
+}
+
+void read_windows(const Config& windows, std::vector<TableEntry>& entries) {
+  constexpr int64_t kFarthest = 1'000'000;
+  std::vector<std::string> keys;
+  keys.reserve(entries.size());
+  for (const TableEntry& entry : entries) keys.push_back(entry.key.str());
+  for (const std::string& name : windows.fields()) {
+    const auto key = std::ranges::find(keys, name);
+    if (key == keys.end()) windows.fail(name, "data.columns has no such key" + suggest(name, keys));
+    if (!windows.has(name)) continue;
+    const auto ends = windows.get<std::vector<int64_t>>(name);
+    if (ends.size() != 2 || ends[0] > ends[1] || ends[0] < -kFarthest || ends[1] > kFarthest) {
+      windows.fail(name, "expected the first and the last row, up to a million from the present one, such as [-47, 0]");
+    }
+    entries[key - keys.begin()].window = Window{ends[0], ends[1]};
+  }
+}
+
+/// Gives each entry what `saved` has for its key, unless the config now makes it another sort of entry.
+void inherit_schema(const std::string& saved, std::vector<TableEntry>& entries) {
+  const Json all = Json::parse(saved).value("table", Json::object());
+  for (TableEntry& entry : entries) {
+    if (!all.contains(entry.key.str())) continue;
+    const Json& one = all.at(entry.key.str());
+    const auto sort = std::ranges::find(kSortNames, one.at("sort").get<std::string>()) - kSortNames.begin();
+    EntrySchema schema{static_cast<EntrySchema::Sort>(sort % std::ssize(kSortNames)), one.at("names"),
+                       one.at("classes"), one.at("fills")};
+    const bool agrees = entry.schema.sort == EntrySchema::Sort::Unknown || entry.schema.sort == schema.sort;
+    if (!agrees || schema.sort == EntrySchema::Sort::Unknown) continue;
+    if (schema.fills.size() != entry.columns.size()) schema.fills.clear();
+    entry.schema = std::move(schema);
+    entry.is_inherited = true;
+  }
+}
+
+}  // namespace
+
+bool TableFormat::has_windows() const {
+  return std::ranges::any_of(entries, [](const TableEntry& entry) { return entry.window.has_value(); });
+}
+
+const TableEntry* TableFormat::find(const Key& key) const {
+  const auto found = std::ranges::find(entries, key, &TableEntry::key);
+  return found == entries.end() ? nullptr : &*found;
+}
+
+TableFormat read_table_format(const DataConfig& config) {
+  TableFormat format{.entries = read_entries(config.child("columns")),
+                     .group = config.get<std::string>("group", {}),
+                     .missing = get_enum<TableFormat::Missing>(config, "missing", {"error", "drop", "mean"}),
+                     .delimiter = read_delimiter(config),
+                     .encoding = read_encoding(config)};
+  format.na = config.get("na", format.na);
+  if (const std::string mark = config.get_choice("decimal", {"auto", "point", "comma"}); mark != "auto") {
+    format.decimal = mark == "point" ? '.' : ',';
+  }
+  read_categories(config, format.entries);
+  read_windows(config.section("windows"), format.entries);
+  try {
+    if (!config.schema.empty()) inherit_schema(config.schema, format.entries);
+  } catch (const Json::exception& error) {
+    fail<IoError>("the checkpoint's record of the table is damaged: ", error.what());
+  }
+  return format;
+}
+
+std::string write_schema(const TableFormat& format) {
+  Json all = Json::object();
+  for (const TableEntry& entry : format.entries) {
+    all[entry.key.str()] = {{"sort", kSortNames.at(static_cast<std::size_t>(entry.schema.sort))},
+                            {"names", entry.schema.names},
+                            {"classes", entry.schema.classes},
+                            {"fills", entry.schema.fills}};
+  }
+  return dump_json({{"table", all}});
+}
+
+}  // namespace tensordict::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+// What a config says of a table, and what training adds to that.
+
+#include <tensordict/models/dataset.h>
+
+namespace tensordict::detail {
+
+/// What an entry holds. The training file decides it, and later files are read to match.
+struct EntrySchema {
+  enum class Sort : std::uint8_t { Unknown, Real, Whole, Category };
+
+  Sort sort = Sort::Unknown;
+  std::vector<std::string> names{};  // of the categories, in the order of their numbers
+  int64_t classes = 0;
+  std::vector<double> fills{};  // for each column's missing cells, under `missing: mean`
+};
+
+struct Window {
+  int64_t first = 0;
+  int64_t last = 0;
+};
+
+/// One key of the batches, and the columns that it is made of.
+struct TableEntry {
+  Key key;
+  std::vector<std::string> columns;
+  bool is_list = false;
+  std::optional<Window> window{};
+  EntrySchema schema{};
+  bool is_inherited = false;  // whether `schema` is a trained model's
+};
+
+struct TableFormat {
+  enum class Missing : std::uint8_t { Error, Drop, Mean };
+
+  std::vector<TableEntry> entries{};
+  std::string group{};  // a column, or empty
+  Missing missing = Missing::Error;
+  std::vector<std::string> na{"NA", "N/A", "#N/A", "NaN", "NULL"};
+  std::optional<char> delimiter{};
+  std::optional<char> decimal{};
+  std::string encoding = "auto";
+
+  bool has_windows() const;
+  /// Null if there is none.
+  const TableEntry* find(const Key& key) const;
+};
+
+/// The fields of the data type `table` but `path`, `validation` and `accuracy`, with `config.schema` in the entries.
+TableFormat read_table_format(const DataConfig& config);
+/// For `Dataset::schema`.
+std::string write_schema(const TableFormat& format);
+
+}  // namespace tensordict::detail

@@ -1,0 +1,91 @@
+#include <tensordict/models/dataset.h>
+#include <tensordict/models/fitted.h>
+#include <tensordict/nn/sequential.h>
+#include <tensordict/nn/support/scopes.h>
+
+#include <c10/util/ScopeExit.h>
+#include <c10/util/accumulate.h>
+
+#include <ranges>
+#include <span>
+
+namespace tensordict {
+namespace {
+
+/// Appends what `module` runs, in order, with every sequence taken apart.
+void list_steps(const ModulePtr& module, std::vector<ModulePtr>& steps) {
+  const auto* sequence = dynamic_cast<const SequentialTensorDict*>(module.get());
+  if (sequence == nullptr) return steps.push_back(module);
+  for (const SequentialTensorDict::Step& step : sequence->steps()) list_steps(step.module, steps);
+}
+
+void add_read_keys(const TensorDictModule& module, Keys& keys) {
+  keys.insert(keys.end(), module.in_keys().begin(), module.in_keys().end());
+  keys.insert(keys.end(), module.optional_keys().begin(), module.optional_keys().end());
+}
+
+/// Those of `steps` that `keys` depend on, in order.
+std::vector<ModulePtr> steps_behind(std::span<const ModulePtr> steps, Keys keys) {
+  const auto overlap = [](const Key& a, const Key& b) { return a.starts_with(b) || b.starts_with(a); };
+  std::vector<ModulePtr> needed;
+  for (const ModulePtr& step : std::views::reverse(steps)) {
+    if (std::ranges::find_first_of(step->out_keys(), keys, overlap) == step->out_keys().end()) continue;
+    needed.push_back(step);
+    add_read_keys(*step, keys);
+  }
+  std::ranges::reverse(needed);
+  return needed;
+}
+
+void for_each_training_batch(DataSource& data, const std::function<void(const TensorDict&)>& visit) {
+  constexpr int64_t kSamples = 16'384;
+  constexpr int64_t kElements = 1 << 15;
+  int64_t elements = 1;
+  for (const auto& entry : data.specs()) elements += c10::multiply_integers(entry.second.shape);
+  const int64_t rows = std::max<int64_t>(kElements / elements, 1);
+  auto* const finite = dynamic_cast<FiniteSource*>(&data);
+  const int64_t total = finite != nullptr ? finite->training_size() : kSamples;
+  at::Generator generator = at::detail::createCPUGenerator(0);
+  for (int64_t start = 0; start < total; start += rows) {
+    const int64_t count = std::min(rows, total - start);
+    visit(finite != nullptr ? finite->training(start, count) : data.sample(count, generator));
+  }
+}
+
+}  // namespace
+
+void FittedModule::compute(TensorDict& td) {
+  if (observing_) observe(td);
+  transform(td);
+}
+
+void fit(const std::vector<ModulePtr>& modules, DataSource& data, at::Device device) {
+  std::vector<ModulePtr> steps;
+  for (const ModulePtr& module : modules) list_steps(module, steps);
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    for (const auto& part : steps[i]->modules()) {
+      auto* const fitted = dynamic_cast<FittedModule*>(part.get());
+      if (fitted == nullptr || fitted->is_fitted()) continue;
+      // What reaches a module inside another is known only by running the outer one.
+      const bool is_inside = part != steps[i];
+      Keys keys = fitted->observed_keys();
+      if (is_inside) add_read_keys(*steps[i], keys);
+      std::vector<ModulePtr> needed = steps_behind(std::span(steps).first(i), keys);
+      if (is_inside) needed.push_back(steps[i]);
+      const at::NoGradGuard no_grad;
+      const detail::KeepRandomState random_state;
+      fitted->observing_ = is_inside;
+      const auto stop = c10::make_scope_exit([&] { fitted->observing_ = false; });
+      for_each_training_batch(data, [&](const TensorDict& rows) {
+        const TensorDict batch = rows.to(device).copy();
+        for (const ModulePtr& step : needed) {
+          const detail::Evaluating evaluating(*step);
+          step->forward(batch);
+        }
+        if (!is_inside) fitted->observe(batch);
+      });
+    }
+  }
+}
+
+}  // namespace tensordict

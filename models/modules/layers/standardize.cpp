@@ -1,0 +1,80 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/modules/layers/layers.h>
+#include <tensordict/models/pipeline/builder.h>
+#include <tensordict/models/standardize.h>
+
+namespace tensordict {
+
+Standardize::Standardize(const Key& in_key, const Key& out_key, StandardizeOptions options)
+    : FittedModule(Keys{in_key}, Keys{out_key}), options_(std::move(options)) {
+  if (options_.features < 0)
+    detail::fail<ConfigError>("Standardize: features must be at least 0, got ", options_.features);
+  const at::IntArrayRef shape(&options_.features, options_.features > 0 ? 1 : 0);
+  mean_ = register_buffer("mean", at::zeros(shape, at::kDouble));
+  variance_ = register_buffer("variance", at::ones(shape, at::kDouble));
+  count_ = register_buffer("count", at::zeros(shape, at::kDouble));
+}
+
+bool Standardize::is_fitted() const { return count_.any().item<bool>(); }
+
+Keys Standardize::observed_keys() const { return Keys{options_.restore.value_or(in_keys()[0])}; }
+
+void Standardize::check_width(const Key& key, const at::Tensor& x) const {
+  if (options_.features == 0 || (x.dim() > 0 && x.size(-1) == options_.features)) return;
+  detail::fail<ShapeError>(detail::quote_key(key), " has shape ", x.sizes(), ", expected a last dimension of ",
+                           options_.features);
+}
+
+// Joins the batch's moments with the earlier ones, after Chan, Golub and LeVeque.
+void Standardize::observe(const TensorDict& batch) {
+  const Key key = observed_keys()[0];
+  check_width(key, batch.get(key));
+  const at::Tensor all = batch.get(key).detach().to(mean_.device(), at::kDouble);
+  const at::Tensor x = options_.features > 0 ? all.reshape({-1, options_.features}) : all.flatten();
+  const at::Tensor gaps = x.isfinite().logical_not_();
+  const at::Tensor count = x.size(0) - gaps.sum(0, false, at::kDouble);
+  const at::Tensor mean = x.masked_fill(gaps, 0).sum(0) / count.clamp_min(1);
+  const at::Tensor squares = (x - mean).masked_fill_(gaps, 0).square_().sum(0);
+  const at::Tensor total = count_ + count;
+  const at::Tensor shift = mean - mean_;
+  const at::Tensor share = count / total.clamp_min(1);
+  variance_.copy_(
+      at::where(total > 0, (variance_ * count_ + squares + shift.square() * count_ * share) / total, variance_));
+  mean_.add_(shift * share);
+  count_.copy_(total);
+}
+
+void Standardize::transform(TensorDict& td) {
+  constexpr double kRounding = 1e-12;  // what a constant's spread may come to, beside its size
+  const at::Tensor given = td.get(in_keys()[0]);
+  check_width(in_keys()[0], given);
+  // Half precision cannot hold a value that is far from 0 beside its spread.
+  const at::Tensor x = given.scalar_type() == at::kDouble ? given : given.to(at::kFloat);
+  const at::Tensor spread = variance_.sqrt();
+  const at::Tensor scale = at::where(spread > kRounding * mean_.abs(), spread, 1).to(x.scalar_type());
+  const at::Tensor mean = mean_.to(x.scalar_type());
+  td.set(out_keys()[0], options_.restore ? x * scale + mean : (x - mean) / scale);
+}
+
+ModulePtr Standardize::rebuild(Cloner& /*cloner*/) const {
+  return std::make_shared<Standardize>(in_keys()[0], out_keys()[0], options_);
+}
+
+void detail::register_standardize(Registry& registry) {
+  registry.add_module("standardize", [](const ModuleConfig& config) {
+    const UnaryKeys keys = unary_keys(config);
+    StandardizeOptions options;
+    const Spec* measured = &config.input(0);
+    if (config.has("restore")) {
+      options.restore = config.get<Key>("restore");
+      Builder::of(config).require(*options.restore, config.child("restore"));
+      measured = config.find_input(*options.restore);
+      if (measured == nullptr) config.fail("restore", quote_key(*options.restore) + " is not a tensor");
+    }
+    // One feature needs no dimension, so that a restored [6] may stand for a target of [6, 1].
+    if (!measured->shape.empty() && measured->shape.back() > 1) options.features = measured->shape.back();
+    return std::make_shared<Standardize>(keys.in[0], keys.out[0], options);
+  });
+}
+
+}  // namespace tensordict
