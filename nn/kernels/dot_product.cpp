@@ -1,6 +1,7 @@
 #include <tensordict/nn/kernels/dot_product.h>
 #include <tensordict/nn/kernels/operands.h>
 
+#include <ATen/TensorOperators.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/csrc/autograd/custom_function.h>
 

@@ -4,6 +4,7 @@
 #include <tensordict/nn/optim/update.h>
 
 #include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
 
 #include <cmath>
 #include <map>
