@@ -33,11 +33,11 @@ inline CliResult cli(const std::vector<std::string>& arguments, const Registry& 
   return {status, out.str(), err.str()};
 }
 
-/// Bad input ends with status 2 and one message, which names its cause. A list of weights may follow on further lines.
+/// Bad input ends with status 2 and one message, which names its cause.
 inline void check_refused(const CliResult& result, const std::string& cause) {
   CHECK(result.status == 2);
   CHECK_THAT(result.err, Catch::Matchers::ContainsSubstring(cause));
-  CHECK((std::ranges::count(result.err, '\n') == 1 || result.err.find("load_state_dict") != std::string::npos));
+  CHECK(std::ranges::count(result.err, '\n') == 1);
   CHECK(result.out.empty());
 }
 

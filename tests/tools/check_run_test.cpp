@@ -163,7 +163,11 @@ TEST_CASE("run names what is wrong with its input, and writes nothing") {
                 "is int64, and the model takes float32");
   check_refused(files.run(TensorDict({{"obs", at::ones({4})}}, {4})), "each row should be [4]");
   check_refused(files.run(sound, {"--batch-size", "0"}), "at least 1");
-  check_refused(files.run(sound, {"model.modules.0.out_features=9"}), "trunk.weight");
+  // This message lists the weights on further lines.
+  const CliResult misfit = files.run(sound, {"model.modules.0.out_features=9"});
+  CHECK(misfit.status == 2);
+  CHECK(misfit.out.empty());
+  CHECK_THAT(misfit.err, ContainsSubstring("trunk.weight"));
   CHECK_FALSE(std::filesystem::exists(files.output));
 
   check_refused(cli({"run", yaml("policy"), "--input", files.input, "--output", files.input}), "would replace");
