@@ -14,9 +14,12 @@ dependencies:
   - libiconv=1.18
   - libutf8proc=2.11
   - libzip=1.12
+  - libhwy=1.4
+  - libmujoco=3.12
   - mpich=5.0
   - catch2=3.16
   - benchmark=1.9
+  - onnxruntime-cpp=1.24=*cpu  # for tests and benchmarks only
   - cxx-compiler=2.0
   - gxx=15
   - cmake=4.4

@@ -17,3 +17,7 @@ dependencies:
       - pandas
       - tensorboard
       - stable-baselines3
+      - gymnasium[mujoco]
+      - mujoco==3.12.0
+      - onnx
+      - onnxruntime
