@@ -14,14 +14,16 @@ namespace {
 using detail::fail;
 using detail::quote_key;
 
-/// One link in the chain of steps that this thread is running. Read only to word an error.
+/// One link in the chain of steps that this thread is running. Read only to name a module.
 class Frame {
  public:
-  explicit Frame(const std::string* name) : name_(name), outer_(std::exchange(innermost, this)) {}
+  Frame(const TensorDictModule& module, const std::string* name)
+      : module_(&module), name_(name), outer_(std::exchange(innermost, this)) {}
   Frame(const Frame&) = delete;
   Frame& operator=(const Frame&) = delete;
   ~Frame() { innermost = outer_; }
 
+  static const TensorDictModule* module() { return innermost != nullptr ? innermost->module_ : nullptr; }
   static std::string path(std::string inner = {}) {
     for (const Frame* frame = innermost; frame != nullptr; frame = frame->outer_) {
       if (frame->name_ != nullptr) inner = c10::str(*frame->name_, inner.empty() ? "" : ".", inner);
@@ -31,6 +33,7 @@ class Frame {
 
  private:
   static inline thread_local const Frame* innermost = nullptr;
+  const TensorDictModule* module_;
   const std::string* name_;
   const Frame* outer_;
 };
@@ -130,7 +133,7 @@ TensorDictModule::TensorDictModule(Keys in_keys, Keys out_keys, Keys optional_ke
 }
 
 void detail::ModuleAccess::run(TensorDictModule& module, TensorDict& td, const std::string* name) {
-  const Frame frame(name);
+  const Frame frame(module, name);
   try {
     TensorDict handle = td;
     module.compute(handle);
@@ -141,6 +144,10 @@ void detail::ModuleAccess::run(TensorDictModule& module, TensorDict& td, const s
   } catch (...) {
     rethrow_in(module);
   }
+}
+
+std::string detail::ModuleAccess::running() {
+  return Frame::module() != nullptr ? where(*Frame::module(), Frame::path()) : std::string();
 }
 
 TensorDict TensorDictModule::forward(TensorDict td) {

@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/core/support/raw_memory.h>
 #include <tensordict/models/transformer/stack.h>
 
 #include <cmath>
@@ -87,8 +88,8 @@ at::Tensor SequenceEmbedding::look_up(const Sequence& input) const {
   if (projection_) return projection_->forward(mask.defined() ? at::where(mask.unsqueeze(-1), values, 0) : values);
 
   const at::Tensor tokens = (mask.defined() ? at::where(mask, values, 0) : values).to(at::kLong);
-  // On an accelerator this check would wait for the device.
-  if (tokens.is_cpu() && tokens.numel() > 0) {
+  // On an accelerator this check would wait for the device, and a recording leaves it to the embedding.
+  if (tokens.is_cpu() && !is_recording && tokens.numel() > 0) {
     const auto [least, most] = at::aminmax(tokens);
     const auto worst = (least.item<int64_t>() < 0 ? least : most).item<int64_t>();
     if (worst < 0 || worst >= options_.vocab_size) {

@@ -2,6 +2,8 @@
 
 // Checks of a tensor's values that never make the host wait for a GPU.
 
+#include <tensordict/core/support/raw_memory.h>
+
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/aminmax.h>
@@ -13,10 +15,11 @@ namespace tensordict::detail {
 
 /// Whether a value breaks the `rule`, which says of a double, or of each value of a tensor, whether it lies in some
 /// interval. On a GPU this is false at once, and a value that breaks it later stops the device with `message`.
+/// A recording keeps the check, which then throws `message`.
 template <class Rule>
 bool breaks_rule(const at::Tensor& values, const Rule& rule, const char* message) {
   if (values.numel() == 0 || values.is_meta()) return false;
-  if (values.is_cuda()) {
+  if (values.is_cuda() || is_recording) {
     at::_assert_async(rule(values).all(), message);
     return false;
   }

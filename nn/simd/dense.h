@@ -1,0 +1,84 @@
+#pragma once
+
+// The kernels of small dense networks, over plain floats, on the calling thread. They take any size and alignment,
+// touch no memory beyond their operands, allocate nothing, and treat NaN and infinities as ATen does.
+
+#include <cstdint>
+
+namespace tensordict::detail {
+
+/// A function of one float, as ATen defines it.
+struct Unary {
+  enum class Kind : std::uint8_t {
+    Identity,
+    Relu,
+    LeakyRelu,  ///< with the slope `a`
+    Elu,        ///< with the alpha `a`
+    Gelu,
+    GeluTanh,
+    Silu,
+    Tanh,
+    Sigmoid,
+    Softplus,  ///< with ATen's default beta and threshold
+    Exp,
+    Log,
+    Sqrt,
+    Abs,
+    Square,
+    Clamp,   ///< from `a` to `b`, which may be infinite
+    Affine,  ///< x * a + b
+  };
+  Kind kind = Kind::Identity;
+  float a = 0;
+  float b = 0;
+};
+
+enum class Binary : std::uint8_t { Add, Subtract, Multiply, Divide, Minimum, Maximum };
+
+/// c = activation(a b + bias), plus what c held before if `accumulate`, which then counts as part of the sum.
+struct DenseProduct {
+  int64_t rows = 0;
+  int64_t depth = 0;
+  int64_t columns = 0;
+  const float* a = nullptr;  ///< [rows, depth], with any strides, so a transpose costs nothing
+  int64_t a_row = 0;
+  int64_t a_column = 1;
+  const float* b = nullptr;  ///< [depth, columns], with rows `b_row` apart; or from `pack`, if that is `kPacked`
+  int64_t b_row = 0;
+  float* c = nullptr;  ///< [rows, columns], with rows `c_row` apart
+  int64_t c_row = 0;
+  const float* bias = nullptr;  ///< [columns], or null
+  bool accumulate = false;
+  Unary activation{};
+
+  static constexpr int64_t kPacked = -1;
+};
+
+/// Layer normalisation of each contiguous row, or without `centre` RMS normalisation.
+struct RowNorm {
+  int64_t width = 0;
+  const float* weight = nullptr;  ///< [width], or null
+  const float* bias = nullptr;    ///< [width], or null
+  float eps = 0;
+  bool centre = true;
+};
+
+/// The kernels for one instruction set. `out` may be an input, except in a product.
+struct DenseKernels {
+  void (*multiply)(const DenseProduct& product);
+  /// How many floats `pack` writes.
+  int64_t (*packed_size)(int64_t depth, int64_t columns);
+  /// Lays out b [depth, columns], of any strides, as `multiply` reads it fastest. `out` is aligned to 64 bytes.
+  void (*pack)(const float* b, int64_t b_row, int64_t b_column, int64_t depth, int64_t columns, float* out);
+  void (*map)(const Unary& function, const float* in, float* out, int64_t count);
+  /// A step is 1, or 0 to repeat one value.
+  void (*combine)(Binary function, const float* a, int64_t a_step, const float* b, int64_t b_step, float* out,
+                  int64_t count);
+  void (*normalize)(const RowNorm& norm, const float* in, float* out, int64_t rows);
+  void (*softmax)(const float* in, float* out, int64_t rows, int64_t width, bool logarithm);
+};
+
+/// The best for this processor, or null in a build without Highway.
+const DenseKernels* dense_kernels();
+
+}  // namespace tensordict::detail
