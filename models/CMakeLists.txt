@@ -22,6 +22,13 @@ tensordict_library(models PUBLIC_HEADERS
   ranks.h
   recipe.h
   registry.h
+  rl.h
+  rl/collector.h
+  rl/environment.h
+  rl/gae.h
+  rl/random.h
+  rl/replay_buffer.h
+  rl/simulator.h
   runs.h
   search.h
   standardize.h

@@ -1,0 +1,10 @@
+#pragma once
+
+// Learning by acting, in namespace tensordict::rl: environments, collecting experience, advantages and replay.
+
+#include <tensordict/models/rl/collector.h>
+#include <tensordict/models/rl/environment.h>
+#include <tensordict/models/rl/gae.h>
+#include <tensordict/models/rl/random.h>
+#include <tensordict/models/rl/replay_buffer.h>
+#include <tensordict/models/rl/simulator.h>

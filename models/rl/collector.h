@@ -1,0 +1,90 @@
+#pragma once
+
+#include <tensordict/models/rl/environment.h>
+#include <tensordict/nn/module.h>
+
+#include <memory>
+#include <optional>
+
+namespace tensordict::rl {
+
+struct CollectorOptions {
+  /// Decides every episode and every random action.
+  std::uint64_t seed = 0;
+  /// Whether actions are sampled. Otherwise they are what the policy writes in evaluation mode.
+  bool explore = true;
+  /// What steps hold of the policy's outputs besides `action` and its recurrent state; by default, all of them.
+  /// Parts of a sequence that none of these needs, such as a critic, are not run.
+  std::optional<Keys> keys{};
+  /// Whether a policy on the CPU is compiled, where it can be.
+  bool compile = true;
+};
+
+struct Episode {
+  double total_reward = 0;
+  int64_t length = 0;
+};
+
+/// Lets a policy act in an environment, and begins a new episode wherever one ends.
+///
+/// A step holds the observations as the environment gave them, what the policy wrote, `is_init`, and under `next` the
+/// observations that followed, `reward`, `terminated`, `truncated` and `done`. At the end of an episode, `next` has its
+/// true last observation.
+///
+/// The policy reads observations and perhaps `is_init`, and writes `action`. If that comes from a ProbabilisticModule
+/// among the steps of a sequence, the other steps run in evaluation mode and the collector draws the sample itself. A
+/// continuous sample, before any tanh or clipping, is then kept as `raw_action`. Any other policy explores by its own
+/// `forward` in training mode. A vector `action` is clipped to the environment's bounds.
+///
+/// An optional key K that the policy also writes, as `next.K` or K, is recurrent state: zero where `is_init` is true,
+/// and otherwise what the last step wrote. A step holds the state before it as K, and after it as `next.K`.
+class Collector {
+ public:
+  /// Begins the first episodes. Throws if the policy does not fit the environment's observations or actions.
+  Collector(std::shared_ptr<Environment> environment, ModulePtr policy, const CollectorOptions& options = {});
+  Collector(Collector&&) noexcept;
+  Collector& operator=(Collector&&) noexcept;
+  ~Collector();
+
+  /// The next `steps` steps of every instance: batch size [count, steps], on the CPU. If the environment throws, or
+  /// gives a number that is not finite, the Error names the frame and the instance.
+  TensorDict collect(int64_t steps);
+  /// As `collect`, into what an earlier `collect` returned. With simulators and a compiled policy it allocates nothing.
+  void collect_out(const TensorDict& out);
+
+  /// Call this after the policy's weights or statistics have changed: a compiled policy acts on a snapshot.
+  void refresh();
+  /// From now on, this share of the actions is uniformly random among those allowed: 1 for a warm-up. The other
+  /// entries of such a step, `log_prob` among them, still describe the policy's own pick.
+  void set_epsilon(double epsilon);
+
+  /// The episodes that ended during the last `collect`.
+  const std::vector<Episode>& episodes() const;
+  /// The steps so far, summed over the instances.
+  int64_t frames() const;
+  /// Whether the policy runs compiled.
+  bool is_compiled() const;
+
+  /// All that an equal collector needs to go on exactly as this one does, the environment's state included.
+  TensorDict state() const;
+  /// Also calls `refresh`, so load the policy's weights first.
+  void load_state(const TensorDict& state);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+struct EvaluationOptions {
+  int64_t episodes = 100;
+  /// Episode i begins from the seed `seed + i`, however many instances there are.
+  std::uint64_t seed = 0;
+  /// An episode that has not ended after this many steps counts with what it has earned.
+  int64_t max_steps = 100'000;
+};
+
+/// Whole episodes of `policy` in evaluation mode, in the order of their seeds. It changes neither the policy nor
+/// LibTorch's generators, but it resets `environment`: pass another than the one that training uses.
+std::vector<Episode> evaluate(Environment& environment, const ModulePtr& policy, const EvaluationOptions& options = {});
+
+}  // namespace tensordict::rl
