@@ -2,6 +2,7 @@
 #include <tensordict/nn/kernels/attention.h>
 #include <tensordict/nn/kernels/avx512.h>
 #include <tensordict/nn/kernels/dot_product.h>
+#include <tensordict/nn/kernels/mark.h>
 #include <tensordict/nn/kernels/operands.h>
 
 #ifdef TENSORDICT_AVX512
@@ -251,6 +252,7 @@ struct PackedAttention : torch::autograd::Function<PackedAttention> {
     context->save_for_backward({packed, mask});
     context->saved_data["heads"] = heads;
     context->saved_data["causal"] = causal;
+    const KernelMark mark("tensordict::attention", 4 * packed.numel() / 3 * packed.size(-2));
     at::DimVector sizes(packed.sizes());
     sizes.back() /= 3;
     at::Tensor output = at::empty(sizes, packed.options());
@@ -269,6 +271,7 @@ struct PackedAttention : torch::autograd::Function<PackedAttention> {
       const auto parts = plain_attention_backward(heads_apart(output_grad, heads), unpack(packed, heads, mask, causal));
       return {heads_together(at::cat(parts, -3)), {}, {}, {}};
     }
+    const KernelMark mark("tensordict::attention_backward", 8 * packed.numel() / 3 * packed.size(-2));
     const at::Tensor packed_grad = at::empty_like(packed);
     const auto* from = output_grad.const_data_ptr<float>();
     auto* to = packed_grad.data_ptr<float>();

@@ -1,5 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/kernels/linear.h>
+#include <tensordict/nn/kernels/mark.h>
 #include <tensordict/nn/kernels/operands.h>
 #include <tensordict/nn/kernels/pointwise.h>
 #include <tensordict/nn/kernels/product.h>
@@ -138,6 +139,7 @@ bool onednn_is_faster(const at::Tensor& input, const at::Tensor& weight, const a
 at::Tensor onednn_linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                          at::ScalarType product) {
   if (has_tangent(input, weight, bias)) return unfused_linear(input, weight, bias, product);
+  const KernelMark mark("tensordict::linear", 0, weight);
   return LinearFunction::apply(input.contiguous(), weight.contiguous(), contiguous_bias(bias), product);
 }
 

@@ -1,4 +1,5 @@
 #include <tensordict/nn/kernels/avx512.h>
+#include <tensordict/nn/kernels/mark.h>
 #include <tensordict/nn/kernels/operands.h>
 #include <tensordict/nn/kernels/pointwise.h>
 
@@ -94,16 +95,19 @@ at::Tensor run(const at::Tensor&, const at::Tensor&, at::ScalarType) {
 
 at::Tensor rounded(const at::Tensor& x, at::ScalarType dtype) {
   if (x.scalar_type() == dtype) return x;
+  const KernelMark mark("tensordict::round");
   const at::Tensor output = run<Pass::Copy>(x, {}, dtype);
   return output.defined() ? output : x.to(dtype);
 }
 
 at::Tensor rounded_gelu(const at::Tensor& x, at::ScalarType dtype) {
+  const KernelMark mark("tensordict::gelu");
   const at::Tensor output = run<Pass::Gelu>(x, {}, dtype);
   return output.defined() ? output : at::gelu(x).to(dtype);
 }
 
 at::Tensor rounded_gelu_backward(const at::Tensor& grad, const at::Tensor& x, at::ScalarType dtype) {
+  const KernelMark mark("tensordict::gelu_backward");
   const at::Tensor output = run<Pass::GeluBackward>(x, grad, dtype);
   return output.defined() ? output : at::gelu_backward(grad, x).to(dtype);
 }

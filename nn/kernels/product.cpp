@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/nn/kernels/mark.h>
 #include <tensordict/nn/kernels/operands.h>
 #include <tensordict/nn/kernels/product.h>
 
@@ -86,6 +87,7 @@ at::Tensor matrix_product(const Factor& a, const Factor& b, const at::Tensor& bi
   at::DimVector sizes = a.transposed ? at::DimVector{a.rows(), 0} : at::DimVector(a.tensor.sizes());
   sizes.back() = b.columns();
   if (!onednn_may_read(a, b, bias)) return at::_unsafe_view(plain_product(a, b, bias), sizes);
+  const KernelMark mark("tensordict::matrix_product", 2 * a.tensor.numel() * b.columns());
   at::Tensor out = at::empty(sizes, at::kFloat);
 
   const Signature signature{a.rows(),
