@@ -11,6 +11,7 @@
 namespace tensordict {
 
 class Algorithm;
+class Registry;
 class Tokenizer;
 
 /// Numbers by name, such as `loss` and `val_loss`.
@@ -44,6 +45,8 @@ struct DataConfig : Config {
   bool grows_tokenizer = false;
   /// A trained model's `Dataset::schema`, to be used in place of one that is made from the data; or empty.
   std::string schema{};
+  /// For a section that names further types, such as a game; null for the built-in ones. Valid while the factory runs.
+  const Registry* registry = nullptr;
 };
 
 /// A data source, and what belongs with it. `registry.add<Dataset>(type, factory)` adds a data type that has more than

@@ -99,8 +99,8 @@ Assembler::Assembler(Config root, const Registry& registry, AssemblerOptions opt
 const Dataset& Assembler::data() {
   if (data_) return *data_;
   const MemoryGuard guard;
-  const DataConfig section{root_.child("data"), options_.all_held_out, options_.tokenizer,
-                           options_.warn,       !options_.scoring,     options_.schema};
+  const DataConfig section{root_.child("data"), options_.all_held_out, options_.tokenizer, options_.warn,
+                           !options_.scoring,   options_.schema,       registry_};
   Dataset opened = *registry_->make<Dataset>(section);
   if (opened.source == nullptr) {
     section.fail("the factory of " + quote(section.get<std::string>("type")) + " returned no data source");

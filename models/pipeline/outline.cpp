@@ -1,4 +1,5 @@
 #include <tensordict/models/pipeline/outline.h>
+#include <tensordict/models/support/dot.h>
 #include <tensordict/models/support/table.h>
 
 #include <algorithm>
@@ -55,20 +56,6 @@ void add_rows(StepFamily family, std::vector<TableRow>& rows) {
     for (std::size_t i = 0; i < step.outputs.size(); ++i) rows[first + i][4] = show(step.outputs[i]);
   }
   for (const StepFamily part : inner.shown) add_rows(part, rows);
-}
-
-/// Lines of text as a DOT string.
-std::string dot_text(const std::vector<std::string>& lines) {
-  std::string text;
-  for (const std::string& line : lines) {
-    if (!text.empty()) text += "\\n";
-    for (const char c : line) {
-      if (c == '"' || c == '\\') text += '\\';
-      text += static_cast<unsigned char>(c) < ' ' ? ' ' : c;
-      if (c == '&') text += "amp;";
-    }
-  }
-  return '"' + text + '"';
 }
 
 class Drawing {
