@@ -38,13 +38,14 @@ function(tensordict_inline_freely target)
   endforeach()
 endfunction()
 
-# tensordict_library(NAME PUBLIC_HEADERS ...): TensorDict::NAME, from the sources in and below the current folder.
-# Only the headers that are listed are installed.
+# tensordict_library(NAME [EXCEPT FOLDER] PUBLIC_HEADERS ...): TensorDict::NAME, from the sources in and below the
+# current folder. Only the headers that are listed are installed.
 function(tensordict_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "PUBLIC_HEADERS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "EXCEPT" "PUBLIC_HEADERS")
   set(target tensordict_${name})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cpp)
   list(REMOVE_ITEM sources main.cpp)
+  list(FILTER sources EXCLUDE REGEX "^${arg_EXCEPT}/")
   add_library(${target} STATIC ${sources})
   add_library(TensorDict::${name} ALIAS ${target})
   set_target_properties(${target} PROPERTIES EXPORT_NAME ${name} POSITION_INDEPENDENT_CODE ON)

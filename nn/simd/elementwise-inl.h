@@ -1,0 +1,141 @@
+// The kernels of dense.h other than the product.
+
+#if defined(TENSORDICT_SIMD_ELEMENTWISE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TENSORDICT_SIMD_ELEMENTWISE_INL_H
+#undef TENSORDICT_SIMD_ELEMENTWISE_INL_H
+#else
+#define TENSORDICT_SIMD_ELEMENTWISE_INL_H
+#endif
+
+#include <tensordict/nn/simd/dense.h>
+#include <tensordict/nn/simd/math-inl.h>
+
+#include <cmath>
+
+HWY_BEFORE_NAMESPACE();
+namespace tensordict::detail::HWY_NAMESPACE {
+
+inline void map(const Unary& function, const float* in, float* out, int64_t count) {
+  const auto each = [=](auto of) HWY_ATTR {
+    for (int64_t i = 0; i < count; i += kLanes) store(out + i, of(load(in + i, count - i)), count - i);
+  };
+  const Floats a = all(function.a);
+  const Floats b = all(function.b);
+  using enum Unary::Kind;
+  switch (function.kind) {
+    case Identity:
+      return each([](Floats x) HWY_ATTR { return x; });
+    case Relu:
+      return each([](Floats x) HWY_ATTR { return relu(x); });
+    case LeakyRelu:
+      return each([&](Floats x) HWY_ATTR { return hn::IfThenElse(x > all(0), x, x * a); });
+    case Elu:
+      return each([&](Floats x) HWY_ATTR { return hn::IfThenElse(x > all(0), x, expm1_of_negative(x) * a); });
+    case Gelu:
+      return each([](Floats x) HWY_ATTR { return gelu(x); });
+    case GeluTanh:
+      return each([](Floats x) HWY_ATTR { return gelu_tanh(x); });
+    case Silu:
+      return each([](Floats x) HWY_ATTR { return x * sigmoid(x); });
+    case Tanh:
+      return each([](Floats x) HWY_ATTR { return tanh(x); });
+    case Sigmoid:
+      return each([](Floats x) HWY_ATTR { return sigmoid(x); });
+    case Softplus:
+      return each([](Floats x) HWY_ATTR { return softplus(x); });
+    case Exp:
+      return each([](Floats x) HWY_ATTR { return exp(x); });
+    case Log:
+      return each([](Floats x) HWY_ATTR { return log(x); });
+    case Sqrt:
+      return each([](Floats x) HWY_ATTR { return hn::Sqrt(x); });
+    case Abs:
+      return each([](Floats x) HWY_ATTR { return hn::Abs(x); });
+    case Square:
+      return each([](Floats x) HWY_ATTR { return x * x; });
+    case Clamp:
+      return each([&](Floats x) HWY_ATTR { return minimum(maximum(x, a), b); });
+    case Affine:
+      return each([&](Floats x) HWY_ATTR { return hn::MulAdd(x, a, b); });
+  }
+}
+
+inline void combine(Binary function, const float* a, int64_t a_step, const float* b, int64_t b_step, float* out,
+                    int64_t count) {
+  if (count == 0) return;
+  // Read first, as `out` may begin at a repeated value.
+  const Floats first_a = all(*a);
+  const Floats first_b = all(*b);
+  const auto each = [&](auto of) HWY_ATTR {
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const int64_t left = count - i;
+      store(out + i, of(a_step == 0 ? first_a : load(a + i, left), b_step == 0 ? first_b : load(b + i, left)), left);
+    }
+  };
+  using enum Binary;
+  switch (function) {
+    case Add:
+      return each([](Floats x, Floats y) HWY_ATTR { return x + y; });
+    case Subtract:
+      return each([](Floats x, Floats y) HWY_ATTR { return x - y; });
+    case Multiply:
+      return each([](Floats x, Floats y) HWY_ATTR { return x * y; });
+    case Divide:
+      return each([](Floats x, Floats y) HWY_ATTR { return x / y; });
+    case Minimum:
+      return each([](Floats x, Floats y) HWY_ATTR { return minimum(x, y); });
+    case Maximum:
+      return each([](Floats x, Floats y) HWY_ATTR { return maximum(x, y); });
+  }
+}
+
+inline void normalize(const RowNorm& norm, const float* in, float* out, int64_t rows) {
+  const auto [width, weight, bias, eps, centre] = norm;
+  const Floats count = all(static_cast<float>(width));
+  for (int64_t row = 0; row < rows; ++row, in += width, out += width) {
+    Floats mean = all(0);
+    if (centre) {
+      for (int64_t i = 0; i < width; i += kLanes) mean += load(in + i, width - i);
+      mean = hn::SumOfLanes(kFloats, mean) / count;
+    }
+    Floats squares = all(0);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Floats apart = first_lanes(load(in + i, width - i) - mean, width - i, all(0));
+      squares = hn::MulAdd(apart, apart, squares);
+    }
+    const Floats scale = all(1) / hn::Sqrt(hn::SumOfLanes(kFloats, squares) / count + all(eps));
+    for (int64_t i = 0; i < width; i += kLanes) {
+      Floats x = (load(in + i, width - i) - mean) * scale;
+      if (weight != nullptr) x *= load(weight + i, width - i);
+      if (bias != nullptr) x += load(bias + i, width - i);
+      store(out + i, x, width - i);
+    }
+  }
+}
+
+inline void softmax(const float* in, float* out, int64_t rows, int64_t width, bool logarithm) {
+  for (int64_t row = 0; row < rows; ++row, in += width, out += width) {
+    // A NaN that this misses still reaches the total.
+    Floats best = all(-kInfinity);
+    for (int64_t i = 0; i < width; i += kLanes)
+      best = hn::Max(best, first_lanes(load(in + i, width - i), width - i, best));
+    best = hn::MaxOfLanes(kFloats, best);
+    Floats total = all(0);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Floats behind = first_lanes(load(in + i, width - i) - best, width - i, all(-kInfinity));
+      const Floats weight = exp(behind);
+      total += weight;
+      store(out + i, logarithm ? behind : weight, width - i);
+    }
+    const float sum = hn::ReduceSum(kFloats, total);
+    const Floats scale = all(logarithm ? 1 : 1 / sum);
+    const Floats shift = all(logarithm ? -std::log(sum) : 0);
+    for (int64_t i = 0; i < width; i += kLanes)
+      store(out + i, hn::MulAdd(load(out + i, width - i), scale, shift), width - i);
+  }
+}
+
+}  // namespace tensordict::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

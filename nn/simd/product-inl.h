@@ -1,0 +1,162 @@
+// The product of dense.h: how b is packed, and how each shape is cut into tiles.
+
+#if defined(TENSORDICT_SIMD_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TENSORDICT_SIMD_PRODUCT_INL_H
+#undef TENSORDICT_SIMD_PRODUCT_INL_H
+#else
+#define TENSORDICT_SIMD_PRODUCT_INL_H
+#endif
+
+#include <tensordict/nn/simd/elementwise-inl.h>
+#include <tensordict/nn/simd/tile-inl.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace tensordict::detail::HWY_NAMESPACE {
+
+// A block of a stays in the second cache while the panels of b pass it.
+inline constexpr int64_t kBlockRows = 48 * kTileRows;
+inline constexpr int64_t kBlockDepth = 256;
+// From so many rows on, a product repays copying parts of b.
+inline constexpr int64_t kManyRows = 16;
+inline constexpr int64_t kNearColumns = 4 * kPanel;
+
+// Packed, b is a sequence of panels [depth, kPanel]. The last is padded with zeros only to whole vectors.
+inline int64_t packed_size(int64_t depth, int64_t columns) { return depth * round_up(columns, kLanes); }
+HWY_INLINE int64_t panel_row(int64_t columns_left) { return std::min(kPanel, round_up(columns_left, kLanes)); }
+
+inline void pack(const float* b, int64_t b_row, int64_t b_column, int64_t depth, int64_t columns, float* out) {
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    const int64_t panel = column / kPanel * kPanel;
+    const int64_t to_row = panel_row(columns - panel);
+    const int64_t width = std::min(kLanes, columns - column);
+    const float* from = b + column * b_column;
+    float* to = out + panel * depth + column - panel;
+    int64_t k = 0;
+    if (b_column == 1) {
+      for (; k < depth; ++k) store(to + k * to_row, load(from + k * b_row, width));
+    } else if (b_row == 1 && width == kLanes) {
+      for (; k + kLanes <= depth; k += kLanes) transpose_square(from + k, b_column, to + k * to_row, to_row);
+    }
+    for (; k < depth; ++k) {
+      store(to + k * to_row, all(0));
+      for (int64_t i = 0; i < width; ++i) to[k * to_row + i] = from[k * b_row + i * b_column];
+    }
+  }
+}
+
+// Applies the activation, unless the tiles have.
+HWY_INLINE void activate(const DenseProduct& p, bool tiled) {
+  if (p.activation.kind == Unary::Kind::Identity || (tiled && p.activation.kind == Unary::Kind::Relu)) return;
+  if (p.c_row == p.columns) return map(p.activation, p.c, p.c, p.rows * p.columns);
+  for (int64_t row = 0; row < p.rows; ++row) map(p.activation, p.c + row * p.c_row, p.c + row * p.c_row, p.columns);
+}
+
+// Each of `kLanes` rows of a times one contiguous column.
+HWY_INLINE Floats dot_products(const float* a, int64_t a_row, const float* column, int64_t depth) {
+  std::array<Floats, kLanes> sums;
+#pragma GCC unroll 16
+  for (int64_t r = 0; r < kLanes; ++r) sums[r] = all(0);
+  for (int64_t k = 0; k < depth; k += kLanes) {
+    const Floats factor = load(column + k);
+#pragma GCC unroll 16
+    for (int64_t r = 0; r < kLanes; ++r) sums[r] = hn::MulAdd(load(a + r * a_row + k, depth - k), factor, sums[r]);
+  }
+#pragma GCC unroll 4
+  for (int64_t count = kLanes / 2; count > 0; count /= 2) {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < count; ++i)
+      sums[i] =
+          hn::ConcatEven(kFloats, sums[2 * i + 1], sums[2 * i]) + hn::ConcatOdd(kFloats, sums[2 * i + 1], sums[2 * i]);
+  }
+  return sums[0];
+}
+
+// A few columns would leave most lanes of a tile idle. These products put the rows of c in the lanes instead.
+HWY_INLINE bool is_narrow(const DenseProduct& p) {
+  if (p.columns > kLanes / 2 || p.rows < kLanes) return false;
+  constexpr int64_t kCostOfSum = 8;  // across lanes, in multiply-adds
+  return p.a_row == 1 || (p.a_column == 1 && p.columns * (p.depth / kLanes + kCostOfSum) < p.depth);
+}
+
+inline void multiply_narrow(const DenseProduct& p, const float* b, int64_t b_row) {
+  HWY_ALIGN std::array<float, kLanes / 2 * kBlockRows> sums;  // c, transposed
+  if (p.a_row == 1) {
+    const DenseProduct swapped{.rows = p.columns,
+                               .depth = p.depth,
+                               .columns = p.rows,
+                               .a = b,
+                               .a_row = 1,
+                               .a_column = b_row,
+                               .c = sums.data(),
+                               .c_row = kBlockRows};
+    for (int64_t row = 0; row < p.rows; row += kPanel) multiply_panel(swapped, row, p.a + row, p.a_column);
+  } else {
+    HWY_ALIGN std::array<float, kBlockDepth> factors;
+    for (int64_t column = 0; column < p.columns; ++column) {
+      store(&factors[(p.depth - 1) / kLanes * kLanes], all(0));
+      for (int64_t k = 0; k < p.depth; ++k) factors[k] = b[k * b_row + column];
+      for (int64_t next = 0; next < p.rows; next += kLanes) {
+        const int64_t row = std::min(next, p.rows - kLanes);
+        store(&sums[column * kBlockRows + row], dot_products(p.a + row * p.a_row, p.a_row, factors.data(), p.depth));
+      }
+    }
+  }
+  for (int64_t column = 0; column < p.columns; ++column) {
+    const float bias = p.bias != nullptr ? p.bias[column] : 0;
+    for (int64_t row = 0; row < p.rows; ++row) {
+      float& c = p.c[row * p.c_row + column];
+      c = sums[column * kBlockRows + row] + bias + (p.accumulate ? c : 0);
+    }
+  }
+  activate(p, false);
+}
+
+// `p` is a block, from `first` of a whole product's `depth`. Its b is still that of the whole.
+inline void multiply_block(const DenseProduct& p, int64_t first, int64_t depth) {
+  const bool packed = p.b_row == DenseProduct::kPacked;
+  HWY_ALIGN std::array<float, kBlockDepth * kPanel> copy;
+  for (int64_t column = 0; column < p.columns; column += kPanel) {
+    const int64_t b_row = packed ? panel_row(p.columns - column) : p.b_row;
+    const float* b = p.b + (packed ? column * depth : column) + first * b_row;
+    if (is_narrow(p)) return multiply_narrow(p, b, b_row);
+    if (b_row > kNearColumns && p.rows >= kManyRows) {
+      // Rows that lie far apart compete for the same few lines of the cache.
+      pack(b, b_row, 1, p.depth, std::min(kPanel, p.columns - column), copy.data());
+      multiply_panel(p, column, copy.data(), panel_row(p.columns - column));
+    } else {
+      multiply_panel(p, column, b, b_row);
+    }
+  }
+  activate(p, true);
+}
+
+HWY_NOINLINE inline void multiply_in_blocks(const DenseProduct& p) {
+  const int64_t parts = std::max<int64_t>((p.depth + kBlockDepth - 1) / kBlockDepth, 1);
+  for (int64_t row = 0; row < p.rows; row += kBlockRows) {
+    DenseProduct block = p;
+    block.rows = std::min(kBlockRows, p.rows - row);
+    block.c += row * p.c_row;
+    for (int64_t part = 0; part < parts; ++part) {
+      const int64_t first = part * kBlockDepth;
+      block.depth = std::min(kBlockDepth, p.depth - first);
+      block.a = p.a + row * p.a_row + first * p.a_column;
+      block.activation = part == parts - 1 ? p.activation : Unary{};
+      multiply_block(block, first, p.depth);
+      block.bias = nullptr;
+      block.accumulate = true;
+    }
+  }
+}
+
+inline void multiply(const DenseProduct& p) {
+  if (p.rows < 1 || p.rows > kTileRows || p.b_row != DenseProduct::kPacked) return multiply_in_blocks(p);
+  // One row of tiles reads b once, from end to end.
+  for (int64_t column = 0; column < p.columns; column += kPanel)
+    multiply_panel(p, column, p.b + column * p.depth, panel_row(p.columns - column));
+  activate(p, true);
+}
+
+}  // namespace tensordict::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,73 @@
+// A vector of floats of the instruction set being compiled, and its ways to and from memory.
+
+#if defined(TENSORDICT_SIMD_VECTOR_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TENSORDICT_SIMD_VECTOR_INL_H
+#undef TENSORDICT_SIMD_VECTOR_INL_H
+#else
+#define TENSORDICT_SIMD_VECTOR_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <array>
+#include <cstdint>
+
+HWY_BEFORE_NAMESPACE();
+namespace tensordict::detail::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+inline constexpr hn::ScalableTag<float> kFloats;
+/// Has the arithmetic and comparison operators.
+using Floats = hn::Vec<hn::ScalableTag<float>>;
+inline constexpr int64_t kLanes = hn::MaxLanes(kFloats);
+inline constexpr int64_t kRegisters = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_SSE2 ? 16 : 32;
+
+constexpr int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
+
+HWY_INLINE Floats all(float value) { return hn::Set(kFloats, value); }
+HWY_INLINE Floats load(const float* from) { return hn::LoadU(kFloats, from); }
+HWY_INLINE void store(float* to, Floats value) { hn::StoreU(value, kFloats, to); }
+
+/// These touch no more than the `left` floats that remain of an array. The lanes beyond them are loaded as zeros.
+HWY_INLINE Floats load(const float* from, int64_t left) {
+  return HWY_LIKELY(left >= kLanes) ? load(from) : hn::LoadN(kFloats, from, left);
+}
+HWY_INLINE void store(float* to, Floats value, int64_t left) {
+  if (HWY_LIKELY(left >= kLanes)) {
+    store(to, value);
+  } else {
+    hn::StoreN(value, kFloats, to, left);
+  }
+}
+
+/// `value`, with `other` in the lanes from `left` on.
+HWY_INLINE Floats first_lanes(Floats value, int64_t left, Floats other) {
+  return HWY_LIKELY(left >= kLanes) ? value : hn::IfThenElse(hn::FirstN(kFloats, left), value, other);
+}
+
+/// Transposes a square of `kLanes` rows.
+HWY_INLINE void transpose_square(const float* from, int64_t from_row, float* to, int64_t to_row) {
+  std::array<Floats, kLanes> rows;
+#pragma GCC unroll 16
+  for (int64_t i = 0; i < kLanes; ++i) rows[i] = load(from + i * from_row);
+  // Each round rotates the bits of every float's place in the square by one.
+#pragma GCC unroll 4
+  for (int64_t round = 1; round < kLanes; round *= 2) {
+    std::array<Floats, kLanes> next;
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
+      next[i] = hn::ConcatEven(kFloats, rows[2 * i + 1], rows[2 * i]);
+      next[i + kLanes / 2] = hn::ConcatOdd(kFloats, rows[2 * i + 1], rows[2 * i]);
+    }
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < kLanes; ++i) rows[i] = next[i];
+  }
+#pragma GCC unroll 16
+  for (int64_t i = 0; i < kLanes; ++i) store(to + i * to_row, rows[i]);
+}
+
+}  // namespace tensordict::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
