@@ -36,34 +36,47 @@ class Recurrent : public TensorDictModule {
   }
 
  private:
+  using State = std::vector<at::Tensor>;  // each [rows, layers, hidden]
+
   void compute(TensorDict& td) override {
     // Under autocast, cuDNN runs these layers in float16 whichever dtype was asked for, and unscaled gradients vanish.
     const bool widened = weights_[0].is_cuda() && at::autocast::is_autocast_enabled(at::kCUDA);
     const c10::impl::ExcludeDispatchKeyGuard full_precision(c10::DispatchKey::AutocastCUDA);
     const auto read = [&](const Key& key) { return widened ? td.get(key).to(weights_[0].dtype()) : td.get(key); };
     const at::Tensor input = read(in_keys()[0]);
-    const at::Tensor x = options_.sequence ? input : input.unsqueeze(-2);
+    const int64_t leading = input.dim() - (options_.sequence ? 2 : 1);
     // LibTorch's fused kernels do not check the width.
-    if (x.dim() < 2 || x.size(-1) != options_.input_size) {
+    if (leading < 0 || input.size(-1) != options_.input_size) {
       fail<ShapeError>(quote_key(in_keys()[0]), " has shape ", input.sizes(), ", expected [..., ",
                        options_.sequence ? "time, " : "", options_.input_size, "]");
     }
-    const int64_t leading = x.dim() - 2;
-    at::DimVector state_shape(x.sizes().slice(0, leading));
+    at::DimVector state_shape(input.sizes().slice(0, leading));
     state_shape.append({options_.num_layers, options_.hidden_size});
 
-    const at::Tensor rows = x.unsqueeze(0).flatten(0, leading);  // [rows, time, input]
-    std::vector<at::Tensor> state;                               // each [layers, rows, hidden]
+    const auto as_rows = [&](const at::Tensor& x) { return leading == 1 ? x : x.unsqueeze(0).flatten(0, leading); };
+    State state;
     for (std::size_t i = 0; i < (options_.lstm ? 2U : 1U); ++i) {
       const bool given = i < state_keys_.size() && td.contains(state_keys_[i]);
-      const at::Tensor part = given ? read(state_keys_[i]) : x.new_zeros(state_shape);
+      const at::Tensor part = given ? read(state_keys_[i]) : input.new_zeros(state_shape);
       if (part.sizes() != at::IntArrayRef(state_shape)) {
         fail<ShapeError>(quote_key(state_keys_[i]), " has shape ", part.sizes(), ", expected ",
                          at::IntArrayRef(state_shape), ": the batch, layers and hidden size");
       }
-      state.push_back(part.unsqueeze(0).flatten(0, leading).transpose(0, 1).contiguous());
+      state.push_back(as_rows(part));
     }
 
+    const at::Tensor y = options_.sequence ? run_sequence(as_rows(input), state) : run_step(as_rows(input), state);
+    at::DimVector shape(input.sizes());
+    shape.back() = options_.hidden_size;
+    td.set(out_keys()[0], leading == 1 ? y : y.reshape(shape));
+    for (std::size_t i = 1; i < out_keys().size(); ++i) {
+      td.set(out_keys()[i], leading == 1 ? state[i - 1] : state[i - 1].reshape(state_shape));
+    }
+  }
+
+  /// `rows` is [rows, time, input].
+  at::Tensor run_sequence(const at::Tensor& rows, State& state) const {
+    for (at::Tensor& part : state) part = part.transpose(0, 1).contiguous();
     at::Tensor y;
     const bool keep_for_backward = at::GradMode::is_enabled();
     if (options_.lstm) {
@@ -73,12 +86,28 @@ class Recurrent : public TensorDictModule {
       std::tie(y, state[0]) = at::gru(rows, state[0], weights_, /*has_biases=*/true, options_.num_layers, 0.0,
                                       keep_for_backward, /*bidirectional=*/false, /*batch_first=*/true);
     }
-    at::DimVector shape(input.sizes());
-    shape.back() = options_.hidden_size;
-    td.set(out_keys()[0], y.reshape(shape));
-    for (std::size_t i = 1; i < out_keys().size(); ++i) {
-      td.set(out_keys()[i], state[i - 1].transpose(0, 1).reshape(state_shape));
+    for (at::Tensor& part : state) part = part.transpose(0, 1).contiguous();
+    return y;
+  }
+
+  /// `x` is [rows, input]. The cells are several times faster than a sequence of one, which repacks its weights.
+  at::Tensor run_step(at::Tensor x, State& state) const {
+    std::vector<std::vector<at::Tensor>> layers(state.size());
+    for (int64_t layer = 0; layer < options_.num_layers; ++layer) {
+      const at::Tensor* w = &weights_[4 * layer];
+      const at::Tensor h = state[0].select(1, layer);
+      if (options_.lstm) {
+        std::tie(x, layers[1].emplace_back()) =
+            at::lstm_cell(x, {h, state[1].select(1, layer)}, w[0], w[1], w[2], w[3]);
+      } else {
+        x = at::gru_cell(x, h, w[0], w[1], w[2], w[3]);
+      }
+      layers[0].push_back(x);
     }
+    // The state does not share the output's memory, which a later step may change in place.
+    state[0] = at::stack(layers[0], 1);
+    if (options_.lstm) state[1] = options_.num_layers == 1 ? layers[1][0].unsqueeze(1) : at::stack(layers[1], 1);
+    return x;
   }
 
   std::string label() const override {
