@@ -58,12 +58,15 @@ struct Call {
   std::string_view name() const;
   /// The argument that the schema calls so, or null.
   const Argument* find(std::string_view argument) const;
+  /// The tensors among its arguments.
+  std::vector<ValueId> operands() const;
 };
 
 /// A size that may differ from the example's.
 struct Symbol {
   std::string name;  ///< `batch` (`batch_1` and so on for further dimensions), or `KEY_length`
   int64_t example;
+  bool is_batch = false;
 };
 
 struct Graph {
@@ -86,8 +89,11 @@ struct Graph {
     at::Tensor tensor;
   };
 
-  std::vector<Symbol> symbols;  ///< The batch dimensions come first.
+  /// The batch dimensions come first, unless the module takes no other batch size than the example's.
+  std::vector<Symbol> symbols;
   int64_t batch_dims = 0;
+  /// Whether a batch of any number of dimensions gives the same as its rows in one.
+  bool flattens = false;
   std::vector<Input> inputs;
   std::vector<Weight> weights;
   std::vector<Call> calls;  ///< In order. Each is needed by an output, or is a check or a random draw.
@@ -97,14 +103,24 @@ struct Graph {
 
   /// The symbols' values in the example.
   std::vector<int64_t> example_sizes() const;
+  /// Whether the call reads only constants, and follows no symbol or generator.
+  bool is_constant_call(const Call& call) const;
+  /// The generators that its calls draw from, the default one first.
+  std::vector<at::Generator> generators() const;
 };
 
 /// The argument as ATen takes it, given the tensor of each value and the symbols' `sizes`.
 c10::IValue bind(const Argument& argument, const std::vector<at::Tensor>& tensors, c10::ArrayRef<int64_t> sizes);
 /// Makes the call through ATen and sets its results in `tensors`. An error names the call's module.
 void evaluate(const Call& call, std::vector<at::Tensor>& tensors, c10::ArrayRef<int64_t> sizes);
-/// The tensor of every value, given one for each of `graph.inputs`.
+/// The tensor of every value, given one for each of `graph.inputs`. Without `keep_all`, those of the outputs alone.
 std::vector<at::Tensor> evaluate(const Graph& graph, const std::vector<at::Tensor>& inputs,
-                                 c10::ArrayRef<int64_t> sizes);
+                                 c10::ArrayRef<int64_t> sizes, bool keep_all = true);
+
+/// For each value, the index of the last call that reads or makes it; for an output, the number of calls.
+std::vector<std::size_t> last_uses(const Graph& graph);
+
+/// The tensors among a call's arguments or results, with lists laid out flat.
+std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values);
 
 }  // namespace tensordict::detail

@@ -11,10 +11,12 @@
 
 namespace tensordict::detail {
 
-/// Puts the default CPU generator back, so that what is drawn meanwhile does not move the caller's random sequence.
+/// Puts a generator back, by default the CPU's, so that what is drawn meanwhile does not move the caller's random
+/// sequence.
 class KeepRandomState {
  public:
-  KeepRandomState() {
+  KeepRandomState() : KeepRandomState(at::detail::getDefaultCPUGenerator()) {}
+  explicit KeepRandomState(at::Generator generator) : generator_(std::move(generator)) {
     const std::scoped_lock lock(generator_.mutex());
     state_ = generator_.get_state();
   }
@@ -26,7 +28,7 @@ class KeepRandomState {
   }
 
  private:
-  at::Generator generator_ = at::detail::getDefaultCPUGenerator();
+  at::Generator generator_;
   at::Tensor state_;
 };
 
