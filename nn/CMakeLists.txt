@@ -1,5 +1,6 @@
 tensordict_library(nn EXCEPT simd PUBLIC_HEADERS
   adamw.h
+  compile.h
   distributions.h
   linear.h
   make_module.h

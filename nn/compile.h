@@ -47,7 +47,7 @@ class CompiledModule final : public TensorDictModule {
     std::size_t count;
   };
 
-  explicit CompiledModule(std::unique_ptr<State> state);
+  CompiledModule(Keys in_keys, Keys out_keys, Keys optional_keys, std::unique_ptr<State> state);
   Memory find(const Key& key, at::ScalarType dtype, bool is_input) const;
   void compute(TensorDict& td) override;
   ModulePtr rebuild(Cloner& cloner) const override;
