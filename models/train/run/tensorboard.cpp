@@ -1,32 +1,11 @@
+#include <tensordict/core/io/protobuf.h>
 #include <tensordict/models/train/run/tensorboard.h>
 
-#include <array>
 #include <bit>
 #include <chrono>
 
 namespace tensordict::detail {
 namespace {
-
-/// Little-endian, as the machine is.
-template <class T>
-std::string raw_bytes(T value) {
-  const auto bytes = std::bit_cast<std::array<char, sizeof(T)>>(value);
-  return {bytes.begin(), bytes.end()};
-}
-
-std::string varint(std::uint64_t value) {
-  std::string bytes;
-  for (; value >= 0x80; value >>= 7U) bytes += static_cast<char>(value | 0x80U);
-  return bytes + static_cast<char>(value);
-}
-
-// A field is its number and wire type, and then its value.
-std::string integer_field(unsigned number, std::uint64_t value) { return varint(number << 3U) + varint(value); }
-std::string double_field(unsigned number, double value) { return varint(number << 3U | 1U) + raw_bytes(value); }
-std::string float_field(unsigned number, float value) { return varint(number << 3U | 5U) + raw_bytes(value); }
-std::string bytes_field(unsigned number, const std::string& value) {
-  return varint(number << 3U | 2U) + varint(value.size()) + value;
-}
 
 /// CRC-32C, rotated and offset as TFRecord has it.
 std::string masked_checksum(std::string_view bytes) {
@@ -44,8 +23,8 @@ std::chrono::microseconds since_1970() {
 
 // Event: wall_time = 1, step = 2, and one of file_version = 3, summary = 5 and session_log = 7.
 std::string framed_event(int64_t step, const std::string& what) {
-  const std::string event = double_field(1, std::chrono::duration<double>(since_1970()).count()) +
-                            integer_field(2, static_cast<std::uint64_t>(step)) + what;
+  const std::string event =
+      double_field(1, std::chrono::duration<double>(since_1970()).count()) + integer_field(2, step) + what;
   const std::string length = raw_bytes<std::uint64_t>(event.size());
   return length + masked_checksum(length) + event + masked_checksum(event);
 }
