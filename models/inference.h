@@ -20,6 +20,10 @@ struct PredictOptions {
 /// runs in evaluation mode.
 TensorDict predict(const Model& model, const TensorDict& stored, const PredictOptions& options = {});
 
+/// Made-up values of the entries that the model reads, for `compile` and `export_onnx`. An optional entry that
+/// `model.inputs` lacks, such as a recurrent state `h`, is among them if the model writes `next.h` or `h`.
+TensorDict example_inputs(const Model& model, int64_t rows = 1);
+
 /// Whether the model rewrites a source text, as an encoder-decoder does, and does not continue its prompt.
 bool rewrites_text(const Model& model);
 
