@@ -1,5 +1,6 @@
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/message.h>
+#include <tensordict/core/support/raw_memory.h>
 #include <tensordict/models/losses.h>
 
 #include <limits>
@@ -38,9 +39,9 @@ at::Tensor masked_error(const TensorDict& td, const Keys& keys, const at::Tensor
   return blank(prediction - align(widen(td.get(keys[1])), prediction.sizes()), mask);
 }
 
-/// Elsewhere than on the CPU this would stall the device, which has a check of its own.
+/// Elsewhere than on the CPU this would stall the device, which has a check of its own. So has a recording's `gather`.
 void check_labels(const Key& key, const at::Tensor& labels, int64_t classes) {
-  if (!labels.is_cpu() || labels.numel() == 0) return;
+  if (!labels.is_cpu() || detail::is_recording || labels.numel() == 0) return;
   const auto [least, most] = labels.aminmax();
   const int64_t worst = least.item<int64_t>() < 0 ? least.item<int64_t>() : most.item<int64_t>();
   if (worst < 0 || worst >= classes) {
