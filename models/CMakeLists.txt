@@ -16,6 +16,7 @@ tensordict_library(models PUBLIC_HEADERS
   mlp.h
   model.h
   modules.h
+  mujoco.h
   optimizer.h
   predictions.h
   profile.h
@@ -62,6 +63,17 @@ if(TENSORDICT_USE_UTF8PROC AND TARGET TensorDictDependency::utf8proc AND TENSORD
     COMPILE_DEFINITIONS TENSORDICT_HAS_UTF8PROC
     INCLUDE_DIRECTORIES "${TENSORDICT_UTF8PROC_INCLUDE_DIR}")
   set(TENSORDICT_HAS_UTF8PROC ON PARENT_SCOPE)
+endif()
+
+include(${PROJECT_SOURCE_DIR}/cmake/Mujoco.cmake)
+find_path(TENSORDICT_MUJOCO_INCLUDE_DIR mujoco/mujoco.h)
+if(TENSORDICT_USE_MUJOCO AND TARGET TensorDictDependency::mujoco AND TENSORDICT_MUJOCO_INCLUDE_DIR)
+  target_link_libraries(tensordict_models PRIVATE TensorDictDependency::mujoco)
+  set_source_files_properties(rl/mujoco.cpp PROPERTIES
+    SKIP_PRECOMPILE_HEADERS ON
+    COMPILE_DEFINITIONS TENSORDICT_HAS_MUJOCO
+    INCLUDE_DIRECTORIES "${TENSORDICT_MUJOCO_INCLUDE_DIR}")
+  set(TENSORDICT_HAS_MUJOCO ON PARENT_SCOPE)
 endif()
 
 if(TENSORDICT_USE_MPI)

@@ -1,4 +1,5 @@
 #include <tensordict/models/builtin.h>
+#include <tensordict/models/rl/tasks.h>
 
 namespace tensordict {
 
@@ -11,6 +12,7 @@ Registry Registry::builtin() {
   detail::register_transformer(registry);
   detail::register_data(registry);
   detail::register_tree_data(registry);
+  detail::register_environments(registry);
   detail::register_supervised(registry);
   return registry;
 }

@@ -43,6 +43,7 @@ class ProbabilisticModule : public TensorDictModule {
 
   /// The distribution that the in keys of `td` describe, for its entropy or the probability of another action.
   std::unique_ptr<Distribution> distribution(const TensorDict& td) const;
+  const ProbabilisticOptions& options() const { return options_; }
   void set_interaction(Interaction interaction) { options_.interaction = interaction; }
 
  protected:

@@ -32,7 +32,7 @@ MODEL_FOLDERS = {
     "metrics": [],
     "data": ["predictions.h"],
     "train": ["algorithm.h", "optimizer.h", "ranks.h", "runs.h", "train.h"],
-    "rl": ["rl.h"],
+    "rl": ["mujoco.h", "rl.h"],
     "search": ["search.h", "tree_predictions.h"],
     "profile": ["profile.h"],
     "recipe": ["recipe.h", "builtin.cpp"],

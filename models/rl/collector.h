@@ -75,6 +75,10 @@ class Collector {
   std::unique_ptr<State> state_;
 };
 
+/// For each key of the policy's recurrent state, the key under which it writes the next one. `observations` are the
+/// environment's.
+std::map<Key, Key> recurrent_state(const TensorDictModule& policy, const Specs& observations);
+
 struct EvaluationOptions {
   int64_t episodes = 100;
   /// Episode i begins from the seed `seed + i`, however many instances there are.

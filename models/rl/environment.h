@@ -40,13 +40,15 @@ class Environment {
   /// Begins an episode in each instance that `starts` lists, and leaves the others alone.
   /// Returns the observations of all instances; only the rows of those listed are read.
   virtual TensorDict reset(std::span<const Start> starts) = 0;
-  /// Takes each instance's `action`. Returns the new observations, with `reward` (float32), and `terminated` and
-  /// `truncated` (bool). An instance whose episode has ended shows its last observation, and is reset by the caller.
+  /// Takes `action` from `td`, which is on the CPU. Returns the new observations, with `reward` (float32), and
+  /// `terminated` and `truncated` (bool). An instance whose episode has ended shows its last observation, and is reset
+  /// by the caller.
   virtual TensorDict step(const TensorDict& td) = 0;
 
-  /// What going on from here needs, with batch size []. If it has no entries, a resumed run begins new episodes.
+  /// What going on from here needs, with batch size [].
   virtual TensorDict state() const { return TensorDict({}, {}); }
-  virtual void load_state(const TensorDict& /*state*/) {}
+  /// Returns whether the instances are as they were then. If not, a resumed run begins new episodes.
+  virtual bool load_state(const TensorDict& /*state*/) { return false; }
 
  protected:
   /// Throws ConfigError unless there is an instance, an observation, and either choices or finite bounds in order.

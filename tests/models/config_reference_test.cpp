@@ -5,6 +5,7 @@
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/pipeline/assembler.h>
 #include <tensordict/models/pipeline/builder.h>
+#include <tensordict/models/rl/environment.h>
 
 #include <set>
 #include <sstream>
@@ -78,6 +79,7 @@ TEST_CASE("the reference has a section for every type, and for no other") {
   check_listed("Modules", detail::type_names(detail::RegistryAccess::modules(registry)));
   check_listed("Losses", detail::type_names(detail::RegistryAccess::losses(registry)));
   check_listed("Data", detail::RegistryAccess::types(registry, typeid(Dataset)));
+  check_listed("Environments", detail::RegistryAccess::types(registry, typeid(rl::Environment)));
 }
 
 TEST_CASE("every example of the reference builds, and a type's table has the fields that it reads") {
@@ -102,13 +104,16 @@ TEST_CASE("every example of the reference builds, and a type's table has the fie
         detail::Assembler assembler(root, registry);
         if (root.has("data")) CHECK_NOTHROW(assembler.data());
         CHECK_NOTHROW(root.has("loss") ? assembler.loss() : assembler.model());
+      } else if (root.has("env")) {
+        CHECK_NOTHROW(registry.make<rl::Environment>(root.child("env")));
       } else {
         CHECK_NOTHROW(registry.make<Dataset>({root.child("data")}));
         CHECK_NOTHROW(detail::check_all_read(root));
       }
       collect_asked(detail::ConfigAccess::node(root), section.types, asked);
     }
-    if (section.types.empty()) continue;
+    // The hopper has no example, since it needs a model file.
+    if (section.types.empty() || section.types.contains("hopper")) continue;
     CHECK(asked.contains("type"));  // An example uses it.
     CHECK(without_common(section.fields) == without_common(asked));
   }

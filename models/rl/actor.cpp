@@ -1,0 +1,170 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/pipeline/steps.h>
+#include <tensordict/models/rl/actor.h>
+#include <tensordict/nn/sequential.h>
+#include <tensordict/nn/support/key_set.h>
+
+#include <typeinfo>
+
+namespace tensordict::rl::internal {
+namespace {
+
+using detail::fail;
+using PolicySteps = std::vector<SequentialTensorDict::Step>;
+
+/// Appends what `module` runs, with every sequence taken apart. Errors then name a step by its whole path.
+void append_steps(const ModulePtr& module, const std::string& path, PolicySteps& steps) {
+  const auto* sequence = dynamic_cast<const SequentialTensorDict*>(module.get());
+  if (sequence == nullptr) return steps.push_back({path.empty() ? "policy" : path, module});
+  for (const auto& [name, step] : sequence->steps()) {
+    append_steps(step, path.empty() ? name : c10::str(path, "/", name), steps);
+  }
+}
+
+/// A subclass may do anything in its `compute`.
+bool is_sampler(const SequentialTensorDict::Step& step) {
+  const TensorDictModule& module = *step.module;
+  return typeid(module) == typeid(ProbabilisticModule);
+}
+
+/// The place in `whole` of the sampler that `action` depends on, if there is just one.
+std::optional<std::size_t> find_sampler(const SequentialTensorDict& whole) {
+  const PolicySteps behind = whole.select_subsequence({"action"})->steps();
+  if (std::ranges::count_if(behind, is_sampler) != 1) return std::nullopt;
+  const std::string& name = std::ranges::find_if(behind, is_sampler)->name;
+  return std::ranges::find(whole.steps(), name, &SequentialTensorDict::Step::name) - whole.steps().begin();
+}
+
+const Column& written_at(const Visible& visible, const Key& key) {
+  const auto found = visible.find(key);
+  if (found == visible.end()) fail<KeyError>("the policy writes no tensor ", detail::quote_key(key));
+  return found->second;
+}
+
+void check_choices(const ProbabilisticModule& sampler, const Visible& visible, const ActionSpace& actions) {
+  const bool picks_action = sampler.out_keys()[0] == Key("action") && sampler.options().family == Family::Categorical;
+  const int64_t choices = visible.at(sampler.in_keys()[0]).tensor.size(1);
+  if (picks_action && actions.is_discrete() && choices != actions.choices) {
+    fail<ShapeError>("the policy picks among ", choices, " actions, but the environment has ", actions.choices);
+  }
+}
+
+}  // namespace
+
+Actor::Actor(const ModulePtr& policy, const std::vector<Column>& inputs, ActionSpace actions,
+             const CollectorOptions& options)
+    : actions_(std::move(actions)), count_(inputs[0].tensor.size(0)) {
+  if (policy == nullptr) fail<TypeError>("the policy is null");
+  if (!detail::KeySet(policy->out_keys()).covers("action")) {
+    fail<KeyError>("the policy writes no \"action\"",
+                   detail::suggest("action", detail::dotted_names(policy->out_keys())));
+  }
+  Visible visible;
+  Specs shown;
+  for (const Column& column : inputs) {
+    visible.emplace(column.key, column);
+    shown.emplace(column.key, column.spec());
+  }
+  if (const Column* legal = find_column(inputs, "legal")) legal_ = *legal;
+
+  PolicySteps steps;
+  append_steps(policy, "", steps);
+  auto whole = std::make_shared<SequentialTensorDict>(std::move(steps));
+  const std::map<Key, Key> state = recurrent_state(*whole, shown);
+  if (options.keys) {
+    Keys wanted = *options.keys;
+    std::erase(wanted, Key("raw_action"));
+    wanted.emplace_back("action");
+    for (const auto& entry : state) wanted.push_back(entry.second);
+    whole = whole->select_subsequence(wanted);
+  }
+  if (!state.empty()) {
+    Visible without_state = visible;
+    const Stage for_shapes(whole, Stage::Mode::Evaluating, count_, without_state);
+    for (const auto& [key, next] : state) {
+      visible.emplace(key, Column(key, count_, written_at(without_state, next).spec()));
+    }
+  }
+  const Visible before = visible;
+
+  const Stage::Mode evaluating = options.compile ? Stage::Mode::Compiled : Stage::Mode::Evaluating;
+  if (const std::optional<std::size_t> place = find_sampler(*whole)) {
+    const auto sampler = whole->steps().begin() + static_cast<std::ptrdiff_t>(*place);
+    const auto add_stage = [&](std::optional<Stage>& stage, PolicySteps part) {
+      if (part.empty()) return;
+      stage.emplace(std::make_shared<SequentialTensorDict>(std::move(part)), evaluating, count_, visible);
+    };
+    const auto& module = static_cast<const ProbabilisticModule&>(*sampler->module);
+    add_stage(head_, {whole->steps().begin(), sampler});
+    Random for_example(0);
+    sampler_.emplace(module, options.explore, count_, visible).run(for_example);
+    check_choices(module, visible, actions_);
+    add_stage(tail_, {sampler + 1, whole->steps().end()});
+  } else {
+    head_.emplace(whole, options.explore ? Stage::Mode::Training : evaluating, count_, visible);
+  }
+
+  for (const auto& [key, next] : state) {
+    carried_.push_back({before.at(key), Column(Key("next") / key, written_at(visible, next).tensor)});
+    visible.erase(key);
+    visible.erase(next);
+  }
+  find_outputs(visible, inputs, options.keys);
+}
+
+void Actor::find_outputs(const Visible& visible, const std::vector<Column>& inputs, const std::optional<Keys>& keys) {
+  const Column& action = outputs_.emplace_back(written_at(visible, "action"));
+  const Spec taken = actions_.spec();
+  if (action.spec() != Spec{.shape = taken.shape, .dtype = taken.dtype}) {
+    fail<ShapeError>("the policy's action has shape ", detail::describe(action.spec()), ", but the environment takes ",
+                     actions_.is_discrete() ? c10::str("one of ", actions_.choices, " choices, as int64")
+                                            : "a vector of shape " + detail::describe(taken));
+  }
+  const detail::KeySet wanted(keys.value_or(Keys{}));
+  if (wanted.covers("raw_action")) written_at(visible, "raw_action");
+  for (const auto& [key, column] : visible) {
+    const bool is_output = key != Key("action") && find_column(inputs, key) == nullptr;
+    if (is_output && (!keys || wanted.covers(key))) outputs_.push_back(column);
+  }
+}
+
+void Actor::act(Random& random, double epsilon) {
+  const std::uint64_t seed = random.bits();
+  if (head_) head_->run(seed);
+  if (sampler_) sampler_->run(random);
+  if (tail_) tail_->run(seed + 1);
+  for (int64_t i = 0; i < count_; ++i) {
+    if (epsilon > 0 && random.uniform() < epsilon) act_at_random(i, random);
+    for (std::size_t k = 0; k < actions_.low.size(); ++k) {
+      float& x = outputs_[0].row<float>(i)[k];
+      if (std::isnan(x)) fail<Error>("instance ", i, ": the policy gave an action that is NaN");
+      x = std::clamp(x, actions_.low[k], actions_.high[k]);
+    }
+  }
+}
+
+void Actor::act_at_random(int64_t i, Random& random) const {
+  for (std::size_t k = 0; k < actions_.low.size(); ++k) {
+    outputs_[0].row<float>(i)[k] = static_cast<float>(random.uniform(actions_.low[k], actions_.high[k]));
+  }
+  if (!actions_.is_discrete()) return;
+  int64_t& choice = outputs_[0].all<int64_t>()[i];
+  if (!legal_) {
+    choice = random.below(actions_.choices);
+    return;
+  }
+  const std::span<const bool> allowed = legal_->row<bool>(i);
+  int64_t left = random.below(std::ranges::count(allowed, true));
+  for (int64_t k = 0; k < actions_.choices; ++k) {
+    if (allowed[k] && left-- == 0) choice = k;
+  }
+}
+
+void Actor::refresh() {
+  if (head_) head_->refresh();
+  if (tail_) tail_->refresh();
+}
+
+bool Actor::is_compiled() const { return (!head_ || head_->is_compiled()) && (!tail_ || tail_->is_compiled()); }
+
+}  // namespace tensordict::rl::internal

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <tensordict/models/rl/collector.h>
+#include <tensordict/models/rl/sampler.h>
+
+namespace tensordict::rl::internal {
+
+/// A policy, taken apart around its sampler, that reads columns and writes columns.
+class Actor {
+ public:
+  /// One entry of the recurrent state, before and after a step.
+  struct Carried {
+    Column before;
+    Column after;
+  };
+
+  /// `inputs` hold the first observations. Throws if the policy fits neither them nor `actions`.
+  Actor(const ModulePtr& policy, const std::vector<Column>& inputs, ActionSpace actions,
+        const CollectorOptions& options);
+
+  /// With probability `epsilon`, an instance's action is replaced by a uniform one.
+  void act(Random& random, double epsilon);
+  void refresh();
+  bool is_compiled() const;
+
+  /// `action`, and the other outputs that were asked for, apart from the state.
+  const std::vector<Column>& outputs() const { return outputs_; }
+  const std::vector<Carried>& carried() const { return carried_; }
+
+ private:
+  void find_outputs(const Visible& visible, const std::vector<Column>& inputs, const std::optional<Keys>& keys);
+  void act_at_random(int64_t i, Random& random) const;
+
+  ActionSpace actions_;
+  int64_t count_;
+  std::optional<Column> legal_;
+  std::optional<Stage> head_;
+  std::optional<Sampler> sampler_;
+  std::optional<Stage> tail_;
+  std::vector<Column> outputs_;  // `action` is the first
+  std::vector<Carried> carried_;
+};
+
+}  // namespace tensordict::rl::internal

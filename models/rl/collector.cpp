@@ -1,0 +1,217 @@
+#include <tensordict/core/index/row_kernel.h>
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/rl/collector.h>
+#include <tensordict/models/rl/stepper.h>
+#include <tensordict/nn/support/key_set.h>
+
+#include <ATen/Functions.h>
+
+namespace tensordict::rl {
+namespace {
+
+using detail::fail;
+using internal::Column;
+
+std::vector<Start> start_all(const Environment& environment, Random& random) {
+  std::vector<Start> starts;
+  starts.reserve(environment.count());
+  for (int64_t i = 0; i < environment.count(); ++i) starts.push_back({i, random.bits()});
+  return starts;
+}
+
+}  // namespace
+
+struct Collector::State {
+  State(std::shared_ptr<Environment> given, const ModulePtr& policy, const CollectorOptions& options)
+      : environment(std::move(given)),
+        random(options.seed),
+        starts(start_all(*environment, random)),
+        stepper(*environment, policy, options, starts),
+        targets(stepper.columns().size()),
+        first_rows(environment->count()) {}
+
+  void step_into(int64_t time) {
+    stepper.step(random, epsilon);
+    for (std::size_t k = 0; k < targets.size(); ++k) {
+      const Column& column = stepper.columns()[k];
+      detail::scatter_rows(targets[k] + time * column.width, column.data, column.width,
+                           {first_rows.data(), environment->count()});
+    }
+    starts.clear();
+    for (int64_t i = 0; i < environment->count(); ++i) {
+      if (!stepper.is_done(i)) continue;
+      episodes.push_back(stepper.running()[i]);
+      starts.push_back({i, random.bits()});
+    }
+    stepper.advance(starts);
+    frames += environment->count();
+  }
+
+  std::shared_ptr<Environment> environment;
+  Random random;
+  std::vector<Start> starts;
+  internal::Stepper stepper;
+  std::vector<std::byte*> targets;  // where each column goes
+  std::vector<int64_t> first_rows;  // of each instance there
+  std::vector<Episode> episodes;
+  int64_t frames = 0;
+  double epsilon = 0;
+  bool failed = false;  // in the middle of a step
+};
+
+Collector::Collector(std::shared_ptr<Environment> environment, ModulePtr policy, const CollectorOptions& options) {
+  if (environment == nullptr) fail<TypeError>("Collector: the environment is null");
+  state_ = std::make_unique<State>(std::move(environment), std::move(policy), options);
+}
+
+Collector::Collector(Collector&&) noexcept = default;
+Collector& Collector::operator=(Collector&&) noexcept = default;
+Collector::~Collector() = default;
+
+TensorDict Collector::collect(int64_t steps) {
+  if (steps < 1) fail<ShapeError>("collect: steps must be at least 1, got ", steps);
+  double bytes = 0;
+  for (const Column& column : state_->stepper.columns()) bytes += static_cast<double>(column.tensor.nbytes());
+  internal::check_room(bytes * static_cast<double>(steps), c10::str("collect: a rollout of ", steps, " steps"));
+  TensorDict out = internal::zeros_like_columns(state_->stepper.columns(), {state_->environment->count(), steps});
+  collect_out(out);
+  return out;
+}
+
+void Collector::collect_out(const TensorDict& out) {
+  State& s = *state_;
+  const int64_t count = s.environment->count();
+  if (s.failed) fail<Error>("collect: an earlier step failed, so load a state first");
+  if (out.dim() != 2 || out.size(0) != count) {
+    fail<ShapeError>("collect_out: the batch size is ", out.batch_size(), ", expected [", count, ", steps]");
+  }
+  const int64_t steps = out.size(1);
+  for (std::size_t k = 0; k < s.targets.size(); ++k) {
+    s.targets[k] = s.stepper.columns()[k].target_in("collect_out", out);
+  }
+  for (int64_t i = 0; i < count; ++i) s.first_rows[i] = i * steps;
+  s.episodes.clear();
+  s.episodes.reserve(count * steps);
+  try {
+    for (int64_t time = 0; time < steps; ++time) s.step_into(time);
+  } catch (const std::exception& error) {
+    s.failed = true;
+    fail<Error>("collect: at frame ", s.frames, ", ", detail::plain_message(error));
+  }
+}
+
+void Collector::refresh() { state_->stepper.actor().refresh(); }
+
+void Collector::set_epsilon(double epsilon) {
+  if (std::isnan(epsilon) || epsilon < 0 || epsilon > 1) {
+    fail<ConfigError>("set_epsilon: it must be from 0 to 1, got ", epsilon);
+  }
+  state_->epsilon = epsilon;
+}
+
+const std::vector<Episode>& Collector::episodes() const { return state_->episodes; }
+int64_t Collector::frames() const { return state_->frames; }
+bool Collector::is_compiled() const { return state_->stepper.actor().is_compiled(); }
+
+TensorDict Collector::state() const {
+  State& s = *state_;
+  if (s.failed) fail<Error>("state: a step failed, and left the collector nothing to go on from");
+  std::vector<double> rewards;
+  std::vector<int64_t> lengths;
+  for (const Episode& episode : s.stepper.running()) {
+    rewards.push_back(episode.total_reward);
+    lengths.push_back(episode.length);
+  }
+  TensorDict state({{"generator", internal::save_random(s.random)},
+                    {"frames", at::scalar_tensor(s.frames, at::kLong)},
+                    {"epsilon", at::scalar_tensor(s.epsilon, at::kDouble)},
+                    {"rewards", at::tensor(rewards)},
+                    {"lengths", at::tensor(lengths)}},
+                   {});
+  for (const Column& column : s.stepper.inputs()) state.set(Key("inputs") / column.key, column.tensor.clone());
+  if (const TensorDict own = s.environment->state(); !own.is_empty()) state.set("environment", own);
+  return state;
+}
+
+void Collector::load_state(const TensorDict& state) {
+  State& s = *state_;
+  const int64_t count = s.environment->count();
+  const Random random = internal::load_random(state.get("generator"));
+  const auto frames = internal::saved_entry(state, "frames", at::kLong, {}).item<int64_t>();
+  const auto epsilon = internal::saved_entry(state, "epsilon", at::kDouble, {}).item<double>();
+  const Column rewards("rewards", internal::saved_entry(state, "rewards", at::kDouble, count));
+  const Column lengths("lengths", internal::saved_entry(state, "lengths", at::kLong, count));
+  const TensorDict inputs = state.get_tensordict("inputs");
+  for (const Column& column : s.stepper.inputs()) column.entry_of("load_state", inputs, column.key, count);
+
+  const bool goes_on = state.contains("environment") && s.environment->load_state(state.get_tensordict("environment"));
+  s.random = random;
+  s.frames = frames;
+  s.epsilon = epsilon;
+  s.episodes.clear();
+  if (goes_on) {
+    for (const Column& column : s.stepper.inputs()) column.read("load_state", inputs, column.key);
+    for (int64_t i = 0; i < count; ++i) s.stepper.running()[i] = {rewards.all<double>()[i], lengths.all<int64_t>()[i]};
+  } else {
+    s.stepper.advance(start_all(*s.environment, s.random));
+  }
+  s.failed = false;
+  refresh();
+}
+
+std::map<Key, Key> recurrent_state(const TensorDictModule& policy, const Specs& observations) {
+  const detail::KeySet written(policy.out_keys());
+  std::map<Key, Key> state;
+  for (const Key& key : policy.optional_keys()) {
+    if (observations.contains(key) || key == Key("is_init")) continue;
+    if (const Key next = Key("next") / key; written.covers(next)) {
+      state.emplace(key, next);
+    } else if (written.covers(key)) {
+      state.emplace(key, key);
+    }
+  }
+  return state;
+}
+
+std::vector<Episode> evaluate(Environment& environment, const ModulePtr& policy, const EvaluationOptions& options) {
+  constexpr int64_t kMostEpisodes = 100'000'000;
+  if (options.episodes < 1 || options.episodes > kMostEpisodes) {
+    fail<ConfigError>("evaluate: episodes must be from 1 to ", kMostEpisodes, ", got ", options.episodes);
+  }
+  if (options.max_steps < 1) fail<ConfigError>("evaluate: max_steps must be at least 1, got ", options.max_steps);
+
+  // Once all episodes have begun, an instance that is free plays further ones, which do not count.
+  int64_t begun = 0;
+  std::vector<int64_t> playing(environment.count());
+  std::vector<Start> starts;
+  const auto start = [&](int64_t instance) {
+    playing[instance] = begun++;
+    starts.push_back({instance, options.seed + static_cast<std::uint64_t>(playing[instance])});
+  };
+  for (int64_t i = 0; i < environment.count(); ++i) start(i);
+  internal::Stepper stepper(environment, policy, {.explore = false, .keys = Keys{}}, starts);
+
+  Random random(options.seed);
+  std::vector<Episode> episodes(options.episodes);
+  int64_t frames = 0;
+  try {
+    for (int64_t left = options.episodes; left > 0; frames += environment.count()) {
+      stepper.step(random, 0);
+      starts.clear();
+      for (int64_t i = 0; i < environment.count(); ++i) {
+        if (!stepper.is_done(i) && stepper.running()[i].length < options.max_steps) continue;
+        if (playing[i] < options.episodes) {
+          episodes[playing[i]] = stepper.running()[i];
+          --left;
+        }
+        start(i);
+      }
+      stepper.advance(starts);
+    }
+  } catch (const std::exception& error) {
+    fail<Error>("evaluate: at frame ", frames, ", ", detail::plain_message(error));
+  }
+  return episodes;
+}
+
+}  // namespace tensordict::rl

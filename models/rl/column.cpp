@@ -1,0 +1,111 @@
+#include <tensordict/core/index/row_kernel.h>
+#include <tensordict/core/support/dtype.h>
+#include <tensordict/core/support/memory.h>
+#include <tensordict/core/support/shape.h>
+#include <tensordict/models/rl/column.h>
+#include <tensordict/models/support/raw.h>
+
+#include <bit>
+#include <cstring>
+
+namespace tensordict::rl::internal {
+namespace {
+
+using detail::fail;
+using RandomWords = std::array<int64_t, sizeof(Random) / sizeof(int64_t)>;
+
+void check_entry(std::string_view op, const Key& key, const at::Tensor& entry, at::ScalarType dtype,
+                 at::IntArrayRef batch, at::IntArrayRef row) {
+  if (entry.scalar_type() != dtype) {
+    fail<TypeError>(op, ": ", detail::quote_key(key), " is ", detail::dtype_name(entry.scalar_type()), ", expected ",
+                    detail::dtype_name(dtype));
+  }
+  if (!detail::starts_with(entry.sizes(), batch) || entry.sizes().slice(batch.size()) != row) {
+    fail<ShapeError>(op, ": ", detail::quote_key(key), " has shape ", entry.sizes(), ", expected ",
+                     at::IntArrayRef(detail::concat(batch, row)));
+  }
+}
+
+}  // namespace
+
+Column::Column(Key name, at::Tensor rows)
+    : key(std::move(name)),
+      tensor(std::move(rows)),
+      data(detail::bytes_for_writing(tensor)),
+      width(detail::row_bytes(tensor, 1)) {}
+
+Column::Column(Key name, int64_t count, const Spec& spec)
+    : Column(std::move(name), at::zeros(detail::concat(count, spec.shape), spec.dtype)) {}
+
+Spec Column::spec() const { return {.shape = tensor.sizes().slice(1).vec(), .dtype = tensor.scalar_type()}; }
+
+at::Tensor Column::entry_of(std::string_view op, const TensorDict& td, const Key& name, at::IntArrayRef batch) const {
+  at::Tensor entry = td.get(name, {});
+  if (!entry.defined()) {
+    fail<KeyError>(op, ": ", detail::quote_key(name), " is missing",
+                   detail::suggest(name.str(), detail::dotted_names(td.keys(Scope::Leaves))));
+  }
+  check_entry(op, name, entry, tensor.scalar_type(), batch, tensor.sizes().slice(1));
+  return entry;
+}
+
+void Column::read(std::string_view op, const TensorDict& td, const Key& name) const {
+  const at::Tensor entry = entry_of(op, td, name, tensor.sizes().slice(0, 1));
+  if (!detail::is_raw(entry)) {
+    tensor.copy_(entry.detach());
+  } else if (width > 0) {
+    std::memmove(data, detail::bytes_of(entry), tensor.nbytes());
+  }
+}
+
+std::byte* Column::target_in(std::string_view op, const TensorDict& out) const {
+  const at::Tensor entry = entry_of(op, out, key, out.batch_size());
+  if (out.kind() != Kind::Plain || !detail::is_raw(entry)) {
+    fail<TypeError>(op, ": ", detail::quote_key(key), " must be contiguous, on the CPU, without gradient, and in a ",
+                    "Plain tensordict");
+  }
+  return detail::bytes_for_writing(entry);
+}
+
+const Column* find_column(const std::vector<Column>& columns, const Key& key) {
+  const auto found = std::ranges::find(columns, key, &Column::key);
+  return found == columns.end() ? nullptr : &*found;
+}
+
+TensorDict share_columns(const std::vector<Column>& columns, int64_t count) {
+  TensorDict td({}, {count});
+  for (const Column& column : columns) td.set(column.key, column.tensor);
+  return td;
+}
+
+TensorDict zeros_like_columns(const std::vector<Column>& columns, at::IntArrayRef batch) {
+  TensorDict td({}, batch);
+  for (const Column& column : columns) {
+    td.set(column.key, at::zeros(detail::replace_prefix(column.tensor.sizes(), 1, batch), column.tensor.options()));
+  }
+  return td;
+}
+
+void check_room(double bytes, std::string_view subject) {
+  if (bytes >= detail::kBytesWorthChecking) detail::check_memory(bytes, subject);
+}
+
+at::Tensor save_random(const Random& random) {
+  const auto words = std::bit_cast<RandomWords>(random);
+  return at::tensor(at::IntArrayRef(words));
+}
+
+Random load_random(const at::Tensor& saved) {
+  RandomWords words{};
+  check_entry("load_state", "generator", saved, at::kLong, {}, std::ssize(words));
+  std::ranges::copy_n(detail::readable(saved, at::kLong).const_data_ptr<int64_t>(), std::ssize(words), words.begin());
+  return std::bit_cast<Random>(words);
+}
+
+at::Tensor saved_entry(const TensorDict& state, const Key& key, at::ScalarType dtype, at::IntArrayRef shape) {
+  const at::Tensor entry = state.get(key);
+  check_entry("load_state", key, entry, dtype, {}, shape);
+  return detail::as_raw(entry);
+}
+
+}  // namespace tensordict::rl::internal

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <tensordict/models/rl/stage.h>
+#include <tensordict/nn/probabilistic.h>
+
+namespace tensordict::rl::internal {
+
+/// Does a ProbabilisticModule's work over columns, with a generator of the caller's.
+class Sampler {
+ public:
+  /// Adds the module's outputs to `visible`, and `raw_action` for a continuous family.
+  Sampler(const ProbabilisticModule& module, bool explore, int64_t count, Visible& visible);
+
+  /// Throws Error for parameters that make no distribution.
+  void run(Random& random) const;
+
+ private:
+  double pick_choice(int64_t i, Random& random) const;
+  double pick_vector(int64_t i, Random& random) const;
+
+  ProbabilisticOptions options_;
+  bool samples_;
+  int64_t count_;
+  Column first_;                  // the logits or the loc
+  std::optional<Column> second_;  // the mask or the scale
+  Column action_;
+  Column raw_;
+  std::optional<Column> log_prob_;
+};
+
+}  // namespace tensordict::rl::internal

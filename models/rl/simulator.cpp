@@ -1,0 +1,236 @@
+// A batch of simulators as an Environment.
+
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/rl/column.h>
+#include <tensordict/models/rl/simulator.h>
+
+#include <ATen/Functions.h>
+#include <ATen/Parallel.h>
+
+#include <chrono>
+#include <cmath>
+#include <cstring>
+
+namespace tensordict::rl {
+namespace {
+
+using detail::fail;
+using internal::Column;
+
+Specs specs_from(const Spaces& spaces) {
+  Specs specs{{"obs", {.shape = {spaces.observations}}}};
+  if (spaces.masked) specs["legal"] = {.shape = {spaces.choices}, .dtype = at::kBool};
+  return specs;
+}
+
+class SimulatorBatch final : public Environment {
+ public:
+  SimulatorBatch(std::vector<std::unique_ptr<Simulator>> simulators, const Spaces& spaces,
+                 const EnvironmentOptions& options)
+      : Environment(options.count, specs_from(spaces), {spaces.choices, spaces.low, spaces.high}),
+        options_(options),
+        action_width_(std::max<int64_t>(std::ssize(spaces.low), 1)),
+        action_("action", count(), actions().spec()),
+        obs_("obs", count(), specs().at("obs")),
+        reward_("reward", count(), {}),
+        terminated_("terminated", count(), {.dtype = at::kBool}),
+        truncated_("truncated", count(), {.dtype = at::kBool}),
+        shown_(internal::share_columns({obs_, reward_, terminated_, truncated_}, count())) {
+    if (spaces.masked) shown_.set("legal", legal_.emplace("legal", count(), specs().at("legal")).tensor);
+    constexpr int64_t kMostReserved = 1 << 12;
+    for (std::unique_ptr<Simulator>& simulator : simulators) {
+      instances_.push_back({std::move(simulator)});
+      instances_.back().taken.reserve(std::min(options.max_steps, kMostReserved) * action_width_);
+    }
+  }
+
+  TensorDict reset(std::span<const Start> starts) override {
+    for (const Start& start : starts) {
+      if (start.instance < 0 || start.instance >= count()) {
+        fail<IndexError>("reset: there is no instance ", start.instance, " among ", count());
+      }
+      as_instance(start.instance, [&] { begin(start.instance, start.seed); });
+    }
+    return shown_;
+  }
+
+  TensorDict step(const TensorDict& td) override {
+    action_.read("step", td, action_.key);
+    const auto step_range = [this](int64_t first, int64_t end) {
+      for (int64_t i = first; i < end; ++i) as_instance(i, [&] { advance(i, note_action(i)); });
+    };
+    // Waking the threads takes some microseconds, so now and then one step is timed without them.
+    constexpr int64_t kTimedEvery = 256;
+    constexpr std::chrono::microseconds kWorthThreads(20);
+    if (options_.parallel && count() > 1 && steps_++ % kTimedEvery == 1) {
+      const auto before = std::chrono::steady_clock::now();
+      step_range(0, count());
+      threaded_ = std::chrono::steady_clock::now() - before > kWorthThreads;
+    } else if (threaded_) {
+      at::parallel_for(0, count(), 1, step_range);
+    } else {
+      step_range(0, count());
+    }
+    return shown_;
+  }
+
+  TensorDict state() const override {
+    std::vector<int64_t> seeds;
+    std::vector<int64_t> lengths;
+    std::vector<float> taken;
+    for (const Instance& instance : instances_) {
+      seeds.push_back(static_cast<int64_t>(instance.seed));
+      lengths.push_back(length_of(instance));
+      taken.insert(taken.end(), instance.taken.begin(), instance.taken.end());
+    }
+    return TensorDict({{"seeds", at::tensor(seeds)},
+                       {"lengths", at::tensor(lengths)},
+                       {"actions", at::tensor(taken).view({-1, action_width_})},
+                       {"obs", obs_.tensor.clone()}},
+                      {});
+  }
+
+  bool load_state(const TensorDict& state) override {
+    const Column seeds("seeds", internal::saved_entry(state, "seeds", at::kLong, count()));
+    const Column lengths("lengths", internal::saved_entry(state, "lengths", at::kLong, count()));
+    if (lengths.tensor.min().item<int64_t>() < 0) fail<Error>("load_state: an episode has a negative length");
+    const auto total = lengths.tensor.sum().item<int64_t>();
+    const Column taken("actions", internal::saved_entry(state, "actions", at::kFloat, {total, action_width_}));
+    const at::Tensor obs = internal::saved_entry(state, "obs", at::kFloat, obs_.tensor.sizes());
+
+    bool same = true;
+    int64_t next = 0;
+    for (int64_t i = 0; same && i < count(); ++i) {
+      as_instance(i, [&] {
+        begin(i, static_cast<std::uint64_t>(seeds.all<int64_t>()[i]));
+        for (int64_t step = 0; same && step < lengths.all<int64_t>()[i]; ++step) {
+          const std::span<const float> action = taken.row<float>(next++);
+          same = !instances_[i].over && (!actions().is_discrete() || is_allowed(i, action[0]));
+          if (!same) return;
+          instances_[i].taken.insert(instances_[i].taken.end(), action.begin(), action.end());
+          advance(i, action);
+        }
+      });
+    }
+    if (same && obs.equal(obs_.tensor)) return true;
+    TORCH_WARN("the simulators did not repeat their episodes from the same seeds and actions, so new episodes begin");
+    return false;
+  }
+
+ private:
+  struct Instance {
+    std::unique_ptr<Simulator> simulator;
+    std::uint64_t seed = 0;
+    std::vector<float> taken{};  // the actions since the reset
+    bool over = true;
+  };
+
+  template <class Action>
+  static void as_instance(int64_t i, const Action& action) {
+    try {
+      action();
+    } catch (const std::exception& error) {
+      fail<Error>("instance ", i, ": ", detail::plain_message(error));
+    }
+  }
+
+  int64_t length_of(const Instance& instance) const { return std::ssize(instance.taken) / action_width_; }
+
+  bool is_allowed(int64_t i, double choice) const {
+    const bool exists = choice >= 0 && choice < static_cast<double>(actions().choices);
+    return exists && (!legal_ || legal_->row<bool>(i)[static_cast<std::size_t>(choice)]);
+  }
+
+  void show_legal(int64_t i) {
+    if (!legal_) return;
+    const std::span<bool> allowed = legal_->row<bool>(i);
+    std::ranges::fill(allowed, true);
+    instances_[i].simulator->legal(allowed);
+  }
+
+  void begin(int64_t i, std::uint64_t seed) {
+    Instance& instance = instances_[i];
+    instance.seed = seed;
+    instance.taken.clear();
+    instance.simulator->reset(seed, obs_.row<float>(i));
+    instance.over = false;
+    show_legal(i);
+  }
+
+  /// Checks the action, adds it to those taken, and returns it as the simulator takes it.
+  std::span<const float> note_action(int64_t i) {
+    std::vector<float>& taken = instances_[i].taken;
+    if (instances_[i].over) fail<Error>("it is in no episode; reset it first");
+    if (actions().is_discrete()) {
+      const int64_t choice = action_.all<int64_t>()[i];
+      if (!is_allowed(i, static_cast<double>(choice))) {
+        const bool exists = choice >= 0 && choice < actions().choices;
+        fail<Error>("the action ", choice,
+                    exists ? " is not allowed now; let the policy read \"legal\""
+                           : c10::str(" is none of the ", actions().choices, " choices"));
+      }
+      taken.push_back(static_cast<float>(choice));
+    } else {
+      const std::span<const float> given = action_.row<float>(i);
+      if (std::ranges::any_of(given, [](float x) { return std::isnan(x); })) fail<Error>("the action is NaN");
+      for (std::size_t k = 0; k < given.size(); ++k) {
+        taken.push_back(std::clamp(given[k], actions().low[k], actions().high[k]));
+      }
+    }
+    return std::span(taken).last(action_width_);
+  }
+
+  void advance(int64_t i, std::span<const float> action) {
+    Instance& instance = instances_[i];
+    const Outcome outcome = instance.simulator->step(action, obs_.row<float>(i));
+    const bool truncated = outcome.truncated || length_of(instance) == options_.max_steps;
+    reward_.all<float>()[i] = outcome.reward;
+    terminated_.all<bool>()[i] = outcome.terminated;
+    truncated_.all<bool>()[i] = truncated;
+    instance.over = outcome.terminated || truncated;
+    show_legal(i);
+  }
+
+  EnvironmentOptions options_;
+  int64_t action_width_;
+  std::vector<Instance> instances_;
+  Column action_;
+  Column obs_;
+  Column reward_;
+  Column terminated_;
+  Column truncated_;
+  std::optional<Column> legal_;
+  TensorDict shown_;
+  int64_t steps_ = 0;
+  bool threaded_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<Environment> make_environment(const std::function<std::unique_ptr<Simulator>()>& make,
+                                              const EnvironmentOptions& options) {
+  const auto refuse = [](const auto&... parts) { fail<ConfigError>("make_environment: ", parts...); };
+  constexpr int64_t kMostInstances = 1 << 20;
+  constexpr int64_t kMostChoices = 1 << 24;  // A float holds every index below this.
+  if (options.count < 1 || options.count > kMostInstances) {
+    refuse("count must be from 1 to ", kMostInstances, ", got ", options.count);
+  }
+  if (options.max_steps < 0) refuse("max_steps must be at least 0, got ", options.max_steps);
+
+  std::vector<std::unique_ptr<Simulator>> simulators;
+  Spaces spaces;
+  for (int64_t i = 0; i < options.count; ++i) {
+    if (simulators.emplace_back(make()) == nullptr) refuse("the simulator is null");
+    const Spaces own = simulators.back()->spaces();
+    if (i == 0) spaces = own;
+    if (own.observations < 1) refuse("a simulator needs at least 1 observation, got ", own.observations);
+    if (own.choices > kMostChoices) refuse("a simulator has at most ", kMostChoices, " choices, got ", own.choices);
+    const auto parts = [](const Spaces& s) { return std::tie(s.observations, s.choices, s.low, s.high, s.masked); };
+    if (i > 0 && parts(own) != parts(spaces)) refuse("the spaces of instance ", i, " differ from the first one's");
+  }
+  internal::check_room(static_cast<double>(options.count) * static_cast<double>(spaces.observations) * sizeof(float),
+                       "make_environment: the observations");
+  return std::make_shared<SimulatorBatch>(std::move(simulators), spaces, options);
+}
+
+}  // namespace tensordict::rl

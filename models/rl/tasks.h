@@ -1,0 +1,18 @@
+#pragma once
+
+#include <tensordict/models/registry.h>
+#include <tensordict/models/rl/simulator.h>
+
+#include <filesystem>
+
+namespace tensordict::detail {
+void register_environments(Registry& registry);
+}
+
+namespace tensordict::rl::internal {
+
+std::unique_ptr<Simulator> make_cart_pole();
+std::unique_ptr<Simulator> make_pendulum();
+std::unique_ptr<Simulator> make_hopper(const std::filesystem::path& model);
+
+}  // namespace tensordict::rl::internal
