@@ -32,7 +32,7 @@ std::vector<detail::Command> all_commands() {
   };
 }
 
-void add_argument(CLI::App& app, const detail::Argument& argument) {
+void add_argument(CLI::App& app, const detail::CommandArgument& argument) {
   std::visit(
       [&]<class T>(T* value) {
         if constexpr (std::is_same_v<T, bool>) {
@@ -87,7 +87,7 @@ int run_cli(int argc, const char* const* argv, const Registry& registry) {
   for (const detail::Command& command : commands) {
     CLI::App& sub = *app.add_subcommand(command.name, command.summary);
     sub.footer("Example: " + program + " " + command.example);
-    for (const detail::Argument& argument : command.arguments) add_argument(sub, argument);
+    for (const detail::CommandArgument& argument : command.arguments) add_argument(sub, argument);
   }
   try {
     app.parse(argc, argv);

@@ -7,7 +7,7 @@
 
 namespace tensordict::detail {
 
-Operand Operand::contiguous(Place place, at::ScalarType dtype, at::IntArrayRef sizes) {
+Operand Operand::contiguous(Address place, at::ScalarType dtype, at::IntArrayRef sizes) {
   return {place, dtype, at::DimVector(sizes), c10::contiguous_strides(sizes)};
 }
 

@@ -17,8 +17,8 @@ struct Execution {
 };
 using PlanStep = std::function<void(const Execution&)>;
 
-/// An address: a constant's, or a distance into whichever arena the plan runs in.
-struct Place {
+/// That of a constant, or a distance into whichever arena the plan runs in.
+struct Address {
   std::byte* fixed = nullptr;
   std::ptrdiff_t offset = 0;
 
@@ -29,12 +29,12 @@ struct Place {
 };
 
 struct Operand {
-  Place place{};
+  Address place{};
   at::ScalarType dtype = at::kFloat;
   at::DimVector sizes{};
   at::DimVector strides{};
 
-  static Operand contiguous(Place place, at::ScalarType dtype, at::IntArrayRef sizes);
+  static Operand contiguous(Address place, at::ScalarType dtype, at::IntArrayRef sizes);
 
   int64_t dim() const { return std::ssize(sizes); }
   int64_t numel() const;

@@ -47,7 +47,7 @@ bool plan_product(Planner& planner) {
     std::ranges::reverse(b.sizes);
     std::ranges::reverse(b.strides);
   }
-  std::optional<Place> bias;
+  std::optional<Address> bias;
   if (form->bias) {
     const Operand given = planner.tensor(*form->bias);
     if (given.dim() != 1 || given.sizes[0] != b.sizes[1] || given.dtype != at::kFloat) return false;

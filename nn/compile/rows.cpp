@@ -12,7 +12,7 @@
 namespace tensordict::detail {
 namespace {
 
-std::optional<Place> optional_floats(Planner& planner, std::size_t argument) {
+std::optional<Address> optional_floats(Planner& planner, std::size_t argument) {
   if (!planner.is_tensor(argument)) return std::nullopt;
   return as_contiguous(planner, planner.tensor(argument), at::kFloat).place;
 }
@@ -23,8 +23,8 @@ bool plan_norm(Planner& planner, bool centre) {
                       .eps = eps.isNone() ? std::numeric_limits<float>::epsilon() : static_cast<float>(eps.toDouble()),
                       .centre = centre};
   const Operand in = as_contiguous(planner, planner.tensor(0), at::kFloat);
-  const std::optional<Place> weight = optional_floats(planner, 2);
-  const std::optional<Place> bias = centre ? optional_floats(planner, 3) : std::nullopt;
+  const std::optional<Address> weight = optional_floats(planner, 2);
+  const std::optional<Address> bias = centre ? optional_floats(planner, 3) : std::nullopt;
   planner.add([normalize = dense_kernels()->normalize, shape, weight, bias, in = in.place, out = planner.result().place,
                rows = in.numel() / shape.width](const Execution& execution) {
     RowNorm norm = shape;

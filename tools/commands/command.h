@@ -15,7 +15,7 @@ class Registry;
 
 namespace tensordict::detail {
 
-struct Argument {
+struct CommandArgument {
   std::string name;  // "config" is positional and "--out" an option
   std::variant<std::string*, int64_t*, std::optional<int64_t>*, double*, std::optional<double>*, bool*,
                std::vector<std::string>*, std::vector<int64_t>*>
@@ -31,7 +31,7 @@ struct Command {
   std::string name;
   std::string summary;
   std::string example;  // without the program's name
-  std::vector<Argument> arguments;
+  std::vector<CommandArgument> arguments;
   std::function<void(const Registry&)> run;
 };
 

@@ -13,7 +13,7 @@ struct WeightArguments {
   std::vector<std::string> rename;
 
   /// `others`, and then --ignore and --rename.
-  std::vector<Argument> with_edits(std::vector<Argument> others) {
+  std::vector<CommandArgument> with_edits(std::vector<CommandArgument> others) {
     others.push_back({.name = "--ignore",
                       .value = &ignore,
                       .help = "Leave out weights, such as log_std or 'critic.*'",
@@ -25,7 +25,7 @@ struct WeightArguments {
     return others;
   }
   /// The same with --weights.
-  std::vector<Argument> with_all(std::vector<Argument> others) {
+  std::vector<CommandArgument> with_all(std::vector<CommandArgument> others) {
     others.push_back({"--weights", &path, "Other weights: a run folder, a checkpoint or a stored state dict"});
     return with_edits(std::move(others));
   }
