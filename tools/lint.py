@@ -1,7 +1,8 @@
 """Runs the formatters and linters on the project, or on the files given. Called by `tools/dev lint`.
 
 clang-tidy is slow, so a clean result is remembered under a hash of all that it depends on: the tool, its
-configuration, the flags, and the contents of the file and of every project header that it includes.
+configuration, the flags, and the contents of the file and of every project header that it includes. Most of a run's
+time goes on loading LibTorch's headers, so the files that the build compiles as one are checked as one.
 """
 
 import argparse
@@ -114,7 +115,6 @@ def clang_flags(command: str) -> tuple[list[str], Path | None]:
 
 
 def sources_in(compiled: Path) -> list[Path]:
-    """The files that a unity build compiles as one are checked singly, which also finds their missing includes."""
     if compiled.parent.name != "Unity":
         return [compiled.resolve()]
     return [(compiled.parent / name).resolve() for name in INCLUDE.findall(compiled.read_text(encoding="utf-8"))]
@@ -123,9 +123,8 @@ def sources_in(compiled: Path) -> list[Path]:
 class Tidy:
     def __init__(self, build: Path, scratch: Path) -> None:
         entries = json.loads((build / "compile_commands.json").read_text(encoding="utf-8"))
-        self.commands = {
-            source: clang_flags(entry["command"]) for entry in entries for source in sources_in(Path(entry["file"]))
-        }
+        self.units = {source: entry for entry in entries for source in sources_in(Path(entry["file"]))}
+        self.commands = {source: clang_flags(entry["command"]) for source, entry in self.units.items()}
         self.scratch = scratch
         self.results = Path(os.environ.get("TENSORDICT_CACHE", build)) / "lint"
         self.results.mkdir(parents=True, exist_ok=True)
@@ -155,18 +154,29 @@ class Tidy:
         command = ["clang", *plain, "-c", "-w", "-fpch-instantiate-templates", "-x", "c++-header", str(header)]
         subprocess.run([*command, "-o", str(self.precompiled[header])], check=True)
 
-    def check(self, file: Path) -> bool:
-        flags, header = self.flags_of(file)
+    def groups(self, files: list[Path]) -> list[list[Path]]:
+        """Largest first, so that no core is left with a long one at the end."""
+        by_unit: dict[str, list[Path]] = {}
+        for file in files:
+            by_unit.setdefault(self.units[file]["file"] if file in self.units else str(file), []).append(file)
+        return sorted(by_unit.values(), key=len, reverse=True)
+
+    def check(self, files: list[Path]) -> bool:
+        flags, header = self.flags_of(files[0])
         if header is not None:
             flags = [*flags, "-include-pch", str(self.precompiled[header])]
-        stamp = self.stamp(file)
-        command = ["clang-tidy", "--quiet", str(file), "--", *flags]
-        result = subprocess.run(command, check=False, capture_output=True, text=True)
-        if result.returncode == 0:
-            stamp.touch()
-        else:
-            print(result.stdout or result.stderr, end="", flush=True)
-        return result.returncode == 0
+        stamps = [self.stamp(file) for file in files]
+        *others, last = map(str, files)
+        commands = [["clang-tidy", "--quiet", last, "--", *flags, *(f"-include{other}" for other in others)]]
+        # A file must not lean on what its neighbours include.
+        commands += [["clang", "-fsyntax-only", "-w", *flags, str(file)] for file in files[1:]]
+        results = [subprocess.run(command, check=False, capture_output=True, text=True) for command in commands]
+        faults = [result.stdout or result.stderr for result in results if result.returncode != 0]
+        print("".join(faults), end="", flush=True)
+        if not faults:
+            for stamp in stamps:
+                stamp.touch()
+        return not faults
 
 
 def tidy(build: Path, files: list[Path]) -> bool:
@@ -177,7 +187,7 @@ def tidy(build: Path, files: list[Path]) -> bool:
         for file in stale:
             tool.precompile(file)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            return all(list(pool.map(tool.check, stale)))
+            return all(list(pool.map(tool.check, tool.groups(stale))))
 
 
 def run(command: list[str], files: list[Path]) -> bool:
