@@ -23,6 +23,36 @@ Specs specs_from(const Spaces& spaces) {
   return specs;
 }
 
+/// Repeats some work, on LibTorch's threads for as long as that saves time. Waking them takes microseconds, and far
+/// longer on a busy machine, so now and then the work is timed without them.
+class ThreadsIfQuicker {
+ public:
+  template <class Work>
+  void run(int64_t count, const Work& work) {
+    constexpr int64_t kTimedEvery = 256;
+    constexpr int64_t kTrialRuns = 8;
+    constexpr std::chrono::microseconds kWorthTrying(10);
+    const bool times_alone = runs_++ % kTimedEvery == 1;  // The very first run is cold.
+    if (!times_alone && credit_ <= Clock::duration::zero()) return work(0, count);
+    const Clock::time_point before = Clock::now();
+    if (times_alone) {
+      work(0, count);
+      alone_ = Clock::now() - before;
+      credit_ = alone_ > kWorthTrying ? kTrialRuns * alone_ : Clock::duration::zero();
+    } else {
+      at::parallel_for(0, count, 1, work);
+      credit_ += alone_ - (Clock::now() - before);
+    }
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  int64_t runs_ = 0;
+  Clock::duration alone_{};
+  Clock::duration credit_{};  // the time that the threads may still lose
+};
+
 class SimulatorBatch final : public Environment {
  public:
   SimulatorBatch(std::vector<std::unique_ptr<Simulator>> simulators, const Spaces& spaces,
@@ -59,15 +89,8 @@ class SimulatorBatch final : public Environment {
     const auto step_range = [this](int64_t first, int64_t end) {
       for (int64_t i = first; i < end; ++i) as_instance(i, [&] { advance(i, note_action(i)); });
     };
-    // Waking the threads takes some microseconds, so now and then one step is timed without them.
-    constexpr int64_t kTimedEvery = 256;
-    constexpr std::chrono::microseconds kWorthThreads(20);
-    if (options_.parallel && count() > 1 && steps_++ % kTimedEvery == 1) {
-      const auto before = std::chrono::steady_clock::now();
-      step_range(0, count());
-      threaded_ = std::chrono::steady_clock::now() - before > kWorthThreads;
-    } else if (threaded_) {
-      at::parallel_for(0, count(), 1, step_range);
+    if (options_.parallel && count() > 1) {
+      threads_.run(count(), step_range);
     } else {
       step_range(0, count());
     }
@@ -201,8 +224,7 @@ class SimulatorBatch final : public Environment {
   Column truncated_;
   std::optional<Column> legal_;
   TensorDict shown_;
-  int64_t steps_ = 0;
-  bool threaded_ = false;
+  ThreadsIfQuicker threads_;
 };
 
 }  // namespace
