@@ -9,11 +9,13 @@ import string
 import subprocess
 import sys
 import tempfile
+import venv
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from agents import measure_agent
 from table import table
 from text import measure_text
 
@@ -134,6 +136,31 @@ def search(args: argparse.Namespace) -> None:
     print_tables(rows)
 
 
+def agent(sample: str, args: argparse.Namespace) -> None:
+    print_tables(measure_agent(args.bin / "tensordict", sample, args.frames, args.rounds))
+
+
+def torchrl_python() -> Path:
+    """TorchRL asks for an older tensordict than the other peers, so it gets a thin environment on top of theirs."""
+    folder = Path(sys.prefix) / "torchrl"
+    python, ready = folder / "bin/python", folder / ".ready"
+    if not ready.exists():
+        venv.create(folder, system_site_packages=True, clear=True, symlinks=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "torchrl"], stdout=sys.stderr, check=True)
+        ready.touch()
+    return python
+
+
+def replay(args: argparse.Namespace) -> None:
+    peer = [torchrl_python(), ROOT / "bench/peers/torchrl_replay.py"]
+    rows = []
+    for (observations, actions), prioritised in itertools.product([(3, 1), (11, 3)], (0, 1)):
+        ours = measure(args, "replay", f"/observations:{observations}/.*/prioritised:{prioritised}/")[0]
+        theirs = float(output_of(*peer, observations, actions, prioritised).split()[-1])  # It logs there too.
+        rows.append({**ours, "torchrl_us": theirs, "speedup": theirs / ours["sample_us"]})
+    print_tables(rows)
+
+
 def text(args: argparse.Namespace) -> None:
     print_tables(measure_text(args.bin / "tensordict", args.text, args.rounds))
 
@@ -148,14 +175,16 @@ def main() -> None:
         help="the character GPT's text; by default, a generated one",
     )
     parser.add_argument("--steps", type=int, default=200, help="of each character GPT run")
+    parser.add_argument("--frames", type=int, help="of each agent's run; by default, its sample's")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--all-peers", action="store_true", help="also time torch.compile and PyTorch's autocast")
     args = parser.parse_intermixed_args()
 
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
-        run.__name__: run for run in (char_gpt, ranks, record, search, table, text)
+        run.__name__: run for run in (char_gpt, ranks, record, replay, search, table, text)
     }
+    benchmarks |= {sample: partial(agent, sample) for sample in ("ppo_pendulum", "sac_pendulum")}
     for source in sorted(ROOT.glob("bench/*/*_bench.cpp")):
         name = source.stem.removesuffix("_bench")
         benchmarks.setdefault(name, partial(run_program, name))

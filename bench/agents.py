@@ -1,0 +1,62 @@
+"""Trains the two pendulum samples beside Stable-Baselines3, on one thread, with a new seed in each round.
+
+This program's whole process includes its evaluations and its run folder. The peer's leaves its evaluation out.
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from text import cost_of
+
+ROOT = Path(__file__).resolve().parent.parent
+
+Summary = dict[str, float]
+
+
+def train_here(program: Path, sample: str, frames: int | None, seed: int) -> Summary:
+    overrides = [f"train.seed={seed}", "train.threads=1", *([f"train.frames={frames}"] if frames else [])]
+    with tempfile.TemporaryDirectory() as run:
+        cost = cost_of(program, "train", ROOT / f"configs/{sample}.yaml", *overrides, "--out", run)
+        return {**json.loads((Path(run) / "summary.json").read_text()), "process": cost.seconds}
+
+
+def train_peer(sample: str, frames: int, seed: int) -> Summary:
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Path(scratch) / "summary.json"
+        cost = cost_of(sys.executable, ROOT / "bench/peers/sb3_pendulum.py", sample, frames, seed, report)
+        summary = json.loads(report.read_text())
+    return {**summary, "process": cost.seconds - summary["evaluation_seconds"]}
+
+
+def measure_agent(program: Path, sample: str, frames: int | None, rounds: int) -> list[dict[str, Any]]:
+    pairs = []
+    for seed in range(rounds):
+        ours = train_here(program, sample, frames, seed)
+        theirs = train_peer(sample, int(ours["frames"]), seed)
+        if any(abs(ours[work] / theirs[work] - 1) > 0.02 for work in ("frames", "updates")):
+            sys.exit(f"the sides did different work: {ours} and {theirs}")
+        pairs.append((ours, theirs))
+
+    def row(name: str, side: int) -> dict[str, Any]:
+        def median(field: str) -> float:
+            return statistics.median(pair[side][field] for pair in pairs)
+
+        def speedup(field: str) -> float:
+            return statistics.median(pair[1][field] / pair[side][field] for pair in pairs)
+
+        return {
+            sample: name,
+            "frames": int(median("frames")),
+            "updates": int(median("updates")),
+            "return": round(median("return")),
+            "process, s": median("process"),
+            "process, speed-up": speedup("process"),
+            "training, s": median("seconds"),
+            "training, speed-up": speedup("seconds"),
+        }
+
+    return [row("tensordict", 0), row("Stable-Baselines3", 1)]
