@@ -5,6 +5,7 @@ tensordict_library(nn EXCEPT simd PUBLIC_HEADERS
   linear.h
   make_module.h
   module.h
+  onnx.h
   probabilistic.h
   sequential.h
   state.h

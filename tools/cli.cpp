@@ -26,9 +26,9 @@ constexpr int kFailure = 1;
 
 std::vector<detail::Command> all_commands() {
   return {
-      detail::train_command(),   detail::eval_command(),    detail::compare_command(),
-      detail::check_command(),   detail::run_command(),     detail::generate_command(),
-      detail::profile_command(), detail::inspect_command(), detail::convert_command(),
+      detail::train_command(),   detail::eval_command(),     detail::compare_command(), detail::check_command(),
+      detail::run_command(),     detail::generate_command(), detail::profile_command(), detail::export_command(),
+      detail::inspect_command(), detail::convert_command(),
   };
 }
 
@@ -80,7 +80,7 @@ void detail::use_threads(int64_t threads) {
 
 int run_cli(int argc, const char* const* argv, const Registry& registry) {
   const std::string program = argc > 0 ? std::filesystem::path(argv[0]).filename().string() : "tensordict";
-  CLI::App app("Trains, evaluates, checks, runs and profiles pipelines of tensordict modules.", program);
+  CLI::App app("Trains, evaluates, checks, runs, profiles and exports pipelines of tensordict modules.", program);
   app.set_version_flag("--version", "tensordict " TENSORDICT_VERSION);
   app.require_subcommand(0, 1);
   const std::vector<detail::Command> commands = all_commands();

@@ -67,6 +67,7 @@ struct Symbol {
   std::string name;  ///< `batch` (`batch_1` and so on for further dimensions), or `KEY_length`
   int64_t example;
   bool is_batch = false;
+  int64_t traced = 0;  ///< A size that the module takes: above 1, and small if it may be.
 };
 
 struct Graph {

@@ -217,7 +217,7 @@ class Recorder {
     probe(base_sizes());
     for (std::size_t i = 0; i < axes_.size(); ++i) {
       probe(with(i, axes_[i].other));
-      symbols.push_back(axes_[i].symbol);
+      symbols.emplace_back(axes_[i].symbol).traced = axes_[i].base;
     }
     if (axes_.empty()) probe({});  // Two calls tell what lasts from what is made anew.
     Graph graph = merge(probes, std::move(symbols));

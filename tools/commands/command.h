@@ -49,6 +49,7 @@ Command check_command();
 Command run_command();
 Command generate_command();
 Command profile_command();
+Command export_command();
 Command inspect_command();
 Command convert_command();
 

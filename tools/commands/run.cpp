@@ -7,7 +7,6 @@
 #include <tensordict/tools/samples.h>
 
 #include <iostream>
-#include <sstream>
 
 namespace tensordict::detail {
 namespace {
@@ -34,16 +33,6 @@ void refuse_to_replace(const fs::path& output, const fs::path& source) {
       fail<IoError>("--output would replace ", read.string(), ", which is being read; choose another path");
     }
   }
-}
-
-/// Names may be parted by commas as well as by spaces.
-Keys read_keys(const std::vector<std::string>& words) {
-  Keys keys;
-  for (const std::string& word : words) {
-    std::istringstream names(word);
-    for (std::string name; std::getline(names, name, ',');) keys.push_back(Key::from_dotted(name));
-  }
-  return keys;
 }
 
 TensorDict run_stored(const Model& model, const RunArguments& arguments, const PredictOptions& options) {
@@ -80,10 +69,7 @@ void run_model(const RunArguments& arguments, const Registry& registry) {
   if (given.filename() == "config.yaml") refuse_to_replace(arguments.output, fs::absolute(given).parent_path());
 
   at::manual_seed(arguments.seed);
-  const Model model = open_model(given, arguments.weights.open_options(arguments.overrides), registry);
-  if (!model.trained && !model.module->parameters().empty()) {
-    log_warning("The weights are random; give --weights or a run folder to use trained ones.");
-  }
+  const Model model = arguments.weights.open(given, arguments.overrides, registry);
   const Keys keys = read_keys(arguments.keys);
   const PredictOptions options{arguments.batch_size, device, arguments.input};
   const bool from_table = is_table_path(arguments.input);

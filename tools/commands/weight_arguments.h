@@ -4,6 +4,8 @@
 #include <tensordict/tools/commands/command.h>
 #include <tensordict/tools/progress.h>
 
+#include <sstream>
+
 namespace tensordict::detail {
 
 /// The options of the commands that take weights from elsewhere.
@@ -42,6 +44,25 @@ struct WeightArguments {
   OpenOptions open_options(const std::vector<std::string>& overrides) const {
     return {overrides, path, log_warning, edits()};
   }
+  /// Warns if no weights were loaded.
+  Model open(const std::filesystem::path& given, const std::vector<std::string>& overrides,
+             const Registry& registry) const {
+    Model model = open_model(given, open_options(overrides), registry);
+    if (!model.trained && !model.module->parameters().empty()) {
+      log_warning("The weights are random; give --weights or a run folder to use trained ones.");
+    }
+    return model;
+  }
 };
+
+/// Names may be parted by commas as well as by spaces.
+inline Keys read_keys(const std::vector<std::string>& words) {
+  Keys keys;
+  for (const std::string& word : words) {
+    std::istringstream names(word);
+    for (std::string name; std::getline(names, name, ',');) keys.push_back(Key::from_dotted(name));
+  }
+  return keys;
+}
 
 }  // namespace tensordict::detail

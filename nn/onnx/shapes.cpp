@@ -1,0 +1,155 @@
+// Reshaping, joining, splitting and padding. A size that the call does not give is read when the network runs.
+
+#include <tensordict/nn/onnx/site.h>
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+
+namespace tensordict::detail::onnx {
+namespace {
+
+Value permute(const Site& site) {
+  if (site.rank() < 2) return site[0];
+  // Each dimension's size is its number, so the sizes afterwards are the order.
+  return transpose(site[0], site.applied_to(at::empty(axes_between(0, site.rank()))).sizes().vec());
+}
+
+Value flatten(const Site& site) {
+  const Value x = site[0];
+  if (site.rank() == 0) return unsqueeze(x, {0});
+  const int64_t start = site.axis("start_dim");
+  const int64_t end = site.axis("end_dim") + 1;
+  if (start == 1 && end == site.rank()) return op("Flatten", {x});
+  return reshape(x, shape_with(x, site.rank(), start, end, reduce("ReduceProd", shape_of(x, start, end), {}, true)));
+}
+
+Value squeeze_ones(const Site& site) {
+  if (site.rank() == 0) return site[0];
+  const at::Tensor example = site.example(0).toTensor();
+  Axes axes = site.has("dim") ? site.integers("dim") : axes_between(0, site.rank());
+  std::erase_if(axes, [&](int64_t axis) { return example.size(axis) != 1; });
+  return squeeze(site[0], axes);
+}
+
+Value expand_to_sizes(const Site& site) {
+  std::vector<SymbolicInt> sizes = site.ints("size");
+  // A size that stays is -1 in ATen and 1 in ONNX.
+  for (SymbolicInt& size : sizes) {
+    if (size.symbols.empty() && size.offset == -1) size.offset = 1;
+  }
+  return expand(site[0], site.sizes(sizes));
+}
+
+Values broadcast_together(const Site& site) {
+  Values tensors = site.list(0);
+  Value frame = site.constant(at::zeros({}));
+  for (const Value& tensor : tensors) frame = expand(frame, shape_of(tensor));
+  for (Value& tensor : tensors) tensor = expand(tensor, shape_of(frame));
+  return tensors;
+}
+
+Value tile(const Site& site) {
+  std::vector<SymbolicInt> repeats = site.ints(1);
+  const int64_t rank = site.result().dim();
+  repeats.insert(repeats.begin(), rank - repeats.size(), {.offset = 1});
+  return op("Tile", {unsqueeze(site.promoted(0), axes_between(0, rank - site.rank())), site.sizes(repeats)});
+}
+
+Value repeat_each(const Site& site) {
+  const int64_t axis = site.axis("dim");
+  const Value repeats = site.sizes("repeats");
+  const Value positions = range(squeeze(shape_of(site[0], axis, axis + 1) * repeats, {0}));
+  return gather(site[0], axis, positions / repeats);
+}
+
+Values parts_to_join(const Site& site) {
+  Values parts = site.list(0);
+  for (Value& part : parts) part = part.to(site.result().scalar_type());
+  return parts;
+}
+
+Value join(const Site& site) {
+  const std::vector<at::Tensor> examples = site.example(0).toTensorVector();
+  Values parts = parts_to_join(site);
+  // ATen passes over an empty vector among parts of any rank.
+  for (auto i = std::ssize(parts) - 1; i >= 0; --i) {
+    if (examples[i].dim() != site.result().dim()) parts.erase(parts.begin() + i);
+  }
+  return concat(parts, site.integer("dim"));
+}
+
+Value stack(const Site& site) {
+  Values parts = parts_to_join(site);
+  for (Value& part : parts) part = unsqueeze(part, site.integers("dim"));
+  return concat(parts, site.integer("dim"));
+}
+
+Values chunk(const Site& site) {
+  const std::size_t count = site.result_count();
+  return multiple_op("Split", count, {site[0]}, {{"axis", site.axis("dim")}, {"num_outputs", count}});
+}
+
+Values split(const Site& site) {
+  const Value x = site[0];
+  const Value size = site.sizes(1);
+  const int64_t axis = site.axis("dim");
+  if (site.kind(1) == Argument::Kind::Ints) {
+    return multiple_op("Split", site.result_count(), {x, size}, {{"axis", axis}});
+  }
+  Values parts;
+  for (int64_t i = 0; std::cmp_less(i, site.result_count()); ++i) {
+    parts.push_back(slice(x, axis, size * x.ints(i), size * x.ints(i + 1)));
+  }
+  return parts;
+}
+
+Values unbind(const Site& site) {
+  Values parts;
+  for (int64_t i = 0; std::cmp_less(i, site.result_count()); ++i) {
+    parts.push_back(gather(site[0], site.axis("dim"), site.constant(at::scalar_tensor(i, at::kLong))));
+  }
+  return parts;
+}
+
+Value pad(const Site& site) {
+  const std::string mode = site.has("mode") ? site.text("mode") : "constant";
+  if (mode == "circular") site.refuse("in circular mode");
+  // ATen gives pairs from the last dimension back, and ONNX all the starts and then all the ends.
+  const std::vector<SymbolicInt>& pairs = site.ints("pad");
+  const int64_t rank = site.rank();
+  std::vector<SymbolicInt> margins(2 * rank);
+  for (int64_t i = 0; i < std::ssize(pairs); ++i) margins[i % 2 * rank + rank - 1 - i / 2] = pairs[i];
+  return op("Pad", {site.promoted(0), site.sizes(margins), site.has("value") ? site.promoted("value") : Value()},
+            {{"mode", mode == "replicate" ? "edge" : mode}});
+}
+
+}  // namespace
+
+void add_shapes(Table& table) {
+  table.add({"alias", "clone", "contiguous", "detach", "lift_fresh", "lift_fresh_copy", "to", "_to_copy", "type_as"},
+            [](const Site& site) { return site[0]; });
+  table.add({"reshape"}, [](const Site& site) { return reshape(site[0], site.sizes("shape")); });
+  table.add({"reshape_as", "view_as"}, [](const Site& site) { return reshape(site[0], shape_of(site[1])); });
+  table.add({"flatten"}, flatten);
+  table.add({"unflatten"}, [](const Site& site) {
+    const int64_t axis = site.axis("dim");
+    return reshape(site[0], shape_with(site[0], site.rank(), axis, axis + 1, site.sizes("sizes")));
+  });
+  table.add({"squeeze"}, squeeze_ones);
+  table.add({"unsqueeze"}, [](const Site& site) { return unsqueeze(site[0], site.integers("dim")); });
+  table.add({"permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "mT", "numpy_T"}, permute);
+  table.add({"expand", "broadcast_to"}, expand_to_sizes);
+  table.add({"expand_as"}, [](const Site& site) { return expand(site[0], shape_of(site[1])); });
+  table.add({"broadcast_tensors"}, broadcast_together);
+  table.add({"repeat", "tile"}, tile);
+  table.add({"repeat_interleave"}, repeat_each);
+  table.add({"cat", "concat", "concatenate"}, join);
+  table.add({"stack"}, stack);
+  table.add({"chunk", "unsafe_chunk"}, chunk);
+  table.add({"split", "split_with_sizes"}, split);
+  table.add({"unbind"}, unbind);
+  table.add({"pad", "constant_pad_nd"}, pad);
+}
+
+}  // namespace tensordict::detail::onnx

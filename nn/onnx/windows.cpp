@@ -1,0 +1,113 @@
+// Convolutions, pools and resizing, of [batch, channels, ...].
+
+#include <tensordict/nn/onnx/site.h>
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+
+namespace tensordict::detail::onnx {
+namespace {
+
+/// One number for each of `count` spatial dimensions, though the call may give one for all.
+Axes per_dimension(const Site& site, const char* name, int64_t count, int64_t fallback = 1) {
+  const Axes given = site.integers(name);
+  return std::ssize(given) == count ? given : Axes(count, given.empty() ? fallback : given[0]);
+}
+
+/// The starts and then the ends.
+Axes on_both_sides(const Axes& padding) {
+  Axes margins = padding;
+  margins.insert(margins.end(), padding.begin(), padding.end());
+  return margins;
+}
+
+/// A node whose first input needs the batch dimension that ATen lets it lack.
+Value batched_op(const Site& site, const char* type, int64_t spatial, Values others, const Attributes& attributes) {
+  const Axes missing = axes_between(0, spatial + 2 - site.rank());
+  others.insert(others.begin(), unsqueeze(site.promoted(0), missing));
+  return squeeze(op(type, others, attributes), missing);
+}
+
+Axes convolution_margins(const Site& site, int64_t spatial) {
+  if (!site.example("padding").isString()) return on_both_sides(per_dimension(site, "padding", spatial));
+  Axes margins(2 * spatial);
+  if (site.text("padding") != "same") return margins;
+  if (!site.is_constant("weight")) site.refuse("with \"same\" padding and a computed kernel");
+  const Axes dilation = per_dimension(site, "dilation", spatial);
+  for (int64_t i = 0; i < spatial; ++i) {
+    const int64_t total = dilation[i] * (site.example("weight").toTensor().size(i + 2) - 1);
+    margins[i] = total / 2;
+    margins[i + spatial] = total - total / 2;
+  }
+  return margins;
+}
+
+Value convolve(const Site& site) {
+  const int64_t spatial = site.rank("weight") - 2;
+  const bool transposed = site.has("transposed") ? site.flag("transposed") : site.has("output_padding");
+  Attributes attributes{{"strides", per_dimension(site, "stride", spatial)},
+                        {"pads", convolution_margins(site, spatial)},
+                        {"dilations", per_dimension(site, "dilation", spatial)},
+                        {"group", site.integer("groups")}};
+  if (transposed) attributes.emplace_back("output_padding", per_dimension(site, "output_padding", spatial));
+  return batched_op(site, transposed ? "ConvTranspose" : "Conv", spatial,
+                    {site.promoted("weight"), site.has("bias") ? site.promoted("bias") : Value()}, attributes);
+}
+
+template <int64_t kSpatial>
+Value pool(const Site& site) {
+  const bool averages = site.has("count_include_pad");
+  const Axes kernel = per_dimension(site, "kernel_size", kSpatial);
+  if (site.has("divisor_override")) site.refuse("with a divisor");
+  // ONNX rounds up in another way at the edge.
+  if (site.flag("ceil_mode")) site.refuse("with ceil_mode");
+  return batched_op(site, averages ? "AveragePool" : "MaxPool", kSpatial, {},
+                    {{"kernel_shape", kernel},
+                     {"strides", site.integers("stride").empty() ? kernel : per_dimension(site, "stride", kSpatial)},
+                     {"pads", on_both_sides(per_dimension(site, "padding", kSpatial))},
+                     averages ? Attribute("count_include_pad", site.flag("count_include_pad"))
+                              : Attribute("dilations", per_dimension(site, "dilation", kSpatial))});
+}
+
+Value pool_all(const Site& site) {
+  const Axes sizes = site.integers("output_size");
+  if (std::ranges::any_of(sizes, [](int64_t size) { return size != 1; })) site.refuse("for another size than 1");
+  return reduce("ReduceMean", site.promoted(0), axes_between(-std::ssize(sizes), 0), true);
+}
+
+Value resize(const Site& site, const char* mode) {
+  if (site.has("scales") || site.has("scales_h") || site.has("scales_w")) site.refuse("with both a size and scales");
+  const Value x = site.promoted(0);
+  Values inputs{x, {}, {}};
+  if (site.has("output_size")) {
+    inputs.push_back(concat({shape_of(x, 0, 2), site.sizes("output_size")}));
+  } else {
+    std::vector<double> scales = site.example("scale_factors").toDoubleVector();
+    scales.insert(scales.begin(), 2, 1);
+    inputs[2] = site.constant(at::tensor(scales, at::kDouble).to(at::kFloat));
+  }
+  const char* corners = site.flag("align_corners") ? "align_corners" : "half_pixel";
+  return op("Resize", inputs,
+            {{"mode", mode},
+             {"nearest_mode", "floor"},
+             {"coordinate_transformation_mode", site.has("align_corners") ? corners : "asymmetric"}});
+}
+
+}  // namespace
+
+void add_windows(Table& table) {
+  table.add({"convolution", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"},
+            convolve);
+  table.add({"max_pool1d", "avg_pool1d"}, pool<1>);
+  table.add({"max_pool2d", "avg_pool2d"}, pool<2>);
+  table.add({"max_pool3d", "avg_pool3d"}, pool<3>);
+  table.add({"adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"}, pool_all);
+  table.add_each({{"upsample_nearest1d", "nearest"},
+                  {"upsample_nearest2d", "nearest"},
+                  {"upsample_linear1d", "linear"},
+                  {"upsample_bilinear2d", "linear"}},
+                 resize);
+}
+
+}  // namespace tensordict::detail::onnx
