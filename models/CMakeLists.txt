@@ -6,17 +6,20 @@ if(NOT TARGET ${yaml_cpp})
 endif()
 
 tensordict_library(models PUBLIC_HEADERS
+  agents.h
   algorithm.h
   config.h
   data.h
   dataset.h
   fitted.h
   inference.h
+  inferred.h
   losses.h
   mlp.h
   model.h
   modules.h
   mujoco.h
+  network.h
   optimizer.h
   predictions.h
   profile.h

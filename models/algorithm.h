@@ -53,6 +53,9 @@ struct AlgorithmTraits {
   Metrics summary{};
   /// The data's `Dataset::schema`, which is saved with the run.
   std::string schema{};
+  /// How many frames a step takes from environments, on all ranks together. Above 0, a run may be given in frames,
+  /// and its summary has `frames`, and the `seconds` that the steps took.
+  int64_t frames_per_step = 0;
 };
 
 /// A way to learn: what one step is, how to evaluate, and what a checkpoint must hold. A `Trainer` does the rest.

@@ -1,3 +1,4 @@
+#include <tensordict/models/agents/types.h>
 #include <tensordict/models/builtin.h>
 #include <tensordict/models/rl/tasks.h>
 
@@ -14,6 +15,7 @@ Registry Registry::builtin() {
   detail::register_tree_data(registry);
   detail::register_environments(registry);
   detail::register_supervised(registry);
+  detail::register_agents(registry);
   return registry;
 }
 

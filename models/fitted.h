@@ -24,6 +24,7 @@ class FittedModule : public TensorDictModule {
 
  private:
   friend void fit(const std::vector<ModulePtr>& modules, DataSource& data, at::Device device);
+  friend void observe(const ModulePtr& module, const TensorDict& batch);
   void compute(TensorDict& td) final;
 
   bool observing_ = false;
@@ -33,5 +34,9 @@ class FittedModule : public TensorDictModule {
 /// modules run one after another, on `device` and in evaluation mode. Those are all the rows of a FiniteSource, and
 /// 16,384 samples of any other, the same each time. Supervised training calls it before its first step.
 void fit(const std::vector<ModulePtr>& modules, DataSource& data, at::Device device = at::kCPU);
+
+/// Has every FittedModule in `module`, fitted or not, observe `batch` as that reaches it in evaluation mode.
+/// Agents call it with what they see while they act.
+void observe(const ModulePtr& module, const TensorDict& batch);
 
 }  // namespace tensordict

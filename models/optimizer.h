@@ -67,6 +67,9 @@ class Optimizer {
   Metrics step(int64_t index, int64_t steps);
   /// The same, with the gradients first summed over the ranks.
   Metrics step(const TrainStep& step);
+  /// That `step`, for the many updates of a small network; returns `grad_norm`. AdamW then takes small float32 weights
+  /// on the CPU without ATen or any allocation, so the last bits differ.
+  double update(const TrainStep& step);
 
   /// Shared and not copied, with batch size []. Has the same keys before the first step.
   TensorDict state() const;

@@ -36,8 +36,8 @@ class Ranks {
 
   /// The leader's value, or that of the rank `from`, on every rank.
   std::string broadcast(std::string text, int from = 0) const;
-  std::vector<int64_t> broadcast(std::vector<int64_t> numbers) const;
-  TensorDict broadcast(const TensorDict& td) const;
+  std::vector<int64_t> broadcast(std::vector<int64_t> numbers, int from = 0) const;
+  TensorDict broadcast(const TensorDict& td, int from = 0) const;
 
  private:
   int rank_ = 0;

@@ -26,6 +26,10 @@ class Standardize : public FittedModule {
   void observe(const TensorDict& batch) override;
   Keys observed_keys() const override;
 
+  const StandardizeOptions& options() const { return options_; }
+  /// What it subtracts and what it divides by at present.
+  std::pair<at::Tensor, at::Tensor> mean_and_scale(at::ScalarType dtype = at::kFloat) const;
+
  protected:
   void transform(TensorDict& td) override;
   ModulePtr rebuild(Cloner& cloner) const override;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tensordict/models/algorithm.h>
+#include <tensordict/models/inferred.h>
 #include <tensordict/models/model.h>
 #include <tensordict/models/optimizer.h>
 
@@ -16,6 +17,8 @@ class TrainingLoop;
 /// The `train` and `optimizer` sections of a config, which docs/configs.md explains, and where the run goes.
 struct TrainOptions {
   int64_t steps = 1000;
+  /// For an algorithm that acts, in place of `steps`: the run ends with the step that reaches this many frames.
+  int64_t frames = 0;
   int64_t batch_size = 64;
   int64_t accumulate = 1;  ///< Batches in a step.
   int64_t seed = 0;
@@ -103,8 +106,8 @@ class AlgorithmConfig : public Config {
   /// Each of these builds its section once, on the device. Ask for the data first, as it gives the model's inputs.
   const Dataset& data() const;
   ModulePtr model() const;
-  /// For inputs that do not come from `data`.
-  ModulePtr model(const Specs& inputs) const;
+  /// For inputs that do not come from `data`, and `fields` that modules may leave out.
+  ModulePtr model(const Specs& inputs, const InferredFields& fields = {}) const;
   ModulePtr loss() const;
   std::vector<ModulePtr> metrics() const;
   /// A further module or loss, such as a critic. It sees the inputs, and what the modules built before it write.

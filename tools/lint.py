@@ -24,7 +24,7 @@ INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 MODEL_FOLDERS = {
     "support": [],
     "config": ["config.h"],
-    "pipeline": ["builtin.h", "data.h", "dataset.h", "registry.h"],
+    "pipeline": ["builtin.h", "data.h", "dataset.h", "inferred.h", "registry.h"],
     "modules": ["fitted.h", "losses.h", "mlp.h", "standardize.h"],
     "text": ["tokenizer.h"],
     "transformer": ["transformer.h", "modules.h", "parse_module.cpp"],
@@ -34,6 +34,7 @@ MODEL_FOLDERS = {
     "data": ["predictions.h"],
     "train": ["algorithm.h", "optimizer.h", "ranks.h", "runs.h", "train.h"],
     "rl": ["mujoco.h", "rl.h"],
+    "agents": ["agents.h", "network.h"],
     "search": ["search.h", "tree_predictions.h"],
     "profile": ["profile.h"],
     "recipe": ["recipe.h", "builtin.cpp"],

@@ -49,6 +49,7 @@ void Progress::update(int64_t step, const Metrics& metrics) {
     start +=
         fmt::format("  loss {:.4f}", std::reduce(losses_.begin(), losses_.end()) / static_cast<double>(losses_.size()));
   }
+  if (metrics.contains("train_return")) start += fmt::format("  training return {:.4g}", metrics.at("train_return"));
   const std::string line = fmt::format("{}{}  {:.1f} steps/s  {} left", start,
                                        metrics.contains("lr") ? fmt::format("  lr {:.2e}", metrics.at("lr")) : "", rate,
                                        clock_time(static_cast<double>(trainer_->last_step() - step) / rate));

@@ -1,6 +1,6 @@
 #include <tensordict/models/dataset.h>
 #include <tensordict/models/fitted.h>
-#include <tensordict/nn/sequential.h>
+#include <tensordict/models/modules/flat.h>
 #include <tensordict/nn/support/scopes.h>
 
 #include <c10/util/ScopeExit.h>
@@ -12,16 +12,8 @@
 namespace tensordict {
 namespace {
 
-/// Appends what `module` runs, in order, with every sequence taken apart.
-void list_steps(const ModulePtr& module, std::vector<ModulePtr>& steps) {
-  const auto* sequence = dynamic_cast<const SequentialTensorDict*>(module.get());
-  if (sequence == nullptr) return steps.push_back(module);
-  for (const SequentialTensorDict::Step& step : sequence->steps()) list_steps(step.module, steps);
-}
-
 void add_read_keys(const TensorDictModule& module, Keys& keys) {
-  keys.insert(keys.end(), module.in_keys().begin(), module.in_keys().end());
-  keys.insert(keys.end(), module.optional_keys().begin(), module.optional_keys().end());
+  std::ranges::move(detail::keys_read_by(module), std::back_inserter(keys));
 }
 
 /// Those of `steps` that `keys` depend on, in order.
@@ -59,9 +51,29 @@ void FittedModule::compute(TensorDict& td) {
   transform(td);
 }
 
+void observe(const ModulePtr& module, const TensorDict& batch) {
+  std::vector<FittedModule*> observers;
+  Keys keys;
+  for (const ModulePtr& step : detail::flat_steps(module)) {
+    for (const auto& part : step->modules()) {
+      auto* const fitted = dynamic_cast<FittedModule*>(part.get());
+      if (fitted == nullptr) continue;
+      observers.push_back(fitted);
+      keys.insert(keys.end(), step->out_keys().begin(), step->out_keys().end());
+    }
+  }
+  const detail::Evaluating evaluating(*module);
+  const auto stop = c10::make_scope_exit([&] {
+    for (FittedModule* fitted : observers) fitted->observing_ = false;
+  });
+  for (FittedModule* fitted : observers) fitted->observing_ = true;
+  const TensorDict td = batch.copy();
+  for (const ModulePtr& step : steps_behind(detail::flat_steps(module), keys)) step->forward(td);
+}
+
 void fit(const std::vector<ModulePtr>& modules, DataSource& data, at::Device device) {
   std::vector<ModulePtr> steps;
-  for (const ModulePtr& module : modules) list_steps(module, steps);
+  for (const ModulePtr& module : modules) std::ranges::move(detail::flat_steps(module), std::back_inserter(steps));
   for (std::size_t i = 0; i < steps.size(); ++i) {
     for (const auto& part : steps[i]->modules()) {
       auto* const fitted = dynamic_cast<FittedModule*>(part.get());

@@ -217,7 +217,7 @@ std::string Assembler::resolved_yaml() {
     if (spec.classes > 0) entry.children.push_back(scalar("classes", std::to_string(spec.classes)));
     section.children.push_back(std::move(entry));
   }
-  ConfigNode copy = ConfigAccess::node(root_);
+  ConfigNode copy = builder().inference().filled_in(ConfigAccess::node(root_));
   std::erase_if(copy.children, [](const ConfigNode& child) { return child.name == "inputs"; });
   copy.children.insert(copy.children.begin(), std::move(section));
   return write_yaml(copy);

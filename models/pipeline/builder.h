@@ -2,6 +2,7 @@
 
 // Builds modules in the order they run, following the shape of every entry.
 
+#include <tensordict/models/pipeline/field_inference.h>
 #include <tensordict/models/pipeline/steps.h>
 #include <tensordict/models/registry.h>
 
@@ -62,6 +63,7 @@ class Builder {
   const Specs& specs() const { return specs_; }
   void set_specs(Specs specs) { specs_ = std::move(specs); }
   const std::vector<BuiltStep>& steps() const { return steps_; }
+  FieldInference& inference() { return inference_; }
 
  private:
   ModulePtr build_one(const Config& section, const std::string& name, Role role);
@@ -72,6 +74,7 @@ class Builder {
 
   const Registry* registry_;
   Specs specs_;
+  FieldInference inference_;
   std::vector<BuiltStep> steps_;
   std::vector<std::size_t> open_;      // the steps being built, outermost first
   std::vector<std::size_t> finished_;  // the others, in the order in which they ended

@@ -87,8 +87,9 @@ const Dataset& AlgorithmConfig::data() const { return assembler_->data(); }
 ModulePtr AlgorithmConfig::model() const { return on_device(assembler_->model()); }
 ModulePtr AlgorithmConfig::loss() const { return on_device(assembler_->loss()); }
 
-ModulePtr AlgorithmConfig::model(const Specs& inputs) const {
+ModulePtr AlgorithmConfig::model(const Specs& inputs, const InferredFields& fields) const {
   assembler_->set_inputs(inputs);
+  if (!fields.empty()) assembler_->builder().inference() = FieldInference(fields);
   return model();
 }
 
@@ -224,7 +225,8 @@ Recipe::Outline Recipe::check() const {
   if (whole && root_.section("train").has("algorithm")) {
     TrainOptions options = options_;
     options.device = at::kCPU;
-    build_algorithm(assembler, options);
+    const AlgorithmTraits traits = build_algorithm(assembler, options)->traits();
+    placing_errors(root_, [&] { planned_steps(options, traits); });
   } else if (const ModulePtr model = assembler.model(); whole) {
     const ModulePtr loss = root_.has("loss") ? assembler.loss() : nullptr;
     placing_errors(root_, [&] {

@@ -4,6 +4,8 @@
 
 #include <ATen/Functions.h>
 
+#include <span>
+
 namespace tensordict::detail {
 
 /// `tensor` on the CPU, contiguous and safe to read through `data_ptr`. Copies only if it must.
@@ -12,6 +14,11 @@ inline at::Tensor readable(const at::Tensor& tensor, at::ScalarType dtype) {
     return tensor;
   at::Tensor moved = tensor.to(at::kCPU, dtype).contiguous();
   return is_plain_memory(moved) ? moved : at::empty(moved.sizes(), dtype).copy_(moved);
+}
+
+/// The elements of a `readable` tensor of float32.
+inline std::span<float> floats_in(const at::Tensor& tensor) {
+  return {tensor.data_ptr<float>(), static_cast<std::size_t>(tensor.numel())};
 }
 
 }  // namespace tensordict::detail

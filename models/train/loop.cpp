@@ -46,7 +46,6 @@ TrainingLoop::TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions op
       options_(std::move(options)),
       device_(device_for(options_, model().get())),
       run_{.tensors = TensorDict({}, {}), .config = std::move(config)},
-      last_step_(options_.steps),
       broken_weights_(count_broken_weights(*model())) {
   if (!options_.warn) options_.warn = [](const std::string&) {};
   if (options_.extend < 0) fail<ConfigError>("extend must be at least 0, got ", options_.extend);
@@ -60,6 +59,7 @@ TrainingLoop::TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions op
   if (options_.ranks.size() > 1 && !traits.supports_ranks) {
     throw OptionError("train", "algorithm", "it does not support several ranks; start it without mpiexec");
   }
+  last_step_ = options_.steps = planned_steps(options_, traits);
   if (traits.tokenizer) run_.vocabulary = traits.tokenizer->to_json();
   run_.schema = traits.schema;
   if (!options_.out.empty() || options_.ranks.size() > 1) run_.fingerprint = algorithm_->fingerprint();
@@ -298,7 +298,14 @@ void TrainingLoop::finish() {
 }
 
 Metrics TrainingLoop::summary() const {
-  Metrics summary = algorithm_->traits().summary;
+  const AlgorithmTraits traits = algorithm_->traits();
+  Metrics summary = traits.summary;
+  if (traits.frames_per_step > 0) {
+    summary["frames"] = static_cast<double>(run_.step) * static_cast<double>(traits.frames_per_step);
+    if (const auto times = history_.find("step_ms"); times != history_.end()) {
+      for (const CurvePoint& time : times->second) summary["seconds"] += time.value / 1000;
+    }
+  }
   if (!summary.contains("parameters")) {
     for (const at::Tensor& weight : model()->parameters()) summary["parameters"] += static_cast<double>(weight.numel());
   }

@@ -57,7 +57,7 @@ class TrainingLoop {
   std::optional<TensorDict> best_weights_;  // where there is no folder to keep them in
 
   int64_t first_step_ = 0;  // of this process
-  int64_t last_step_;
+  int64_t last_step_ = 0;
   int64_t saved_step_ = 0;
   int64_t broken_weights_;  // how many were not finite from the start
   bool has_evaluated_ = false;

@@ -1,7 +1,7 @@
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/options.h>
+#include <tensordict/nn/optim/quick.h>
 #include <tensordict/nn/optim/state.h>
-#include <tensordict/nn/optim/update.h>
 
 #include <cmath>
 #include <numbers>
@@ -15,8 +15,8 @@ class UpdateRule {
   virtual ~UpdateRule() = default;
   /// Takes a parameter on, and returns the tensors of its state.
   virtual std::vector<Item> add(const at::Tensor& parameter) = 0;
-  /// The gradients are to be divided by `divisor` if that is above 1.
-  virtual void update(double lr, double divisor) = 0;
+  /// The gradients are to be divided by `divisor` if that is above 1. `quick` is as in nn/optim/quick.h.
+  virtual void update(double lr, double divisor, bool quick) = 0;
 };
 
 }  // namespace detail
@@ -60,12 +60,12 @@ class AdamWRule final : public UpdateRule {
     return {{"exp_avg", exp_avg}, {"exp_avg_sq", exp_avg_sq}, {"step", count}};
   }
 
-  void update(double lr, double divisor) override {
+  void update(double lr, double divisor, bool quick) override {
     options_.lr = lr;
     for (const at::Tensor& parameter : decays_vectors_ ? at::TensorList(parameters_) : at::TensorList()) {
       if (parameter.dim() < 2 && parameter.grad().defined()) parameter.mul_(1 - lr * options_.weight_decay);
     }
-    detail::adamw_update(parameters_, moments_, options_, divisor);
+    (quick ? detail::quick_adamw_update : detail::adamw_update)(parameters_, moments_, options_, divisor);
   }
 
  private:
@@ -88,7 +88,7 @@ class SgdRule final : public UpdateRule {
     return {{"momentum_buffer", slots_.back().second}};
   }
 
-  void update(double lr, double divisor) override {
+  void update(double lr, double divisor, bool /*quick*/) override {
     for (const auto& [parameter, velocity] : slots_) {
       at::Tensor change = parameter.grad();
       if (!change.defined()) continue;
@@ -123,6 +123,18 @@ struct Optimizer::Impl {
   std::vector<at::Tensor> trained{};
   std::vector<at::Tensor> frozen{};
   TensorDict state{{}, {}};
+
+  /// Returns the norm of the gradients.
+  double update(int64_t index, int64_t steps, bool quick) const {
+    const at::NoGradGuard no_grad;
+    const double norm = quick ? detail::quick_gradient_norm(trained) : detail::gradient_norm(trained);
+    detail::check_finite(norm, "the gradient of the loss", index + 1);
+    for (std::size_t i = 0; i < rules.size(); ++i) {
+      rules[i]->update(rate_of(options, options.groups[i], index, steps), detail::clip_divisor(norm, options.clip),
+                       quick);
+    }
+    return norm;
+  }
 };
 
 Optimizer::Optimizer(const Weights& weights, const OptimizerOptions& options)
@@ -162,21 +174,18 @@ void Optimizer::zero_grad() {
 }
 
 Metrics Optimizer::step(int64_t index, int64_t steps) {
-  const at::NoGradGuard no_grad;
   const double lr = rate(index, steps);
-  const double norm = detail::gradient_norm(impl_->trained);
-  detail::check_finite(norm, "the gradient of the loss", index + 1);
-  const OptimizerOptions& options = impl_->options;
-  for (std::size_t i = 0; i < options.groups.size(); ++i) {
-    impl_->rules[i]->update(rate_of(options, options.groups[i], index, steps),
-                            detail::clip_divisor(norm, options.clip));
-  }
-  return {{"lr", lr}, {"grad_norm", norm}};
+  return {{"lr", lr}, {"grad_norm", impl_->update(index, steps, /*quick=*/false)}};
 }
 
 Metrics Optimizer::step(const TrainStep& step) {
   step.ranks().sum_gradients(impl_->trained);
   return this->step(step.index(), step.steps());
+}
+
+double Optimizer::update(const TrainStep& step) {
+  step.ranks().sum_gradients(impl_->trained);
+  return impl_->update(step.index(), step.steps(), /*quick=*/true);
 }
 
 TensorDict Optimizer::state() const { return impl_->state.copy(); }

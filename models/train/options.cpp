@@ -17,27 +17,6 @@ namespace {
 const std::vector<std::string> kOptimizerTypes{"adamw", "sgd"};
 const std::vector<std::string> kSchedules{"cosine", "linear", "constant"};
 
-/// Checks the ranges of one section's options.
-struct Ranges {
-  const char* section;
-
-  void count(const char* field, int64_t value, int64_t least) const {
-    if (value < least) throw OptionError(section, field, c10::str("must be at least ", least, ", got ", value));
-  }
-  void within(const char* field, double value, double least, double most, const std::string& whose = {}) const {
-    if (value >= least && value <= most) return;
-    throw OptionError(
-        section, field,
-        whose + "must be from " + spell_number(least) + " to " + spell_number(most) + ", got " + spell_number(value));
-  }
-  void positive(const char* field, std::optional<double> value, const std::string& whose = {}) const {
-    constexpr double kLargest = std::numeric_limits<float>::max();
-    if (!value) return;
-    if (*value < 0) throw OptionError(section, field, whose + "must be at least 0, got " + spell_number(*value));
-    within(field, *value, 0, kLargest, whose);
-  }
-};
-
 template <class T>
 std::optional<T> get_optional(const Config& config, const std::string& field) {
   return config.has(field) ? std::optional(config.get<T>(field)) : std::nullopt;
@@ -109,6 +88,24 @@ Fields optimizer_fields(const OptimizerOptions& options) {
 
 }  // namespace
 
+void Ranges::count(const char* field, int64_t value, int64_t least) const {
+  if (value < least) throw OptionError(section, field, c10::str("must be at least ", least, ", got ", value));
+}
+
+void Ranges::within(const char* field, double value, double least, double most, const std::string& whose) const {
+  if (value >= least && value <= most) return;
+  throw OptionError(
+      section, field,
+      whose + "must be from " + spell_number(least) + " to " + spell_number(most) + ", got " + spell_number(value));
+}
+
+void Ranges::positive(const char* field, std::optional<double> value, const std::string& whose) const {
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  if (!value) return;
+  if (*value < 0) throw OptionError(section, field, whose + "must be at least 0, got " + spell_number(*value));
+  within(field, *value, 0, kLargest, whose);
+}
+
 void check_finite(double value, std::string_view what, std::optional<int64_t> step) {
   if (std::isfinite(value)) return;
   fail<DivergedError>(what, std::isnan(value) ? " became NaN" : " became infinite",
@@ -148,6 +145,7 @@ void check_options(const TrainOptions& options) {
   constexpr int64_t kMostRows = 1 << 24;
   const Ranges check{"train"};
   check.count("steps", options.steps, 1);
+  check.count("frames", options.frames, 0);
   check.count("batch_size", options.batch_size, 1);
   check.count("accumulate", options.accumulate, 1);
   if (options.batch_size > kMostRows / options.accumulate) {
@@ -163,6 +161,12 @@ void check_options(const TrainOptions& options) {
   check_options(options.optimizer);
 }
 
+int64_t planned_steps(const TrainOptions& options, const AlgorithmTraits& traits) {
+  if (options.frames == 0) return options.steps;
+  if (traits.frames_per_step > 0) return (options.frames - 1) / traits.frames_per_step + 1;
+  throw OptionError("train", "frames", "this algorithm does not act in an environment; give steps instead");
+}
+
 TrainOptions read_train_options(const Config& root) {
   const Config train = root.section("train");
   TrainOptions options;
@@ -175,6 +179,8 @@ TrainOptions read_train_options(const Config& root) {
                                      {"patience", &options.patience}}) {
     *value = train.get<int64_t>(field, *value);
   }
+  options.frames = train.get_count("frames", 0);
+  if (train.has("frames") && train.has("steps")) train.fail("steps", "give steps or frames, and set the other to null");
   const auto device = train.get<std::string>("device", "cpu");
   try {
     options.device = parse_device(device);
@@ -192,6 +198,7 @@ TrainOptions read_train_options(const Config& root) {
   options.optimizer = read_optimizer(root.section("optimizer"));
   try {
     check_options(options);
+    if (!train.has("algorithm")) planned_steps(options, {});
   } catch (const OptionError& error) {
     error.rethrow_in(train);
   }
@@ -208,7 +215,7 @@ int64_t read_threads(const Config& root) {
 
 std::string options_yaml(const TrainOptions& options) {
   Fields train("train");
-  train.count("steps", options.steps)
+  (options.frames > 0 ? train.count("frames", options.frames) : train.count("steps", options.steps))
       .count("batch_size", options.batch_size)
       .count("accumulate", options.accumulate)
       .count("seed", options.seed)

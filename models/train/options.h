@@ -19,6 +19,15 @@ struct OptionError : ConfigError {
   std::string reason;
 };
 
+/// Checks the ranges of one section's options, and throws OptionError.
+struct Ranges {
+  const char* section;
+
+  void count(const char* field, int64_t value, int64_t least) const;
+  void within(const char* field, double value, double least, double most, const std::string& whose = {}) const;
+  void positive(const char* field, std::optional<double> value, const std::string& whose = {}) const;
+};
+
 /// The loss, its gradient or the weights are no longer finite, so the last checkpoint is the better one.
 struct DivergedError : ConfigError {
   using ConfigError::ConfigError;
@@ -28,6 +37,9 @@ void check_finite(double value, std::string_view what, std::optional<int64_t> st
 /// Both throw OptionError.
 void check_options(const OptimizerOptions& options);
 void check_options(const TrainOptions& options);
+
+/// `options.steps`, or as many as `options.frames` takes. Throws OptionError if the algorithm has no frames.
+int64_t planned_steps(const TrainOptions& options, const AlgorithmTraits& traits);
 
 /// The `train` and `optimizer` sections, but for `train.threads`, `train.metrics` and `train.algorithm`.
 /// Reports unknown fields. Does not check that the device exists.

@@ -7,7 +7,7 @@ namespace tensordict {
 namespace {
 
 template <class Sequence>
-Sequence broadcast_sequence(Sequence values, int from = 0) {
+Sequence broadcast_sequence(Sequence values, int from) {
   std::uint64_t length = values.size();
   detail::mpi::broadcast(&length, sizeof length, from);
   values.resize(length);
@@ -15,14 +15,14 @@ Sequence broadcast_sequence(Sequence values, int from = 0) {
   return values;
 }
 
-/// `leaf` matters only on the leader.
-at::Tensor broadcast_tensor(const Ranks& ranks, const at::Tensor& leaf) {
-  const std::vector<int64_t> sizes = ranks.broadcast(leaf.sizes().vec());
+/// `leaf` matters only on the rank `from`.
+at::Tensor broadcast_tensor(const Ranks& ranks, const at::Tensor& leaf, int from) {
+  const std::vector<int64_t> sizes = ranks.broadcast(leaf.sizes().vec(), from);
   const auto dtype =
-      static_cast<at::ScalarType>(ranks.broadcast(std::vector{static_cast<int64_t>(leaf.scalar_type())})[0]);
+      static_cast<at::ScalarType>(ranks.broadcast(std::vector{static_cast<int64_t>(leaf.scalar_type())}, from)[0]);
   at::Tensor copy = at::empty(sizes, dtype);
-  if (ranks.is_leader()) copy.copy_(leaf.detach());
-  detail::mpi::broadcast(copy.mutable_data_ptr(), copy.nbytes());
+  if (ranks.rank() == from) copy.copy_(leaf.detach());
+  detail::mpi::broadcast(copy.mutable_data_ptr(), copy.nbytes(), from);
   return copy;
 }
 
@@ -83,25 +83,25 @@ std::string Ranks::broadcast(std::string text, int from) const {
   return size_ == 1 ? text : broadcast_sequence(std::move(text), from);
 }
 
-std::vector<int64_t> Ranks::broadcast(std::vector<int64_t> numbers) const {
-  return size_ == 1 ? numbers : broadcast_sequence(std::move(numbers));
+std::vector<int64_t> Ranks::broadcast(std::vector<int64_t> numbers, int from) const {
+  return size_ == 1 ? numbers : broadcast_sequence(std::move(numbers), from);
 }
 
-TensorDict Ranks::broadcast(const TensorDict& td) const {
+TensorDict Ranks::broadcast(const TensorDict& td, int from) const {
   if (size_ == 1) return td;
   std::vector<Item> items = td.items();
   std::vector<int64_t> nested;
   nested.reserve(items.size());
   for (const Item& item : items) nested.push_back(item.value.is_tensor() ? 0 : 1);
-  nested = broadcast(std::move(nested));
-  if (!is_leader()) items.assign(nested.size(), {"blank", at::empty({0})});
-  TensorDict copy({}, broadcast(td.batch_size().vec()));
+  nested = broadcast(std::move(nested), from);
+  if (rank_ != from) items.assign(nested.size(), {"blank", at::empty({0})});
+  TensorDict copy({}, broadcast(td.batch_size().vec(), from));
   for (std::size_t i = 0; i < nested.size(); ++i) {
-    const Key key = broadcast(items[i].key.back());
+    const Key key = broadcast(items[i].key.back(), from);
     if (nested[i] == 0) {
-      copy.set(key, broadcast_tensor(*this, items[i].value.tensor()));
+      copy.set(key, broadcast_tensor(*this, items[i].value.tensor(), from));
     } else {
-      copy.set(key, broadcast(is_leader() ? items[i].value.tensordict() : TensorDict({}, {})));
+      copy.set(key, broadcast(rank_ == from ? items[i].value.tensordict() : TensorDict({}, {}), from));
     }
   }
   return copy;

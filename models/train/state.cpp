@@ -106,8 +106,9 @@ void check_resumable(const Checkpoint& earlier, const Checkpoint& now, const std
         return before == after ? " is not what the run was trained on" : " was " + before + " and is now " + after;
       });
   if (differences.empty()) return;
+  const bool is_length = differences[0].starts_with("train.steps ") || differences[0].starts_with("train.frames ");
   fail<ConfigError>("cannot resume ", folder.string(), ": ", list_names(differences),
-                    differences[0].starts_with("train.steps ") ? "; to train further, use --extend" : "");
+                    is_length ? "; to train further, use --extend" : "");
 }
 
 void check_ranks_agree(const Checkpoint& run, const Ranks& ranks) {

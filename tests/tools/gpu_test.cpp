@@ -51,6 +51,19 @@ TEST_CASE_METHOD(Gpu, "a run learns on a GPU in either precision, and goes on on
   }
 }
 
+TEST_CASE_METHOD(Gpu, "agents take the same first updates on a GPU") {
+  for (const std::string name : {"ppo_cart_pole", "ppo_pendulum", "sac_pendulum", "dqn_cart_pole"}) {
+    INFO(name);
+    const auto run_on = [&](const std::string& device) {
+      std::vector<std::string> overrides{"train.frames=null", "train.steps=1", "train.algorithm.rollout=128",
+                                         "train.algorithm.eval_episodes=1", "train.device=" + device};
+      if (!name.starts_with("ppo")) overrides.emplace_back("train.algorithm.warmup=100");
+      return Recipe("configs/" + name + ".yaml", {.overrides = overrides}).trainer({}).run();
+    };
+    CHECK(run_on("cuda").at("value_loss") == Catch::Approx(run_on("cpu").at("value_loss")).epsilon(2e-2));
+  }
+}
+
 TEST_CASE_METHOD(Gpu, "recurrent layers stay in float32 under bfloat16 on a GPU") {
   for (const std::string type : {"gru", "lstm"}) {
     const ModulePtr layer =

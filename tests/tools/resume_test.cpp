@@ -17,21 +17,6 @@ using namespace tensordict::testing;
 using Catch::Matchers::ContainsSubstring;
 namespace fs = std::filesystem;
 
-namespace {
-
-void check_same_run(const fs::path& a, const fs::path& b) {
-  CHECK(equal(load(a / "checkpoint.safetensors"), load(b / "checkpoint.safetensors")));
-  const auto untimed = [](const fs::path& run) {
-    std::vector<nlohmann::json> records = read_metrics(run);
-    for (nlohmann::json& record : records) record.erase("step_ms");
-    return records;
-  };
-  CHECK((untimed(a) == untimed(b)));
-  CHECK(read_summary(a)["val_loss"] == read_summary(b)["val_loss"]);
-}
-
-}  // namespace
-
 TEST_CASE("a run that is killed 20 times ends bit for bit as an unbroken one") {
   const TempDir dir;
   const Arguments train{

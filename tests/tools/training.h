@@ -3,6 +3,7 @@
 // A small model with dropout, for tests of training.
 
 #include <tensordict/core/io.h>
+#include <tensordict/core/ops.h>
 #include <tensordict/models/weights/checkpoint.h>
 
 #include <nlohmann/json.hpp>
@@ -55,6 +56,17 @@ inline int64_t saved_step(const std::filesystem::path& run) {
 
 inline TensorDict read_model(const std::filesystem::path& run) {
   return load(run / "checkpoint.safetensors").get_tensordict("model");
+}
+
+inline void check_same_run(const std::filesystem::path& a, const std::filesystem::path& b) {
+  CHECK(equal(load(a / "checkpoint.safetensors"), load(b / "checkpoint.safetensors")));
+  const auto untimed = [](const std::filesystem::path& run) {
+    std::vector<nlohmann::json> records = read_metrics(run);
+    for (nlohmann::json& record : records) record.erase("step_ms");
+    return records;
+  };
+  CHECK((untimed(a) == untimed(b)));
+  CHECK(read_summary(a)["val_loss"] == read_summary(b)["val_loss"]);
 }
 
 }  // namespace tensordict::testing

@@ -22,6 +22,20 @@ ModulePtr make_unary(const UnaryKeys& keys, std::string label, Activation functi
 ModulePtr make_mlp(const ModuleConfig& config, const Key& in_key, const Key& out_key, int64_t out_features,
                    bool activate_last = false);
 
+class Concat final : public TensorDictModule {
+ public:
+  /// `dim` counts from the end.
+  Concat(Keys in_keys, Keys out_keys, int64_t dim)
+      : TensorDictModule(std::move(in_keys), std::move(out_keys)), dim_(dim) {}
+
+  int64_t dim() const { return dim_; }
+
+ private:
+  void compute(TensorDict& td) override;
+
+  int64_t dim_;
+};
+
 /// A tensor drawn uniformly from within 1 / sqrt(fan) of zero, as PyTorch initialises its layers.
 at::Tensor uniform_weight(at::IntArrayRef shape, int64_t fan);
 

@@ -44,15 +44,18 @@ void Standardize::observe(const TensorDict& batch) {
   count_.copy_(total);
 }
 
-void Standardize::transform(TensorDict& td) {
+std::pair<at::Tensor, at::Tensor> Standardize::mean_and_scale(at::ScalarType dtype) const {
   constexpr double kRounding = 1e-12;  // what a constant's spread may come to, beside its size
+  const at::Tensor spread = variance_.sqrt();
+  return {mean_.to(dtype), at::where(spread > kRounding * mean_.abs(), spread, 1).to(dtype)};
+}
+
+void Standardize::transform(TensorDict& td) {
   const at::Tensor given = td.get(in_keys()[0]);
   check_width(in_keys()[0], given);
   // Half precision cannot hold a value that is far from 0 beside its spread.
   const at::Tensor x = given.scalar_type() == at::kDouble ? given : given.to(at::kFloat);
-  const at::Tensor spread = variance_.sqrt();
-  const at::Tensor scale = at::where(spread > kRounding * mean_.abs(), spread, 1).to(x.scalar_type());
-  const at::Tensor mean = mean_.to(x.scalar_type());
+  const auto [mean, scale] = mean_and_scale(x.scalar_type());
   td.set(out_keys()[0], options_.restore ? x * scale + mean : (x - mean) / scale);
 }
 

@@ -9,25 +9,6 @@
 namespace tensordict::detail {
 namespace {
 
-class Concat : public TensorDictModule {
- public:
-  /// `dim` counts from the end.
-  Concat(Keys in_keys, Keys out_keys, int64_t dim)
-      : TensorDictModule(std::move(in_keys), std::move(out_keys)), dim_(dim) {}
-
- private:
-  void compute(TensorDict& td) override {
-    std::vector<at::Tensor> parts;
-    for (const Key& key : in_keys()) {
-      const at::Tensor part = td.get(key);
-      parts.push_back(part.dim() == td.dim() ? part.unsqueeze(-1) : part);
-    }
-    td.set(out_keys()[0], at::cat(parts, dim_));
-  }
-
-  int64_t dim_;
-};
-
 class Add : public TensorDictModule {
  public:
   Add(Keys in_keys, Keys out_keys) : TensorDictModule(std::move(in_keys), std::move(out_keys)) {}
@@ -115,6 +96,15 @@ ModulePtr build_residual(const ModuleConfig& config) {
 }
 
 }  // namespace
+
+void Concat::compute(TensorDict& td) {
+  std::vector<at::Tensor> parts;
+  for (const Key& key : in_keys()) {
+    const at::Tensor part = td.get(key);
+    parts.push_back(part.dim() == td.dim() ? part.unsqueeze(-1) : part);
+  }
+  td.set(out_keys()[0], at::cat(parts, dim_));
+}
 
 void register_wiring(Registry& registry) {
   registry.add_module("flatten", build_flatten);

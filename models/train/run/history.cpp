@@ -57,7 +57,7 @@ int64_t step_of_best(const History& history, const std::string& name, bool maxim
 
 bool is_of_evaluations(const History& history, const std::string& name) {
   if (name.starts_with("val_")) return true;
-  if (history.contains("val_" + name)) return false;
+  if (name.starts_with("train_") || history.contains("val_" + name)) return false;
   const std::vector<CurvePoint>& curve = history.at(name);
   const bool has_gaps = curve.back().step - curve.front().step >= std::ssize(curve);
   return has_gaps || (curve.size() == 1 && curve.front().step > 1);

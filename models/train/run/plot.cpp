@@ -169,14 +169,22 @@ std::string draw_page(const std::string& heading, double top, std::vector<Panel>
                      kWidth, bottom, heading, body);
 }
 
-/// An empty panel for each name and its `val_` twin, with the loss first.
+/// What a panel draws: a step's NAME beside an evaluation's val_NAME, or a step's train_NAME beside its NAME.
+std::array<std::string, 3> curves_of(const Panel& panel) {
+  return {"train_" + panel.name, panel.name, "val_" + panel.name};
+}
+
+/// An empty panel for each name and its twins, with the loss and the return first.
 std::vector<Panel> panels_for(const std::vector<const History*>& histories) {
   std::set<std::string> names;
   for (const History* history : histories) {
-    for (const auto& [name, curve] : *history) names.insert(name.starts_with("val_") ? name.substr(4) : name);
+    for (const auto& [name, curve] : *history) {
+      const bool is_twin = name.starts_with("val_") || name.starts_with("train_");
+      names.insert(is_twin ? name.substr(name.find('_') + 1) : name);
+    }
   }
-  for (const char* unplotted : {"loss", "lr", "grad_norm", "step_ms"}) names.erase(unplotted);
-  std::vector<Panel> panels{{"loss"}};
+  for (const char* unplotted : {"loss", "return", "lr", "grad_norm", "step_ms"}) names.erase(unplotted);
+  std::vector<Panel> panels{{"loss"}, {"return"}};
   for (const std::string& name : names) panels.push_back({name});
   return panels;
 }
@@ -186,7 +194,7 @@ std::vector<Panel> panels_for(const std::vector<const History*>& histories) {
 std::string run_svg(const History& history, std::string_view title) {
   std::vector<Panel> panels = panels_for({&history});
   for (Panel& panel : panels) {
-    for (const std::string& name : {panel.name, "val_" + panel.name}) {
+    for (const std::string& name : curves_of(panel)) {
       if (!history.contains(name)) continue;
       const Curve& curve = history.at(name);
       const bool evaluated = is_of_evaluations(history, name);
@@ -212,7 +220,7 @@ std::string comparison_svg(const std::vector<RunRecord>& runs) {
     heading += svg_text(70, 24 + 18 * static_cast<double>(i), "start", runs[i].name,
                         fmt::format(R"( fill="{}" font-weight="bold")", colour));
     for (Panel& panel : panels) {
-      for (const std::string& name : {panel.name, "val_" + panel.name}) {
+      for (const std::string& name : curves_of(panel)) {
         if (!history.contains(name)) continue;
         const bool evaluated = is_of_evaluations(history, name);
         panel.lines.push_back({thinned(history.at(name)), colour, evaluated, !evaluated});

@@ -1,0 +1,200 @@
+#include <tensordict/core/ops.h>
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/agents/agent.h>
+#include <tensordict/models/support/raw.h>
+#include <tensordict/models/train/options.h>
+#include <tensordict/models/train/seeding.h>
+#include <tensordict/nn/state.h>
+
+#include <cmath>
+
+namespace tensordict::detail {
+namespace {
+
+/// The rows of every rank, in their order.
+TensorDict rows_of_all(const TensorDict& own, const Ranks& ranks) {
+  if (ranks.size() == 1) return own;
+  std::vector<TensorDict> parts;
+  parts.reserve(ranks.size());
+  for (int rank = 0; rank < ranks.size(); ++rank) parts.push_back(ranks.broadcast(own, rank));
+  return cat(parts);
+}
+
+/// Checks the options that every agent has, and moves the model to its device.
+ModulePtr ready_to_act(ModulePtr model, const AgentSetup& setup, int64_t instances, const TrainOptions& train) {
+  constexpr int64_t kMostFrames = 1 << 30;
+  check_options(train);
+  if (train.accumulate != 1) throw OptionError("train", "accumulate", "agents do not use it; raise batch_size");
+  if (train.bfloat16) throw OptionError("train", "precision", "agents learn in float32");
+  if (!train.metrics.empty()) throw OptionError("train", "metrics", "agents do not use them");
+  const Ranges check{kAlgorithmSection};
+  check.count("rollout", setup.rollout, 1);
+  check.within("gamma", setup.gamma, 0, 1);
+  check.count("eval_episodes", setup.eval_episodes, 1);
+  if (setup.rollout > kMostFrames / instances / setup.rollouts_per_step) {
+    throw OptionError(kAlgorithmSection, "rollout", c10::str("a step has at most ", kMostFrames, " frames"));
+  }
+  if (model != nullptr && train.device) model->to(device_for(train));
+  return model;
+}
+
+Keys kept_outputs(const AgentSetup& setup, const rl::ActionSpace& actions) {
+  return setup.keeps_raw_action && !actions.is_discrete() ? Keys{"raw_action"} : Keys{};
+}
+
+}  // namespace
+
+RewardScale::RewardScale(int64_t instances, double gamma) : gamma_(gamma), sums_(at::zeros({instances}, at::kDouble)) {}
+
+void RewardScale::observe(const TensorDict& steps, const Ranks& ranks) {
+  const at::Tensor done = readable(steps.get({"next", "done"}), at::kBool);
+  const at::Tensor seen = steps.get({"next", "reward"}).flatten().to(at::kDouble);
+  auto* const each = seen.data_ptr<double>();
+  const int64_t length = steps.size(1);
+  for (int64_t i = 0; i < seen.numel(); ++i) {
+    double& sum = sums_.data_ptr<double>()[i / length];
+    each[i] += gamma_ * sum;
+    sum = done.const_data_ptr<bool>()[i] ? 0 : each[i];
+  }
+  moments_.observe(rows_of_all(TensorDict({{"sum", seen}}, seen.sizes()), ranks));
+  refresh();
+}
+
+void RewardScale::refresh() { factor_ = 1 / moments_.mean_and_scale().second.item<float>(); }
+
+void RewardScale::apply(const at::Tensor& rewards) const {
+  constexpr float kLimit = 10;
+  for (float& reward : floats_in(rewards)) reward = std::clamp(reward * factor_, -kLimit, kLimit);
+}
+
+TensorDict RewardScale::state() const { return TensorDict({{"sums", sums_}, {"moments", state_dict(moments_)}}, {}); }
+
+void RewardScale::load_state(const TensorDict& state) {
+  this->state().update_(state);
+  refresh();
+}
+
+Agent::Environments::Environments(const rl::EnvironmentFactory& make) : training(make()), evaluation(make()) {
+  if (!training || !evaluation || training == evaluation) {
+    fail<ConfigError>("the environment's factory must return a new one at each call");
+  }
+}
+
+Agent::Agent(ModulePtr model, const Environments& environments, const AgentSetup& setup, const TrainOptions& train)
+    : Algorithm(ready_to_act(std::move(model), setup, environments.training->count(), train)),
+      policy_(this->model(), *environments.training),
+      collector_(environments.training, this->model(),
+                 {.seed = seed_of(train.seed, -1, kFirstRankStream + static_cast<std::uint64_t>(train.ranks.rank())),
+                  .explore = setup.samples,
+                  .keys = kept_outputs(setup, policy_.actions())}),
+      evaluation_(environments.evaluation),
+      setup_(setup),
+      instances_(environments.training->count()),
+      ranks_(train.ranks),
+      device_(device_for(train, this->model().get())) {
+  for (const auto& part : this->model()->modules()) {
+    if (auto fitted = std::dynamic_pointer_cast<FittedModule>(part)) fitted_.push_back(std::move(fitted));
+  }
+  if (setup.normalize_reward) reward_scale_.emplace(instances_, setup.gamma);
+}
+
+Metrics Agent::step(TrainStep& step) {
+  if (step.ranks().size() != ranks_.size())
+    fail<ConfigError>("the algorithm and its Trainer were given different ranks");
+  if (waiting_) take_up_experience();
+  episodes_.clear();
+  Metrics metrics = learn(step);
+  log_episodes(metrics);
+  metrics["frames"] = static_cast<double>(collector_.frames() * ranks_.size());
+  for (int rank = 1; rank < ranks_.size(); ++rank) {
+    others_.set(std::to_string(rank), ranks_.broadcast(own_experience(), rank));
+  }
+  return metrics;
+}
+
+const TensorDict& Agent::collect() {
+  collector_.refresh();
+  if (steps_) {
+    collector_.collect_out(*steps_);
+  } else {
+    steps_ = collector_.collect(setup_.rollout);
+  }
+  episodes_.insert(episodes_.end(), collector_.episodes().begin(), collector_.episodes().end());
+  if (reward_scale_) reward_scale_->observe(*steps_, ranks_);
+  return *steps_;
+}
+
+bool Agent::is_fitted() const { return std::ranges::all_of(fitted_, &FittedModule::is_fitted); }
+
+void Agent::observe(const TensorDict& steps) {
+  if (!fitted_.empty()) tensordict::observe(model(), rows_of_all(policy_.inputs(steps).flatten(), ranks_).to(device_));
+}
+
+void Agent::normalize(const at::Tensor& rewards) const {
+  if (reward_scale_) reward_scale_->apply(rewards);
+}
+
+void Agent::log_episodes(Metrics& metrics) {
+  std::vector<double> sums{static_cast<double>(episodes_.size()), 0, 0};
+  for (const rl::Episode& episode : episodes_) {
+    sums[1] += episode.total_reward;
+    sums[2] += static_cast<double>(episode.length);
+  }
+  const at::Tensor all = ranks_.sum(at::tensor(sums, at::kDouble));
+  const auto* const total = all.const_data_ptr<double>();
+  if (total[0] == 0) return;
+  metrics["train_return"] = total[1] / total[0];
+  metrics["train_episode_length"] = total[2] / total[0];
+}
+
+Metrics Agent::evaluate() {
+  Metrics metrics;
+  for (const rl::Episode& episode : rl::evaluate(*evaluation_, model(), {.episodes = setup_.eval_episodes})) {
+    metrics["return"] += episode.total_reward;
+    metrics["episode_length"] += static_cast<double>(episode.length);
+  }
+  for (auto& entry : metrics) entry.second /= static_cast<double>(setup_.eval_episodes);
+  return metrics;
+}
+
+TensorDict Agent::own_experience() const {
+  TensorDict own({{"collector", collector_.state()}, {"memory", memory()}}, {});
+  if (reward_scale_) own.set("reward_scale", reward_scale_->state());
+  return own;
+}
+
+TensorDict Agent::state() const {
+  TensorDict state = learnt();
+  state.set("updates", at::scalar_tensor(updates_, at::kLong));
+  if (waiting_) return state.set("experience", *waiting_);
+  state.set("experience", others_).set({"experience", "ranks"}, at::scalar_tensor(ranks_.size(), at::kLong));
+  return state.set(Key("experience") / std::to_string(ranks_.rank()), own_experience());
+}
+
+void Agent::load_state(const TensorDict& state) {
+  load_learnt(state);
+  updates_ = state.get("updates").item<int64_t>();
+  waiting_ = state.get_tensordict("experience").clone();
+}
+
+void Agent::take_up_experience() {
+  if (const auto then = waiting_->get("ranks").item<int64_t>(); then != ranks_.size()) {
+    fail<ConfigError>("the run acted on ", then, then == 1 ? " rank" : " ranks", ", so it cannot go on with ",
+                      ranks_.size(), "; to start from its weights, use train.init");
+  }
+  // Before the first step, the leader knows only its own.
+  if (const Key rank = std::to_string(ranks_.rank()); waiting_->contains(rank)) {
+    const TensorDict own = waiting_->get_tensordict(rank);
+    collector_.load_state(own.get_tensordict("collector"));
+    load_memory(own.get_tensordict("memory"));
+    if (reward_scale_) reward_scale_->load_state(own.get_tensordict("reward_scale"));
+  }
+  waiting_.reset();
+}
+
+AlgorithmTraits Agent::traits() const {
+  return {.summary = {{"updates", static_cast<double>(updates_)}},
+          .frames_per_step = instances_ * setup_.rollout * setup_.rollouts_per_step * ranks_.size()};
+}
+
+}  // namespace tensordict::detail

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <tensordict/models/agents.h>
+#include <tensordict/models/agents/policy.h>
+#include <tensordict/models/rl/collector.h>
+#include <tensordict/models/standardize.h>
+
+namespace tensordict::detail {
+
+/// Where a config has an algorithm's options, as an OptionError names it.
+constexpr const char* kAlgorithmSection = "train.algorithm";
+
+/// Scales rewards by the spread of the discounted sums of those so far, as Gymnasium's NormalizeReward does, and keeps
+/// them within 10 of zero.
+class RewardScale {
+ public:
+  RewardScale(int64_t instances, double gamma);
+
+  /// Takes in every rank's collected steps.
+  void observe(const TensorDict& steps, const Ranks& ranks);
+  /// In place, on contiguous float32.
+  void apply(const at::Tensor& rewards) const;
+
+  TensorDict state() const;
+  void load_state(const TensorDict& state);
+
+ private:
+  void refresh();
+
+  double gamma_;
+  at::Tensor sums_;  // of each instance's episode
+  Standardize moments_{"sum", "sum"};
+  float factor_ = 1;
+};
+
+struct AgentSetup {
+  int64_t rollout;
+  int64_t rollouts_per_step = 1;
+  double gamma;
+  bool normalize_reward;
+  int64_t eval_episodes;
+  bool samples;  // or else takes the mode, but for `Collector::set_epsilon`
+  bool keeps_raw_action = false;
+};
+
+/// What the algorithms share: acting, the statistics of what is seen, evaluating, and resuming all of that.
+class Agent : public Algorithm {
+ public:
+  Metrics step(TrainStep& step) final;
+  Metrics evaluate() final;
+  TensorDict state() const final;
+  void load_state(const TensorDict& state) final;
+  AlgorithmTraits traits() const override;
+
+ protected:
+  /// The two environments, which a subclass may want to look at first.
+  struct Environments {
+    explicit Environments(const rl::EnvironmentFactory& make);
+
+    std::shared_ptr<rl::Environment> training;
+    std::shared_ptr<rl::Environment> evaluation;
+  };
+
+  Agent(ModulePtr model, const Environments& environments, const AgentSetup& setup, const TrainOptions& train);
+
+  /// One step, with `rollouts_per_step` calls of `collect`.
+  virtual Metrics learn(TrainStep& step) = 0;
+  /// The optimizer's state and the like, which is the same on every rank.
+  virtual TensorDict learnt() const = 0;
+  virtual void load_learnt(const TensorDict& state) = 0;
+  /// What this rank has kept of its steps.
+  virtual TensorDict memory() const { return TensorDict({}, {}); }
+  virtual void load_memory(const TensorDict& /*state*/) {}
+
+  /// A rollout with the present weights: [instances, rollout], in the same tensors each time.
+  const TensorDict& collect();
+  /// Whether the modules that keep statistics have any.
+  bool is_fitted() const;
+  /// Adds every rank's `steps` to those statistics.
+  void observe(const TensorDict& steps);
+  /// Scales contiguous `rewards` in place, if they are to be normalised.
+  void normalize(const at::Tensor& rewards) const;
+
+  PolicyLayout policy_;
+  rl::Collector collector_;
+  int64_t updates_ = 0;
+
+ private:
+  TensorDict own_experience() const;
+  void take_up_experience();
+  void log_episodes(Metrics& metrics);
+
+  std::shared_ptr<rl::Environment> evaluation_;
+  AgentSetup setup_;
+  int64_t instances_;
+  Ranks ranks_;
+  at::Device device_;
+  std::vector<std::shared_ptr<FittedModule>> fitted_;
+  std::optional<RewardScale> reward_scale_;
+  std::optional<TensorDict> steps_;
+  std::vector<rl::Episode> episodes_;  // of this step
+  TensorDict others_{{}, {}};          // the experience of the other ranks, since only the leader saves
+  // Experience that was loaded waits for a step, as an evaluation needs none and may use other environments.
+  std::optional<TensorDict> waiting_;
+};
+
+}  // namespace tensordict::detail

@@ -1,0 +1,94 @@
+#include <tensordict/models/agents/off_policy.h>
+#include <tensordict/models/support/raw.h>
+#include <tensordict/models/train/options.h>
+#include <tensordict/models/train/seeding.h>
+
+namespace tensordict::detail {
+namespace {
+
+/// Checks the options, and returns how many rounds a step has.
+int64_t checked_rounds(const rl::OffPolicyOptions& options, int64_t instances) {
+  constexpr int64_t kFrames = 250;  // enough that logging a step costs nothing beside it
+  const Ranges check{kAlgorithmSection};
+  check.count("rollout", options.rollout, 1);
+  check.count("updates", options.updates, 1);
+  check.count("rounds", options.rounds, 0);
+  check.count("warmup", options.warmup, 0);
+  check.count("capacity", options.capacity, instances);
+  check.count("n_step", options.n_step, 1);
+  check.within("priority_alpha", options.priority_alpha, 0, 1);
+  check.within("priority_beta", options.priority_beta, 0, 1);
+  check.within("tau", options.tau, 0, 1);
+  check.count("target_every", options.target_every, 1);
+  return options.rounds > 0 ? options.rounds : std::max<int64_t>(kFrames / instances / options.rollout, 1);
+}
+
+}  // namespace
+
+OffPolicyAgent::OffPolicyAgent(ModulePtr model, const Environments& environments, bool samples,
+                               const rl::OffPolicyOptions& options, const TrainOptions& train)
+    : Agent(std::move(model), environments,
+            {.rollout = options.rollout,
+             .rollouts_per_step = checked_rounds(options, environments.training->count()),
+             .gamma = options.gamma,
+             .normalize_reward = options.normalize_reward,
+             .eval_episodes = options.eval_episodes,
+             .samples = samples},
+            train),
+      options_(options),
+      rounds_(checked_rounds(options, environments.training->count())),
+      batch_size_(train.batch_size),
+      buffer_({.capacity = options.capacity,
+               .seed = seed_of(train.seed, -1, kDataStream),
+               .alpha = options.priority_alpha,
+               .beta = options.priority_beta,
+               .gamma = options.gamma,
+               .n_step = options.n_step}) {}
+
+Metrics OffPolicyAgent::learn(TrainStep& step) {
+  Metrics sums;
+  const int64_t before = updates_;
+  for (int64_t round = 0; round < rounds_; ++round) {
+    const double steps_done =
+        static_cast<double>(step.index()) + static_cast<double>(round) / static_cast<double>(rounds_);
+    const double done = std::min(steps_done / static_cast<double>(step.steps()), 1.0);
+    collector_.set_epsilon(collector_.frames() < options_.warmup ? 1 : epsilon(done));
+    const TensorDict& steps = collect();
+    observe(steps);
+    buffer_.extend(steps);
+    if (collector_.frames() <= options_.warmup) continue;
+
+    buffer_.set_beta(std::lerp(options_.priority_beta, 1.0, done));
+    // Not earlier, since the weights may have been loaded since the targets were made.
+    if (updates_ == 0) move_targets(1);
+    for (int64_t i = 0; i < options_.updates; ++i) {
+      update(step, replay(), sums);
+      if (options_.priority_alpha > 0) buffer_.update_priorities(sample_->get("index"), batch_->error);
+      if (++updates_ % options_.target_every == 0) move_targets(options_.tau);
+    }
+  }
+  for (auto& entry : sums) entry.second /= static_cast<double>(updates_ - before);
+  return sums;
+}
+
+const OffPolicyAgent::Replayed& OffPolicyAgent::replay() {
+  if (sample_) {
+    buffer_.sample_out(*sample_);
+  } else {
+    const TensorDict& rows = sample_.emplace(buffer_.sample(batch_size_));
+    batch_ = {.now = policy_.inputs(rows).set("action", rows.get("action")),
+              .next = policy_.next_inputs(rows),
+              .reward = floats_in(rows.get({"next", "reward"})),
+              .discount = floats_in(rows.get("discount")),
+              .share = std::vector(batch_size_, 1 / static_cast<float>(batch_size_)),
+              .error = at::zeros({batch_size_}, at::kFloat)};
+  }
+  normalize(sample_->get({"next", "reward"}));
+  if (options_.priority_alpha > 0) {
+    std::ranges::transform(floats_in(sample_->get("weight")), batch_->share.begin(),
+                           [&](float weight) { return weight / static_cast<float>(batch_size_); });
+  }
+  return *batch_;
+}
+
+}  // namespace tensordict::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <tensordict/models/network.h>
+#include <tensordict/models/rl/environment.h>
+#include <tensordict/nn/probabilistic.h>
+
+namespace tensordict::detail {
+
+/// What an algorithm must know of a model that acts: which entries it reads, and which describe its action.
+///
+/// Those are the inputs of the ProbabilisticModule behind `action`. A model without one among its steps writes
+/// `logits`, which the environment's `legal` masks, or `loc` and `scale`.
+class PolicyLayout {
+ public:
+  /// Throws ConfigError if the model does not describe an action of `environment`.
+  PolicyLayout(const ModulePtr& model, const rl::Environment& environment);
+
+  const rl::ActionSpace& actions() const { return actions_; }
+  /// How many choices there are, or the elements of a vector.
+  int64_t width() const { return actions_.is_discrete() ? actions_.choices : std::ssize(actions_.low); }
+  /// The keys of the logits, or of the location and the scale.
+  const Keys& parameters() const { return parameters_; }
+  /// Null if the model picks its action in another way.
+  const ProbabilisticModule* sampler() const { return sampler_; }
+  /// The steps that change the sampler's pick.
+  const std::vector<ModulePtr>& tail() const { return tail_; }
+  /// As `rl::recurrent_state`.
+  const std::map<Key, Key>& state() const { return state_; }
+
+  /// What the model and critics may read at collected steps, and at the moments after them.
+  TensorDict inputs(const TensorDict& steps) const;
+  TensorDict next_inputs(const TensorDict& steps) const;
+  /// One row of such inputs, all zero or true, and without a state.
+  TensorDict example() const;
+  /// Which choices each row of `inputs` allows: contiguous bool on the CPU, or undefined if all are.
+  at::Tensor mask(const TensorDict& inputs);
+
+ private:
+  Specs specs_;
+  rl::ActionSpace actions_;
+  Keys parameters_;
+  const ProbabilisticModule* sampler_ = nullptr;
+  std::vector<ModulePtr> tail_;
+  std::map<Key, Key> state_;
+  Keys seen_;  // the observations and the state
+  std::optional<Key> mask_;
+  std::optional<Network> masking_;  // if the model makes its own mask
+};
+
+bool writes(const TensorDictModule& module, const Key& key);
+
+/// Throws ConfigError unless `module` writes `width` numbers at `key` for the one row of `example`.
+void check_writes(const char* who, const ModulePtr& module, const Key& key, int64_t width, const TensorDict& example);
+
+}  // namespace tensordict::detail

@@ -1,0 +1,36 @@
+#include <tensordict/models/modules/heads.h>
+
+#include <cmath>
+
+namespace tensordict::detail {
+
+void LocScale::compute(TensorDict& td) {
+  const std::vector<at::Tensor> halves = td.get(in_keys()[0]).chunk(2, -1);
+  td.set(out_keys()[0], halves[0]);
+  td.set(out_keys()[1], at::softplus(halves[1]) + min_scale_);
+}
+
+SharedScale::SharedScale(const Key& loc, const Key& scale, int64_t width, double initial)
+    : TensorDictModule(Keys{loc}, Keys{scale}),
+      log_scale_(register_parameter("log_scale", at::full({width}, std::log(initial)))) {}
+
+void SharedScale::compute(TensorDict& td) {
+  td.set(out_keys()[0], log_scale_.exp().expand(td.get(in_keys()[0]).sizes()));
+}
+
+ActionBounds::ActionBounds(const Key& action, const std::vector<double>& low, const std::vector<double>& high,
+                           bool stretches)
+    : TensorDictModule(Keys{action}, Keys{action}),
+      low_(at::tensor(low, at::kFloat)),
+      high_(at::tensor(high, at::kFloat)),
+      stretches_(stretches) {}
+
+void ActionBounds::compute(TensorDict& td) {
+  at::Tensor action = td.get(in_keys()[0]);
+  const at::Tensor low = low_.to(action.options());
+  const at::Tensor high = high_.to(action.options());
+  if (stretches_) action = action * ((high - low) / 2) + (high + low) / 2;
+  td.set(out_keys()[0], action.maximum(low).minimum(high));
+}
+
+}  // namespace tensordict::detail

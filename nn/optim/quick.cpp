@@ -1,0 +1,81 @@
+#include <tensordict/core/support/raw_memory.h>
+#include <tensordict/nn/optim/quick.h>
+#include <tensordict/nn/simd/learning.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace tensordict::detail {
+namespace {
+
+/// Whether the kernels are to take `weight`, side by side with `other`.
+bool is_small_pair(const at::Tensor& weight, const at::Tensor& other) {
+  constexpr int64_t kMostElements = 1 << 18;  // beyond which threads pay
+  return weight.numel() <= kMostElements && is_plain_floats(weight) && is_plain_floats(other) &&
+         weight.sizes() == other.sizes() && !weight.is_inference();
+}
+
+bool have_small_gradients(at::TensorList parameters) {
+  return learning_kernels() != nullptr && std::ranges::all_of(parameters, [](const at::Tensor& weight) {
+           return !weight.grad().defined() || is_small_pair(weight, weight.grad());
+         });
+}
+
+/// The memory of a tensor that is about to change, which autograd is told.
+float* changing(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  return static_cast<float*>(tensor.mutable_data_ptr());
+}
+
+}  // namespace
+
+bool is_plain_floats(const at::Tensor& tensor) {
+  return is_plain_memory(tensor) && tensor.is_cpu() && tensor.scalar_type() == at::kFloat && tensor.is_contiguous();
+}
+
+double quick_gradient_norm(at::TensorList parameters) {
+  if (!have_small_gradients(parameters)) return gradient_norm(parameters);
+  double squares = 0;
+  for (const at::Tensor& weight : parameters) {
+    if (!weight.grad().defined()) continue;
+    squares += learning_kernels()->sum_of_squares(weight.grad().const_data_ptr<float>(), weight.numel());
+  }
+  return std::sqrt(squares);
+}
+
+void quick_adamw_update(at::TensorList parameters, c10::ArrayRef<Moments> moments, const AdamWOptions& options,
+                        double divisor) {
+  const auto fits = [](const at::Tensor& weight, const Moments& own) { return is_small_pair(weight, own.exp_avg); };
+  if (!have_small_gradients(parameters) || !std::ranges::equal(parameters, moments, fits)) {
+    return adamw_update(parameters, moments, options, divisor);
+  }
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& weight = parameters[i];
+    if (!weight.grad().defined()) continue;
+    const double steps = ++*changing(moments[i].step);
+    const double correction = std::sqrt(1 - std::pow(options.beta2, steps));
+    learning_kernels()->adam(
+        {.count = weight.numel(),
+         .weights = changing(weight),
+         .gradient = weight.grad().const_data_ptr<float>(),
+         .exp_avg = changing(moments[i].exp_avg),
+         .exp_avg_sq = changing(moments[i].exp_avg_sq),
+         .gradient_factor = static_cast<float>(1 / std::max(divisor, 1.0)),
+         .kept = static_cast<float>(weight.dim() >= 2 ? 1 - options.lr * options.weight_decay : 1),
+         .new_share = static_cast<float>(1 - options.beta1),
+         .new_square_share = static_cast<float>(1 - options.beta2),
+         .rate = static_cast<float>(options.lr * correction / (1 - std::pow(options.beta1, steps))),
+         .eps = static_cast<float>(options.eps * correction)});
+  }
+}
+
+void quick_lerp(const at::Tensor& values, const at::Tensor& goal, double share) {
+  if (share < 1 && learning_kernels() != nullptr && is_small_pair(values, goal)) {
+    return learning_kernels()->approach(changing(values), goal.const_data_ptr<float>(), static_cast<float>(share),
+                                        values.numel());
+  }
+  const at::NoGradGuard no_grad;
+  values.lerp_(goal, share);
+}
+
+}  // namespace tensordict::detail

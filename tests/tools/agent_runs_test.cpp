@@ -1,0 +1,163 @@
+// Agents from their configs.
+
+#include <tensordict/core/ops.h>
+#include <tensordict/models/recipe.h>
+#include <tensordict/models/rl.h>
+
+#include <catch2/catch_approx.hpp>
+#include <catch2/generators/catch_generators.hpp>
+
+#include "tools/process.h"
+#include "tools/training.h"
+
+using namespace tensordict;
+using namespace tensordict::testing;
+using Catch::Matchers::ContainsSubstring;
+
+namespace {
+
+/// Six short steps of a sample, with everything that has a state.
+Arguments short_run(const std::string& sample) {
+  const Arguments common{"train",
+                         "configs/" + sample + ".yaml",
+                         "train.batch_size=16",
+                         "train.checkpoint_every=2",
+                         "train.algorithm.normalize_reward=true",
+                         "train.algorithm.eval_episodes=3",
+                         "env.count=2",
+                         "env.max_steps=45",
+                         "train.frames=380",
+                         "train.algorithm.rollout=32"};
+  if (sample.starts_with("ppo")) return common + Arguments{"train.algorithm.epochs=2"};
+  return common + Arguments{"train.algorithm.rounds=1",           "train.algorithm.warmup=64",
+                            "train.algorithm.updates=5",          "train.algorithm.capacity=150",
+                            "train.algorithm.priority_alpha=0.5", "train.algorithm.n_step=3",
+                            "train.algorithm.target_every=4"};
+}
+
+/// Pays for a push near its bounds' upper ends. Its reward is NaN once `*fuse` has run out.
+class Lever : public rl::Simulator {
+ public:
+  explicit Lever(std::shared_ptr<int> fuse) : fuse_(std::move(fuse)) {}
+
+  rl::Spaces spaces() const override { return {.observations = 1, .low = {-3, 10}, .high = {0.5, 20}}; }
+  void reset(std::uint64_t /*seed*/, std::span<float> obs) override { obs[0] = 1; }
+  rl::Outcome step(std::span<const float> action, std::span<float> obs) override {
+    obs[0] = 1;
+    return {.reward = --*fuse_ == 0 ? NAN : action[0] + action[1]};
+  }
+
+ private:
+  std::shared_ptr<int> fuse_;
+};
+
+Registry with_lever(const std::shared_ptr<int>& fuse) {
+  return Registry::builtin().add<rl::Environment>("lever", [=](const Config& /*config*/) {
+    return rl::make_environment([=] { return std::make_unique<Lever>(fuse); },
+                                {.count = 2, .max_steps = 5, .parallel = false});
+  });
+}
+
+}  // namespace
+
+TEST_CASE("an agent that is stopped and resumed ends bit for bit as an unbroken one") {
+  const std::string sample = GENERATE("ppo_cart_pole", "ppo_pendulum", "sac_pendulum", "dqn_cart_pole");
+  INFO(sample);
+  const TempDir dir;
+  const Arguments train = short_run(sample);
+  REQUIRE(cli(train + Arguments{"--out", dir / "whole"}).err.empty());
+  const Recipe recipe(train[1], {.overrides = {train.begin() + 2, train.end()}});
+  for (const int64_t stop : {1, 3, 5, 6}) {
+    recipe.trainer({.out = dir / "broken", .resume = true}).run([&](int64_t step, const Metrics&) {
+      return step < stop;
+    });
+    REQUIRE(saved_step(dir / "broken") == stop);
+  }
+  check_same_run(dir / "whole", dir / "broken");
+
+  const nlohmann::json summary = read_summary(dir / "whole");
+  CHECK(summary["frames"] == 384);
+  CHECK(summary["updates"] == (sample.starts_with("ppo") ? 48 : 25));
+  CHECK(summary["seconds"] > 0);
+  CHECK_THAT(read_text(dir / "whole/loss.svg"), ContainsSubstring(">return<") && ContainsSubstring(">value_loss"));
+  // An evaluation plays the same episodes, in any number of instances.
+  const auto scored = nlohmann::json::parse(cli({"eval", dir / "whole", "env.count=1", "--json"}).out);
+  CHECK(scored["return"].get<double>() == Catch::Approx(summary["return"].get<double>()).epsilon(1e-3));
+  CHECK(cli({"train", dir / "whole", "--extend", "1"}).err.empty());
+  CHECK(read_summary(dir / "whole")["frames"] == 448);
+}
+
+TEST_CASE("a run opens without its environment, and keeps its actions within each one's bounds") {
+  const TempDir dir;
+  const std::string sample = GENERATE("ppo_pendulum", "sac_pendulum");
+  const Arguments train =
+      short_run(sample) + Arguments{"env.count=null", "env.max_steps=null", "env.type=lever", "--out", dir / "run"};
+  REQUIRE(cli(train, with_lever(std::make_shared<int>(-1))).err.empty());
+  CHECK(cli({"check", dir / "run"}).status == 0);
+  const at::Tensor action =
+      load_pipeline(dir / "run")->forward(TensorDict({{"obs", at::randn({500, 1}) * 1e4}}, {500})).get("action");
+  CHECK(action.amin(0).ge(at::tensor({-3.F, 10.F})).all().item<bool>());
+  CHECK(action.amax(0).le(at::tensor({0.5F, 20.F})).all().item<bool>());
+  CHECK((action.eq(-3) | action.eq(0.5)).any().item<bool>());
+}
+
+TEST_CASE("a simulator's NaN is named, and the last checkpoint resumes") {
+  const TempDir dir;
+  const Arguments train = short_run("ppo_pendulum") +
+                          Arguments{"env.count=null", "env.max_steps=null", "env.type=lever", "--resume", "--out"};
+  const Registry registry = with_lever(std::make_shared<int>(202));
+  const CliResult failed = cli(train + Arguments{dir / "broken"}, registry);
+  check_refused(failed, "frame 200");
+  CHECK_THAT(failed.err, ContainsSubstring("instance 1"));
+  CHECK(saved_step(dir / "broken") == 2);
+  for (const char* run : {"broken", "whole"}) REQUIRE(cli(train + Arguments{dir / run}, registry).err.empty());
+  check_same_run(dir / "whole", dir / "broken");
+}
+
+TEST_CASE("check refuses an agent that does not fit its environment or its options") {
+  const auto check = [](const std::string& sample, const Arguments& overrides, const std::string& cause) {
+    check_refused(cli(Arguments{"check", "configs/" + sample + ".yaml"} + overrides), cause);
+  };
+  check("dqn_cart_pole", {"env.type=pendulum"}, "DQN needs discrete actions");
+  check("sac_pendulum", {"env.type=cart_pole"}, "SAC needs continuous actions");
+  check("ppo_pendulum", {"env.type=cart_pole"}, "use a discrete_actor");
+  check("ppo_cart_pole", {"env.type=pendulum"}, "use a continuous_actor");
+  check("dqn_cart_pole", {"model.actions=3"}, "\"logits\" has a width of 3, but 2 is needed");
+  check("ppo_pendulum", {"model.modules.1.actions=2"}, "\"loc\" has a width of 2, but 1 is needed");
+  check("ppo_pendulum", {"model.modules.2.out_keys=[v]"}, "must write \"value\"");
+  check("ppo_pendulum", {"model.modules.1.low=[0, 1]"}, "low has 2 numbers");
+  check("ppo_pendulum", {"model.modules.1.state_dependent_scale=true"}, "needs state_dependent_scale: false");
+  check("ppo_pendulum", {"train.algorithm.gamma=2"}, "train.algorithm.gamma=2");
+  check("ppo_pendulum", {"train.algorithm.epoch=2"}, "epochs");
+  check("ppo_pendulum", {"train.steps=2"}, "give steps or frames");
+  check("ppo_pendulum", {"train.precision=bfloat16"}, "float32");
+  check("sac_pendulum", {"model.distribution=normal"}, "tanh_normal");
+  check("sac_pendulum", {"model.high=3"}, "beyond the environment's");
+  check("sac_pendulum", {"train.algorithm.critic.in_keys=[obs]"}, "must read \"action\"");
+  check("actor_critic", {"train.steps=null", "train.frames=100"}, "does not act");
+}
+
+#ifdef TENSORDICT_MPIEXEC
+TEST_CASE("PPO's ranks collect different experience, share what they learn, and resume exactly") {
+  const TempDir dir;
+  const Arguments two{TENSORDICT_MPIEXEC, "-n", "2", TENSORDICT_PROGRAM};
+  const Arguments train =
+      short_run("ppo_pendulum") + Arguments{"train.frames=null", "train.steps=2", "optimizer.schedule=constant"};
+  const auto run = [&](const Arguments& arguments) { return Process(two + arguments, dir / "log").end(0); };
+  REQUIRE(run(train + Arguments{"train.steps=4", "--out", dir / "whole"}) == 0);
+  REQUIRE(run(train + Arguments{"--out", dir / "broken"}) == 0);
+  check_refused(cli({"train", dir / "broken", "--extend", "2"}), "acted on 2 ranks");
+  REQUIRE(run({"train", dir / "broken", "--extend", "2", "--resume"}) == 0);
+  // Resuming gives every rank the leader's weights, so this holds only if they had been equal all along.
+  const TensorDict saved = load(dir / "whole/checkpoint.safetensors");
+  CHECK(equal(saved, load(dir / "broken/checkpoint.safetensors")));
+
+  const auto seen_by = [&](const char* rank) { return saved.get({"experience", rank, "collector", "inputs", "obs"}); };
+  CHECK_FALSE(seen_by("0").allclose(seen_by("1")));
+  CHECK(saved.get({"model", "normalize", "count"}).eq(512).all().item<bool>());
+  CHECK(read_summary(dir / "whole")["frames"] == 512);
+
+  CHECK(run(short_run("sac_pendulum") + Arguments{"--out", dir / "sac"}) != 0);
+  CHECK_THAT(read_text(dir / "log"), ContainsSubstring("does not support several ranks"));
+}
+#endif
