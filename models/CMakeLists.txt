@@ -85,10 +85,21 @@ if(TENSORDICT_USE_MPI)
 endif()
 if(MPI_CXX_FOUND)
   # Only one file sees MPI's flags, so the others can share the precompiled header.
-  target_link_libraries(tensordict_models PRIVATE $<LINK_ONLY:MPI::MPI_CXX>)
   set_source_files_properties(train/mpi_calls.cpp PROPERTIES
     SKIP_PRECOMPILE_HEADERS ON
     COMPILE_DEFINITIONS "TENSORDICT_HAS_MPI;${MPI_CXX_COMPILE_DEFINITIONS}"
     INCLUDE_DIRECTORIES "${MPI_CXX_INCLUDE_DIRS}")
   set(TENSORDICT_HAS_MPI ON PARENT_SCOPE)
+  if(MPI_mpi_LIBRARY MATCHES "\\.so$" AND EXISTS "${MPI_CXX_HEADER_DIR}/mpi.h")
+    file(STRINGS "${MPI_CXX_HEADER_DIR}/mpi.h" is_mpich REGEX "^#define MPICH ")
+  endif()
+  # MPICH's handles are constants, so it can be loaded on demand. Others' are the addresses of symbols.
+  if(is_mpich)
+    set_property(SOURCE train/mpi_calls.cpp APPEND PROPERTY COMPILE_DEFINITIONS
+                 TENSORDICT_MPICH_LIBRARY="${MPI_mpi_LIBRARY}")
+    target_link_libraries(tensordict_models PRIVATE ${CMAKE_DL_LIBS})
+  else()
+    target_link_libraries(tensordict_models PRIVATE $<LINK_ONLY:MPI::MPI_CXX>)
+    set(TENSORDICT_LINKS_MPI ON PARENT_SCOPE)
+  endif()
 endif()
