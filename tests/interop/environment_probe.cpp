@@ -13,7 +13,8 @@
 int main(int argc, char** argv) try {
   using namespace tensordict;
   if (argc != 4) throw Error("usage: environment_probe YAML ACTIONS OUTPUT");
-  const auto environment = Registry::builtin().make<rl::Environment>(detail::parse_config(argv[1], "env.yaml"));
+  const Config config = tensordict::detail::parse_config(argv[1], "env.yaml");
+  const auto environment = Registry::builtin().make<rl::Environment>(config);
   TensorDict episodes({}, {});
   for (const auto& [seed, actions] : load(argv[2]).items()) {
     episodes.set(seed / "first",
