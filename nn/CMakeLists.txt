@@ -48,3 +48,5 @@ if(hwy_FOUND)
 else()
   target_sources(tensordict_simd PRIVATE simd/absent.cpp)
 endif()
+
+set_source_files_properties(support/call_inputs.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_DEFINITIONS NDEBUG)

@@ -4,6 +4,7 @@
 #include <tensordict/core/support/raw_memory.h>
 #include <tensordict/nn/graph/trace.h>
 #include <tensordict/nn/graph/tracker.h>
+#include <tensordict/nn/support/call_inputs.h>
 #include <tensordict/nn/support/module_access.h>
 #include <tensordict/nn/support/scopes.h>
 
@@ -93,7 +94,7 @@ class Listener {
 
   static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& function) {
     if (const auto name = function.operator_name(); name && current != nullptr) {
-      current->start(*c10::Dispatcher::singleton().findSchema(*name), function.inputs());
+      current->start(*c10::Dispatcher::singleton().findSchema(*name), call_inputs(function));
     }
     return nullptr;
   }
