@@ -13,6 +13,8 @@ struct PredictOptions {
   int64_t batch_size = 64;  ///< Rows at a time.
   at::Device device = at::kCPU;
   std::string source = "the input";  ///< What error messages call `stored`.
+  bool compiled = false;             ///< Runs the model through `compile`, which needs the CPU.
+  Warn warn{};                       ///< Told once of the compiled model's fallbacks, if it has any.
 };
 
 /// What the model writes for every row of `stored`, on the CPU. Whatever precedes an input's shape counts as the batch.

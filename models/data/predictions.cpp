@@ -5,6 +5,7 @@
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/table_rows.h>
 #include <tensordict/models/data/table_writer.h>
+#include <tensordict/models/inference/compiled.h>
 #include <tensordict/models/pipeline/rekeyed.h>
 #include <tensordict/models/pipeline/steps.h>
 #include <tensordict/models/predictions.h>
@@ -66,10 +67,12 @@ TensorDict predict_all(const Model& model, const TableRows& rows, const Choice& 
   // In the order of the file, which groups may have changed.
   const at::Tensor positions = rows.held_out().take(rows.rows_at(rows.held_out()).argsort());
   const int64_t step = std::max<int64_t>(kGathered / options.batch_size, 1) * options.batch_size;
+  const at::Tensor first = positions.slice(0, 0, options.batch_size);
+  const Model ready = options.compiled ? compiled_if_asked(model, rows.batch(first), options) : model;
   TensorDict all({}, {positions.numel()});
   for (int64_t start = 0, stop = 0; start < positions.numel(); start = stop) {
     stop = start + std::min(step, positions.numel() - start);
-    const TensorDict outputs = predict_examples(model, rows, positions.slice(0, start, stop), options);
+    const TensorDict outputs = predict_examples(ready, rows, positions.slice(0, start, stop), options);
     TensorDict chosen = outputs.empty();
     if (choice.class_key) {
       const at::Tensor scores = outputs.get(choice.judged->prediction);

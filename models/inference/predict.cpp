@@ -1,9 +1,10 @@
 #include <tensordict/core/support/device.h>
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/shape.h>
-#include <tensordict/models/inference.h>
+#include <tensordict/models/inference/compiled.h>
 #include <tensordict/models/pipeline/steps.h>
 #include <tensordict/models/support/device_name.h>
+#include <tensordict/nn/compile.h>
 #include <tensordict/nn/support/scopes.h>
 
 namespace tensordict {
@@ -52,7 +53,9 @@ TensorDict model_inputs(const TensorDict& stored, const Model& model, const std:
   return {items, batch};
 }
 
-TensorDict run_batch(const TensorDict& rows, const Model& model, at::Device device) {
+/// Calls `use` with `rows` as the model takes them. If that throws, the error says which have an unexpected shape.
+template <class Use>
+auto use_batch(const TensorDict& rows, const Model& model, at::Device device, const char* failure, const Use& use) {
   TensorDict batch = rows.empty();
   std::string misfits;
   for (const Key& key : rows.keys(Scope::Leaves)) {
@@ -66,13 +69,37 @@ TensorDict run_batch(const TensorDict& rows, const Model& model, at::Device devi
     }
   }
   try {
-    return model.module->forward(batch, batch.empty()).cpu();
+    return use(batch);
   } catch (const std::exception& error) {
-    fail<Error>("the model cannot run on this input: ", misfits, plain_message(error));
+    fail<Error>(failure, misfits, plain_message(error));
   }
 }
 
+TensorDict run_batch(const TensorDict& rows, const Model& model, at::Device device) {
+  return use_batch(rows, model, device, "the model cannot run on this input: ", [&](const TensorDict& batch) {
+    return model.module->forward(batch, batch.empty()).cpu();
+  });
+}
+
 }  // namespace
+
+Model detail::compiled_if_asked(const Model& model, const TensorDict& stored, const PredictOptions& options) {
+  if (!options.compiled || dynamic_cast<const CompiledModule*>(model.module.get()) != nullptr) return model;
+  if (!options.device.is_cpu()) fail<ConfigError>("a compiled model runs on the CPU, not on ", options.device);
+  const TensorDict input = model_inputs(stored, model, options.source);
+  if (input.numel() == 0) return model;
+  model.module->to(options.device);
+  const TensorDict first = input.reshape({input.numel()}).index({at::indexing::Slice(0, options.batch_size)});
+  const auto module = use_batch(first, model, options.device, "the model cannot be compiled for this input: ",
+                                [&](const TensorDict& example) { return compile(*model.module, example); });
+  if (options.warn && !module->fallbacks().empty()) {
+    options.warn("These operations have no compiled kernel, and fall back to ATen: " +
+                 c10::Join("; ", module->fallbacks()));
+  }
+  Model compiled = model;
+  compiled.module = module;
+  return compiled;
+}
 
 at::Device find_device(const std::string& name) {
   const at::Device device = parse_device(name);
@@ -80,8 +107,9 @@ at::Device find_device(const std::string& name) {
   return device;
 }
 
-TensorDict predict(const Model& model, const TensorDict& stored, const PredictOptions& options) {
+TensorDict predict(const Model& given, const TensorDict& stored, const PredictOptions& options) {
   if (options.batch_size < 1) fail<ConfigError>("the batch size must be at least 1, got ", options.batch_size);
+  const Model model = compiled_if_asked(given, stored, options);
   const TensorDict input = model_inputs(stored, model, options.source);
   model.module->to(options.device);
   const Evaluating evaluating(*model.module);

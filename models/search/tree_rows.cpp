@@ -1,6 +1,7 @@
 #include <tensordict/core/ops.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/document.h>
+#include <tensordict/models/inference/compiled.h>
 #include <tensordict/models/pipeline/steps.h>
 #include <tensordict/models/search/tree_rows.h>
 #include <tensordict/models/tree_predictions.h>
@@ -87,6 +88,7 @@ TensorDict predict(const Model& model, const Tree& tree, const PredictOptions& o
   const at::Tensor order =
       at::tensor(rows.list_lengths(tree), at::kLong).argsort(/*stable=*/true, 0, /*descending=*/true);
   TensorDict output({}, {ids.numel()});
+  Model ready = model;
   for (const at::Tensor& places : order.split(options.batch_size)) {
     TensorDict batch = rows.gather(tree, ids.index_select(0, places));
     // Leaves alone have no children at all, and a model takes no sequence of length 0.
@@ -94,7 +96,8 @@ TensorDict predict(const Model& model, const Tree& tree, const PredictOptions& o
       batch.set("children", pad(batch.get_tensordict("children"), {0, 0, 0, 1}));
       batch.set("mask", at::zeros({places.numel(), 1}, at::kBool));
     }
-    place_rows(output, places, predict(model, batch, options));
+    ready = compiled_if_asked(ready, batch, options);
+    place_rows(output, places, predict(ready, batch, options));
   }
   if (!output.contains("node")) output.set("node", ids);
   return output;

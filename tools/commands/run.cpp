@@ -23,6 +23,7 @@ struct RunArguments {
   std::string device = "cpu";
   int64_t batch_size = 64;
   int64_t seed = 0;
+  bool compiled = false;
 };
 
 /// Neither `source` nor, if it is a model's folder, the weights in it.
@@ -71,7 +72,7 @@ void run_model(const RunArguments& arguments, const Registry& registry) {
   at::manual_seed(arguments.seed);
   const Model model = arguments.weights.open(given, arguments.overrides, registry);
   const Keys keys = read_keys(arguments.keys);
-  const PredictOptions options{arguments.batch_size, device, arguments.input};
+  const PredictOptions options{arguments.batch_size, device, arguments.input, arguments.compiled, log_warning};
   const bool from_table = is_table_path(arguments.input);
   TensorDict output = from_table ? predict_table(model, arguments.input, arguments.output, keys, options)
                                  : run_stored(keys.empty() ? model : select_outputs(model, keys), arguments, options);
@@ -96,6 +97,7 @@ Command run_command() {
            {"--keys", &arguments->keys, "The outputs to save (default all)"},
            {"--batch-size", &arguments->batch_size, "Rows at a time (default 64)"},
            {"--device", &arguments->device, "cpu (default), cuda or cuda:N"},
+           {"--compiled", &arguments->compiled, "Compile the model first, which makes a small one much faster"},
            {"--seed", &arguments->seed, "For modules that sample (default 0)"}}),
       [arguments](const Registry& registry) { run_model(*arguments, registry); }};
 }
