@@ -21,6 +21,13 @@ struct ProfileOptions {
   std::function<TensorDict(int64_t)> make_batch{};
   /// Runs as a last step, and the backward pass starts from its outputs rather than from the model's.
   ModulePtr loss{};
+  /// Cuts a batch into pieces that run one by one, as `Dataset::split` does. Their times are summed.
+  std::function<std::vector<TensorDict>(const TensorDict& batch)> split{};
+  /// An optimizer's step, which is timed after the backward pass. Give it copies of the weights, with gradients.
+  std::function<void()> update{};
+  /// Profiles inference, and times `compile(model)` beside it: evaluation mode on the CPU, and no `loss`, `update`,
+  /// `bfloat16` or backward pass.
+  bool compiled = false;
 };
 
 /// What `profile` measured.
@@ -46,10 +53,61 @@ struct Profile {
     Timing forward;
     double share = 0;  ///< Of the summed medians at this batch size, from 0 to 1.
   };
+  /// One leaf of the batches.
+  struct Entry {
+    std::string name;
+    std::vector<int64_t> shape;  ///< In one of them, or in its last piece.
+    std::string dtype;
+    std::optional<double> padding{};  ///< For the mask of a sequence, the share of its positions that are false.
+  };
+  /// Bytes in tensors.
+  struct Memory {
+    int64_t weights = 0;  ///< Parameters and buffers.
+    int64_t batch = 0;
+    int64_t peak = 0;  ///< The most that the forward and backward passes held at once, besides those two.
+  };
+  struct Compiled {
+    Timing forward;  ///< On the same batches as the plain one.
+    Timing run;      ///< `CompiledModule::run`, on one of them.
+    std::vector<std::string> fallbacks;
+  };
   struct Pass {
     int64_t batch_size = 0;
     Timing forward;
     std::optional<Timing> backward;  ///< Nothing if no output has a gradient.
+    Timing batch{};                  ///< Building it.
+    std::optional<Timing> optimizer{};
+    std::optional<Compiled> compiled{};
+    std::vector<Entry> entries{};
+    Memory memory{};
+    int64_t pieces = 1;  ///< That `split` made of that batch.
+  };
+  /// All calls of one ATen operation or kernel in a pass, with the operations that they call.
+  struct Operation {
+    std::string name;
+    double median_us = 0;
+    double calls = 0;
+    double flops = 0;
+  };
+  /// What a part and those inside it do in one direction of one pass.
+  struct Work : Timing {
+    double own_us = 0;  ///< With the `median_us` of the parts inside, this adds up to `median_us`.
+    double flops = 0;   ///< Of matrix products, convolutions and attention: two for each multiply-add.
+    int64_t allocations = 0;
+    int64_t allocated_bytes = 0;
+    std::vector<Operation> operations{};  ///< The costliest first.
+
+    double gflop_per_s() const { return median_us > 0 ? flops / median_us / 1e3 : 0; }
+  };
+  /// A module that ran, a layer whose weights were read, or a stretch of code under `RECORD_USER_SCOPE`.
+  struct Part {
+    int64_t batch_size = 0;
+    std::string name;  ///< Its dotted path.
+    std::string type;
+    std::vector<int64_t> shape;  ///< Of its first output.
+    Work forward;
+    std::optional<Work> backward;  ///< Nothing if no gradient passes through it.
+    std::vector<Part> parts;
   };
   /// One sample, with its start counted from that of the profile.
   struct Span {
@@ -65,14 +123,20 @@ struct Profile {
   std::vector<Module> modules;
   std::vector<Pass> passes;
   std::vector<Span> spans;
+  /// For each batch size, `model` and then `loss`.
+  std::vector<Part> parts{};
+  /// For each batch size, one forward and backward pass down to its operations. A span precedes those inside it.
+  std::vector<Span> nested_spans{};
 };
 
-/// For each batch size, times `tree.gather` beside two baselines, and then each step of `model` and its backward pass,
+/// For each batch size, times `tree.gather` beside two baselines, and then the parts of `model`, forward and backward,
 /// in the model's present mode and on its device. Weights, gradients and buffers are left as they were.
 /// Throws ConfigError for options that are out of range.
 Profile profile(const Tree& tree, TensorDictModule& model, const ProfileOptions& options = {});
+/// The same without gathers. `options.make_batch` is needed.
+Profile profile(TensorDictModule& model, const ProfileOptions& options);
 
-/// Tables to read, JSON as docs/trees.md describes it, and the spans in Chrome's trace format.
+/// Tables to read, JSON as docs/profiling.md describes it, and the spans in Chrome's trace format.
 std::string to_table(const Profile& profile);
 std::string to_json(const Profile& profile);
 std::string to_chrome_trace(const Profile& profile);

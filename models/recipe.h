@@ -46,8 +46,8 @@ class Recipe {
   /// Builds all that it can without training, and warns of results that are lost.
   Outline check() const;
 
-  /// Times the model and its loss on the config's data, or on random inputs. With no `batch_sizes`, around
-  /// `train.batch_size`. With a `trace` path, also writes `to_chrome_trace` there.
+  /// Times the config's data or random inputs, the model with any trained weights, its loss and its optimizer. With no
+  /// `batch_sizes`, around `train.batch_size`. With a `trace` path, also writes `to_chrome_trace` there.
   Profile profile(ProfileOptions options, const std::filesystem::path& trace = {}) const;
 
  private:

@@ -3,6 +3,9 @@
 #include <tensordict/nn/module.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/support/module_access.h>
+#include <tensordict/nn/support/watcher.h>
+
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <ostream>
@@ -134,6 +137,11 @@ TensorDictModule::TensorDictModule(Keys in_keys, Keys out_keys, Keys optional_ke
 
 void detail::ModuleAccess::run(TensorDictModule& module, TensorDict& td, const std::string* name) {
   const Frame frame(module, name);
+  ModuleWatcher* const watcher = ModuleWatcher::current;
+  if (watcher != nullptr) watcher->enter(module, name);
+  const auto leave = c10::make_scope_exit([&] {
+    if (watcher != nullptr) watcher->leave(module, td);
+  });
   try {
     TensorDict handle = td;
     module.compute(handle);
@@ -196,8 +204,10 @@ void TensorDictModule::to(at::Device device, at::ScalarType dtype, bool non_bloc
   to(device, non_blocking);
 }
 
-std::string TensorDictModule::label() const {
-  const std::string& full = name();
+std::string TensorDictModule::label() const { return detail::class_name(*this); }
+
+std::string detail::class_name(const torch::nn::Module& module) {
+  const std::string& full = module.name();
   const std::size_t scope = full.rfind("::", full.find('<'));
   return scope == std::string::npos ? full : full.substr(scope + 2);
 }

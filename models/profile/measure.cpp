@@ -1,17 +1,16 @@
-#include <tensordict/core/tree/state.h>
-#include <tensordict/models/profile.h>
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/profile/gathers.h>
+#include <tensordict/models/profile/ledger.h>
+#include <tensordict/models/profile/observer.h>
 #include <tensordict/models/support/autocast.h>
+#include <tensordict/nn/compile.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/support/module_access.h>
+#include <tensordict/nn/support/scopes.h>
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 
-#include <algorithm>
-#include <chrono>
 #include <cmath>
 
 namespace tensordict {
@@ -20,33 +19,22 @@ using namespace detail;
 
 namespace {
 
-constexpr int64_t kFewestSamples = 3;
 constexpr int64_t kMostRows = 1 << 24;
-constexpr double kMicrosecondsPerSecond = 1e6;
-
-/// The samples of one thing that is timed.
-struct Series {
-  std::string name;
-  std::vector<double> samples{};
-
-  Profile::Timing summary() const {
-    std::vector<double> sorted = samples;
-    std::ranges::sort(sorted);
-    const std::size_t count = sorted.size();
-    return {(sorted[(count - 1) / 2] + sorted[count / 2]) / 2, sorted[(99 * count + 99) / 100 - 1], std::ssize(sorted)};
-  }
-};
+constexpr int64_t kMostObservedRounds = 30;
 
 struct Step {
   std::string name;
+  Route route;
   TensorDictModule* module;
 };
 
-void list_steps(const std::string& name, TensorDictModule& module, std::vector<Step>& steps) {
+void list_steps(const std::string& name, const Route& route, TensorDictModule& module, std::vector<Step>& steps) {
   const auto* sequence = dynamic_cast<const SequentialTensorDict*>(&module);
-  if (sequence == nullptr) return steps.push_back({name.empty() ? "model" : name, &module});
+  if (sequence == nullptr) return steps.push_back({name.empty() ? "model" : name, route, &module});
   for (const SequentialTensorDict::Step& step : sequence->steps()) {
-    list_steps(name.empty() ? step.name : name + "." + step.name, *step.module, steps);
+    Route further = route;
+    further.push_back({step.name, ModuleAccess::label(*step.module)});
+    list_steps(name.empty() ? step.name : name + "." + step.name, further, *step.module, steps);
   }
 }
 
@@ -61,150 +49,157 @@ at::Tensor objective_of(const TensorDict& batch, const Keys& outputs) {
   return total;
 }
 
+/// Times a model and its loss, first undisturbed and step by step, and then under an observer that looks inside.
 class Profiler {
  public:
-  Profiler(const Tree& tree, TensorDictModule& model, const ProfileOptions& options)
-      : tree_(tree), options_(options), outputs_((options.loss ? *options.loss : model).out_keys()) {
-    for (const Value& field : wrap(TreeAccess::state(tree).source).values(Scope::Leaves)) {
-      fields_.push_back(field.tensor());
+  Profiler(TensorDictModule& model, ProfileOptions options, at::Device data_device)
+      : model_(model), options_(std::move(options)), outputs_((options_.loss ? *options_.loss : model).out_keys()) {
+    add_module("", "model", model);
+    if (options_.loss) add_module("loss", "loss", *options_.loss);
+    device_ = model_device_.value_or(data_device);
+    if (options_.compiled && !device_.is_cpu()) {
+      fail<ConfigError>("profile: a compiled model runs on the CPU, and this one is on ", device_);
     }
-    list_steps("", model, steps_);
-    if (options.loss) list_steps("loss", *options.loss, steps_);
-    for (const at::Tensor& parameter : model.parameters()) {
-      if (!model_device_) model_device_ = parameter.device();
-      if (parameter.requires_grad()) weights_.push_back(parameter);
+  }
+  Profiler(const Profiler&) = delete;
+  Profiler& operator=(const Profiler&) = delete;
+  /// A layer in training mode may keep statistics of what it sees.
+  ~Profiler() {
+    for (const auto& [buffer, saved] : buffers_) {
+      if (!buffer.equal(saved)) buffer.detach().copy_(saved);
     }
   }
 
-  Profile run() {
-    result_.threads = at::get_num_threads();
-    result_.nodes = tree_.size();
-    for (const int64_t batch_size : options_.batch_sizes) {
-      batch_size_ = batch_size;
-      measure_gather();
-      measure_model();
+  at::Device device() const { return device_; }
+
+  void measure(Stopwatch& watch, Profile& result) {
+    std::vector<Series> steps;
+    steps.reserve(steps_.size());
+    for (const Step& step : steps_) steps.push_back({step.name});
+    Profile::Pass pass = time_passes(watch, steps);
+    Ledger ledger(watch.batch_size());
+    observe_passes(watch, ledger, pass);
+
+    double total = 0;
+    for (const Series& step : steps) total += step.summary().median_us;
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      const Profile::Timing timing = steps[i].summary();
+      result.modules.push_back(
+          {pass.batch_size, steps_[i].name, steps_[i].route.back().type, timing, timing.median_us / total});
+      ledger.fit_forward(steps_[i].route, timing.median_us);
     }
-    return std::move(result_);
+    if (pass.backward) ledger.fit_backward(pass.backward->median_us);
+    std::ranges::move(ledger.parts(), std::back_inserter(result.parts));
+    std::ranges::copy(ledger.spans(), std::back_inserter(result.nested_spans));
+    result.passes.push_back(std::move(pass));
   }
 
  private:
-  double now_us() const {
-    if (!device_.is_cpu()) c10::impl::VirtualGuardImpl(device_.type()).synchronizeDevice(device_.index());
-    return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - origin_).count();
-  }
-
-  template <class Action>
-  void time(Series& series, const Action& action) {
-    const double start = now_us();
-    action();
-    const double duration = now_us() - start;
-    if (!recording_) return;
-    series.samples.push_back(duration);
-    result_.spans.push_back({series.name, batch_size_, start, duration});
-  }
-
-  /// The first round only warms up.
-  template <class Round>
-  void repeat(const Round& round) {
-    recording_ = false;
-    round();
-    recording_ = true;
-    const double deadline = now_us() + options_.seconds * kMicrosecondsPerSecond;
-    for (int64_t done = 0; done < options_.repeats && (done < kFewestSamples || now_us() < deadline); ++done) round();
-  }
-
-  at::Tensor draw_ids() {
-    return nodes_.index_select(0, at::randint(tree_.size(), {batch_size_}, generator_, at::kLong));
-  }
-
-  /// Each side draws its own nodes, so that none finds them in the cache because another has just read them.
-  void measure_gather() {
-    device_ = fields_.empty() ? at::kCPU : fields_[0].device();
-    Series tree{"gather"};
-    Series stack{"stack"};
-    Series select{"index_select"};
-    repeat([&] {
-      const at::Tensor ids = draw_ids();
-      time(tree, [&] { tree_.gather(ids); });
-
-      const at::Tensor rows = Ids("profile", draw_ids()).row_tensor();
-      time(select, [&] {
-        std::vector<at::Tensor> batch;
-        batch.reserve(fields_.size());
-        for (const at::Tensor& field : fields_) batch.push_back(field.index_select(0, rows.to(field.device())));
-      });
-
-      const std::vector<std::vector<at::Tensor>> columns = separate_tensors(Ids("profile", draw_ids()));
-      time(stack, [&] {
-        std::vector<at::Tensor> batch;
-        batch.reserve(columns.size());
-        for (const std::vector<at::Tensor>& column : columns) batch.push_back(at::stack(column));
-      });
-    });
-    int64_t bytes = 0;
-    for (const at::Tensor& field : fields_) bytes += batch_size_ * row_bytes(field, 1);
-    const Profile::Timing timing = tree.summary();
-    const double seconds = timing.median_us / kMicrosecondsPerSecond;
-    result_.gather.push_back({batch_size_, bytes, timing, stack.summary(), select.summary(),
-                              static_cast<double>(batch_size_) / seconds, static_cast<double>(bytes) / seconds / 1e9});
-  }
-
-  /// For each field, the tensor of each node.
-  std::vector<std::vector<at::Tensor>> separate_tensors(const Ids& ids) const {
-    std::vector<std::vector<at::Tensor>> columns;
-    for (const at::Tensor& field : fields_) {
-      std::vector<at::Tensor>& column = columns.emplace_back();
-      for (const NodeId id : ids.list()) column.push_back(field.select(0, Topology::row_of(id)));
+  void add_module(const std::string& prefix, const std::string& name, TensorDictModule& module) {
+    list_steps(prefix, {{name, ModuleAccess::label(module)}}, module, steps_);
+    for (const at::Tensor& parameter : module.parameters()) {
+      if (!parameter.defined()) continue;
+      if (!model_device_) model_device_ = parameter.device();
+      if (parameter.requires_grad()) weights_.push_back(parameter);
+      weight_bytes_ += bytes_in(parameter);
     }
-    return columns;
+    for (const at::Tensor& buffer : module.buffers()) {
+      if (!buffer.defined()) continue;
+      buffers_.emplace_back(buffer, buffer.detach().clone());
+      weight_bytes_ += bytes_in(buffer);
+    }
   }
 
-  void measure_model() {
-    device_ = model_device_.value_or(device_);
+  /// The pieces of one batch.
+  std::vector<TensorDict> build_batch(int64_t size) const {
+    const TensorDict batch = options_.make_batch(size);
+    std::vector<TensorDict> pieces = options_.split ? options_.split(batch) : std::vector<TensorDict>(1, batch);
+    if (pieces.empty()) fail<ConfigError>("profile: split gave no piece of a batch of ", size);
+    for (TensorDict& piece : pieces) piece = (model_device_ ? piece.to(*model_device_) : piece).copy();
+    return pieces;
+  }
+
+  /// Null if there is nothing to differentiate. Unlike `backward`, it leaves the weights' own gradients alone.
+  std::function<void()> backward_of(const TensorDict& outputs) const {
+    const at::Tensor objective = objective_of(outputs, outputs_);
+    if (!objective.defined() || weights_.empty()) return nullptr;
+    return [this, objective] { torch::autograd::grad({objective}, weights_, {}, false, false, /*allow_unused=*/true); };
+  }
+
+  Profile::Pass time_passes(Stopwatch& watch, std::vector<Series>& steps) {
+    Series batch{"batch"};
     Series forward{"forward"};
     Series backward{"backward"};
-    std::vector<Series> parts;
-    parts.reserve(steps_.size());
-    for (const Step& step : steps_) parts.push_back({step.name});
-    repeat([&] {
-      const TensorDict given = options_.make_batch ? options_.make_batch(batch_size_) : tree_.gather(draw_ids());
-      const TensorDict batch = model_device_ ? given.to(*model_device_) : given.copy();
-      time(forward, [&] {
-        const Autocast autocast(device_.type(), options_.bfloat16);
-        for (std::size_t i = 0; i < steps_.size(); ++i) time(parts[i], [&] { steps_[i].module->forward(batch); });
-      });
-      const at::Tensor objective = objective_of(batch, outputs_);
-      if (!objective.defined() || weights_.empty()) return;
-      // Unlike `backward`, this leaves the weights' own gradients alone.
-      time(backward, [&] { torch::autograd::grad({objective}, weights_, {}, false, false, /*allow_unused=*/true); });
+    Series optimizer{"optimizer"};
+    Series compiled_forward{"compiled forward"};
+    Series compiled_run{"compiled run"};
+    const std::shared_ptr<CompiledModule> compiled =
+        options_.compiled ? compile(model_, build_batch(watch.batch_size())[0]) : nullptr;
+    watch.repeat(options_.repeats, options_.seconds, [&] {
+      std::vector<TensorDict> pieces;
+      watch.time(batch, [&] { pieces = build_batch(watch.batch_size()); });
+      for (const TensorDict& piece : pieces) {
+        // A copy, since either may work in place.
+        if (const TensorDict same = compiled ? piece.clone() : piece; compiled) {
+          watch.time(compiled_forward, [&] { compiled->forward(same); });
+        }
+        watch.time(forward, [&] {
+          const Autocast autocast(device_.type(), options_.bfloat16);
+          for (std::size_t i = 0; i < steps_.size(); ++i)
+            watch.time(steps[i], [&] { steps_[i].module->forward(piece); });
+        });
+        if (const auto differentiate = backward_of(piece)) watch.time(backward, differentiate);
+      }
+      if (options_.update) watch.time(optimizer, options_.update);
     });
-
-    double total = 0;
-    for (const Series& part : parts) total += part.summary().median_us;
-    for (std::size_t i = 0; i < steps_.size(); ++i) {
-      const Profile::Timing timing = parts[i].summary();
-      result_.modules.push_back(
-          {batch_size_, steps_[i].name, ModuleAccess::label(*steps_[i].module), timing, timing.median_us / total});
-    }
-    result_.passes.push_back(
-        {batch_size_, forward.summary(), backward.samples.empty() ? std::nullopt : std::optional(backward.summary())});
+    Profile::Pass pass{watch.batch_size(), forward.summary(), backward.summary_if_any(), batch.summary(),
+                       optimizer.summary_if_any()};
+    if (!compiled) return pass;
+    watch.repeat(options_.repeats, options_.seconds / 2, [&] { watch.time(compiled_run, [&] { compiled->run(); }); });
+    pass.compiled = {compiled_forward.summary(), compiled_run.summary(), compiled->fallbacks()};
+    return pass;
   }
 
-  const Tree& tree_;
-  const ProfileOptions& options_;
+  /// Memory is counted in the round that warms up, since that disturbs the times.
+  void observe_passes(Stopwatch& watch, Ledger& ledger, Profile::Pass& pass) {
+    PassObserver observer(watch.clock(), observer_cost_);
+    MemoryCensus memory;
+    BatchCensus batches;
+    watch.repeat(std::min(options_.repeats, kMostObservedRounds), options_.seconds / 2, [&] {
+      MemoryCensus* const census = watch.warms_up() ? &memory : nullptr;
+      if (!watch.warms_up()) ledger.next_round();
+      const std::vector<TensorDict> pieces = build_batch(watch.batch_size());
+      batches.add(pieces);
+      if (watch.warms_up()) pass.pieces = std::ssize(pieces);
+      for (const TensorDict& piece : pieces) {
+        std::vector<Event> events;
+        {
+          const Autocast autocast(device_.type(), options_.bfloat16);
+          for (const Step& step : steps_) {
+            events.push_back(observer.forward([&] { step.module->forward(piece); }, census));
+          }
+        }
+        for (std::size_t i = 0; i < steps_.size(); ++i) {
+          ledger.add_forward(steps_[i].route, *std::ranges::find(events[i].inner, false, &Event::is_operation));
+        }
+        if (const auto differentiate = backward_of(piece))
+          ledger.add_backward(observer.backward(differentiate, census));
+      }
+    });
+    pass.entries = batches.entries();
+    pass.memory = {weight_bytes_, batches.bytes(), memory.peak_bytes()};
+  }
+
+  TensorDictModule& model_;
+  ProfileOptions options_;
   Keys outputs_;
-  at::Tensor nodes_ = tree_.nodes();
-  std::vector<at::Tensor> fields_;
   std::vector<Step> steps_;
   std::vector<at::Tensor> weights_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> buffers_;  // each with its values
+  int64_t weight_bytes_ = 0;
   std::optional<at::Device> model_device_;
-  at::Generator generator_ = at::detail::createCPUGenerator();
-  std::chrono::steady_clock::time_point origin_ = std::chrono::steady_clock::now();
-
-  Profile result_;
-  int64_t batch_size_ = 0;
-  at::Device device_ = at::kCPU;  // whose work is waited for
-  bool recording_ = false;
+  at::Device device_ = at::kCPU;
+  ObserverCost observer_cost_ = measure_observer_cost();
 };
 
 void check(const ProfileOptions& options) {
@@ -217,23 +212,47 @@ void check(const ProfileOptions& options) {
   if (std::isnan(options.seconds) || options.seconds < 0) {
     fail<ConfigError>("profile: seconds is ", options.seconds, ", but must be at least 0");
   }
+  if (!options.make_batch) fail<ConfigError>("profile: without a tree, make_batch is needed");
+}
+
+Profile profile_with(const Tree* tree, TensorDictModule& model, ProfileOptions options) {
+  std::optional<Gathers> gathers;
+  if (tree != nullptr) gathers.emplace(*tree);
+  if (gathers && !options.make_batch) {
+    options.make_batch = [&](int64_t size) { return tree->gather(gathers->draw_ids(size)); };
+  }
+  check(options);
+  std::optional<Evaluating> evaluating;
+  if (options.compiled) {
+    evaluating.emplace(model);
+    options.loss = nullptr;
+    options.update = nullptr;
+    options.bfloat16 = false;
+  }
+  Profiler profiler(model, options, gathers ? gathers->device() : at::kCPU);
+  Profile result;
+  result.threads = at::get_num_threads();
+  result.nodes = tree != nullptr ? tree->size() : 0;
+  const auto origin = std::chrono::steady_clock::now();
+  for (const int64_t batch_size : options.batch_sizes) {
+    if (gathers) {
+      Stopwatch watch({gathers->device(), origin}, batch_size, result.spans);
+      result.gather.push_back(gathers->measure(watch, options));
+    }
+    Stopwatch watch({profiler.device(), origin}, batch_size, result.spans);
+    profiler.measure(watch, result);
+  }
+  return result;
 }
 
 }  // namespace
 
 Profile profile(const Tree& tree, TensorDictModule& model, const ProfileOptions& options) {
-  check(options);
-  // A layer in training mode may keep statistics of what it sees.
-  std::vector<std::pair<at::Tensor, at::Tensor>> buffers;
-  for (const at::Tensor& buffer : model.buffers()) {
-    if (buffer.defined()) buffers.emplace_back(buffer, buffer.detach().clone());
-  }
-  const auto restore = c10::make_scope_exit([&] {
-    for (const auto& [buffer, saved] : buffers) {
-      if (!buffer.equal(saved)) buffer.detach().copy_(saved);
-    }
-  });
-  return Profiler(tree, model, options).run();
+  return profile_with(&tree, model, options);
+}
+
+Profile profile(TensorDictModule& model, const ProfileOptions& options) {
+  return profile_with(nullptr, model, options);
 }
 
 }  // namespace tensordict

@@ -1,15 +1,15 @@
-#include <tensordict/models/profile.h>
+#include <tensordict/models/profile/summary.h>
 #include <tensordict/models/support/table.h>
 
-#include <nlohmann/json.hpp>
 #include <spdlog/fmt/fmt.h>
 
-namespace tensordict {
-namespace {
+#include <ranges>
 
-using Json = nlohmann::ordered_json;
-using detail::format_table;
-using detail::TableRow;
+namespace tensordict {
+
+using namespace detail;
+
+namespace {
 
 std::string microseconds(double value) { return fmt::format("{:.{}f}", value, value < 10 ? 2 : 1); }
 
@@ -25,86 +25,102 @@ std::string gather_table(const Profile& profile) {
   return format_table(rows, ">>>>>>>>>", "  ");
 }
 
-TableRow timed_row(const std::string& name, const std::string& type, const Profile::Timing& timing) {
-  return {name, type, microseconds(timing.median_us), microseconds(timing.p99_us)};
+std::string share_of(double time_us, const Profile::Pass& pass) {
+  return fmt::format("{:.1f}%", 100 * time_us / total_us(pass));
 }
 
-Json json_of(const Profile::Timing& timing) { return {{"median_us", timing.median_us}, {"p99_us", timing.p99_us}}; }
+std::string describe_bytes(int64_t count) {
+  const auto bytes = static_cast<double>(count);
+  if (count < 1000) return c10::str(count, " B");
+  if (count < 1'000'000) return fmt::format("{:.1f} kB", bytes / 1e3);
+  return count < 1'000'000'000 ? fmt::format("{:.1f} MB", bytes / 1e6) : fmt::format("{:.1f} GB", bytes / 1e9);
+}
 
-std::string dump(const Json& json, int indent) {
-  return json.dump(indent, ' ', false, Json::error_handler_t::replace) + '\n';
+/// Blank for work that is not counted in FLOPs.
+std::string describe_rate(double flops, double time_us) {
+  return flops >= 1 && time_us > 0 ? fmt::format("{:.1f}", flops / time_us / 1e3) : "";
+}
+
+std::string stage_table(const Profile::Pass& pass) {
+  std::vector<TableRow> rows{{"stage", "median", "p99", "share"}};
+  const auto add = [&](const std::string& name, const Profile::Timing& timing, const std::string& last) {
+    rows.push_back({"(" + name + ")", microseconds(timing.median_us), microseconds(timing.p99_us), last});
+  };
+  for (const auto& [name, timing] : stages_of(pass)) add(name, timing, share_of(timing.median_us, pass));
+  if (!pass.compiled) return format_table(rows, "<>>>", "  ");
+  add("compiled forward", pass.compiled->forward, "");
+  add("compiled run", pass.compiled->run, "");
+  const std::vector<std::string>& fallbacks = pass.compiled->fallbacks;
+  return format_table(rows, "<>>>", "  ") +
+         (fallbacks.empty() ? "  No fallbacks\n"
+                            : "  Fallbacks to ATen:\n    " + c10::Join("\n    ", fallbacks) + "\n");
+}
+
+std::string entry_table(const Profile::Pass& pass) {
+  std::vector<TableRow> rows{{"entry", "shape", "dtype"}};
+  if (pass.pieces > 1) rows[0][1] = c10::str("shape in the last of ", pass.pieces, " pieces");
+  for (const Profile::Entry& entry : pass.entries) {
+    rows.push_back({entry.name, c10::str(at::IntArrayRef(entry.shape)), entry.dtype,
+                    entry.padding ? fmt::format("{:.1f}% padding", 100 * *entry.padding) : ""});
+  }
+  return c10::str(format_table(rows, "<<<>", "  "), "  Memory: ", describe_bytes(pass.memory.weights), " of weights, ",
+                  describe_bytes(pass.memory.batch), " of batch, and ", describe_bytes(pass.memory.peak),
+                  " more at the peak\n");
+}
+
+/// The arguments of a long type are left out.
+std::string short_type(const std::string& type) {
+  constexpr std::size_t kLongest = 20;
+  return type.size() <= kLongest ? type : type.substr(0, type.find_first_of("(<", 1));
+}
+
+void add_part_rows(const Profile::Part& part, const Profile::Pass& pass, const std::string& indent,
+                   std::vector<TableRow>& rows) {
+  const auto add = [&](TableRow row, double Profile::Work::* time, const Profile::Work& work) {
+    row.insert(row.end(), {microseconds(part.forward.*time), part.backward ? microseconds((*part.backward).*time) : "",
+                           share_of(work.median_us, pass), describe_rate(work.flops, work.median_us),
+                           std::to_string(work.allocations), describe_bytes(work.allocated_bytes),
+                           work.operations.empty() ? "" : work.operations[0].name});
+    rows.push_back(std::move(row));
+  };
+  add({indent + part.name, short_type(part.type), c10::str(at::IntArrayRef(part.shape))}, &Profile::Work::median_us,
+      both_ways({&part}));
+  for (const Profile::Part& inner : part.parts) add_part_rows(inner, pass, indent + " ", rows);
+  constexpr double kLeastShown = 0.005;
+  if (const Profile::Work own = own_work(part); !part.parts.empty() && own.median_us >= kLeastShown * total_us(pass)) {
+    add({indent + " (rest)", "", ""}, &Profile::Work::own_us, own);
+  }
+}
+
+std::string part_tables(std::span<const Profile::Part> parts, const Profile::Pass& pass) {
+  std::vector<TableRow> rows{{"part", "type", "output", "forward", pass.backward ? "backward" : "", "share", "GFLOP/s",
+                              "allocs", "bytes", "costliest"}};
+  std::vector<const Profile::Part*> all;
+  for (const Profile::Part& part : parts) {
+    add_part_rows(part, pass, "", rows);
+    all.push_back(&part);
+  }
+  constexpr int kShownOperations = 6;
+  std::vector<TableRow> operations{{"operation", "calls", "time", "share", "GFLOP/s"}};
+  const Profile::Work work = both_ways(all);
+  for (const Profile::Operation& one : work.operations | std::views::take(kShownOperations)) {
+    operations.push_back({one.name, fmt::format("{:.0f}", one.calls), microseconds(one.median_us),
+                          share_of(one.median_us, pass), describe_rate(one.flops, one.median_us)});
+  }
+  return format_table(rows, "<<<>>>>>><", "  ") + "\n" + format_table(operations, "<>>>>", "  ");
 }
 
 }  // namespace
 
 std::string to_table(const Profile& profile) {
   std::string text = c10::str("Median and 99th percentile times in microseconds, on ", profile.threads,
-                              profile.threads == 1 ? " thread" : " threads", "\n\nGather from ", profile.nodes,
-                              " nodes\n", gather_table(profile));
-  const std::size_t steps = profile.passes.empty() ? 0 : profile.modules.size() / profile.passes.size();
-  auto module = profile.modules.begin();
+                              profile.threads == 1 ? " thread\n" : " threads\n");
+  if (!profile.gather.empty()) text += c10::str("\nGather from ", profile.nodes, " nodes\n", gather_table(profile));
   for (const Profile::Pass& pass : profile.passes) {
-    std::vector<TableRow> rows{{"step", "type", "median", "p99", "share"}};
-    for (std::size_t i = 0; i < steps; ++i, ++module) {
-      rows.push_back(timed_row(module->name, module->type, module->forward));
-      rows.back().push_back(fmt::format("{:.1f}%", 100 * module->share));
-    }
-    rows.push_back(timed_row("(forward)", "", pass.forward));
-    if (pass.backward) rows.push_back(timed_row("(backward)", "", *pass.backward));
-    text += c10::str("\nModules at batch size ", pass.batch_size, ", from ", pass.forward.samples, " samples\n",
-                     format_table(rows, "<<>>>", "  "));
+    text += c10::str("\nA step at batch size ", pass.batch_size, ", from ", pass.forward.samples, " samples\n",
+                     stage_table(pass), "\n", entry_table(pass), "\n", part_tables(parts_in(profile, pass), pass));
   }
-  return text;
-}
-
-std::string to_json(const Profile& profile) {
-  Json gathers = Json::array();
-  for (const Profile::Gather& gather : profile.gather) {
-    gathers.push_back({{"batch_size", gather.batch_size},
-                       {"samples", gather.tree.samples},
-                       {"tree", json_of(gather.tree)},
-                       {"stack", json_of(gather.stack)},
-                       {"index_select", json_of(gather.index_select)},
-                       {"bytes", gather.bytes},
-                       {"rows_per_s", gather.rows_per_s},
-                       {"gb_per_s", gather.gb_per_s}});
-  }
-  Json modules = Json::array();
-  for (const Profile::Module& module : profile.modules) {
-    modules.push_back({{"batch_size", module.batch_size},
-                       {"samples", module.forward.samples},
-                       {"name", module.name},
-                       {"type", module.type},
-                       {"forward", json_of(module.forward)},
-                       {"share", module.share}});
-  }
-  Json passes = Json::array();
-  for (const Profile::Pass& pass : profile.passes) {
-    passes.push_back({{"batch_size", pass.batch_size},
-                      {"samples", pass.forward.samples},
-                      {"forward", json_of(pass.forward)},
-                      {"backward", pass.backward ? json_of(*pass.backward) : Json()}});
-  }
-  return dump({{"threads", profile.threads},
-               {"nodes", profile.nodes},
-               {"gather", gathers},
-               {"modules", modules},
-               {"passes", passes}},
-              2);
-}
-
-std::string to_chrome_trace(const Profile& profile) {
-  Json events = Json::array();
-  for (const Profile::Span& span : profile.spans) {
-    events.push_back({{"name", span.name},
-                      {"ph", "X"},
-                      {"ts", span.start_us},
-                      {"dur", span.duration_us},
-                      {"pid", 0},
-                      {"tid", 0},
-                      {"args", {{"batch_size", span.batch_size}}}});
-  }
-  return dump({{"traceEvents", events}}, -1);
+  return text + "\n" + closing_line(profile) + "\n";
 }
 
 }  // namespace tensordict

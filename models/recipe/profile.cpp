@@ -1,7 +1,9 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/support/device.h>
-#include <tensordict/models/pipeline/assembler.h>
 #include <tensordict/models/recipe.h>
+#include <tensordict/models/recipe/trained.h>
+#include <tensordict/models/train/groups.h>
+#include <tensordict/nn/state.h>
 #include <tensordict/nn/support/scopes.h>
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -58,19 +60,67 @@ void fill_data(const Dataset& data, const ModulePtr& model, int64_t seed, at::De
   if (data.producer) data.producer(std::make_shared<Idle>(model), device)->step(step);
 }
 
+/// False if there is none. Data that is not `needed`, such as a trained model's, may have gone.
+bool open_data(detail::Assembler& assembler, bool needed, const Warn& warn) {
+  if (!assembler.root().has("data")) return false;
+  try {
+    assembler.data();
+    return true;
+  } catch (const Error& error) {
+    if (needed) throw;
+    warn(std::string("The inputs are random and there is no loss, since the data did not open: ") + error.what());
+    return false;
+  }
+}
+
+/// A step of the optimizer on copies of the weights; null if none is trained. Those that it freezes lose their
+/// gradient, as in training.
+std::function<void()> update_of_copies(const Optimizer::Weights& weights, const OptimizerOptions& options) {
+  std::unordered_map<const void*, at::Tensor> copies;
+  Optimizer::Weights named;
+  for (const auto& weight : weights) {
+    if (!weight->requires_grad()) continue;
+    at::Tensor& copy = copies[weight->unsafeGetTensorImpl()];
+    if (!copy.defined()) copy = weight->detach().clone().requires_grad_();
+    named.insert(weight.key(), copy);
+  }
+  if (named.is_empty()) return nullptr;
+  const auto optimizer = std::make_shared<Optimizer>(named, options);
+  for (const at::Tensor& copy : optimizer->parameters()) copy.mutable_grad() = at::randn_like(copy).mul_(1e-3);
+  for (const auto& copy : named) weights[copy.key()].requires_grad_(copy->grad().defined());
+  return [optimizer] { optimizer->step(0, 1); };
+}
+
 }  // namespace
 
 Profile Recipe::profile(ProfileOptions options, const std::filesystem::path& trace) const {
+  using namespace detail;
   const at::Device device = options_.device.value();
-  detail::check_available("profile", device);
-  detail::Assembler assembler = assemble({});
-  const bool trains = root_.has("data") && root_.has("loss");
-  if (trains) assembler.data();
+  check_available("profile", device);
+  const bool is_config = origin_->sort() == Origin::Sort::Config;
+  const std::optional<Origin> trained = !open_.weights.empty() ? Origin(open_.weights)
+                                        : is_config            ? std::optional<Origin>()
+                                                               : *origin_;
+  if (!trained) refuse_edits(open_.edits);
+  Assembler assembler = assemble(trained ? as_trained(trained, registry_) : AssemblerOptions());
+  const bool data_is_named =
+      std::ranges::any_of(open_.overrides, [](const auto& one) { return one.starts_with("data."); });
+  const bool is_needed = data_is_named || (is_config && (root_.has("loss") || !root_.has("inputs")));
+  const bool has_data = open_data(assembler, is_needed, open_.warn);
+  if (const std::optional<Specs> inputs = origin_->inputs(); inputs && !has_data) assembler.set_inputs(*inputs);
+  if (root_.section("train").has("algorithm") && has_data == root_.has("data")) {
+    TrainOptions train = options_;
+    build_algorithm(assembler, train);  // which may give the model its inputs
+  }
   const ModulePtr model = assembler.model();
-  options.loss = trains ? assembler.loss() : nullptr;
-  options.bfloat16 = options_.bfloat16;
+  if (trained) load_state_dict(*model, edit_weights(trained->weights(), open_.edits));
   model->to(device);
+  options.loss = has_data && root_.has("loss") ? assembler.loss() : nullptr;
   if (options.loss) options.loss->to(device);
+  if (options.loss && !options.compiled) {
+    options.update = update_of_copies(weights_of(*model, options.loss.get()), options_.optimizer);
+  }
+  options.bfloat16 = options_.bfloat16;
   if (options.batch_sizes.empty() && root_.has("train")) {
     const int64_t size = options_.batch_size;
     options.batch_sizes = {size, 4 * size};
@@ -79,20 +129,24 @@ Profile Recipe::profile(ProfileOptions options, const std::filesystem::path& tra
   if (options.batch_sizes.empty()) options.batch_sizes = ProfileOptions().batch_sizes;
 
   at::Generator generator = at::detail::createCPUGenerator(options_.seed);
-  DataSource* data = assembler.has_data() ? assembler.data().source.get() : nullptr;
-  if (data != nullptr) fill_data(assembler.data(), model, options_.seed, device);
+  DataSource* data = has_data ? assembler.data().source.get() : nullptr;
+  if (data != nullptr) {
+    fill_data(assembler.data(), model, options_.seed, device);
+    options.make_batch = [&](int64_t size) { return data->sample(size, generator); };
+    options.split = assembler.data().split;
+  }
   const auto choose_tree = [&] {
-    if (data != nullptr && data->tree() != nullptr) {
-      options.make_batch = [&](int64_t size) { return data->sample(size, generator); };
-      return *data->tree();
-    }
+    if (data != nullptr && data->tree() != nullptr) return *data->tree();
     const int64_t count = rows_to_fill(assembler.inputs());
-    return tree_of(data != nullptr ? data->sample(count, generator) : random_rows(assembler.inputs(), count));
+    if (data == nullptr) return tree_of(random_rows(assembler.inputs(), count));
+    // A source may be slow, or unable to give that many rows at once.
+    const TensorDict rows = data->sample(options_.batch_size, generator);
+    return tree_of(rows.index({at::arange(count).remainder(rows.size(0))}));
   };
   const Tree tree = choose_tree();
 
   Profile result = tensordict::profile(tree, *model, options);
-  if (!trace.empty()) detail::write_file(trace, to_chrome_trace(result));
+  if (!trace.empty()) write_file(trace, to_chrome_trace(result));
   return result;
 }
 

@@ -5,6 +5,7 @@
 #include <tensordict/models/pipeline/assembler.h>
 #include <tensordict/models/pipeline/outline.h>
 #include <tensordict/models/recipe.h>
+#include <tensordict/models/recipe/trained.h>
 #include <tensordict/models/support/memory_guard.h>
 #include <tensordict/models/support/paths.h>
 #include <tensordict/models/text/stored.h>
@@ -176,9 +177,7 @@ Metrics Recipe::evaluate() const {
   const bool split_given = overrides_field(open_.overrides, "data.validation");
   const bool path_given = overrides_field(open_.overrides, "data.path");
 
-  AssemblerOptions how{.scoring = true, .tokenizer = trained ? trained->tokenizer(registry_) : nullptr};
-  if (how.tokenizer && saved != nullptr) how.trained_config = saved->config;
-  if (saved != nullptr) how.schema = saved->schema;
+  AssemblerOptions how = as_trained(trained, registry_);
   how.all_held_out = split_given ? data.get<double>("validation", 0) == 1 : path_given;
   std::optional<Assembler> assembler = assemble(how);
   if (trained && path_given && how.schema.empty() && !assembler->data().schema.empty()) {

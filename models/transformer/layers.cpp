@@ -4,6 +4,7 @@
 #include <tensordict/nn/kernels/dot_product.h>
 #include <tensordict/nn/kernels/linear.h>
 
+#include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 namespace tensordict::detail {
@@ -117,6 +118,8 @@ at::Tensor FeedForward::forward(const at::Tensor& x) const {
   const at::ScalarType product = autocast_dtype(up_->weight).value_or(at::kFloat);
   if (activation_ == Gelu && onednn_is_faster(x, up_->weight, up_->bias, product) &&
       down_->weight.options().type_equal(up_->weight.options())) {
+    // No single operation reads a layer's weights here, which is how the profiler would find this part.
+    RECORD_USER_SCOPE("feed_forward");
     return onednn_feed_forward(x, up_->weight, up_->bias, down_->weight, down_->bias, product);
   }
   const at::Tensor hidden = up_->forward(x);

@@ -2,6 +2,8 @@
 #include <tensordict/models/transformer.h>
 #include <tensordict/models/transformer/stack.h>
 
+#include <ATen/record_function.h>
+
 namespace tensordict {
 namespace {
 
@@ -19,6 +21,7 @@ SequenceKeys inner_keys(const char* values, const char* mask, bool masked) {
 
 // [..., T, width] to [..., width]. A sequence that is all padding gives its first position, or a mean of zeros.
 at::Tensor pool(const at::Tensor& hidden, const at::Tensor& mask, TransformerOptions::Pool how) {
+  RECORD_USER_SCOPE("pool");
   const bool last = how == TransformerOptions::Pool::Last;
   if (!mask.defined()) return last ? hidden.select(-2, -1) : hidden.mean(-2);
   if (!last) return at::where(mask.unsqueeze(-1), hidden, 0).sum(-2) / mask.sum(-1, true).clamp_min(1);
@@ -75,8 +78,9 @@ TensorDict Transformer::encode(const TensorDict& td) const {
 }
 
 at::Tensor Transformer::project(const at::Tensor& hidden) const {
-  if (tied_) return fast_linear(hidden, decoder_->embedding().token_weights());
-  return head_ ? head_->forward(hidden) : hidden;
+  if (!tied_) return head_ ? head_->forward(hidden) : hidden;
+  RECORD_USER_SCOPE("head");
+  return fast_linear(hidden, decoder_->embedding().token_weights());
 }
 
 void Transformer::compute(TensorDict& td) {

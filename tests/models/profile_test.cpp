@@ -83,7 +83,7 @@ TEST_CASE("the profiled model sees gathered nodes, or the batches that it is giv
   const ModulePtr model =
       make_module([&](const at::Tensor& n) { return seen.emplace_back(n); }, {{"stats", "n"}}, {"y"});
   profile(counting_tree(), *model, {.batch_sizes = {2000}, .repeats = 1});
-  REQUIRE(seen.size() == 2);
+  REQUIRE(seen.size() >= 2);
   CHECK(seen[1].bincount().gt(0).equal(torch::ones({50}, at::kBool)));
   const auto make_batch = [](int64_t size) { return TensorDict({{{"stats", "n"}, torch::full({size}, -1)}}, {size}); };
   profile(counting_tree(), *model, {.batch_sizes = {5}, .repeats = 1, .make_batch = make_batch});

@@ -1,15 +1,19 @@
 #include <tensordict/core/tree.h>
+#include <tensordict/models/tree_predictions.h>
+#include <tensordict/nn/make_module.h>
 
 #include <catch2/catch_approx.hpp>
 #include <catch2/catch_test_macros.hpp>
 #include <nlohmann/json.hpp>
 
-#include "support/cli.h"
-#include "support/files.h"
+#include "tools/training.h"
 
 using namespace tensordict;
 using namespace tensordict::testing;
+using Catch::Matchers::ContainsSubstring;
 using Json = nlohmann::json;
+using Texts = std::vector<std::string>;
+namespace fs = std::filesystem;
 
 namespace {
 
@@ -49,6 +53,15 @@ Json profile_with_data(bool has_tree) {
   return Json::parse(result.out);
 }
 
+/// The JSON of a short profile.
+Json quick_profile(Texts arguments) {
+  arguments.insert(arguments.begin(), "profile");
+  arguments.insert(arguments.end(), {"--batch-sizes", "4", "--repeats", "1", "--json"});
+  const CliResult result = cli(arguments);
+  REQUIRE(result.err.empty());
+  return Json::parse(result.out);
+}
+
 struct ConfigWithInputs {
   TempDir dir;
   std::string config = dir.write("c.yaml", std::string("inputs: {x: {shape: [4]}}") + kModel).string();
@@ -67,9 +80,9 @@ TEST_CASE_METHOD(ConfigWithInputs, "profile prints JSON and writes a trace for a
   CHECK(report["modules"][0]["name"] == "a \"trunk\"");
   CHECK(report["passes"][0]["backward"].at("median_us") > 0);
 
-  // Three gathers, two steps and two passes, for each sample at each batch size.
+  // Three gathers, the batch, two steps and two passes, for each sample at each batch size.
   const Json events = Json::parse(read_text(dir / "trace.json")).at("traceEvents");
-  CHECK(events.size() == 7 * 3 * 2);
+  CHECK(std::ranges::count_if(events, [](const Json& event) { return event.at("tid") == 0; }) == 8 * 3 * 2);
   CHECK(events[0]["ph"] == "X");
 
   // Of three samples, the median is the second longest and the 99th percentile the longest.
@@ -109,4 +122,97 @@ TEST_CASE_METHOD(ConfigWithInputs, "profile reports bad input with status 2") {
   CHECK(cli({"profile", config, "model.modules.0.in_keys=[y]"}).status == 2);
   CHECK(cli({"profile", (dir / "missing.yaml").string()}).status == 2);
   CHECK(cli({"profile", config, "--repeats", "1", "--trace", config + "/trace.json"}).status == 2);
+}
+
+TEST_CASE("profile takes a run folder and leaves it as it was, also when its data has gone") {
+  const TempDir dir;
+  const std::string run = dir / "run";
+  REQUIRE(cli({"train", write_classifier(dir), "train.steps=6", "--out", run}).status == 0);
+  const auto contents = [&] {
+    std::map<fs::path, std::string> files;
+    for (const auto& file : fs::recursive_directory_iterator(run)) {
+      if (file.is_regular_file()) files[file.path()] = read_text(file.path());
+    }
+    return files;
+  };
+  const auto before = contents();
+  const Json report = quick_profile({run});
+  CHECK(contents() == before);
+  CHECK(report["passes"][0]["optimizer"].at("median_us") > 0);
+  CHECK(report["passes"][0]["memory"]["weights"] == 4 * (3 * 16 + 17 * 2));
+  CHECK(report["parts"][0]["parts"][3]["name"] == "head");
+  CHECK(report["parts"][0]["parts"][3]["forward"]["flops"] == 2 * 4 * 16 * 2);
+  CHECK(report["parts"][1]["name"] == "loss");
+  CHECK(quick_profile({run, "optimizer.groups={trunk: {frozen: true}}"})["parts"][0]["parts"][0]["backward"].is_null());
+
+  fs::remove(dir / "rows.safetensors");
+  CHECK(quick_profile({run})["parts"].size() == 1);
+  check_refused(cli({"profile", run, "data.path=absent.safetensors"}), "absent.safetensors");
+}
+
+TEST_CASE("profile runs the paths of the tree sample, and shows their padding") {
+  const Json report =
+      quick_profile({"tree_transformer", "data.game={rows: 2, columns: 3, k: 3}", "model.out_features=6"});
+  const Json& entries = report["passes"][0]["entries"];
+  const auto mask = std::ranges::find_if(entries, [](const Json& entry) { return entry["name"] == "mask"; });
+  REQUIRE(mask != entries.end());
+  CHECK(mask->at("padding").is_number());
+  CHECK(report["parts"][0]["parts"][0]["parts"][1]["parts"][1]["name"] == "encoder.0.attention");
+}
+
+TEST_CASE("profile --compiled times inference both ways") {
+  const TempDir dir;
+  const Json report = quick_profile({write_classifier(dir), "--compiled"});
+  const Json& pass = report["passes"][0];
+  CHECK(pass["backward"].is_null());
+  CHECK(pass["optimizer"].is_null());
+  CHECK(pass["compiled"]["forward"].at("median_us") > 0);
+  CHECK(pass["compiled"]["fallbacks"] == Json::array());
+  CHECK(report["parts"].size() == 1);
+}
+
+TEST_CASE("run --compiled gives the same results for stored rows, a table and a tree") {
+  const TempDir dir;
+  Tree tree(TensorDict({{"op", torch::zeros({}, at::kLong)}}, {}), 40);
+  for (int64_t n = 1; n < 40; ++n) {
+    tree.add_child(tree.nodes()[n / 2].item<int64_t>(), n, TensorDict({{"op", torch::tensor(n % 5)}}, {}));
+  }
+  save(tree, dir / "tree.safetensors");
+  const std::string paths = dir.write("paths.yaml", R"(
+data: {type: tree, path: tree.safetensors, sample: paths}
+model: {type: transformer, in_keys: [path.op, mask], out_keys: [guess], width: 8, heads: 1, encoder_layers: 1,
+        decoder_layers: 0, pool: mean, out_features: 1, init_std: 0.5}
+)");
+  for (const auto& [config, input] :
+       {std::pair<std::string, std::string>{"actor_critic", "configs/data/thrusters.safetensors"},
+        {"forecast", "configs/data/demand.csv"},
+        {paths, dir / "tree.safetensors"}}) {
+    CAPTURE(config);
+    const Texts command{"run", config, "--input", input, "--batch-size", config == paths ? "13" : "500", "--output"};
+    const auto output = [&](const Texts& more) {
+      Texts all = command;
+      all.insert(all.end(), more.begin(), more.end());
+      REQUIRE(cli(all).err.empty());
+      return load(more[0]);
+    };
+    const TensorDict plain = output({dir / "plain.safetensors"}).clone();
+    const TensorDict compiled = output({dir / "compiled.safetensors", "--compiled"});
+    REQUIRE(compiled.keys(Scope::Leaves) == plain.keys(Scope::Leaves));
+    for (const Key& key : plain.keys(Scope::Leaves)) CHECK(compiled.get(key).allclose(plain.get(key), 1e-4, 1e-4));
+  }
+}
+
+TEST_CASE("predicting with a compiled model tells of its fallbacks once, and refuses a branch on a value") {
+  Tree tree(TensorDict({{"x", torch::rand({3})}}, {}), 9);
+  tree.add_children(tree.root().id(), torch::arange(8), TensorDict({{"x", torch::rand({8, 3})}}, {8}));
+  const auto model_of = [](const auto& function) { return Model{make_module(function, {"x"}, {"y"}), {{"x", {{3}}}}}; };
+  Texts warnings;
+  const PredictOptions options{
+      .batch_size = 2, .compiled = true, .warn = [&](const std::string& message) { warnings.push_back(message); }};
+  const TensorDict output = predict(model_of([](const at::Tensor& x) { return x.digamma(); }), tree, options);
+  CHECK(output.get("y").allclose(tree.gather(tree.nodes()).get("x").digamma()));
+  REQUIRE(warnings.size() == 1);
+  CHECK_THAT(warnings[0], ContainsSubstring("digamma"));
+  const Model branch = model_of([](const at::Tensor& x) { return x.sum().item<float>() > 9 ? -x : x; });
+  CHECK_THROWS_WITH(predict(branch, tree, options), ContainsSubstring("cannot be compiled"));
 }

@@ -17,15 +17,16 @@ Command profile_command() {
   };
   const auto arguments = std::make_shared<Arguments>();
   return {"profile",
-          "Time tree gathers, and every module on batches of the same sizes",
+          "Find where the time goes: in the data, in each part of the model, or in the optimizer",
           "profile configs/tree_transformer.yaml --batch-sizes 16,256",
           {{"config", &arguments->config, kAnyModel, true},
            {"overrides", &arguments->overrides, "Changes to it, such as train.threads=1"},
            {"--batch-sizes", &arguments->options.batch_sizes, "Such as 16,256; by default, around train.batch_size"},
            {"--repeats", &arguments->options.repeats, "The most samples in one measurement (200)"},
            {"--seconds", &arguments->options.seconds, "How long one measurement may take (1)"},
+           {"--compiled", &arguments->options.compiled, "Profile inference, with the compiled model beside it"},
            {"--json", &arguments->json, "Print JSON in place of tables"},
-           {"--trace", &arguments->trace, "Write the samples to this file as a Chrome trace"}},
+           {"--trace", &arguments->trace, "Write the samples and their parts to this file as a Chrome trace"}},
           [arguments](const Registry& registry) {
             const Recipe recipe(find_config(arguments->config),
                                 {.overrides = arguments->overrides, .warn = log_warning}, registry);

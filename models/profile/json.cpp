@@ -1,0 +1,130 @@
+#include <tensordict/models/profile/summary.h>
+
+#include <nlohmann/json.hpp>
+
+#include <ranges>
+
+namespace tensordict {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Json json_of(const Profile::Timing& timing) { return {{"median_us", timing.median_us}, {"p99_us", timing.p99_us}}; }
+
+Json json_of(const Profile::Work& work) {
+  constexpr int kListedOperations = 5;
+  Json operations = Json::array();
+  for (const Profile::Operation& one : work.operations | std::views::take(kListedOperations)) {
+    operations.push_back(
+        {{"name", one.name}, {"median_us", one.median_us}, {"calls", one.calls}, {"flops", one.flops}});
+  }
+  return {{"median_us", work.median_us},
+          {"p99_us", work.p99_us},
+          {"own_us", work.own_us},
+          {"flops", work.flops},
+          {"gflop_per_s", work.gflop_per_s()},
+          {"allocations", work.allocations},
+          {"allocated_bytes", work.allocated_bytes},
+          {"operations", operations}};
+}
+
+Json json_of(const Profile::Compiled& compiled) {
+  return {{"forward", json_of(compiled.forward)}, {"run", json_of(compiled.run)}, {"fallbacks", compiled.fallbacks}};
+}
+
+template <class T>
+Json json_of(const std::optional<T>& value) {
+  return value ? json_of(*value) : Json();
+}
+
+Json json_of(const std::vector<Profile::Part>& parts) {
+  Json list = Json::array();
+  for (const Profile::Part& part : parts) {
+    list.push_back({{"batch_size", part.batch_size},
+                    {"samples", part.forward.samples},
+                    {"name", part.name},
+                    {"type", part.type},
+                    {"shape", part.shape},
+                    {"forward", json_of(part.forward)},
+                    {"backward", json_of(part.backward)},
+                    {"parts", json_of(part.parts)}});
+  }
+  return list;
+}
+
+Json json_of(const Profile::Pass& pass) {
+  Json entries = Json::array();
+  for (const Profile::Entry& entry : pass.entries) {
+    entries.push_back({{"name", entry.name},
+                       {"shape", entry.shape},
+                       {"dtype", entry.dtype},
+                       {"padding", entry.padding ? Json(*entry.padding) : Json()}});
+  }
+  return {{"batch_size", pass.batch_size},
+          {"samples", pass.forward.samples},
+          {"batch", json_of(pass.batch)},
+          {"forward", json_of(pass.forward)},
+          {"backward", json_of(pass.backward)},
+          {"optimizer", json_of(pass.optimizer)},
+          {"compiled", json_of(pass.compiled)},
+          {"entries", entries},
+          {"pieces", pass.pieces},
+          {"memory", {{"weights", pass.memory.weights}, {"batch", pass.memory.batch}, {"peak", pass.memory.peak}}}};
+}
+
+std::string dump(const Json& json, int indent) {
+  return json.dump(indent, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
+}  // namespace
+
+std::string to_json(const Profile& profile) {
+  Json gathers = Json::array();
+  for (const Profile::Gather& gather : profile.gather) {
+    gathers.push_back({{"batch_size", gather.batch_size},
+                       {"samples", gather.tree.samples},
+                       {"tree", json_of(gather.tree)},
+                       {"stack", json_of(gather.stack)},
+                       {"index_select", json_of(gather.index_select)},
+                       {"bytes", gather.bytes},
+                       {"rows_per_s", gather.rows_per_s},
+                       {"gb_per_s", gather.gb_per_s}});
+  }
+  Json modules = Json::array();
+  for (const Profile::Module& module : profile.modules) {
+    modules.push_back({{"batch_size", module.batch_size},
+                       {"samples", module.forward.samples},
+                       {"name", module.name},
+                       {"type", module.type},
+                       {"forward", json_of(module.forward)},
+                       {"share", module.share}});
+  }
+  Json passes = Json::array();
+  for (const Profile::Pass& pass : profile.passes) passes.push_back(json_of(pass));
+  return dump({{"threads", profile.threads},
+               {"nodes", profile.nodes},
+               {"gather", gathers},
+               {"modules", modules},
+               {"passes", passes},
+               {"parts", json_of(profile.parts)},
+               {"summary", detail::closing_line(profile)}},
+              2);
+}
+
+std::string to_chrome_trace(const Profile& profile) {
+  Json events = Json::array();
+  const auto add = [&](const Profile::Span& span, int track) {
+    events.push_back({{"name", span.name},
+                      {"ph", "X"},
+                      {"ts", span.start_us},
+                      {"dur", span.duration_us},
+                      {"pid", 0},
+                      {"tid", track},
+                      {"args", {{"batch_size", span.batch_size}}}});
+  };
+  for (const Profile::Span& span : profile.spans) add(span, 0);
+  for (const Profile::Span& span : profile.nested_spans) add(span, 1);
+  return dump({{"traceEvents", events}}, -1);
+}
+
+}  // namespace tensordict

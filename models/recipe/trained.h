@@ -1,0 +1,17 @@
+#pragma once
+
+#include <tensordict/models/pipeline/assembler.h>
+#include <tensordict/models/weights/origin.h>
+
+namespace tensordict::detail {
+
+/// How to build a model that takes the weights of `trained`, if any, and reads its data as they did.
+inline AssemblerOptions as_trained(const std::optional<Origin>& trained, const Registry& registry) {
+  const Checkpoint* saved = trained ? trained->checkpoint() : nullptr;
+  AssemblerOptions how{.scoring = true, .tokenizer = trained ? trained->tokenizer(registry) : nullptr};
+  if (how.tokenizer && saved != nullptr) how.trained_config = saved->config;
+  if (saved != nullptr) how.schema = saved->schema;
+  return how;
+}
+
+}  // namespace tensordict::detail
