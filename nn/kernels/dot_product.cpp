@@ -28,7 +28,8 @@ at::Tensor attention_weights(const AttentionInputs& inputs) {
   return at::_safe_softmax(scores, -1);
 }
 
-// Passes on the result of a fused kernel. Its gradient goes back to that kernel, unless it is to be differentiated.
+// Passes on the result of a fused kernel. Its gradient goes back to that kernel, unless it is to be differentiated or
+// is a zero tensor.
 struct BypassForDerivatives : torch::autograd::Function<BypassForDerivatives> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& result, const at::Tensor& query,
                             const at::Tensor& keys, const at::Tensor& values, const std::optional<at::Tensor>& visible,
@@ -40,7 +41,9 @@ struct BypassForDerivatives : torch::autograd::Function<BypassForDerivatives> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    if (!at::GradMode::is_enabled() && !has_tangent(grads[0])) return {grads[0], {}, {}, {}, {}, {}};
+    if (!at::GradMode::is_enabled() && !has_tangent(grads[0]) && !grads[0]._is_zerotensor()) {
+      return {grads[0], {}, {}, {}, {}, {}};
+    }
     const variable_list saved = context->get_saved_variables();
     const auto [query, keys, values] = plain_attention_backward(
         grads[0], {saved[0], saved[1], saved[2], saved[3], context->saved_data["causal"].toBool()});
@@ -52,7 +55,9 @@ struct BypassForDerivatives : torch::autograd::Function<BypassForDerivatives> {
 
 at::Tensor dot_product_attention(const AttentionInputs& inputs, double dropout) {
   const auto& [query, keys, values, visible, causal] = inputs;
-  if (dropout == 0 && has_tangent(query, keys, values)) return plain_attention(inputs);
+  // The fused kernels of LibTorch 2.11 misread autograd's zero tensors. A recording keeps attention as one call.
+  const bool has_zeros = !is_recording && (query._is_zerotensor() || keys._is_zerotensor() || values._is_zerotensor());
+  if (dropout == 0 && (has_zeros || has_tangent(query, keys, values))) return plain_attention(inputs);
   const std::optional<at::Tensor> mask = visible.defined() ? std::optional(visible) : std::nullopt;
   at::Tensor result = at::scaled_dot_product_attention(query, keys, values, mask, dropout, causal);
   // Only the kernel knows which weights it dropped. On the CPU, dropout runs on ATen's plain path anyway.

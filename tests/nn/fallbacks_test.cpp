@@ -1,11 +1,15 @@
 // Whatever ATen's plain operations can do, each tuned layer can.
 
+#include <tensordict/core/support/raw_memory.h>
 #include <tensordict/nn/kernels/attention.h>
 #include <tensordict/nn/kernels/dot_product.h>
 #include <tensordict/nn/kernels/linear.h>
 #include <tensordict/nn/kernels/pointwise.h>
 #include <tensordict/nn/kernels/product.h>
 #include <tensordict/nn/linear.h>
+
+#include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
 
 #include <functional>
 #include <string>
@@ -213,7 +217,7 @@ TEST_CASE("the input of a frozen fast_linear may be changed in place") {
 }
 
 TEST_CASE("the mask of packed attention may be reused before the backward pass") {
-  if (!detail::packed_attention_supports(torch::ones({1, 48}), 1)) SKIP("this CPU has no AVX-512");
+  if (!detail::packed_attention_supports(torch::ones({1, 48}), 1)) SKIP("built without Highway");
   at::manual_seed(0);
   const at::Tensor packed = leaf({5, 48}), mask = at::arange(5) < 3;
   const at::Tensor mixed = detail::packed_attention(packed, 1, mask, false);
@@ -255,6 +259,66 @@ TEST_CASE("dot_product_attention has the bits of ATen's, in its result and its g
     check_close(with_gradients(ours, x),
                 with_gradients(at::scaled_dot_product_attention(x[0], x[1], x[2], {}, dropout), x), 0);
   }
+}
+
+// Whether `work` calls an operation whose name has `part` in it.
+bool calls(std::string_view part, const std::function<void()>& work) {
+  static std::string names;
+  names.clear();
+  const at::CallbackHandle handle = at::addThreadLocalCallback(
+      at::RecordFunctionCallback([](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+        names += std::string(call.name()) + " ";
+        return nullptr;
+      }));
+  const auto remove = c10::make_scope_exit([&] { at::removeCallback(handle); });
+  work();
+  return names.find(part) != std::string::npos;
+}
+
+bool calls_atens_attention(const Tensors& qkv) {
+  return calls("aten::scaled_dot_product_attention", [&] { detail::dot_product_attention({qkv[0], qkv[1], qkv[2]}); });
+}
+
+TEST_CASE("dot_product_attention keeps a gradient that is a zero tensor from ATen's fused kernel") {
+  const Tensors x{leaf({2, 3, 5, 8}), leaf({2, 3, 9, 8}), leaf({2, 3, 9, 8})};
+  Tensors grads;
+  const auto takes_plain_path = [&](const at::Tensor& grad) {
+    const at::Tensor y = detail::dot_product_attention({x[0], x[1], x[2]});
+    return calls("aten::_safe_softmax", [&] { grads = torch::autograd::grad({y}, x, {grad}); });
+  };
+  CHECK(!takes_plain_path(at::zeros(x[0].sizes())));
+  CHECK(takes_plain_path(at::_efficientzerotensor(x[0].sizes())));
+  for (std::size_t i = 0; i < x.size(); ++i) CHECK(grads[i].equal(at::zeros_like(x[i])));
+}
+
+TEST_CASE("dot_product_attention keeps a zero tensor from ATen's fused kernel, and has the right gradients") {
+  at::manual_seed(0);
+  const Tensors x{leaf({2, 3, 5, 8}), leaf({2, 3, 9, 8}), leaf({2, 3, 9, 8})};
+  CHECK(calls_atens_attention(x));
+  for (std::size_t i = 0; i < x.size(); ++i) {
+    Tensors lazy = x, dense = x;
+    lazy[i] = at::_efficientzerotensor(x[i].sizes());
+    dense[i] = at::zeros(x[i].sizes());
+    const Tensors others{x[(i + 1) % 3], x[(i + 2) % 3]};
+    CHECK(!calls_atens_attention(lazy));
+    for (const double dropout : {0.0, 0.5}) {
+      CAPTURE(i, dropout);
+      at::manual_seed(1);
+      const at::Tensor ours = detail::dot_product_attention({lazy[0], lazy[1], lazy[2]}, dropout);
+      at::manual_seed(1);
+      const at::Tensor expected = at::scaled_dot_product_attention(dense[0], dense[1], dense[2], {}, dropout);
+      check_close(with_gradients(ours, others), with_gradients(expected, others), 1e-5);
+    }
+  }
+}
+
+TEST_CASE("a recording sees attention as ATen's one call") {
+  const at::Tensor x = torch::ones({1, 1, 3, 16});
+  detail::is_recording = true;
+  const auto stop = c10::make_scope_exit([] { detail::is_recording = false; });
+  CHECK(!detail::packed_attention_supports(torch::ones({1, 48}), 1));
+  CHECK(calls_atens_attention({x, x, x}));
+  CHECK(calls_atens_attention({at::_efficientzerotensor(x.sizes()), x, x}));
 }
 
 }  // namespace
