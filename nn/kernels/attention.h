@@ -6,7 +6,8 @@
 
 namespace tensordict::detail {
 
-/// Whether this CPU, the dtype and the head width suit `packed_attention`.
+/// Whether this build has the kernel, and the dtype and the size of a head suit `packed_attention`. False while
+/// `is_recording`, so that the caller takes `dot_product_attention`, which is recorded as one call.
 bool packed_attention_supports(const at::Tensor& packed, int64_t heads);
 
 /// `packed` [..., T, 3 * width] holds the queries, keys and values side by side; the result is [..., T, width].

@@ -1,7 +1,7 @@
 #pragma once
 
-// Passes that compute and round in one go. Each is left to ATen without AVX-512, for a size that is not a multiple of
-// 16, and for a tensor that no kernel may read.
+// Passes that compute and round in one go. Each is left to ATen without Highway, and for a tensor that no kernel may
+// read.
 
 #include <ATen/core/Tensor.h>
 

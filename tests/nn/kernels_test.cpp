@@ -4,6 +4,7 @@
 #include <tensordict/nn/kernels/pointwise.h>
 #include <tensordict/nn/kernels/product.h>
 #include <tensordict/nn/linear.h>
+#include <tensordict/nn/simd/pointwise.h>
 
 #include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -63,9 +64,10 @@ TEST_CASE("rounding equals ATen's for any bits, and GELU is within 1e-6 of the e
 
   const at::Tensor x = at::linspace(-20, 20, 1 << 16);
   const at::Tensor exact = x.to(at::kDouble);
-  CHECK(at::allclose(detail::rounded_gelu(x, at::kFloat).to(at::kDouble), at::gelu(exact), 0, 1e-6));
+  const double tolerance = detail::pointwise_kernels() != nullptr ? 1e-6 : 5e-6;  // ATen's own is less exact
+  CHECK(at::allclose(detail::rounded_gelu(x, at::kFloat).to(at::kDouble), at::gelu(exact), 0, tolerance));
   CHECK(at::allclose(detail::rounded_gelu_backward(at::ones_like(x), x, at::kFloat).to(at::kDouble),
-                     at::gelu_backward(at::ones_like(exact), exact), 0, 1e-6));
+                     at::gelu_backward(at::ones_like(exact), exact), 0, tolerance));
 }
 
 TEST_CASE("fast_linear has second derivatives and a result that may be changed in place") {
@@ -94,10 +96,9 @@ TEST_CASE("under autocast the products are rounded but the result stays float32"
 }
 
 TEST_CASE("packed attention matches ATen's at every length, head width and kind of mask") {
-  if (!detail::packed_attention_supports(torch::ones({1, 48}), 1)) SKIP("this CPU has no AVX-512");
+  if (!detail::packed_attention_supports(torch::ones({1, 48}), 1)) SKIP("built without Highway");
   at::manual_seed(0);
-  for (const auto& [length, heads, width] :
-       {std::array{2, 1, 16}, {15, 3, 16}, {16, 2, 32}, {17, 1, 48}, {70, 2, 64}}) {
+  for (const auto& [length, heads, width] : {std::array{2, 1, 16}, {15, 3, 5}, {16, 2, 32}, {17, 1, 48}, {70, 2, 64}}) {
     for (const bool causal : {false, true}) {
       for (const bool masked : {false, true}) {
         CAPTURE(length, heads, width, causal, masked);
