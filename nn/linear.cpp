@@ -1,6 +1,8 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/kernels/linear.h>
+#include <tensordict/nn/kernels/widening.h>
 #include <tensordict/nn/linear.h>
+#include <tensordict/nn/support/blank.h>
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linear.h>
@@ -16,6 +18,10 @@ at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight, const 
                              weight.sizes(), ", which is [out, in]");
   }
   const std::optional<at::ScalarType> autocast = detail::autocast_dtype(weight);
+  if (!autocast && input.scalar_type() == at::kFloat &&
+      (weight.scalar_type() == at::kBFloat16 || weight.scalar_type() == at::kHalf)) {
+    return detail::widening_linear(input, weight, bias);
+  }
   const at::ScalarType product = autocast.value_or(weight.scalar_type());
   if (detail::onednn_is_faster(input, weight, bias, product)) {
     return detail::onednn_linear(input, weight, bias, product);
@@ -34,7 +40,9 @@ Linear::Linear(int64_t in_features, int64_t out_features, bool with_bias)
 
 void Linear::reset() {
   const double bound = 1 / std::sqrt(static_cast<double>(in_features_));
-  weight = register_parameter("weight", at::empty({out_features_, in_features_}).uniform_(-bound, bound));
+  weight = register_parameter("weight", detail::BlankWeights::active()
+                                            ? detail::BlankWeights::matrix(out_features_, in_features_)
+                                            : at::empty({out_features_, in_features_}).uniform_(-bound, bound));
   if (with_bias_) bias = register_parameter("bias", at::empty({out_features_}).uniform_(-bound, bound));
 }
 

@@ -5,6 +5,7 @@
 #include <tensordict/nn/simd/learning.h>
 #include <tensordict/nn/simd/pointwise.h>
 #include <tensordict/nn/simd/targets.h>
+#include <tensordict/nn/simd/widening.h>
 
 namespace tensordict::detail {
 
@@ -13,5 +14,6 @@ const DenseKernels* dense_kernels() { return nullptr; }
 const LearningKernels* learning_kernels() { return nullptr; }
 const PointwiseKernels* pointwise_kernels() { return nullptr; }
 void for_each_simd_target(const std::function<void(const char*)>&) {}
+WideningKernel widening_kernel() { return nullptr; }
 
 }  // namespace tensordict::detail
