@@ -11,15 +11,15 @@ namespace tensordict {
 class Linear;
 
 namespace detail {
-class CachedDecoder;
 class TransformerStack;
 }  // namespace detail
 
 /// A decoder alone by default. Give `encoder_layers` for an encoder-decoder, and no `decoder_layers` for an encoder.
 struct TransformerOptions {
-  enum class Activation : std::uint8_t { Gelu, GeluTanh, Relu, Silu };
-  enum class Positions : std::uint8_t { Learned, Sinusoidal, None };
+  enum class Activation : std::uint8_t { Gelu, GeluTanh, Relu, Silu, SquaredRelu };
+  enum class Positions : std::uint8_t { Learned, Sinusoidal, None, Rotary };
   enum class Pool : std::uint8_t { None, Last, Mean };
+  enum class Norm : std::uint8_t { Layer, Rms };
 
   int64_t width = 128;
   int64_t heads = 4;
@@ -51,6 +51,31 @@ struct TransformerOptions {
   double init_std = 0.02;
   std::optional<double> attention_dropout{};  ///< Of the attention weights, if it is not `dropout`.
   std::optional<double> embedding_dropout{};  ///< Of the embeddings, if it is not `dropout`.
+
+  int64_t kv_heads = 0;    ///< Heads of keys and values, each shared by a group of `heads`; 0 is one for each.
+  int64_t head_width = 0;  ///< 0 is `width / heads`.
+  bool gated = false;      ///< Whether a feed-forward layer is down(activation(gate(x)) * up(x)).
+
+  Norm norm = Norm::Layer;
+  bool norm_weights = true;     ///< Whether the norms have weights. An RMS norm never has a bias.
+  bool qk_norm = false;         ///< Normalises each head's queries and keys.
+  bool embedding_norm = false;  ///< Normalises the embeddings.
+
+  /// Rotary positions turn pair i of a head's features by `rotary_base`^(-2i / head width) for each position.
+  double rotary_base = 10000;
+  /// Divides those rates. If the two wavelengths are given, in positions, it divides only the rates of waves beyond the
+  /// long one, leaves those below the short one, and blends between them, as Llama 3 does.
+  double rotary_stretch = 1;
+  double rotary_short_wave = 0;
+  double rotary_long_wave = 0;
+
+  /// In place of `bias`: for queries, keys and values, for attention's output, and for the feed-forward layers.
+  std::optional<bool> qkv_bias{};
+  std::optional<bool> attention_out_bias{};
+  std::optional<bool> feed_forward_bias{};
+
+  bool zero_init = false;  ///< Starts the layers that write to the residual stream, and an untied head, at zero.
+  std::optional<double> embedding_std{};  ///< Of the initial tables of tokens and positions, if it is not `init_std`.
 };
 
 /// Where a Transformer reads and writes. A mask is bool [..., T], true at real positions; without one, all are real.
@@ -69,14 +94,13 @@ class Transformer : public TensorDictModule {
   explicit Transformer(const TransformerOptions& options, const TransformerKeys& keys = {});
 
   const TransformerOptions& options() const { return options_; }
+  const TransformerKeys& keys() const { return keys_; }
 
  protected:
   void compute(TensorDict& td) override;
   ModulePtr rebuild(Cloner& cloner) const override;
 
  private:
-  friend class detail::CachedDecoder;
-
   /// The stacks' own tensordict, after the encoder has run.
   TensorDict encode(const TensorDict& td) const;
   at::Tensor project(const at::Tensor& hidden) const;

@@ -59,7 +59,8 @@ SequenceEmbedding::SequenceEmbedding(const TransformerOptions& options, Sequence
   }
   const auto table = [&](const char* name, int64_t rows) {
     return register_module(name, std::make_shared<torch::nn::Module>("Table"))
-        ->register_parameter("weight", at::empty({rows, options.width}).normal_(0, options.init_std));
+        ->register_parameter("weight",
+                             normal_matrix(rows, options.width, options.embedding_std.value_or(options.init_std)));
   };
   if (options.features > 0) {
     projection_ =
@@ -68,10 +69,13 @@ SequenceEmbedding::SequenceEmbedding(const TransformerOptions& options, Sequence
     tokens_ = table("tokens", options.vocab_size);
   }
   if (options.positions == TransformerOptions::Positions::Learned) positions_ = table("positions", options.context);
+  if (options.embedding_norm) norm_ = register_module("norm", std::make_shared<LayerNorm>(options, options.width));
 }
 
 void SequenceEmbedding::compute(TensorDict& td) {
-  td.set(out_keys()[0], embed(read_sequence(td, input_, projection_ ? 1 : 0), 0));
+  const int64_t seen = DecodingCache::position();
+  const int64_t start = seen > 0 && input_.values == Key("tokens") ? seen : 0;
+  td.set(out_keys()[0], embed(read_sequence(td, input_, projection_ ? 1 : 0), start));
 }
 
 ModulePtr SequenceEmbedding::rebuild(Cloner& /*cloner*/) const {
@@ -112,6 +116,7 @@ at::Tensor SequenceEmbedding::embed(const Sequence& input, int64_t start) const 
     // Unscaled, the small initial embeddings would be lost beside the sinusoids.
     x = x * std::sqrt(static_cast<double>(options_.width)) + sinusoids(start, count, options_.width, x.options());
   }
+  if (norm_) x = norm_->forward(x);
   return at::dropout(x, options_.embedding_dropout.value_or(options_.dropout), is_training());
 }
 
@@ -119,15 +124,17 @@ MultiHeadAttention::MultiHeadAttention(const TransformerOptions& options, BlockW
     : TensorDictModule(sequence_keys(wiring.input, wiring.memory), {wiring.output}),
       options_(options),
       wiring_(with_memory_width(std::move(wiring), options)),
-      attention_(std::make_shared<Attention>(options, wiring_.memory_width, options.init_std)) {
+      attention_(std::make_shared<Attention>(options, wiring_.memory_width, options.zero_init ? 0 : options.init_std)) {
   if (wiring_.causal && wiring_.memory) fail<ConfigError>("attention to a second sequence cannot be causal");
   register_module("attention", attention_);
 }
 
 void MultiHeadAttention::compute(TensorDict& td) {
   const Sequence input = read_sequence(td, wiring_.input);
-  td.set(wiring_.output, wiring_.memory ? attention_->attend_to(input.values, read_sequence(td, *wiring_.memory))
-                                        : attention_->attend_self(input, wiring_.causal));
+  BlockCache* kept = wiring_.memory || wiring_.causal ? DecodingCache::of(*this) : nullptr;
+  AttentionCache* cache = kept == nullptr ? nullptr : wiring_.memory ? &kept->cross : &kept->self;
+  td.set(wiring_.output, wiring_.memory ? attention_->attend_to(input.values, read_sequence(td, *wiring_.memory), cache)
+                                        : attention_->attend_self(input, wiring_.causal, cache));
 }
 
 ModulePtr MultiHeadAttention::rebuild(Cloner& /*cloner*/) const {
@@ -140,21 +147,30 @@ TransformerBlock::TransformerBlock(const TransformerOptions& options, BlockWirin
       wiring_(with_memory_width(std::move(wiring), options)) {
   check_block_options(options);
   if (depth < 1) fail<ConfigError>("a block's depth must be at least 1, not ", depth);
-  const double out_std = options.init_std / std::sqrt(2 * static_cast<double>(depth));
-  attention_norm_ = register_module("attention_norm", std::make_shared<LayerNorm>(options));
+  const double out_std = options.zero_init ? 0 : options.init_std / std::sqrt(2 * static_cast<double>(depth));
+  attention_norm_ = register_module("attention_norm", std::make_shared<LayerNorm>(options, options.width));
   attention_ = register_module("attention", std::make_shared<Attention>(options, 0, out_std));
   if (wiring_.memory) {
-    cross_attention_norm_ = register_module("cross_attention_norm", std::make_shared<LayerNorm>(options));
+    cross_attention_norm_ =
+        register_module("cross_attention_norm", std::make_shared<LayerNorm>(options, options.width));
     cross_attention_ =
         register_module("cross_attention", std::make_shared<Attention>(options, wiring_.memory_width, out_std));
   }
-  feed_forward_norm_ = register_module("feed_forward_norm", std::make_shared<LayerNorm>(options));
+  feed_forward_norm_ = register_module("feed_forward_norm", std::make_shared<LayerNorm>(options, options.width));
   feed_forward_ = register_module("feed_forward", std::make_shared<FeedForward>(options, out_std));
 }
 
 void TransformerBlock::compute(TensorDict& td) {
   const Sequence memory = wiring_.memory ? read_sequence(td, *wiring_.memory) : Sequence();
-  td.set(wiring_.output, transform(read_sequence(td, wiring_.input), memory, nullptr));
+  const Sequence input = read_sequence(td, wiring_.input);
+  BlockCache* cache = DecodingCache::of(*this);
+  if (cache == nullptr || wiring_.causal) {
+    td.set(wiring_.output, transform(input, memory, cache));
+    return;
+  }
+  // With a cache, a block that looks ahead can only be part of an encoder.
+  if (!cache->output.defined()) cache->output = transform(input, memory, nullptr);
+  td.set(wiring_.output, cache->output);
 }
 
 at::Tensor TransformerBlock::transform(const Sequence& input, const Sequence& memory, BlockCache* cache) const {

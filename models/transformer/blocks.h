@@ -21,7 +21,7 @@ struct SequenceKeys {
 };
 
 /// Tokens [..., T] or vectors [..., T, features] to vectors [..., T, width] that know their position.
-/// Of the options, it reads the decoder's `vocab_size`, `features` and `context`.
+/// Of the options, it reads the decoder's `vocab_size`, `features` and `context`. Rotary positions are the blocks' job.
 class SequenceEmbedding : public TensorDictModule {
  public:
   SequenceEmbedding(const TransformerOptions& options, SequenceKeys input, Key output);
@@ -36,8 +36,6 @@ class SequenceEmbedding : public TensorDictModule {
   ModulePtr rebuild(Cloner& cloner) const override;
 
  private:
-  friend class detail::TransformerStack;
-
   /// For a sequence whose first element is at position `start`.
   at::Tensor embed(const detail::Sequence& input, int64_t start) const;
   at::Tensor look_up(const detail::Sequence& input) const;
@@ -47,6 +45,7 @@ class SequenceEmbedding : public TensorDictModule {
   at::Tensor tokens_;
   at::Tensor positions_;
   std::shared_ptr<Linear> projection_;
+  std::shared_ptr<detail::LayerNorm> norm_;
 };
 
 /// How an attention layer or a block is connected.
@@ -84,8 +83,6 @@ class TransformerBlock : public TensorDictModule {
   ModulePtr rebuild(Cloner& cloner) const override;
 
  private:
-  friend class detail::TransformerStack;
-
   at::Tensor transform(const detail::Sequence& input, const detail::Sequence& memory, detail::BlockCache* cache) const;
 
   TransformerOptions options_;

@@ -17,6 +17,7 @@ struct TokenChoice {
   int64_t no_repeat_ngram_size = 0;
   std::vector<int64_t> stop_tokens{};
   std::optional<at::Generator> generator{};
+  std::function<void(int64_t row, int64_t token)> on_token{};  // told of each as it is chosen
 };
 
 struct RowPlan {

@@ -1,18 +1,56 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/transformer/layers.h>
+#include <tensordict/models/transformer/operations.h>
 #include <tensordict/nn/kernels/attention.h>
 #include <tensordict/nn/kernels/dot_product.h>
 #include <tensordict/nn/kernels/linear.h>
+#include <tensordict/nn/support/blank.h>
 
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 namespace tensordict::detail {
+namespace {
+
+void check_rotary_options(const TransformerOptions& options) {
+  if (head_width_of(options) % 2 != 0) {
+    fail<ConfigError>("rotary positions need an even head_width, not ", head_width_of(options));
+  }
+  if (!(options.rotary_base > 0 && options.rotary_stretch > 0)) {
+    fail<ConfigError>("rotary_base and rotary_stretch must be positive");
+  }
+  const bool has_waves = options.rotary_short_wave != 0 || options.rotary_long_wave != 0;
+  if (has_waves && !(options.rotary_short_wave > 0 && options.rotary_short_wave < options.rotary_long_wave)) {
+    fail<ConfigError>("rotary_short_wave (", options.rotary_short_wave,
+                      ") must be positive and below rotary_long_wave (", options.rotary_long_wave, ")");
+  }
+}
+
+// [..., T, heads, head width] to [B, heads, T, head width].
+at::Tensor heads_first(const at::Tensor& heads) {
+  const int64_t batch = c10::multiply_integers(heads.sizes().slice(0, heads.dim() - 3));
+  return heads.reshape({batch, heads.size(-3), heads.size(-2), heads.size(-1)}).transpose(1, 2);
+}
+
+// `heads`, which are in the order of `x`'s positions, side by side: [..., T, width].
+at::Tensor join_heads(const at::Tensor& heads, const at::Tensor& x, int64_t width) {
+  at::DimVector sizes(x.sizes());
+  sizes.back() = width;
+  return heads.reshape(sizes);
+}
+
+}  // namespace
 
 void check_block_options(const TransformerOptions& options) {
-  if (options.width < 1 || options.heads < 1 || options.width % options.heads != 0) {
+  if (options.head_width < 0) fail<ConfigError>("head_width must be 0 or more, not ", options.head_width);
+  if (options.width < 1 || options.heads < 1 || (options.head_width == 0 && options.width % options.heads != 0)) {
     fail<ConfigError>("width (", options.width, ") must be a positive multiple of heads (", options.heads, ")");
   }
+  if (options.kv_heads < 0 || options.heads % kv_heads_of(options) != 0) {
+    fail<ConfigError>("kv_heads (", options.kv_heads, ") must divide heads (", options.heads, ")");
+  }
+  if (options.positions == TransformerOptions::Positions::Rotary) check_rotary_options(options);
+  if (!(options.embedding_std.value_or(1) > 0)) fail<ConfigError>("embedding_std must be positive");
   if (options.hidden_width < 0) fail<ConfigError>("hidden_width must be 0 or more, not ", options.hidden_width);
   for (const double rate :
        {options.dropout, options.attention_dropout.value_or(0), options.embedding_dropout.value_or(0)}) {
@@ -21,39 +59,85 @@ void check_block_options(const TransformerOptions& options) {
   if (!(options.norm_eps > 0 && options.init_std > 0)) fail<ConfigError>("norm_eps and init_std must be positive");
 }
 
+int64_t kv_heads_of(const TransformerOptions& options) {
+  return options.kv_heads > 0 ? options.kv_heads : options.heads;
+}
+
+int64_t head_width_of(const TransformerOptions& options) {
+  return options.head_width > 0 ? options.head_width : options.width / options.heads;
+}
+
+int64_t hidden_width_of(const TransformerOptions& options) {
+  return options.hidden_width > 0 ? options.hidden_width : 4 * options.width;
+}
+
+at::Tensor normal_matrix(int64_t rows, int64_t columns, double std) {
+  return BlankWeights::active() ? BlankWeights::matrix(rows, columns) : at::empty({rows, columns}).normal_(0, std);
+}
+
 std::shared_ptr<Linear> make_linear(int64_t in_features, int64_t out_features, bool bias, double std) {
   auto layer = std::make_shared<Linear>(in_features, out_features, bias);
-  layer->weight.detach().normal_(0, std);
+  if (!BlankWeights::active()) layer->weight.detach().normal_(0, std);
   if (bias) layer->bias.detach().zero_();
   return layer;
 }
 
-LayerNorm::LayerNorm(const TransformerOptions& options)
-    : weight_(register_parameter("weight", at::ones({options.width}))),
-      bias_(options.bias ? register_parameter("bias", at::zeros({options.width})) : at::Tensor()),
-      eps_(options.norm_eps) {}
-
-Attention::Attention(const TransformerOptions& options, int64_t memory_width, double out_std)
-    : width_(options.width), heads_(options.heads), dropout_(options.attention_dropout.value_or(options.dropout)) {
-  check_block_options(options);
-  if (memory_width > 0) {
-    query_ = register_module("query", make_linear(width_, width_, options.bias, options.init_std));
-    key_value_ = register_module("key_value", make_linear(memory_width, 2 * width_, options.bias, options.init_std));
-  } else {
-    qkv_ = register_module("qkv", make_linear(width_, 3 * width_, options.bias, options.init_std));
-  }
-  out_ = register_module("out", make_linear(width_, width_, options.bias, out_std));
+LayerNorm::LayerNorm(const TransformerOptions& options, int64_t width)
+    : width_(width), rms_(options.norm == TransformerOptions::Norm::Rms), eps_(options.norm_eps) {
+  if (options.norm_weights) weight_ = register_parameter("weight", at::ones({width}));
+  if (options.norm_weights && options.bias && !rms_) bias_ = register_parameter("bias", at::zeros({width}));
 }
 
-// [..., T, parts * width] to `parts` views [B, heads, T, width / heads].
-std::vector<at::Tensor> Attention::split_heads(const at::Tensor& packed, int64_t parts) const {
-  const int64_t batch = c10::multiply_integers(packed.sizes().slice(0, packed.dim() - 2));
-  std::vector<at::Tensor> split = packed.reshape({batch, packed.size(-2), parts, heads_, width_ / heads_}).unbind(2);
-  for (at::Tensor& part : split) part = part.transpose(1, 2);
+at::Tensor LayerNorm::forward(const at::Tensor& x) const {
+  // A table of tokens that is kept in 16 bits gives rows that have yet to be widened.
+  const bool is_narrow = weight_.defined() && x.element_size() < weight_.element_size();
+  const at::Tensor input = is_narrow ? x.to(weight_.scalar_type()) : x;
+  return rms_ ? rms_normalize(input, weight_, eps_) : at::layer_norm(input, {width_}, weight_, bias_, eps_);
+}
+
+Attention::Attention(const TransformerOptions& options, int64_t memory_width, double out_std)
+    : options_(options),
+      heads_(options.heads),
+      kv_heads_(kv_heads_of(options)),
+      rotary_(options.positions == TransformerOptions::Positions::Rotary),
+      dropout_(options.attention_dropout.value_or(options.dropout)) {
+  check_block_options(options);
+  head_width_ = head_width_of(options);
+  const auto project = [&](const char* name, int64_t width, int64_t heads) {
+    return register_module(
+        name, make_linear(width, heads * head_width_, options.qkv_bias.value_or(options.bias), options.init_std));
+  };
+  if (memory_width > 0) {
+    query_ = project("query", options.width, heads_);
+    key_value_ = project("key_value", memory_width, 2 * kv_heads_);
+  } else {
+    qkv_ = project("qkv", options.width, heads_ + 2 * kv_heads_);
+  }
+  if (options.qk_norm) {
+    query_norm_ = register_module("query_norm", std::make_shared<LayerNorm>(options, head_width_));
+    key_norm_ = register_module("key_norm", std::make_shared<LayerNorm>(options, head_width_));
+  }
+  const bool out_bias = options.attention_out_bias.value_or(options.bias);
+  out_ = register_module("out", make_linear(heads_ * head_width_, options.width, out_bias, out_std));
+}
+
+Attention::Heads Attention::split_packed(const at::Tensor& packed, int64_t start) const {
+  const std::vector<at::Tensor> parts =
+      packed.unflatten(-1, {heads_ + 2 * kv_heads_, head_width_}).split_with_sizes({heads_, kv_heads_, kv_heads_}, -2);
+  Heads split{parts[0], parts[1], parts[2]};
+  if (query_norm_) {
+    split.query = query_norm_->forward(split.query);
+    split.keys = key_norm_->forward(split.keys);
+  }
+  if (rotary_) {
+    const Rotation rotation = rotation_for(split.query, start, options_);
+    split.query = rotate(split.query, rotation);
+    split.keys = rotate(split.keys, rotation);
+  }
   return split;
 }
 
-// Gives [B, T, heads, width / heads]. A query that may see no key gets zeros.
+// Gives [B, T, heads, head width]. A query that may see no key gets zeros.
 at::Tensor Attention::mix(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values,
                           const at::Tensor& mask, bool causal) const {
   // On the CPU, attention's backward pass is several times slower in bfloat16.
@@ -68,27 +152,31 @@ at::Tensor Attention::mix(const at::Tensor& query, const at::Tensor& keys, const
       .transpose(1, 2);
 }
 
+// One position sees all that is cached. So the heads of a group can stand as the queries of one head, and their keys
+// and values need no copy.
+at::Tensor Attention::attend_last(const at::Tensor& query, const AttentionCache& cache) const {
+  if (query.size(-3) != 1) fail<ShapeError>("a cache takes one position at a time, not ", query.size(-3));
+  return mix(query.reshape({cache.keys.size(0), kv_heads_, heads_ / kv_heads_, head_width_}),
+             cache.keys.slice(2, 0, cache.length), cache.values.slice(2, 0, cache.length), cache.mask, false)
+      .transpose(1, 2);
+}
+
 at::Tensor Attention::attend_self(const Sequence& x, bool causal, AttentionCache* cache) const {
-  const at::Tensor packed = qkv_->forward(x.values);
-  if (cache == nullptr && (dropout_ == 0 || !is_training()) && packed_attention_supports(packed, heads_)) {
+  const int64_t width = heads_ * head_width_;
+  at::Tensor packed = qkv_->forward(x.values);
+  if (cache != nullptr || rotary_ || query_norm_ || kv_heads_ != heads_) {
+    const int64_t start = cache != nullptr ? cache->length : 0;
+    const Heads split = split_packed(packed, start);
+    if (cache != nullptr) cache->append(heads_first(split.keys), heads_first(split.values), x.mask);
+    if (start > 0) return out_->forward(join_heads(attend_last(split.query, *cache), x.values, width));
+    packed = at::cat({split.query, share_heads(split.keys, heads_), share_heads(split.values, heads_)}, -2).flatten(-2);
+  }
+  if ((dropout_ == 0 || !is_training()) && packed_attention_supports(packed, heads_)) {
     return out_->forward(packed_attention(packed, heads_, x.mask, causal));
   }
-  std::vector<at::Tensor> qkv = split_heads(packed, 3);
-  if (cache != nullptr) {
-    const int64_t start = cache->length;
-    const int64_t count = packed.size(-2);
-    if (!cache->keys.defined()) {
-      cache->keys = at::empty({qkv[1].size(0), heads_, cache->capacity, width_ / heads_}, packed.options());
-      cache->values = at::empty_like(cache->keys);
-    }
-    cache->keys.narrow(2, start, count).copy_(qkv[1]);
-    cache->values.narrow(2, start, count).copy_(qkv[2]);
-    cache->length += count;
-    qkv[1] = cache->keys.narrow(2, 0, cache->length);
-    qkv[2] = cache->values.narrow(2, 0, cache->length);
-    causal = causal && start == 0;
-  }
-  return out_->forward(mix(qkv[0], qkv[1], qkv[2], x.mask, causal).reshape(x.values.sizes()));
+  const std::vector<at::Tensor> qkv = packed.unflatten(-1, {3, heads_, head_width_}).unbind(-3);
+  const at::Tensor mixed = mix(heads_first(qkv[0]), heads_first(qkv[1]), heads_first(qkv[2]), x.mask, causal);
+  return out_->forward(join_heads(mixed, x.values, width));
 }
 
 at::Tensor Attention::attend_to(const at::Tensor& x, const Sequence& memory, AttentionCache* cache) const {
@@ -99,33 +187,35 @@ at::Tensor Attention::attend_to(const at::Tensor& x, const Sequence& memory, Att
   AttentionCache unkept;
   AttentionCache& projected = cache != nullptr ? *cache : unkept;
   if (!projected.keys.defined()) {
-    const std::vector<at::Tensor> parts = split_heads(key_value_->forward(memory.values), 2);
-    projected.keys = parts[0];
-    projected.values = parts[1];
+    const std::vector<at::Tensor> parts =
+        key_value_->forward(memory.values).unflatten(-1, {2, kv_heads_, head_width_}).unbind(-3);
+    projected.keys = heads_first(share_heads(key_norm_ ? key_norm_->forward(parts[0]) : parts[0], heads_));
+    projected.values = heads_first(share_heads(parts[1], heads_));
   }
-  const at::Tensor query = split_heads(query_->forward(x), 1)[0];
-  return out_->forward(mix(query, projected.keys, projected.values, memory.mask, false).reshape(x.sizes()));
+  at::Tensor query = query_->forward(x).unflatten(-1, {heads_, head_width_});
+  if (query_norm_) query = query_norm_->forward(query);
+  const at::Tensor mixed = mix(heads_first(query), projected.keys, projected.values, memory.mask, false);
+  return out_->forward(join_heads(mixed, x, heads_ * head_width_));
 }
 
 FeedForward::FeedForward(const TransformerOptions& options, double out_std) : activation_(options.activation) {
-  const int64_t hidden = options.hidden_width > 0 ? options.hidden_width : 4 * options.width;
-  up_ = register_module("up", make_linear(options.width, hidden, options.bias, options.init_std));
-  down_ = register_module("down", make_linear(hidden, options.width, options.bias, out_std));
+  const int64_t hidden = hidden_width_of(options);
+  const bool bias = options.feed_forward_bias.value_or(options.bias);
+  if (options.gated) gate_ = register_module("gate", make_linear(options.width, hidden, bias, options.init_std));
+  up_ = register_module("up", make_linear(options.width, hidden, bias, options.init_std));
+  down_ = register_module("down", make_linear(hidden, options.width, bias, out_std));
 }
 
 at::Tensor FeedForward::forward(const at::Tensor& x) const {
-  using enum TransformerOptions::Activation;
+  if (gate_) return down_->forward(apply_gate(gate_->forward(x), up_->forward(x), activation_));
   const at::ScalarType product = autocast_dtype(up_->weight).value_or(at::kFloat);
-  if (activation_ == Gelu && onednn_is_faster(x, up_->weight, up_->bias, product) &&
+  if (activation_ == TransformerOptions::Activation::Gelu && onednn_is_faster(x, up_->weight, up_->bias, product) &&
       down_->weight.options().type_equal(up_->weight.options())) {
     // No single operation reads a layer's weights here, which is how the profiler would find this part.
     RECORD_USER_SCOPE("feed_forward");
     return onednn_feed_forward(x, up_->weight, up_->bias, down_->weight, down_->bias, product);
   }
-  const at::Tensor hidden = up_->forward(x);
-  if (activation_ == Relu) return down_->forward(at::relu(hidden));
-  if (activation_ == Silu) return down_->forward(at::silu(hidden));
-  return down_->forward(at::gelu(hidden, activation_ == GeluTanh ? "tanh" : "none"));
+  return down_->forward(activate(up_->forward(x), activation_));
 }
 
 }  // namespace tensordict::detail

@@ -3,6 +3,7 @@
 // The parts of a Transformer that work on bare tensors.
 
 #include <tensordict/models/transformer.h>
+#include <tensordict/models/transformer/cache.h>
 #include <tensordict/nn/linear.h>
 
 #include <torch/nn/module.h>
@@ -12,6 +13,12 @@ namespace tensordict::detail {
 /// Throws ConfigError if the options that shape a block are out of range.
 void check_block_options(const TransformerOptions& options);
 
+/// The sizes that the options may leave at 0.
+int64_t kv_heads_of(const TransformerOptions& options);
+int64_t head_width_of(const TransformerOptions& options);
+int64_t hidden_width_of(const TransformerOptions& options);
+
+at::Tensor normal_matrix(int64_t rows, int64_t columns, double std);
 /// A linear layer with normal weights and a zero bias.
 std::shared_ptr<Linear> make_linear(int64_t in_features, int64_t out_features, bool bias, double std);
 
@@ -21,28 +28,18 @@ struct Sequence {
   at::Tensor mask{};
 };
 
-/// The keys and values that an attention layer has seen, each [B, heads, capacity, width / heads].
-struct AttentionCache {
-  int64_t capacity = 0;
-  int64_t length = 0;
-  at::Tensor keys{};
-  at::Tensor values{};
-};
-
-struct BlockCache {
-  AttentionCache self;
-  AttentionCache cross;
-};
-
+/// The options' kind of norm, over a last dimension of `width`.
 class LayerNorm : public torch::nn::Module {
  public:
-  explicit LayerNorm(const TransformerOptions& options);
-  at::Tensor forward(const at::Tensor& x) const { return at::layer_norm(x, weight_.sizes(), weight_, bias_, eps_); }
+  LayerNorm(const TransformerOptions& options, int64_t width);
+  at::Tensor forward(const at::Tensor& x) const;
 
  private:
+  int64_t width_;
+  bool rms_;
+  double eps_;
   at::Tensor weight_;
   at::Tensor bias_;
-  double eps_;
 };
 
 /// Multi-head attention: of a sequence to itself, or, if `memory_width` is positive, to another.
@@ -56,13 +53,27 @@ class Attention : public torch::nn::Module {
   at::Tensor attend_to(const at::Tensor& x, const Sequence& memory, AttentionCache* cache = nullptr) const;
 
  private:
-  std::vector<at::Tensor> split_heads(const at::Tensor& packed, int64_t parts) const;
+  /// Each [..., T, its number of heads, head width].
+  struct Heads {
+    at::Tensor query;
+    at::Tensor keys;
+    at::Tensor values;
+  };
+
+  /// With their norms and their rotation, for a sequence whose first element is at position `start`.
+  Heads split_packed(const at::Tensor& packed, int64_t start) const;
+  at::Tensor attend_last(const at::Tensor& query, const AttentionCache& cache) const;
   at::Tensor mix(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values, const at::Tensor& mask,
                  bool causal) const;
 
-  int64_t width_;
+  TransformerOptions options_;
   int64_t heads_;
+  int64_t kv_heads_;
+  int64_t head_width_ = 0;
+  bool rotary_;
   double dropout_;
+  std::shared_ptr<LayerNorm> query_norm_;
+  std::shared_ptr<LayerNorm> key_norm_;
   std::shared_ptr<Linear> qkv_;
   std::shared_ptr<Linear> query_;
   std::shared_ptr<Linear> key_value_;
@@ -76,6 +87,7 @@ class FeedForward : public torch::nn::Module {
 
  private:
   TransformerOptions::Activation activation_;
+  std::shared_ptr<Linear> gate_;
   std::shared_ptr<Linear> up_;
   std::shared_ptr<Linear> down_;
 };

@@ -5,14 +5,13 @@ namespace {
 
 class ClosingNorm : public TensorDictModule {
  public:
-  ClosingNorm(const TransformerOptions& options, const Key& key) : TensorDictModule({key}, {key}), norm_(options) {
+  ClosingNorm(const TransformerOptions& options, const Key& key)
+      : TensorDictModule({key}, {key}), norm_(options, options.width) {
     for (const auto& parameter : norm_.named_parameters()) register_parameter(parameter.key(), parameter.value());
   }
 
-  at::Tensor normalize(const at::Tensor& x) const { return norm_.forward(x); }
-
  private:
-  void compute(TensorDict& td) override { td.set(out_keys()[0], normalize(td.get(in_keys()[0]))); }
+  void compute(TensorDict& td) override { td.set(out_keys()[0], norm_.forward(td.get(in_keys()[0]))); }
 
   LayerNorm norm_;
 };
@@ -48,14 +47,11 @@ const SequenceEmbedding& TransformerStack::embedding() const {
   return dynamic_cast<const SequenceEmbedding&>(*steps().front().module);
 }
 
-at::Tensor TransformerStack::extend(const at::Tensor& tokens, int64_t start, const Sequence& memory,
-                                    std::vector<BlockCache>& caches) const {
-  at::Tensor x = embedding().embed({tokens}, start);
-  for (std::size_t i = 0; i < caches.size(); ++i) {
-    x = dynamic_cast<const TransformerBlock&>(*steps()[i + 1].module).transform({x}, memory, &caches[i]);
+const Transformer* as_transformer(const TensorDictModule& model) {
+  if (const auto* sequence = dynamic_cast<const SequentialTensorDict*>(&model)) {
+    return sequence->steps().size() == 1 ? as_transformer(*sequence->steps()[0].module) : nullptr;
   }
-  const auto* norm = dynamic_cast<const ClosingNorm*>(steps().back().module.get());
-  return norm != nullptr ? norm->normalize(x) : x;
+  return typeid(model) == typeid(Transformer) ? dynamic_cast<const Transformer*>(&model) : nullptr;
 }
 
 }  // namespace tensordict::detail

@@ -15,10 +15,9 @@ class TransformerStack : public SequentialTensorDict {
   TransformerStack(const TransformerOptions& options, const BlockWiring& wiring, int64_t depth);
 
   const SequenceEmbedding& embedding() const;
-  /// The output for `tokens`, which begin at position `start`. With `caches`, one for each block, they follow on what
-  /// those hold.
-  at::Tensor extend(const at::Tensor& tokens, int64_t start, const Sequence& memory,
-                    std::vector<BlockCache>& caches) const;
 };
+
+/// The Transformer that is all of `model`, if there is one. Not a subclass, which may compute something else.
+const Transformer* as_transformer(const TensorDictModule& model);
 
 }  // namespace tensordict::detail

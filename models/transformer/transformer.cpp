@@ -65,7 +65,8 @@ Transformer::Transformer(const TransformerOptions& options, const TransformerKey
   const int64_t out_features = options.out_features == 0 && reads_tokens ? options.vocab_size : options.out_features;
   tied_ = options.tie_head && reads_tokens && out_features == options.vocab_size;
   if (!tied_ && out_features > 0) {
-    head_ = register_module("head", detail::make_linear(options.width, out_features, options.bias, options.init_std));
+    const double spread = options.zero_init ? 0 : options.init_std;
+    head_ = register_module("head", detail::make_linear(options.width, out_features, options.bias, spread));
   }
 }
 
@@ -74,7 +75,11 @@ TensorDict Transformer::encode(const TensorDict& td) const {
   if (!encoder_) return inner;
   inner.set("source", td.get(keys_.source));
   if (keys_.source_mask) inner.set("source_mask", td.get(*keys_.source_mask));
-  return encoder_->forward(inner);
+  detail::BlockCache* cache = detail::DecodingCache::of(*this);
+  if (cache != nullptr && cache->output.defined()) return inner.set("memory", cache->output);
+  encoder_->forward(inner);
+  if (cache != nullptr) cache->output = inner.get("memory");
+  return inner;
 }
 
 at::Tensor Transformer::project(const at::Tensor& hidden) const {
@@ -94,6 +99,7 @@ void Transformer::compute(TensorDict& td) {
   if (options_.pool != TransformerOptions::Pool::None) {
     hidden = pool(hidden, inner.get(decoder_ ? "tokens_mask" : "source_mask", {}), options_.pool);
   }
+  if (detail::DecodingCache::wants_last_only()) hidden = hidden.slice(-2, -1);
   td.set(keys_.output, project(hidden));
 }
 

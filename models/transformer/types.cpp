@@ -6,6 +6,7 @@
 #include <tensordict/models/transformer/blocks.h>
 
 #include <algorithm>
+#include <limits>
 
 namespace tensordict::detail {
 namespace {
@@ -79,24 +80,49 @@ void read_common(const Config& config, Options& options) {
   options.init_std = config.get_within("init_std", options.init_std, 1e-9, 10);
 }
 
-void read_heads(const Config& config, Options& options) {
+void read_norm(const Config& config, Options& options) {
+  options.norm = get_enum<Options::Norm>(config, "norm", {"layer", "rms"});
+  options.norm_weights = config.get<bool>("norm_weights", options.norm_weights);
+  options.norm_eps = config.get_within("norm_eps", options.norm_eps, 1e-30, 1);
+}
+
+void read_attention(const Config& config, Options& options) {
   options.heads = config.get_count("heads", options.heads);
-  if (options.width % options.heads != 0) {
+  options.head_width = config.get_count("head_width", 0);
+  if (options.head_width == 0 && options.width % options.heads != 0) {
     config.fail("heads", c10::str("heads (", options.heads, ") must divide the width (", options.width, ")"));
   }
+  options.kv_heads = config.get_count("kv_heads", 0);
+  if (options.kv_heads > 0 && options.heads % options.kv_heads != 0) {
+    config.fail("kv_heads", c10::str("kv_heads (", options.kv_heads, ") must divide heads (", options.heads, ")"));
+  }
+  constexpr double kAny = std::numeric_limits<double>::max();
+  options.rotary_base = config.get_within("rotary_base", options.rotary_base, 1, kAny);
+  options.rotary_stretch = config.get_within("rotary_stretch", options.rotary_stretch, 1e-3, kAny);
+  options.rotary_short_wave = config.get_within("rotary_short_wave", 0, 0, kAny);
+  options.rotary_long_wave = config.get_within("rotary_long_wave", 0, 0, kAny);
+  options.qk_norm = config.get<bool>("qk_norm", options.qk_norm);
+  options.qkv_bias = config.get<bool>("qkv_bias", options.bias);
+  options.attention_out_bias = config.get<bool>("attention_out_bias", options.bias);
+  options.zero_init = config.get<bool>("zero_init", options.zero_init);
+  read_norm(config, options);
 }
 
 void read_block(const Config& config, Options& options) {
-  read_heads(config, options);
+  read_attention(config, options);
   options.hidden_width = config.get_count("hidden_width", 4 * options.width);
   options.pre_norm = config.get<bool>("pre_norm", options.pre_norm);
-  options.activation = get_enum<Options::Activation>(config, "activation", {"gelu", "gelu_tanh", "relu", "silu"});
-  options.norm_eps = config.get_within("norm_eps", options.norm_eps, 1e-30, 1);
+  options.activation =
+      get_enum<Options::Activation>(config, "activation", {"gelu", "gelu_tanh", "relu", "silu", "squared_relu"});
+  options.gated = config.get<bool>("gated", options.gated);
+  options.feed_forward_bias = config.get<bool>("feed_forward_bias", options.bias);
 }
 
 void read_embedding(const Config& config, Options& options) {
   options.width = config.get_count("width", options.width);
-  options.positions = get_enum<Options::Positions>(config, "positions", {"learned", "sinusoidal", "none"});
+  options.positions = get_enum<Options::Positions>(config, "positions", {"learned", "sinusoidal", "none", "rotary"});
+  options.embedding_norm = config.get<bool>("embedding_norm", options.embedding_norm);
+  options.embedding_std = config.get_within("embedding_std", options.init_std, 1e-9, 10);
 }
 
 void set_sizes(Options& options, const SequenceSizes& sizes) {
@@ -150,6 +176,10 @@ ModulePtr make_embedding(const ModuleConfig& config) {
   Options options;
   read_common(config, options);
   read_embedding(config, options);
+  read_norm(config, options);
+  if (options.positions == Options::Positions::Rotary) {
+    config.fail("positions", "attention applies rotary positions, so give them to the blocks, and none here");
+  }
   set_sizes(options, read_sizes(config, input, ""));
   return std::make_shared<SequenceEmbedding>(options, input.keys, read_output(config, config.out_keys()));
 }
@@ -166,6 +196,8 @@ BlockWiring read_wiring(const ModuleConfig& config, std::size_t most_inputs, Opt
   }
   read_common(config, options);
   options.width = config.input_width(0, "width");
+  const bool rotary = config.get_choice("positions", {"none", "rotary"}) == "rotary";
+  options.positions = rotary ? Options::Positions::Rotary : Options::Positions::None;
   BlockWiring wiring{.input = inputs[0].keys, .output = read_output(config, config.out_keys())};
   if (inputs.size() == 2) {
     wiring.memory = inputs[1].keys;
@@ -177,9 +209,12 @@ BlockWiring read_wiring(const ModuleConfig& config, std::size_t most_inputs, Opt
 ModulePtr make_attention(const ModuleConfig& config) {
   Options options;
   BlockWiring wiring = read_wiring(config, 2, options);
-  read_heads(config, options);
+  read_attention(config, options);
   wiring.causal = config.get<bool>("causal", false);
   if (wiring.causal && wiring.memory) config.fail("causal", "attention to a second sequence cannot be causal");
+  if (options.positions == Options::Positions::Rotary && wiring.memory) {
+    config.fail("positions", "attention to a second sequence cannot have rotary positions");
+  }
   return std::make_shared<MultiHeadAttention>(options, wiring);
 }
 
