@@ -51,8 +51,10 @@ class Recipe {
   Profile profile(ProfileOptions options, const std::filesystem::path& trace = {}) const;
 
  private:
+  friend Model open_model(const std::filesystem::path& path, const OpenOptions& options, const Registry& registry);
+
   detail::Assembler assemble(detail::AssemblerOptions options) const;
-  std::shared_ptr<Algorithm> build_algorithm(detail::Assembler& assembler, TrainOptions& options) const;
+  static std::shared_ptr<Algorithm> build_algorithm(detail::Assembler& assembler, TrainOptions& options);
 
   std::shared_ptr<const detail::Origin> origin_;
   OpenOptions open_;

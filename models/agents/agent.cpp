@@ -104,6 +104,7 @@ Metrics Agent::step(TrainStep& step) {
   if (waiting_) take_up_experience();
   episodes_.clear();
   Metrics metrics = learn(step);
+  observe();
   log_episodes(metrics);
   metrics["frames"] = static_cast<double>(collector_.frames() * ranks_.size());
   for (int rank = 1; rank < ranks_.size(); ++rank) {
@@ -121,13 +122,15 @@ const TensorDict& Agent::collect() {
   }
   episodes_.insert(episodes_.end(), collector_.episodes().begin(), collector_.episodes().end());
   if (reward_scale_) reward_scale_->observe(*steps_, ranks_);
+  if (!fitted_.empty()) unobserved_.push_back(policy_.inputs(*steps_).clone());
   return *steps_;
 }
 
 bool Agent::is_fitted() const { return std::ranges::all_of(fitted_, &FittedModule::is_fitted); }
 
-void Agent::observe(const TensorDict& steps) {
-  if (!fitted_.empty()) tensordict::observe(model(), rows_of_all(policy_.inputs(steps).flatten(), ranks_).to(device_));
+void Agent::observe() {
+  if (unobserved_.empty()) return;
+  tensordict::observe(model(), rows_of_all(cat(std::exchange(unobserved_, {})).flatten(), ranks_).to(device_));
 }
 
 void Agent::normalize(const at::Tensor& rewards) const {
@@ -173,6 +176,7 @@ TensorDict Agent::state() const {
 
 void Agent::load_state(const TensorDict& state) {
   load_learnt(state);
+  unobserved_.clear();
   updates_ = state.get("updates").item<int64_t>();
   waiting_ = state.get_tensordict("experience").clone();
 }

@@ -63,7 +63,7 @@ class Agent : public Algorithm {
 
   Agent(ModulePtr model, const Environments& environments, const AgentSetup& setup, const TrainOptions& train);
 
-  /// One step, with `rollouts_per_step` calls of `collect`.
+  /// One step, with `rollouts_per_step` calls of `collect`. An `observe` follows it.
   virtual Metrics learn(TrainStep& step) = 0;
   /// The optimizer's state and the like, which is the same on every rank.
   virtual TensorDict learnt() const = 0;
@@ -76,8 +76,10 @@ class Agent : public Algorithm {
   const TensorDict& collect();
   /// Whether the modules that keep statistics have any.
   bool is_fitted() const;
-  /// Adds every rank's `steps` to those statistics.
-  void observe(const TensorDict& steps);
+  /// Adds to those statistics what every rank has collected since the last call.
+  void observe();
+  /// How many frames that would be, on this rank.
+  int64_t unobserved_frames() const { return std::ssize(unobserved_) * instances_ * setup_.rollout; }
   /// Scales contiguous `rewards` in place, if they are to be normalised.
   void normalize(const at::Tensor& rewards) const;
 
@@ -98,6 +100,7 @@ class Agent : public Algorithm {
   std::vector<std::shared_ptr<FittedModule>> fitted_;
   std::optional<RewardScale> reward_scale_;
   std::optional<TensorDict> steps_;
+  std::vector<TensorDict> unobserved_;
   std::vector<rl::Episode> episodes_;  // of this step
   TensorDict others_{{}, {}};          // the experience of the other ranks, since only the leader saves
   // Experience that was loaded waits for a step, as an evaluation needs none and may use other environments.

@@ -53,9 +53,9 @@ Metrics OffPolicyAgent::learn(TrainStep& step) {
         static_cast<double>(step.index()) + static_cast<double>(round) / static_cast<double>(rounds_);
     const double done = std::min(steps_done / static_cast<double>(step.steps()), 1.0);
     collector_.set_epsilon(collector_.frames() < options_.warmup ? 1 : epsilon(done));
-    const TensorDict& steps = collect();
-    observe(steps);
-    buffer_.extend(steps);
+    buffer_.extend(collect());
+    // New statistics cost as much as an update, so within a step they wait until they may have moved.
+    if (unobserved_frames() * 8 >= collector_.frames()) observe();
     if (collector_.frames() <= options_.warmup) continue;
 
     buffer_.set_beta(std::lerp(options_.priority_beta, 1.0, done));

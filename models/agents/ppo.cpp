@@ -83,8 +83,7 @@ class Ppo final : public Agent {
   Metrics learn(TrainStep& step) override {
     const TensorDict steps = collect();
     // The statistics stay as they were while acting until the updates are done, unless there were none.
-    const bool had_statistics = is_fitted();
-    if (!had_statistics) observe(steps);
+    if (!is_fitted()) observe();
     Rollout rollout = assess(steps);
 
     Sums sums;
@@ -94,7 +93,6 @@ class Ppo final : public Agent {
         update(step, rollout, batch, sums);
       }
     }
-    if (had_statistics) observe(steps);
     return report(step, rollout, sums);
   }
 

@@ -133,13 +133,13 @@ Assembler Recipe::assemble(AssemblerOptions options) const {
   return {root_, registry_, std::move(options)};
 }
 
-std::shared_ptr<Algorithm> Recipe::build_algorithm(Assembler& assembler, TrainOptions& options) const {
-  options.device = placing_errors(root_, [&] { return device_for(options); });
-  const Config train = root_.section("train");
+std::shared_ptr<Algorithm> Recipe::build_algorithm(Assembler& assembler, TrainOptions& options) {
+  options.device = placing_errors(assembler.root(), [&] { return device_for(options); });
+  const Config train = assembler.root().section("train");
   const AlgorithmConfig config(train.section("algorithm"), assembler, options);
   // The default needs no entry, so that a registry of only a program's own types can train.
   std::shared_ptr<Algorithm> algorithm =
-      train.has("algorithm") ? registry_.make<Algorithm>(config) : build_supervised(config);
+      train.has("algorithm") ? assembler.registry().make<Algorithm>(config) : build_supervised(config);
   if (algorithm->model() != assembler.model()) config.fail("the algorithm's model must be that of the model section");
   assembler.check_all_used();
   if (assembler.has_data() && assembler.data().producer)

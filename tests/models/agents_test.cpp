@@ -359,6 +359,15 @@ TEST_CASE("batches of one row and a constant observation leave everything finite
   CHECK(state_dict(*model).get({"0", "variance"})[2].item<double>() == 0);
 }
 
+TEST_CASE("after each step of many rounds, the statistics are those of all that was seen") {
+  const ModulePtr model = steps_of(kStandardize + kChooser);
+  const auto dqn = rl::make_dqn(model, noise(true), {.off_policy = {.rounds = 30, .warmup = 10, .capacity = 200}}, {});
+  for (int64_t index = 0; index < 2; ++index) take_step(*dqn, index);
+  CHECK(state_dict(*model).get({"0", "count"}).eq(120).all().item<bool>());
+  const at::Tensor seen = dqn->state().get({"experience", "0", "memory", "rows", "obs"});
+  CHECK(state_dict(*model).get({"0", "mean"}).allclose(seen.to(at::kDouble).mean(0)));
+}
+
 TEST_CASE("evaluating changes neither the statistics nor the environments nor later samples") {
   const auto state_after = [](int64_t eval_every) {
     at::manual_seed(0);

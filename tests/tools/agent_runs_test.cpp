@@ -101,6 +101,15 @@ TEST_CASE("a run opens without its environment, and keeps its actions within eac
   CHECK((action.eq(-3) | action.eq(0.5)).any().item<bool>());
 }
 
+TEST_CASE("an agent's config opens with the inputs and the actions of its environment") {
+  const Model model = open_model("configs/sac_pendulum.yaml");
+  CHECK(model.inputs == Specs{{"obs", {{3}}}});
+  const at::Tensor action =
+      model.module->forward(TensorDict({{"obs", at::randn({500, 3}) * 1e4}}, {500})).get("action");
+  CHECK(action.sizes() == at::IntArrayRef{500, 1});
+  CHECK(action.abs().max().item<float>() == 2);
+}
+
 TEST_CASE("a simulator's NaN is named, and the last checkpoint resumes") {
   const TempDir dir;
   const Arguments train = short_run("ppo_pendulum") +

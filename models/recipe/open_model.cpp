@@ -1,6 +1,7 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/model.h>
 #include <tensordict/models/pipeline/assembler.h>
+#include <tensordict/models/recipe.h>
+#include <tensordict/models/train/options.h>
 #include <tensordict/models/weights/origin.h>
 #include <tensordict/nn/state.h>
 
@@ -23,6 +24,13 @@ Model open_model(const std::filesystem::path& path, const OpenOptions& options, 
   const std::optional<Specs> known = origin.inputs();
   // One token is enough to follow the shapes, and a whole context takes seconds.
   if (known) assembler.set_inputs({{"tokens", {{1}, at::kLong}}});
+  if (const Config& whole = assembler.root();
+      !whole.has("inputs") && !whole.has("data") && whole.section("train").has("algorithm")) {
+    // Only the algorithm knows the inputs, which may be an environment's observations.
+    TrainOptions train = detail::read_train_options(whole);
+    train.device = at::kCPU;
+    Recipe::build_algorithm(assembler, train);
+  }
   Model model{assembler.model(), known.value_or(assembler.inputs())};
   if (assembler.has_data()) model.tokenizer = assembler.data().tokenizer;
   if (assembler.root().has("data")) model.data = DataConfig{assembler.root().child("data")};
