@@ -41,6 +41,22 @@ bool agree(const at::Tensor& a, const at::Tensor& b) {
   return b.allclose(a, tolerance, tolerance * scale, /*equal_nan=*/true);
 }
 
+/// `td`, which lies under `outer`, with the positions `picks` of the inputs that have `axis`. A nested tensordict such
+/// as a path has that dimension in its batch size, so this throws unless all of its entries have the axis.
+TensorDict pick_positions(const TensorDict& td, const Axis& axis, const at::Tensor& picks,
+                          const std::optional<Key>& outer = {}) {
+  std::vector<Item> items = td.items();
+  at::DimVector batch_size(td.batch_size());
+  for (Item& item : items) {
+    const Key key = outer ? *outer / item.key : item.key;
+    if (std::ranges::none_of(axis.keys, [&](const Key& input) { return input.starts_with(key); })) continue;
+    item.value = item.value.is_tensor() ? Value(item.value.tensor().index_select(axis.dim, picks))
+                                        : Value(pick_positions(item.value.tensordict(), axis, picks, key));
+    if (td.dim() > axis.dim) batch_size[axis.dim] = picks.numel();
+  }
+  return {items, batch_size, td.device()};
+}
+
 class Recorder {
  public:
   Recorder(TensorDictModule& module, TensorDict example) : module_(module), example_(std::move(example)) {}
@@ -73,8 +89,10 @@ class Recorder {
     for (std::size_t i = 0; i < axes_.size(); ++i) {
       const Axis& axis = axes_[i];
       const at::Tensor picks = at::arange(sizes[i]).remainder(axis.symbol.example);
-      for (const Key& key : axis.keys) td.set(key, td.get(key).index_select(axis.dim, picks));
-      if (!axis.keys.empty()) continue;
+      if (!axis.keys.empty()) {
+        td = pick_positions(td, axis, picks);
+        continue;
+      }
       std::vector<at::indexing::TensorIndex> index(axis.dim, at::indexing::Slice());
       index.emplace_back(picks);
       td = td.index(index);

@@ -217,6 +217,18 @@ TEST_CASE("a sequence's length varies only where the recording holds for every l
   CHECK_ERROR(ShapeError, "compiled for [batch, 7, 3]", compiled->forward(rows({2}, {9, 3})));
 }
 
+TEST_CASE("a length varies also where it is in a nested batch size, as that of gathered paths is") {
+  const auto paths = [](int64_t count, int64_t length) {
+    const TensorDict path({{"x", at::randn({count, length, 3})}, {"weight", at::rand({count, length})}},
+                          {count, length});
+    return TensorDict({{"path", path}}, {count});
+  };
+  const auto weigh = [](const Tensor& x, const Tensor& weight) { return (x * weight.unsqueeze(2)).sum(1); };
+  const ModulePtr module = make_module(weigh, Keys{Key{"path", "x"}, Key{"path", "weight"}}, {"y"});
+  const auto compiled = compile(*module, paths(3, 4));
+  for (const int64_t length : {1, 4, 9}) CHECK(agrees(*compiled, *module, paths(2, length)));
+}
+
 TEST_CASE("refresh takes the weights anew, with all that follows from them, and a copy keeps its own") {
   at::manual_seed(0);
   const Tensor w = at::randn({4, 6}), spread = at::rand({6}), gain = at::ones({});

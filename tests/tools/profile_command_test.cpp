@@ -171,6 +171,20 @@ TEST_CASE("profile --compiled times inference both ways") {
   CHECK(report["parts"].size() == 1);
 }
 
+TEST_CASE("profile --compiled runs children in pieces of different lengths") {
+  const TempDir dir;
+  const std::string config = dir.write("children.yaml", R"(
+data: {type: tree, game: {rows: 2, columns: 3, k: 3}, sample: children, keys: [move], by_length: true}
+model: {type: transformer, in_keys: [children.move, mask], out_keys: [guess], width: 8, heads: 1, encoder_layers: 1,
+        decoder_layers: 0, pool: mean, out_features: 1}
+)");
+  const CliResult result = cli({"profile", config, "--compiled", "--batch-sizes", "512", "--repeats", "1", "--json"});
+  REQUIRE(result.err.empty());
+  const Json pass = Json::parse(result.out)["passes"][0];
+  CHECK(pass["pieces"] > 1);
+  CHECK(pass["compiled"]["forward"].at("median_us") > 0);
+}
+
 TEST_CASE("run --compiled gives the same results for stored rows, a table and a tree") {
   const TempDir dir;
   Tree tree(TensorDict({{"op", torch::zeros({}, at::kLong)}}, {}), 40);
