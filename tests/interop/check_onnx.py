@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 import onnx
 import onnxruntime
+from safetensors.numpy import load_file, save_file
 
 BIN = Path(sys.argv[1])
 PAGE = Path("docs/configs.md")
@@ -64,22 +65,21 @@ def missing_paths(text: str) -> list[str]:
 def disturbed_weights(opened: list[str | Path], path: Path) -> list[str | Path]:
     """The options that load them. Initial weights would hide mistakes, since many are zeros or ones."""
     call("weights_probe", path, *opened)
-    with np.load(path) as stored:
-        weights = dict(stored)
+    weights = load_file(path)
     if not weights:
         return []
     generator = np.random.default_rng(0)
     for values in weights.values():
         if values.dtype.kind == "f":
             values += generator.uniform(-0.05, 0.05, values.shape)
-    np.savez(path, **weights)
+    save_file(weights, path)
     return ["--weights", path]
 
 
 def check(config: Path, folder: Path) -> str:
     text = config.read_text()
     opened: list[str | Path] = [config, *missing_paths(text)]
-    opened += disturbed_weights(opened, folder / "weights.npz")
+    opened += disturbed_weights(opened, folder / "weights.safetensors")
     call("tensordict", "export", *opened, "--output", folder / "model.onnx")
     model = onnx.load(folder / "model.onnx")
     onnx.checker.check_model(model, full_check=True)

@@ -123,7 +123,10 @@ TEST_CASE("the Transformer is exported for any length") {
        {"decoder_layers: 1, activation: gelu_tanh, positions: sinusoidal, pool: last",
         "encoder_layers: 1, decoder_layers: 1, in_keys: [source, source_mask, tokens, mask]",
         "encoder_layers: 1, decoder_layers: 0, pool: mean, pre_norm: false, bias: false, out_features: 2",
-        "decoder_layers: 1, in_keys: [series, mask], pool: last, activation: silu"}) {
+        "decoder_layers: 1, in_keys: [series, mask], pool: last, activation: silu",
+        "decoder_layers: 1, kv_heads: 1, positions: rotary, norm: rms, gated: true, activation: silu, bias: false",
+        "decoder_layers: 1, in_keys: [tokens, mask], head_width: 6, positions: rotary, rotary_stretch: 4, "
+        "qk_norm: true, embedding_norm: true, norm_weights: false, activation: squared_relu"}) {
     check_type(c10::str("{type: transformer, width: 8, heads: 2, ", fields, "}"), inputs, 3);
   }
   check_type(sequence_of({"{type: sequence_embedding, in_keys: [tokens], out_keys: [hidden], width: 8}",
