@@ -78,6 +78,7 @@ struct CompiledModule::State {
       shape.append(tensor.sizes().begin() + given.size(), tensor.sizes().end());
       if (std::ranges::equal(input.sizes, shape, matches)) continue;
       std::vector<std::string> wanted;
+      wanted.reserve(input.sizes.size());
       for (const SymbolicInt& size : input.sizes) {
         wanted.push_back(size.symbols.empty() ? std::to_string(size.offset) : graph->symbols[size.symbols[0]].name);
       }
@@ -172,6 +173,7 @@ CompiledModule::Memory CompiledModule::find(const Key& key, at::ScalarType dtype
     const auto found = std::ranges::find_if(entries, [&](const auto& entry) { return entry.key == key; });
     if (found == entries.end()) {
       std::vector<std::string> known;
+      known.reserve(entries.size());
       for (const auto& entry : entries) known.push_back(entry.key.str());
       fail<KeyError>(what, ": the compiled module has no ", what, " ", quote_key(key), suggest(key.str(), known));
     }

@@ -86,6 +86,7 @@ void Snapshot::refresh() {
     for (const ValueId value : call->results) changed_[value] = changed;
     if (!changed || is_view) continue;
     std::vector<at::Tensor> kept;
+    kept.reserve(call->results.size());
     for (const ValueId value : call->results) kept.push_back(tensors_[value]);
     evaluate(*call, tensors_, {});
     for (std::size_t i = 0; i < kept.size(); ++i) {

@@ -78,9 +78,8 @@ class Recorder {
   }
 
  private:
-  static const Trace& throw_fault(const Trace& traced) {
+  static void throw_fault(const Trace& traced) {
     if (!traced.fault.empty()) fail<Error>(traced.fault);
-    return traced;
   }
 
   /// The example with its rows and positions repeated, which are values that the module takes.
@@ -207,7 +206,9 @@ class Recorder {
     TensorDict inputs = disturbed(resized(sizes));
     std::optional<Trace> traced = try_trace([&] { return inputs; });
     if (!traced) traced = try_trace([&] { return inputs = resized(sizes); });
-    if (!traced || reproduces(graph, inputs, sizes, throw_fault(*traced), inputs.batch_size())) return;
+    if (!traced) return;
+    throw_fault(*traced);
+    if (reproduces(graph, inputs, sizes, *traced, inputs.batch_size())) return;
     fail<Error>(find_departure(graph, sizes, *traced).value_or(ModuleAccess::label(module_) + ": "),
                 "its recording gives another result for a batch of ", inputs.batch_size(),
                 "; it branches on a size, keeps state, or computes outside ATen");

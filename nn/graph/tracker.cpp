@@ -2,6 +2,7 @@
 #include <tensordict/nn/graph/tracker.h>
 
 #include <c10/util/accumulate.h>
+#include <torch/version.h>
 
 #include <algorithm>
 
@@ -11,16 +12,22 @@ namespace {
 constexpr const char* kUnseen =
     "a read of a tensor's memory, as by data_ptr or accessor, cannot be recorded; use ATen's operations";
 
-// Where LibTorch cannot lift a seal, only the comparison with the module finds such reads.
-template <class Memory>
-void set_seal(Memory& memory, bool sealed) {
-  if constexpr (requires { memory.clear_data_ptr_access_error_msg_(); }) {
-    if (sealed) {
-      memory.release_data_and_set_meta_custom_data_ptr_error_msg_(kUnseen);  // which releases nothing
-    } else {
-      memory.clear_data_ptr_access_error_msg_();
-    }
-  }
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
+// These versions have no call that lifts a seal. An explicit instantiation may name the private flag.
+bool& seal_flag(c10::StorageImpl& memory);
+template <bool c10::StorageImpl::* kFlag>
+struct SealFlag {
+  friend bool& seal_flag(c10::StorageImpl& memory) { return memory.*kFlag; }
+};
+template struct SealFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+void lift_seal(c10::StorageImpl& memory) { seal_flag(memory) = false; }
+#else
+void lift_seal(c10::StorageImpl& memory) { memory.clear_data_ptr_access_error_msg_(); }
+#endif
+
+void set_seal(c10::StorageImpl& memory, bool sealed) {
+  if (!sealed) return lift_seal(memory);
+  memory.release_data_and_set_meta_custom_data_ptr_error_msg_(kUnseen);  // which releases nothing
 }
 
 std::string_view bytes_of(const at::Tensor& tensor) {
