@@ -153,11 +153,17 @@ def torchrl_python() -> Path:
 
 def replay(args: argparse.Namespace) -> None:
     peer = [torchrl_python(), ROOT / "bench/peers/torchrl_replay.py"]
-    rows = []
-    for (observations, actions), prioritised in itertools.product([(3, 1), (11, 3)], (0, 1)):
+
+    def take_turns(observations: int, actions: int, prioritised: int) -> Row:
         ours = measure(args, "replay", f"/observations:{observations}/.*/prioritised:{prioritised}/")[0]
         theirs = float(output_of(*peer, observations, actions, prioritised).split()[-1])  # It logs there too.
-        rows.append({**ours, "torchrl_us": theirs, "speedup": theirs / ours["sample_us"]})
+        return {**ours, "torchrl_us": theirs, "speedup": theirs / ours["sample_us"]}
+
+    rows = []
+    for widths, prioritised in itertools.product([(3, 1), (11, 3)], (0, 1)):
+        rounds = [take_turns(*widths, prioritised) for _ in range(args.rounds)]
+        figures = [field for field in rounds[0] if field != "name"]
+        rows.append(rounds[0] | {field: statistics.median(row[field] for row in rounds) for field in figures})
     print_tables(rows)
 
 

@@ -59,9 +59,10 @@ struct Collector::State {
   bool failed = false;  // in the middle of a step
 };
 
-Collector::Collector(std::shared_ptr<Environment> environment, ModulePtr policy, const CollectorOptions& options) {
+Collector::Collector(std::shared_ptr<Environment> environment, const ModulePtr& policy,
+                     const CollectorOptions& options) {
   if (environment == nullptr) fail<TypeError>("Collector: the environment is null");
-  state_ = std::make_unique<State>(std::move(environment), std::move(policy), options);
+  state_ = std::make_unique<State>(std::move(environment), policy, options);
 }
 
 Collector::Collector(Collector&&) noexcept = default;

@@ -41,7 +41,7 @@ struct Episode {
 class Collector {
  public:
   /// Begins the first episodes. Throws if the policy does not fit the environment's observations or actions.
-  Collector(std::shared_ptr<Environment> environment, ModulePtr policy, const CollectorOptions& options = {});
+  Collector(std::shared_ptr<Environment> environment, const ModulePtr& policy, const CollectorOptions& options = {});
   Collector(Collector&&) noexcept;
   Collector& operator=(Collector&&) noexcept;
   ~Collector();

@@ -167,6 +167,7 @@ struct ReplayBuffer::State {
 
   // Of the sample being drawn.
   std::vector<std::byte*> targets;
+  std::vector<double> masses;
   std::vector<int64_t> slots;
   std::vector<int64_t> last_slots;
   std::vector<float> sums;
@@ -220,7 +221,9 @@ void ReplayBuffer::sample_out(const TensorDict& out) {
   s.find_targets(out, s.added);
   s.slots.resize(out.numel());
   if (s.is_prioritised()) {
-    for (int64_t& slot : s.slots) slot = s.tree.find(s.random.uniform(0, s.tree.total()));
+    s.masses.resize(s.slots.size());
+    for (double& mass : s.masses) mass = s.random.uniform(0, s.tree.total());
+    s.tree.find(s.masses, s.slots);
     const std::size_t first = s.ring.columns().size();
     s.weigh(reinterpret_cast<int64_t*>(s.targets[first]), reinterpret_cast<float*>(s.targets[first + 1]));
   } else {

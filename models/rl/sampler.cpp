@@ -99,7 +99,7 @@ double Sampler::pick_vector(int64_t i, Random& random) const {
   double log_prob = 0;
   for (std::size_t k = 0; k < locs.size(); ++k) {
     const float loc = locs[k];
-    const float scale = at_or_only(second_->row<float>(i), k);  // NOLINT(bugprone-unchecked-optional-access)
+    const float scale = at_or_only(second_->row<float>(i), k);
     if (!std::isfinite(loc) || !std::isfinite(scale) || scale < 0 || (scale == 0 && log_prob_)) {
       fail<Error>("instance ", i, ": the policy gave a loc of ", loc, " and a scale of ", scale);
     }

@@ -3,7 +3,6 @@
 #include <tensordict/models/rl/stepper.h>
 
 #include <cmath>
-#include <cstring>
 
 namespace tensordict::rl::internal {
 namespace {

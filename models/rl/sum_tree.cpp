@@ -1,6 +1,7 @@
 #include <tensordict/models/rl/sum_tree.h>
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 namespace tensordict::rl::internal {
@@ -8,36 +9,39 @@ namespace {
 
 constexpr int64_t kGroup = 16;
 
-template <class T>
-std::span<const T> group_of(const std::vector<T>& level, int64_t group) {
-  return std::span(level).subspan(group * kGroup, std::min(kGroup, std::ssize(level) - group * kGroup));
-}
+int64_t groups_for(int64_t size) { return (size + kGroup - 1) / kGroup; }
 
 template <class T>
-double sum_of(std::span<const T> parts) {
-  return std::accumulate(parts.begin(), parts.end(), 0.0);
+double sum_of(const std::vector<T>& level, int64_t group) {
+  return std::accumulate(level.begin() + group * kGroup, level.begin() + (group + 1) * kGroup, 0.0);
 }
 
-/// The member of `group` in which `mass` falls, and takes the members before it off `mass`. Where rounding leaves the
-/// mass beyond them all, that is the last one with any weight.
+/// Replaces each group in `places` by its member in which the mass falls, and takes the members before that off the
+/// mass. Where rounding leaves a mass beyond them all, that is the last one with any weight.
 template <class T>
-int64_t descend(const std::vector<T>& level, int64_t group, double& mass) {
-  const std::span<const T> parts = group_of(level, group);
-  int64_t found = 0;
-  for (int64_t k = 0; k < std::ssize(parts); ++k) {
-    if (parts[k] > 0) found = k;
-    if (mass < parts[k]) break;
-    mass -= parts[k];
+void descend(const std::vector<T>& level, std::span<double> masses, std::span<int64_t> places) {
+  for (const int64_t group : places) __builtin_prefetch(&level[group * kGroup]);
+  for (std::size_t i = 0; i < places.size(); ++i) {
+    const T* parts = &level[places[i] * kGroup];
+    std::array<double, kGroup> before{};
+    int64_t found = 0;
+    // Counting, since leaving the loop early would be a branch that cannot be predicted.
+    for (int64_t k = 1; k < kGroup; ++k) {
+      before[k] = before[k - 1] + parts[k - 1];
+      found += static_cast<int64_t>(before[k] <= masses[i]);
+    }
+    while (parts[found] == 0 && found > 0) --found;
+    masses[i] -= before[found];
+    places[i] = places[i] * kGroup + found;
   }
-  return group * kGroup + found;
 }
 
 }  // namespace
 
-SumTree::SumTree(int64_t size) : weights_(size) {
+SumTree::SumTree(int64_t size) : weights_(groups_for(size) * kGroup) {
   while (sums_.empty() || size > 1) {
-    size = (size + kGroup - 1) / kGroup;
-    sums_.emplace_back(size);
+    size = groups_for(size);
+    sums_.emplace_back(groups_for(size) * kGroup);
   }
 }
 
@@ -48,15 +52,15 @@ void SumTree::update(int64_t first, int64_t end) {
     first /= kGroup;
     last /= kGroup;
     for (int64_t group = first; group <= last; ++group) {
-      sums_[level][group] = level == 0 ? sum_of(group_of(weights_, group)) : sum_of(group_of(sums_[level - 1], group));
+      sums_[level][group] = level == 0 ? sum_of(weights_, group) : sum_of(sums_[level - 1], group);
     }
   }
 }
 
-int64_t SumTree::find(double mass) const {
-  int64_t group = 0;
-  for (std::size_t level = sums_.size() - 1; level > 0; --level) group = descend(sums_[level - 1], group, mass);
-  return descend(weights_, group, mass);
+void SumTree::find(std::span<double> masses, std::span<int64_t> places) const {
+  std::ranges::fill(places, 0);
+  for (std::size_t level = sums_.size() - 1; level > 0; --level) descend(sums_[level - 1], masses, places);
+  descend(weights_, masses, places);
 }
 
 }  // namespace tensordict::rl::internal

@@ -18,10 +18,12 @@ class SumTree {
   void update(int64_t first, int64_t end);
 
   double total() const { return sums_.back()[0]; }
-  /// The place at which the running sum passes `mass`. Its weight is positive, if any is.
-  int64_t find(double mass) const;
+  /// The places at which the running sum passes `masses`, which it overwrites. Their weights are positive, if any is.
+  /// All go down a level together, so that their cache misses overlap.
+  void find(std::span<double> masses, std::span<int64_t> places) const;
 
  private:
+  // Zeros fill the last group of each level.
   std::vector<float> weights_;
   std::vector<std::vector<double>> sums_;  // the lowest level first
 };
