@@ -9,6 +9,7 @@ import string
 import subprocess
 import sys
 import tempfile
+import time
 import venv
 from collections.abc import Callable
 from functools import partial
@@ -67,6 +68,36 @@ def char_gpt(args: argparse.Namespace) -> None:
         sides["PyTorch, bfloat16 autocast"] = partial(train_peer, args, "bfloat16")
         sides["PyTorch, torch.compile"] = partial(train_peer, args, "compile")
     compare_training(args, sides, baseline)
+
+
+def time_to_loss(args: argparse.Namespace) -> None:
+    """Whole processes, from their start to the loss on all held-out text. The fast recipe runs with three seeds."""
+
+    def here(seed: int) -> str:
+        overrides = [f"data.path={args.text}", f"train.threads={args.threads}", f"train.seed={seed}"]
+        with tempfile.TemporaryDirectory() as run:
+            output_of(args.bin / "tensordict", "train", ROOT / "configs/char_gpt_fast.yaml", *overrides, "--out", run)
+            return (Path(run) / "summary.json").read_text()
+
+    def peer(script: str, *options: object) -> str:
+        return output_of(sys.executable, ROOT / "bench/peers" / script, args.text, "--threads", args.threads, *options)
+
+    baseline = "PyTorch, nanoGPT's recipe"
+    sides: dict[str, Callable[[], str]] = {
+        "tensordict, char_gpt_fast, seed 0": partial(here, 0),
+        baseline: partial(peer, "char_gpt.py"),
+        "tensordict, char_gpt_fast, seed 1": partial(here, 1),
+        "PyTorch, char_gpt_fast": partial(peer, "char_gpt_fast.py"),
+        "tensordict, char_gpt_fast, seed 2": partial(here, 2),
+    }
+    rows: dict[str, Row] = {}
+    for name, train in sides.items():
+        start = time.perf_counter()
+        summary = json.loads(train())
+        seconds = time.perf_counter() - start
+        loss, parameters = f"{summary['val_loss']:.3f}", int(summary["parameters"])
+        rows[name] = {"name": name, "parameters": parameters, "val_loss": loss, "seconds": seconds}
+    print_tables([{**row, "speedup": rows[baseline]["seconds"] / row["seconds"]} for row in rows.values()])
 
 
 def ranks(args: argparse.Namespace) -> None:
@@ -188,7 +219,7 @@ def main() -> None:
     args = parser.parse_intermixed_args()
 
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
-        run.__name__: run for run in (char_gpt, ranks, record, replay, search, table, text)
+        run.__name__: run for run in (char_gpt, time_to_loss, ranks, record, replay, search, table, text)
     }
     benchmarks |= {sample: partial(agent, sample) for sample in ("ppo_pendulum", "sac_pendulum")}
     for source in sorted(ROOT.glob("bench/*/*_bench.cpp")):

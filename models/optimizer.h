@@ -6,6 +6,8 @@
 
 namespace tensordict {
 
+enum class OptimizerType : std::uint8_t { AdamW, Sgd, Muon };
+
 /// The weights whose names fit a pattern, and what differs for them.
 struct ParameterGroup {
   /// A weight's dotted name, or the name of a module that holds it, with the shell's `*`, `?` and `[...]`.
@@ -13,30 +15,33 @@ struct ParameterGroup {
   std::optional<double> lr{};            ///< Follows the schedule in proportion.
   std::optional<double> weight_decay{};  ///< For every weight of the group, whatever its dimensions.
   bool frozen = false;
+  std::optional<OptimizerType> type{};  ///< Under Muon, which of it and AdamW takes the group's matrices.
 };
 
 /// The `optimizer` section of a config; docs/configs.md explains each field.
 struct OptimizerOptions {
-  enum class Type : std::uint8_t { AdamW, Sgd };
+  using Type = OptimizerType;
   enum class Schedule : std::uint8_t { Cosine, Linear, Constant };
 
+  /// Muon leaves to AdamW the weights of fewer than two dimensions, and a Transformer's tables and head.
   Type type = Type::AdamW;
   double lr = 1e-3;
   Schedule schedule = Schedule::Cosine;
   std::optional<double> final_lr{};  ///< A tenth of `lr` unless given.
   int64_t warmup_steps = 0;
-  /// AdamW decays weights of two or more dimensions, by 0.01 unless given. SGD decays all, by 0 unless given.
+  /// AdamW decays weights of two or more dimensions, by 0.01 unless given, and Muon by 0.1. SGD decays all, by 0.
   std::optional<double> weight_decay{};
   double clip = 0;  ///< The greatest joint norm of the gradients; 0 for none.
 
   double beta1 = 0.9;  ///< These three are AdamW's,
   double beta2 = 0.999;
   double eps = 1e-8;
-  double momentum = 0;  ///< and these two SGD's.
-  bool nesterov = false;
+  std::optional<double> momentum{};  ///< and these two SGD's (0, false) and Muon's (0.95, true).
+  std::optional<bool> nesterov{};
 
   /// A weight belongs to the first group that it fits.
   std::vector<ParameterGroup> groups{};
+  std::optional<double> adamw_lr{};  ///< Under Muon, in place of `lr` for the weights that AdamW takes.
 };
 
 /// Reads a section of the same fields as `optimizer`, for an algorithm that has a second one.

@@ -21,6 +21,8 @@ namespace {
 namespace bench = tensordict::bench;
 using namespace tensordict::detail;
 
+constexpr auto kGelu = FusedActivation::Gelu;
+
 /// A linear layer whose weight is packed beforehand.
 void product(benchmark::State& state, int64_t rows, int64_t depth, int64_t columns) {
   const DenseKernels& kernels = *dense_kernels();
@@ -69,7 +71,7 @@ void attention(benchmark::State& state, int64_t sequences, int64_t length, int64
 void gelu_pass(benchmark::State& state, int64_t sequences, int64_t length, int64_t width) {
   const at::Tensor x = at::randn({sequences, length, width});
   const auto theirs = [&](std::size_t) { return at::gelu(x); };
-  const auto ours = [&](std::size_t) { return rounded_gelu(x, at::kFloat); };
+  const auto ours = [&](std::size_t) { return rounded_activation(kGelu, x, at::kFloat); };
   if (!at::allclose(ours(0), theirs(0), 1e-5, 1e-5)) return state.SkipWithError("the sides differ");
   bench::compare(state, theirs, ours);
 }
@@ -97,6 +99,7 @@ int main(int count, char** words) {
   add("attention", attention, 32, 10, 8);
   add("attention", attention, 32, 3, 4);
   add("attention", attention, 1, 256, 24);
+  add("attention", attention, 1, 2048, 64);
   add("gelu", gelu_pass, 12, 64, 512);
   benchmark::Initialize(&count, words);
   benchmark::RunSpecifiedBenchmarks();

@@ -60,6 +60,25 @@ def learning_rate(step: int, steps: int) -> float:
     return 1e-4 + 9e-4 * (1 + math.cos(math.pi * (step - WARMUP) / (steps - WARMUP))) / 2
 
 
+def read_text(path: Path) -> tuple[int, torch.Tensor, torch.Tensor]:
+    """The size of the vocabulary, every window of the first nine tenths, and the tokens of the rest."""
+    text = path.read_text(encoding="utf-8")
+    ids = {symbol: i for i, symbol in enumerate(sorted(set(text)))}
+    tokens = torch.tensor([ids[symbol] for symbol in text])
+    train, held_out = tokens.tensor_split([len(tokens) * 9 // 10])
+    return len(ids), train.unfold(0, CONTEXT + 1, 1), held_out
+
+
+def report(model: nn.Module, held_out: torch.Tensor, times: list[float]) -> None:
+    with torch.no_grad():
+        batches = held_out.unfold(0, CONTEXT + 1, CONTEXT).split(BATCH)
+        val_loss = sum(model(batch).item() * len(batch) for batch in batches) / sum(map(len, batches))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    count = sum(p.numel() for p in model.parameters())
+    step_ms = 1e3 * statistics.median(times)
+    print(json.dumps({"parameters": count, "step_ms": step_ms, "peak_rss_mb": peak, "val_loss": val_loss}))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
@@ -70,13 +89,8 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
 
-    text = args.text.read_text(encoding="utf-8")
-    ids = {symbol: i for i, symbol in enumerate(sorted(set(text)))}
-    tokens = torch.tensor([ids[symbol] for symbol in text])
-    train, held_out = tokens.tensor_split([len(tokens) * 9 // 10])
-    windows = train.unfold(0, CONTEXT + 1, 1)
-
-    model = Gpt(len(ids))
+    vocab_size, windows, held_out = read_text(args.text)
+    model = Gpt(vocab_size)
     parameters = list(model.parameters())
     groups = [
         {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": 0.1},
@@ -97,14 +111,7 @@ def main() -> None:
         nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         times.append(time.perf_counter() - start)
-
-    with torch.no_grad():
-        batches = held_out.unfold(0, CONTEXT + 1, CONTEXT).split(BATCH)
-        val_loss = sum(model(batch).item() * len(batch) for batch in batches) / sum(map(len, batches))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    count = sum(p.numel() for p in parameters)
-    step_ms = 1e3 * statistics.median(times)
-    print(json.dumps({"parameters": count, "step_ms": step_ms, "peak_rss_mb": peak, "val_loss": val_loss}))
+    report(model, held_out, times)
 
 
 if __name__ == "__main__":

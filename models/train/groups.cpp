@@ -4,6 +4,14 @@
 #include <tensordict/models/train/options.h>
 
 namespace tensordict::detail {
+namespace {
+
+bool names_outer_weight(const std::string& name) {
+  return std::ranges::any_of(std::array{".tokens.weight", ".positions.weight", ".head.weight"},
+                             [dotted = "." + name](const char* end) { return dotted.ends_with(end); });
+}
+
+}  // namespace
 
 std::vector<GroupedWeight> assign_groups(const Optimizer::Weights& weights, const std::vector<ParameterGroup>& groups) {
   std::vector<GroupedWeight> assigned;
@@ -17,6 +25,7 @@ std::vector<GroupedWeight> assign_groups(const Optimizer::Weights& weights, cons
     const auto [place, is_new] = places.emplace(item->unsafeGetTensorImpl(), assigned.size());
     if (is_new) assigned.push_back({*item, group});
     assigned[place->second].group = std::min(assigned[place->second].group, group);
+    assigned[place->second].is_outer |= names_outer_weight(item.key());
   }
   for (std::size_t group = 0; group < groups.size(); ++group) {
     if (std::ranges::count(assigned, group, &GroupedWeight::group) > 0) continue;

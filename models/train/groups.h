@@ -8,6 +8,7 @@ namespace tensordict::detail {
 struct GroupedWeight {
   at::Tensor weight;
   std::size_t group;
+  bool is_outer = false;  ///< Whether a name of it is that of a Transformer's table or head.
 };
 
 /// Each weight once, in order. Throws OptionError for a group that gets none.

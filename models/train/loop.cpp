@@ -6,6 +6,7 @@
 #include <tensordict/models/train/seeding.h>
 #include <tensordict/models/train/state.h>
 #include <tensordict/models/weights/origin.h>
+#include <tensordict/nn/kernels/product.h>
 #include <tensordict/nn/state.h>
 #include <tensordict/nn/support/scopes.h>
 
@@ -60,6 +61,11 @@ TrainingLoop::TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions op
     throw OptionError("train", "algorithm", "it does not support several ranks; start it without mpiexec");
   }
   last_step_ = options_.steps = planned_steps(options_, traits);
+  if (options_.bfloat16 && device_.is_cpu() && leads() && !processor_has_bfloat16()) {
+    options_.warn(
+        "This processor has no bfloat16 instructions, so that precision is likely to be slower than "
+        "train.precision=float32.");
+  }
   if (traits.tokenizer) run_.vocabulary = traits.tokenizer->to_json();
   run_.schema = traits.schema;
   if (!options_.out.empty() || options_.ranks.size() > 1) run_.fingerprint = algorithm_->fingerprint();

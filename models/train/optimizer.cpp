@@ -1,9 +1,11 @@
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/options.h>
+#include <tensordict/nn/optim/muon.h>
 #include <tensordict/nn/optim/quick.h>
 #include <tensordict/nn/optim/state.h>
 
 #include <cmath>
+#include <map>
 #include <numbers>
 
 namespace tensordict {
@@ -40,10 +42,11 @@ double scheduled_rate(const OptimizerOptions& options, double peak, double last,
   return last + (peak - last) * (1 + std::cos(std::numbers::pi * done)) / 2;
 }
 
-double rate_of(const OptimizerOptions& options, const ParameterGroup& group, int64_t index, int64_t steps) {
+/// `peak`, if given, stands in for the options' own.
+double rate_of(const OptimizerOptions& options, std::optional<double> peak, int64_t index, int64_t steps) {
   const double last = options.final_lr.value_or(options.lr / 10);
-  if (!group.lr) return scheduled_rate(options, options.lr, last, index, steps);
-  return scheduled_rate(options, *group.lr, *group.lr * (options.lr > 0 ? last / options.lr : 0.1), index, steps);
+  if (!peak) return scheduled_rate(options, options.lr, last, index, steps);
+  return scheduled_rate(options, *peak, *peak * (options.lr > 0 ? last / options.lr : 0.1), index, steps);
 }
 
 class AdamWRule final : public UpdateRule {
@@ -78,8 +81,8 @@ class AdamWRule final : public UpdateRule {
 class SgdRule final : public UpdateRule {
  public:
   SgdRule(const OptimizerOptions& options, const ParameterGroup& group)
-      : momentum_(options.momentum),
-        nesterov_(options.nesterov),
+      : momentum_(detail::momentum_of(options)),
+        nesterov_(detail::is_nesterov(options)),
         weight_decay_(group.weight_decay.value_or(options.weight_decay.value_or(0))) {}
 
   std::vector<Item> add(const at::Tensor& parameter) override {
@@ -110,8 +113,39 @@ class SgdRule final : public UpdateRule {
   std::vector<std::pair<at::Tensor, at::Tensor>> slots_;
 };
 
-std::unique_ptr<UpdateRule> make_rule(const OptimizerOptions& options, const ParameterGroup& group) {
-  if (options.type == OptimizerOptions::Type::Sgd) return std::make_unique<SgdRule>(options, group);
+class MuonRule final : public UpdateRule {
+ public:
+  MuonRule(const OptimizerOptions& options, const ParameterGroup& group)
+      : options_{.momentum = detail::momentum_of(options), .nesterov = detail::is_nesterov(options)} {
+    options_.weight_decay = group.weight_decay.value_or(options.weight_decay.value_or(options_.weight_decay));
+  }
+
+  std::vector<Item> add(const at::Tensor& parameter) override {
+    parameters_.push_back(parameter);
+    return {{"momentum_buffer", momenta_.emplace_back(at::zeros_like(parameter))}};
+  }
+
+  void update(double lr, double divisor, bool /*quick*/) override {
+    options_.lr = lr;
+    detail::muon_update(parameters_, momenta_, options_, divisor);
+  }
+
+ private:
+  detail::MuonOptions options_;
+  std::vector<at::Tensor> parameters_;
+  std::vector<at::Tensor> momenta_;
+};
+
+OptimizerType type_for(const OptimizerOptions& options, const detail::GroupedWeight& given) {
+  if (options.type != OptimizerType::Muon) return options.type;
+  if (given.weight.dim() < 2) return OptimizerType::AdamW;
+  return options.groups[given.group].type.value_or(given.is_outer ? OptimizerType::AdamW : OptimizerType::Muon);
+}
+
+std::unique_ptr<UpdateRule> make_rule(OptimizerType type, const OptimizerOptions& options,
+                                      const ParameterGroup& group) {
+  if (type == OptimizerType::Sgd) return std::make_unique<SgdRule>(options, group);
+  if (type == OptimizerType::Muon) return std::make_unique<MuonRule>(options, group);
   return std::make_unique<AdamWRule>(options, group);
 }
 
@@ -119,7 +153,7 @@ std::unique_ptr<UpdateRule> make_rule(const OptimizerOptions& options, const Par
 
 struct Optimizer::Impl {
   OptimizerOptions options;  // its last group holds the weights that fit no other
-  std::vector<std::unique_ptr<UpdateRule>> rules{};
+  std::map<std::pair<std::size_t, OptimizerType>, std::unique_ptr<UpdateRule>> rules{};  // by group
   std::vector<at::Tensor> trained{};
   std::vector<at::Tensor> frozen{};
   TensorDict state{{}, {}};
@@ -129,9 +163,10 @@ struct Optimizer::Impl {
     const at::NoGradGuard no_grad;
     const double norm = quick ? detail::quick_gradient_norm(trained) : detail::gradient_norm(trained);
     detail::check_finite(norm, "the gradient of the loss", index + 1);
-    for (std::size_t i = 0; i < rules.size(); ++i) {
-      rules[i]->update(rate_of(options, options.groups[i], index, steps), detail::clip_divisor(norm, options.clip),
-                       quick);
+    for (const auto& [whose, rule] : rules) {
+      std::optional<double> peak = options.groups[whose.first].lr;
+      if (!peak && whose.second == OptimizerType::AdamW) peak = options.adamw_lr;
+      rule->update(rate_of(options, peak, index, steps), detail::clip_divisor(norm, options.clip), quick);
     }
     return norm;
   }
@@ -142,14 +177,16 @@ Optimizer::Optimizer(const Weights& weights, const OptimizerOptions& options)
   detail::check_options(options);
   std::vector<ParameterGroup>& groups = impl_->options.groups;
   groups.emplace_back();
-  for (const ParameterGroup& group : groups) impl_->rules.push_back(make_rule(options, group));
   // State goes by a weight's position among all of them, so groups do not move it.
   const std::vector<detail::GroupedWeight> assigned = detail::assign_groups(weights, options.groups);
   for (std::size_t position = 0; position < assigned.size(); ++position) {
-    const auto& [weight, group] = assigned[position];
+    const auto& [weight, group, is_outer] = assigned[position];
     (groups[group].frozen ? impl_->frozen : impl_->trained).push_back(weight);
     if (groups[group].frozen) continue;
-    for (const Item& item : impl_->rules[group]->add(weight)) {
+    const OptimizerType type = type_for(impl_->options, assigned[position]);
+    std::unique_ptr<UpdateRule>& rule = impl_->rules[{group, type}];
+    if (!rule) rule = make_rule(type, options, groups[group]);
+    for (const Item& item : rule->add(weight)) {
       impl_->state.set(Key(std::to_string(position)) / item.key, item.value);
     }
   }
@@ -165,7 +202,7 @@ const std::vector<at::Tensor>& Optimizer::parameters() const { return impl_->tra
 
 double Optimizer::rate(int64_t index, int64_t steps) const {
   if (index < 0 || steps < 1) detail::fail<ConfigError>("Optimizer: there is no step ", index, " of ", steps);
-  return rate_of(impl_->options, impl_->options.groups.back(), index, steps);
+  return rate_of(impl_->options, std::nullopt, index, steps);
 }
 
 void Optimizer::zero_grad() {
@@ -175,7 +212,7 @@ void Optimizer::zero_grad() {
 
 Metrics Optimizer::step(int64_t index, int64_t steps) {
   const double lr = rate(index, steps);
-  return {{"lr", lr}, {"grad_norm", impl_->update(index, steps, /*quick=*/false)}};
+  return {{"lr", lr}, {"grad_norm", impl_->update(index, steps, /*quick=*/detail::has_many_weights(impl_->trained))}};
 }
 
 Metrics Optimizer::step(const TrainStep& step) {

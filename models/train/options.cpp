@@ -3,6 +3,7 @@
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/support/device_name.h>
 #include <tensordict/models/train/options.h>
+#include <tensordict/nn/optim/muon.h>
 
 #include <torch/cuda.h>
 
@@ -14,7 +15,7 @@ namespace detail {
 namespace {
 
 // In the order of the enumerators.
-const std::vector<std::string> kOptimizerTypes{"adamw", "sgd"};
+const std::vector<std::string> kOptimizerTypes{"adamw", "sgd", "muon"};
 const std::vector<std::string> kSchedules{"cosine", "linear", "constant"};
 
 template <class T>
@@ -34,6 +35,7 @@ std::vector<ParameterGroup> read_groups(const Config& optimizer) {
     const Config group = section.section(pattern);
     groups.push_back({pattern, get_optional<double>(group, "lr"), get_optional<double>(group, "weight_decay"),
                       group.get<bool>("frozen", false)});
+    if (group.has("type")) groups.back().type = get_enum<OptimizerType>(group, "type", kOptimizerTypes);
   }
   return groups;
 }
@@ -60,28 +62,31 @@ struct Fields {
   }
 };
 
+const std::string& name_of(OptimizerType type) { return kOptimizerTypes.at(static_cast<std::size_t>(type)); }
+
 Fields optimizer_fields(const OptimizerOptions& options) {
   Fields fields("optimizer");
-  fields.add("type", kOptimizerTypes.at(static_cast<std::size_t>(options.type)))
+  fields.add("type", name_of(options.type))
       .number("lr", options.lr)
       .add("schedule", kSchedules.at(static_cast<std::size_t>(options.schedule)))
       .number("final_lr", options.final_lr)
       .count("warmup_steps", options.warmup_steps)
       .number("weight_decay", options.weight_decay)
       .number("clip", options.clip);
-  if (options.type == OptimizerOptions::Type::Sgd) {
-    fields.number("momentum", options.momentum).flag("nesterov", options.nesterov);
-  } else {
+  if (options.type != OptimizerType::AdamW) {
+    fields.number("momentum", momentum_of(options)).flag("nesterov", is_nesterov(options));
+  }
+  fields.number("adamw_lr", options.adamw_lr);
+  if (options.type != OptimizerType::Sgd) {
     Fields betas("betas");
     betas.number("", options.beta1).number("", options.beta2).node.sort = ConfigNode::Sort::List;
     fields.add(betas).number("eps", options.eps);
   }
   Fields groups("groups");
   for (const ParameterGroup& group : options.groups) {
-    groups.add(Fields(group.pattern)
-                   .number("lr", group.lr)
-                   .number("weight_decay", group.weight_decay)
-                   .flag("frozen", group.frozen));
+    Fields own(group.pattern);
+    own.number("lr", group.lr).number("weight_decay", group.weight_decay).flag("frozen", group.frozen);
+    groups.add(group.type ? own.add("type", name_of(*group.type)) : own);
   }
   return fields.add(groups);
 }
@@ -113,7 +118,16 @@ void check_finite(double value, std::string_view what, std::optional<int64_t> st
                       "; lower optimizer.lr, and check the data for NaN and infinity");
 }
 
+double momentum_of(const OptimizerOptions& options) {
+  return options.momentum.value_or(options.type == OptimizerType::Muon ? MuonOptions().momentum : 0);
+}
+
+bool is_nesterov(const OptimizerOptions& options) {
+  return options.nesterov.value_or(options.type == OptimizerType::Muon && momentum_of(options) > 0);
+}
+
 void check_options(const OptimizerOptions& options) {
+  const bool is_muon = options.type == OptimizerType::Muon;
   const Ranges check{"optimizer"};
   check.positive("lr", options.lr);
   check.positive("final_lr", options.final_lr);
@@ -124,17 +138,29 @@ void check_options(const OptimizerOptions& options) {
     throw OptionError("optimizer", "betas", "betas must be two numbers from 0 to less than 1");
   }
   check.within("eps", options.eps, 1e-30, 1);
-  check.within("momentum", options.momentum, 0, 1);
-  if (options.momentum > 0 && options.type != OptimizerOptions::Type::Sgd) {
-    throw OptionError("optimizer", "momentum", "only the type sgd has it; AdamW's is the first of its betas");
+  check.within("momentum", momentum_of(options), 0, 1);
+  if (momentum_of(options) > 0 && options.type == OptimizerType::AdamW) {
+    throw OptionError("optimizer", "momentum",
+                      "only the types sgd and muon have it; AdamW's is the first of its betas");
   }
-  if (options.nesterov && options.momentum == 0) throw OptionError("optimizer", "nesterov", "needs a momentum above 0");
+  if (is_muon && momentum_of(options) == 1) {
+    throw OptionError("optimizer", "momentum", "must be below 1, or Muon never sees a gradient");
+  }
+  check.positive("adamw_lr", options.adamw_lr);
+  if (options.adamw_lr && !is_muon) throw OptionError("optimizer", "adamw_lr", "only the type muon has it; use lr");
+  if (is_nesterov(options) && momentum_of(options) == 0)
+    throw OptionError("optimizer", "nesterov", "needs a momentum above 0");
   if (options.final_lr && options.schedule == OptimizerOptions::Schedule::Constant) {
     throw OptionError("optimizer", "final_lr", "a constant schedule has none; leave it out, or set it to null");
   }
   for (const ParameterGroup& group : options.groups) {
     check.positive("groups", group.lr, "the lr of " + quote(group.pattern) + " ");
     check.positive("groups", group.weight_decay, "the weight_decay of " + quote(group.pattern) + " ");
+    if (group.type && (!is_muon || group.type == OptimizerType::Sgd || group.frozen)) {
+      throw OptionError(
+          "optimizer", "groups",
+          quote(group.pattern) + " has a type, but only under muon may a trained group choose adamw or muon");
+    }
     if (group.frozen && (group.lr || group.weight_decay)) {
       throw OptionError("optimizer", "groups", quote(group.pattern) + " is frozen, so it has no lr or weight_decay");
     }
@@ -254,8 +280,9 @@ OptimizerOptions read_optimizer(const Config& section) {
   options.warmup_steps = section.get<int64_t>("warmup_steps", options.warmup_steps);
   options.weight_decay = get_optional<double>(section, "weight_decay");
   options.clip = section.get<double>("clip", options.clip);
-  options.momentum = section.get<double>("momentum", options.momentum);
-  options.nesterov = section.get<bool>("nesterov", options.nesterov);
+  options.momentum = get_optional<double>(section, "momentum");
+  options.nesterov = get_optional<bool>(section, "nesterov");
+  options.adamw_lr = get_optional<double>(section, "adamw_lr");
   if (options.type == OptimizerOptions::Type::Sgd) {
     for (const char* field : {"betas", "eps"}) {
       if (section.has(field)) section.fail(field, "only AdamW has it; leave it out, or set it to null");

@@ -52,4 +52,8 @@ std::string options_yaml(const TrainOptions& options);
 /// The device that this rank trains on. A GPU without an index is the one of the rank's place on its machine.
 at::Device device_for(const TrainOptions& options, const TensorDictModule* model = nullptr);
 
+/// The options of these names, or the defaults of their type.
+double momentum_of(const OptimizerOptions& options);
+bool is_nesterov(const OptimizerOptions& options);
+
 }  // namespace tensordict::detail

@@ -92,7 +92,10 @@ at::Tensor LayerNorm::forward(const at::Tensor& x) const {
   // A table of tokens that is kept in 16 bits gives rows that have yet to be widened.
   const bool is_narrow = weight_.defined() && x.element_size() < weight_.element_size();
   const at::Tensor input = is_narrow ? x.to(weight_.scalar_type()) : x;
-  return rms_ ? rms_normalize(input, weight_, eps_) : at::layer_norm(input, {width_}, weight_, bias_, eps_);
+  if (input.dim() == 0 || input.size(-1) != width_) {
+    fail<ShapeError>("a norm of width ", width_, " cannot take an input of shape ", input.sizes());
+  }
+  return normalized(input, definition());
 }
 
 Attention::Attention(const TransformerOptions& options, int64_t memory_width, double out_std)
@@ -103,15 +106,15 @@ Attention::Attention(const TransformerOptions& options, int64_t memory_width, do
       dropout_(options.attention_dropout.value_or(options.dropout)) {
   check_block_options(options);
   head_width_ = head_width_of(options);
-  const auto project = [&](const char* name, int64_t width, int64_t heads) {
+  const auto projection = [&](const char* name, int64_t width, int64_t heads) {
     return register_module(
         name, make_linear(width, heads * head_width_, options.qkv_bias.value_or(options.bias), options.init_std));
   };
   if (memory_width > 0) {
-    query_ = project("query", options.width, heads_);
-    key_value_ = project("key_value", memory_width, 2 * kv_heads_);
+    query_ = projection("query", options.width, heads_);
+    key_value_ = projection("key_value", memory_width, 2 * kv_heads_);
   } else {
-    qkv_ = project("qkv", options.width, heads_ + 2 * kv_heads_);
+    qkv_ = projection("qkv", options.width, heads_ + 2 * kv_heads_);
   }
   if (options.qk_norm) {
     query_norm_ = register_module("query_norm", std::make_shared<LayerNorm>(options, head_width_));
@@ -121,20 +124,15 @@ Attention::Attention(const TransformerOptions& options, int64_t memory_width, do
   out_ = register_module("out", make_linear(heads_ * head_width_, options.width, out_bias, out_std));
 }
 
-Attention::Heads Attention::split_packed(const at::Tensor& packed, int64_t start) const {
-  const std::vector<at::Tensor> parts =
-      packed.unflatten(-1, {heads_ + 2 * kv_heads_, head_width_}).split_with_sizes({heads_, kv_heads_, kv_heads_}, -2);
-  Heads split{parts[0], parts[1], parts[2]};
+at::Tensor Attention::project(const at::Tensor& x, int64_t start) const {
+  const at::Tensor packed = qkv_->forward(x);
+  HeadPreparation how{.heads = heads_, .kv_heads = kv_heads_, .normalizes = query_norm_ != nullptr};
   if (query_norm_) {
-    split.query = query_norm_->forward(split.query);
-    split.keys = key_norm_->forward(split.keys);
+    how.query_norm = query_norm_->definition();
+    how.key_norm = key_norm_->definition();
   }
-  if (rotary_) {
-    const Rotation rotation = rotation_for(split.query, start, options_);
-    split.query = rotate(split.query, rotation);
-    split.keys = rotate(split.keys, rotation);
-  }
-  return split;
+  if (rotary_) how.rotation = rotation_for(packed, head_width_, start, options_);
+  return prepared_heads(packed, how);
 }
 
 // Gives [B, T, heads, head width]. A query that may see no key gets zeros.
@@ -147,9 +145,7 @@ at::Tensor Attention::mix(const at::Tensor& query, const at::Tensor& keys, const
     visible = mask.reshape({keys.size(0), 1, 1, keys.size(2)});
     if (causal) visible = visible & at::ones({query.size(2), keys.size(2)}, mask.options()).tril();
   }
-  return dot_product_attention({query, keys, values, visible, causal && !visible.defined()},
-                               is_training() ? dropout_ : 0)
-      .transpose(1, 2);
+  return dot_product_attention({query, keys, values, visible, causal && !visible.defined()}, dropout()).transpose(1, 2);
 }
 
 // One position sees all that is cached. So the heads of a group can stand as the queries of one head, and their keys
@@ -163,19 +159,19 @@ at::Tensor Attention::attend_last(const at::Tensor& query, const AttentionCache&
 
 at::Tensor Attention::attend_self(const Sequence& x, bool causal, AttentionCache* cache) const {
   const int64_t width = heads_ * head_width_;
-  at::Tensor packed = qkv_->forward(x.values);
-  if (cache != nullptr || rotary_ || query_norm_ || kv_heads_ != heads_) {
-    const int64_t start = cache != nullptr ? cache->length : 0;
-    const Heads split = split_packed(packed, start);
-    if (cache != nullptr) cache->append(heads_first(split.keys), heads_first(split.values), x.mask);
-    if (start > 0) return out_->forward(join_heads(attend_last(split.query, *cache), x.values, width));
-    packed = at::cat({split.query, share_heads(split.keys, heads_), share_heads(split.values, heads_)}, -2).flatten(-2);
+  const int64_t start = cache != nullptr ? cache->length : 0;
+  const at::Tensor packed = project(x.values, start);
+  const bool is_fused = start == 0 && packed_attention_supports(packed);
+  std::vector<at::Tensor> parts;  // queries, keys and values, each [..., T, its number of heads, head width]
+  if (cache != nullptr || !is_fused) {
+    parts = packed.unflatten(-1, {heads_ + 2 * kv_heads_, head_width_})
+                .split_with_sizes({heads_, kv_heads_, kv_heads_}, -2);
   }
-  if ((dropout_ == 0 || !is_training()) && packed_attention_supports(packed, heads_)) {
-    return out_->forward(packed_attention(packed, heads_, x.mask, causal));
-  }
-  const std::vector<at::Tensor> qkv = packed.unflatten(-1, {3, heads_, head_width_}).unbind(-3);
-  const at::Tensor mixed = mix(heads_first(qkv[0]), heads_first(qkv[1]), heads_first(qkv[2]), x.mask, causal);
+  if (cache != nullptr) cache->append(heads_first(parts[1]), heads_first(parts[2]), x.mask);
+  if (is_fused) return out_->forward(packed_attention(packed, heads_, x.mask, causal, {kv_heads_, dropout()}));
+  const at::Tensor mixed = start > 0 ? attend_last(parts[0], *cache)
+                                     : mix(heads_first(parts[0]), heads_first(share_heads(parts[1], heads_)),
+                                           heads_first(share_heads(parts[2], heads_)), x.mask, causal);
   return out_->forward(join_heads(mixed, x.values, width));
 }
 
@@ -184,16 +180,23 @@ at::Tensor Attention::attend_to(const at::Tensor& x, const Sequence& memory, Att
     fail<ShapeError>("the sequences ", x.sizes(), " and ", memory.values.sizes(),
                      " differ in their leading dimensions");
   }
+  at::Tensor query = query_->forward(x).unflatten(-1, {heads_, head_width_});
+  if (query_norm_) query = query_norm_->forward(query);
   AttentionCache unkept;
   AttentionCache& projected = cache != nullptr ? *cache : unkept;
   if (!projected.keys.defined()) {
-    const std::vector<at::Tensor> parts =
-        key_value_->forward(memory.values).unflatten(-1, {2, kv_heads_, head_width_}).unbind(-3);
-    projected.keys = heads_first(share_heads(key_norm_ ? key_norm_->forward(parts[0]) : parts[0], heads_));
+    at::Tensor pairs = key_value_->forward(memory.values);
+    const bool is_fused = cache == nullptr && packed_attention_supports(query) && packed_attention_supports(pairs);
+    std::vector<at::Tensor> parts = pairs.unflatten(-1, {2, kv_heads_, head_width_}).unbind(-3);
+    if (key_norm_) parts[0] = key_norm_->forward(parts[0]);
+    if (is_fused) {
+      if (key_norm_) pairs = at::cat(parts, -2).flatten(-2);
+      return out_->forward(
+          packed_attention(query.flatten(-2), heads_, memory.mask, false, {kv_heads_, dropout(), pairs}));
+    }
+    projected.keys = heads_first(share_heads(parts[0], heads_));
     projected.values = heads_first(share_heads(parts[1], heads_));
   }
-  at::Tensor query = query_->forward(x).unflatten(-1, {heads_, head_width_});
-  if (query_norm_) query = query_norm_->forward(query);
   const at::Tensor mixed = mix(heads_first(query), projected.keys, projected.values, memory.mask, false);
   return out_->forward(join_heads(mixed, x, heads_ * head_width_));
 }
@@ -209,11 +212,13 @@ FeedForward::FeedForward(const TransformerOptions& options, double out_std) : ac
 at::Tensor FeedForward::forward(const at::Tensor& x) const {
   if (gate_) return down_->forward(apply_gate(gate_->forward(x), up_->forward(x), activation_));
   const at::ScalarType product = autocast_dtype(up_->weight).value_or(at::kFloat);
-  if (activation_ == TransformerOptions::Activation::Gelu && onednn_is_faster(x, up_->weight, up_->bias, product) &&
+  using enum TransformerOptions::Activation;
+  if ((activation_ == Gelu || activation_ == SquaredRelu) && onednn_is_faster(x, up_->weight, up_->bias, product) &&
       down_->weight.options().type_equal(up_->weight.options())) {
     // No single operation reads a layer's weights here, which is how the profiler would find this part.
     RECORD_USER_SCOPE("feed_forward");
-    return onednn_feed_forward(x, up_->weight, up_->bias, down_->weight, down_->bias, product);
+    return onednn_feed_forward(x, up_->weight, up_->bias, down_->weight, down_->bias, product,
+                               activation_ == Gelu ? FusedActivation::Gelu : FusedActivation::SquaredRelu);
   }
   return down_->forward(activate(up_->forward(x), activation_));
 }

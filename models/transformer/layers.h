@@ -4,6 +4,7 @@
 
 #include <tensordict/models/transformer.h>
 #include <tensordict/models/transformer/cache.h>
+#include <tensordict/nn/kernels/norm.h>
 #include <tensordict/nn/linear.h>
 
 #include <torch/nn/module.h>
@@ -33,6 +34,7 @@ class LayerNorm : public torch::nn::Module {
  public:
   LayerNorm(const TransformerOptions& options, int64_t width);
   at::Tensor forward(const at::Tensor& x) const;
+  Normalization definition() const { return {weight_, bias_, eps_, !rms_}; }
 
  private:
   int64_t width_;
@@ -53,15 +55,9 @@ class Attention : public torch::nn::Module {
   at::Tensor attend_to(const at::Tensor& x, const Sequence& memory, AttentionCache* cache = nullptr) const;
 
  private:
-  /// Each [..., T, its number of heads, head width].
-  struct Heads {
-    at::Tensor query;
-    at::Tensor keys;
-    at::Tensor values;
-  };
-
-  /// With their norms and their rotation, for a sequence whose first element is at position `start`.
-  Heads split_packed(const at::Tensor& packed, int64_t start) const;
+  /// Queries, keys and values side by side, after their norms and rotation. `x` begins at position `start`.
+  at::Tensor project(const at::Tensor& x, int64_t start) const;
+  double dropout() const { return is_training() ? dropout_ : 0; }
   at::Tensor attend_last(const at::Tensor& query, const AttentionCache& cache) const;
   at::Tensor mix(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values, const at::Tensor& mask,
                  bool causal) const;

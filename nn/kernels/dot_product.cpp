@@ -28,6 +28,8 @@ at::Tensor attention_weights(const AttentionInputs& inputs) {
   return at::_safe_softmax(scores, -1);
 }
 
+at::Tensor scaled(const at::Tensor& x, const at::Tensor& factors) { return factors.defined() ? x * factors : x; }
+
 // Passes on the result of a fused kernel. Its gradient goes back to that kernel, unless it is to be differentiated or
 // is a zero tensor.
 struct BypassForDerivatives : torch::autograd::Function<BypassForDerivatives> {
@@ -58,25 +60,27 @@ at::Tensor dot_product_attention(const AttentionInputs& inputs, double dropout) 
   // The fused kernels of LibTorch 2.11 misread autograd's zero tensors. A recording keeps attention as one call.
   const bool has_zeros = !is_recording && (query._is_zerotensor() || keys._is_zerotensor() || values._is_zerotensor());
   if (dropout == 0 && (has_zeros || has_tangent(query, keys, values))) return plain_attention(inputs);
-  const std::optional<at::Tensor> mask = visible.defined() ? std::optional(visible) : std::nullopt;
+  const std::optional<at::Tensor> mask = if_defined(visible);
   at::Tensor result = at::scaled_dot_product_attention(query, keys, values, mask, dropout, causal);
   // Only the kernel knows which weights it dropped. On the CPU, dropout runs on ATen's plain path anyway.
   if (dropout != 0 || !result.requires_grad()) return result;
   return BypassForDerivatives::apply(result, query, keys, values, mask, causal);
 }
 
-at::Tensor plain_attention(const AttentionInputs& inputs) {
+at::Tensor plain_attention(const AttentionInputs& inputs, const at::Tensor& factors) {
   const c10::impl::ExcludeDispatchKeyGuard full_precision(c10::autocast_dispatch_keyset);
-  return attention_weights(inputs).matmul(inputs.values);
+  return scaled(attention_weights(inputs), factors).matmul(inputs.values);
 }
 
-std::array<at::Tensor, 3> plain_attention_backward(const at::Tensor& grad, const AttentionInputs& inputs) {
+std::array<at::Tensor, 3> plain_attention_backward(const at::Tensor& grad, const AttentionInputs& inputs,
+                                                   const at::Tensor& factors) {
   const c10::impl::ExcludeDispatchKeyGuard full_precision(c10::autocast_dispatch_keyset);
   const at::Tensor weights = attention_weights(inputs);
   const at::Tensor result_grad = grad.to(weights.scalar_type());
-  const at::Tensor weight_grad = result_grad.matmul(inputs.values.mT());
+  const at::Tensor weight_grad = scaled(result_grad.matmul(inputs.values.mT()), factors);
   const at::Tensor score_grad = weights * (weight_grad - (weights * weight_grad).sum(-1, true)) * score_scale(inputs);
-  return {score_grad.matmul(inputs.keys), score_grad.mT().matmul(inputs.query), weights.mT().matmul(result_grad)};
+  return {score_grad.matmul(inputs.keys), score_grad.mT().matmul(inputs.query),
+          scaled(weights, factors).mT().matmul(result_grad)};
 }
 
 }  // namespace tensordict::detail

@@ -20,9 +20,10 @@ struct AttentionInputs {
 /// With `dropout` it has those only on the CPU. Takes `visible` or `causal`, but not both.
 at::Tensor dot_product_attention(const AttentionInputs& inputs, double dropout = 0);
 
-/// The same from products and a softmax.
-at::Tensor plain_attention(const AttentionInputs& inputs);
+/// The same from products and a softmax. The weights are multiplied by `factors`, if that is defined.
+at::Tensor plain_attention(const AttentionInputs& inputs, const at::Tensor& factors = {});
 /// The gradients of the query, the keys and the values, given that of the result, and differentiable in turn.
-std::array<at::Tensor, 3> plain_attention_backward(const at::Tensor& grad, const AttentionInputs& inputs);
+std::array<at::Tensor, 3> plain_attention_backward(const at::Tensor& grad, const AttentionInputs& inputs,
+                                                   const at::Tensor& factors = {});
 
 }  // namespace tensordict::detail

@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/nn/kernels/blocked.h>
 #include <tensordict/nn/kernels/linear.h>
 #include <tensordict/nn/kernels/mark.h>
 #include <tensordict/nn/kernels/operands.h>
@@ -41,6 +42,11 @@ variable_list saved_factors(AutogradContext* context, std::size_t factors) {
   return saved;
 }
 
+// A layer of the wrong width is left to `matrix_product`, which says so.
+bool fits_blocks(const at::Tensor& x, const LayerWeights& layer) {
+  return x.size(-1) == layer.weight.size(1) && blocks_suit(x, layer);
+}
+
 struct LinearFunction : torch::autograd::Function<LinearFunction> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input, const at::Tensor& weight,
                             const Bias& bias, at::ScalarType product) {
@@ -50,7 +56,8 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
     context->save_for_backward({weight.requires_grad() ? x : at::Tensor(), input.requires_grad() ? w : at::Tensor()});
     context->saved_data["bias"] = bias.has_value();
     context->saved_data["product"] = product;
-    return matrix_product({x}, {w, true}, bias.value_or(at::Tensor()));
+    const LayerWeights layer{w, bias.value_or(at::Tensor())};
+    return fits_blocks(x, layer) ? blocked_linear(x, layer) : matrix_product({x}, {w, true}, layer.bias);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -59,8 +66,14 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
     const at::Tensor g = rounded(grads[0].contiguous(), backward_dtype(context));
 
     variable_list result(4);
-    if (context->needs_input_grad(0)) result[0] = matrix_product({g}, {w});
-    if (context->needs_input_grad(1)) result[1] = matrix_product({g, true}, {x});
+    if (context->needs_input_grad(0) && context->needs_input_grad(1) && blocks_suit(g, {w}) && blocks_suit(x, {w})) {
+      const LayerGradients found = blocked_linear_backward(g, x, w);
+      result[0] = found.input;
+      result[1] = found.weight;
+    } else {
+      if (context->needs_input_grad(0)) result[0] = matrix_product({g}, {w});
+      if (context->needs_input_grad(1)) result[1] = matrix_product({g, true}, {x});
+    }
     if (context->saved_data["bias"].toBool() && context->needs_input_grad(2)) result[2] = bias_grad(grads[0]);
     return result;
   }
@@ -69,34 +82,55 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
 struct FeedForwardFunction : torch::autograd::Function<FeedForwardFunction> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input, const at::Tensor& up_weight,
                             const at::Tensor& down_weight, const Bias& up_bias, const Bias& down_bias,
-                            at::ScalarType product) {
+                            at::ScalarType product, FusedActivation activation) {
     const at::Tensor x = rounded(input, product);
     const at::Tensor up = rounded(up_weight, product);
     const at::Tensor down = rounded(down_weight, product);
     const at::Tensor bias = up_bias.value_or(at::Tensor());
-    const at::Tensor hidden = matrix_product({x}, {up, true}, bias);
-    const at::Tensor active = rounded_gelu(hidden, product);
-    context->save_for_backward({x, up, down, bias, hidden, active});
+    const LayerWeights second{down, down_bias.value_or(at::Tensor())};
     context->saved_data["down_bias"] = down_bias.has_value();
     context->saved_data["product"] = product;
-    return matrix_product({active}, {down, true}, down_bias.value_or(at::Tensor()));
+    context->saved_data["activation"] = static_cast<int64_t>(activation);
+    if (fits_blocks(x, {up, bias}) && down.size(1) == up.size(0) && blocks_suit(x, second)) {
+      const FeedForwardPass pass = blocked_feed_forward(x, {up, bias}, second, activation);
+      context->save_for_backward({x, up, down, bias, {}, pass.active, pass.slope});
+      return pass.output;
+    }
+    const at::Tensor hidden = matrix_product({x}, {up, true}, bias);
+    const at::Tensor active = rounded_activation(activation, hidden, product);
+    context->save_for_backward({x, up, down, bias, hidden, active, {}});
+    return matrix_product({active}, {down, true}, second.bias);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     variable_list saved = saved_factors(context, 3);
     auto [x, up, down, up_bias, hidden, active] = std::tie(saved[0], saved[1], saved[2], saved[3], saved[4], saved[5]);
     const at::ScalarType product = backward_dtype(context);
-    if (at::GradMode::is_enabled()) {  // The saved ones have no history.
-      hidden = matrix_product({x}, {up, true}, up_bias);
-      active = rounded_gelu(hidden, product);
-    }
+    const auto activation = static_cast<FusedActivation>(context->saved_data["activation"].toInt());
     const at::Tensor g = rounded(grads[0].contiguous(), product);
+    const auto if_needed = [&](std::size_t input, const at::Tensor& factor) {
+      return context->needs_input_grad(input) ? factor : at::Tensor();
+    };
 
-    variable_list result(6);
-    if (context->needs_input_grad(2)) result[2] = matrix_product({g, true}, {active});
-    const at::Tensor hidden_grad = rounded_gelu_backward(matrix_product({g}, {down}), hidden, product);
-    if (context->needs_input_grad(0)) result[0] = matrix_product({hidden_grad}, {up});
-    if (context->needs_input_grad(1)) result[1] = matrix_product({hidden_grad, true}, {x});
+    variable_list result(7);
+    at::Tensor hidden_grad;
+    if (const at::Tensor& slope = saved[6]; slope.defined() && !at::GradMode::is_enabled() && blocks_suit(g, {down})) {
+      const LayerGradients second = blocked_linear_backward(g, if_needed(2, active), down, slope);
+      hidden_grad = second.input;
+      const LayerGradients first = blocked_linear_backward(hidden_grad, if_needed(1, x), if_needed(0, up));
+      result[0] = first.input.defined() ? first.input.view(x.sizes()) : first.input;
+      result[1] = first.weight;
+      result[2] = second.weight;
+    } else {
+      if (at::GradMode::is_enabled() || !hidden.defined()) {  // The saved ones have no history.
+        hidden = matrix_product({x}, {up, true}, up_bias);
+        active = rounded_activation(activation, hidden, product);
+      }
+      if (context->needs_input_grad(2)) result[2] = matrix_product({g, true}, {active});
+      hidden_grad = rounded_activation_backward(activation, matrix_product({g}, {down}), hidden, product);
+      if (context->needs_input_grad(0)) result[0] = matrix_product({hidden_grad}, {up});
+      if (context->needs_input_grad(1)) result[1] = matrix_product({hidden_grad, true}, {x});
+    }
     if (up_bias.defined()) result[3] = bias_grad(hidden_grad);
     if (context->saved_data["down_bias"].toBool()) result[4] = bias_grad(grads[0]);
     return result;
@@ -144,13 +178,14 @@ at::Tensor onednn_linear(const at::Tensor& input, const at::Tensor& weight, cons
 }
 
 at::Tensor onednn_feed_forward(const at::Tensor& input, const at::Tensor& up_weight, const at::Tensor& up_bias,
-                               const at::Tensor& down_weight, const at::Tensor& down_bias, at::ScalarType product) {
+                               const at::Tensor& down_weight, const at::Tensor& down_bias, at::ScalarType product,
+                               FusedActivation activation) {
   if (has_tangent(input, up_weight, up_bias, down_weight, down_bias)) {
-    return unfused_linear(at::gelu(unfused_linear(input, up_weight, up_bias, product)), down_weight, down_bias,
-                          product);
+    const at::Tensor hidden = unfused_linear(input, up_weight, up_bias, product);
+    return unfused_linear(rounded_activation(activation, hidden, at::kFloat), down_weight, down_bias, product);
   }
   return FeedForwardFunction::apply(input.contiguous(), up_weight.contiguous(), down_weight.contiguous(),
-                                    contiguous_bias(up_bias), contiguous_bias(down_bias), product);
+                                    contiguous_bias(up_bias), contiguous_bias(down_bias), product, activation);
 }
 
 }  // namespace tensordict::detail

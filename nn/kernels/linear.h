@@ -1,8 +1,9 @@
 #pragma once
 
-// Layers on oneDNN's products. The references are at::linear and at::gelu, and these have all of their derivatives.
+// Layers on oneDNN's products, or on those of blocked.h. The references are at::linear and ATen's activations, and
+// these have all of their derivatives.
 
-#include <ATen/core/Tensor.h>
+#include <tensordict/nn/kernels/pointwise.h>
 
 namespace tensordict::detail {
 
@@ -17,8 +18,9 @@ bool onednn_is_faster(const at::Tensor& input, const at::Tensor& weight, const a
 at::Tensor onednn_linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                          at::ScalarType product);
 
-/// A linear layer, exact GELU and a linear layer, all float32, as one step.
+/// A linear layer, an activation and a linear layer, all float32, as one step.
 at::Tensor onednn_feed_forward(const at::Tensor& input, const at::Tensor& up_weight, const at::Tensor& up_bias,
-                               const at::Tensor& down_weight, const at::Tensor& down_bias, at::ScalarType product);
+                               const at::Tensor& down_weight, const at::Tensor& down_bias, at::ScalarType product,
+                               FusedActivation activation = FusedActivation::Gelu);
 
 }  // namespace tensordict::detail

@@ -16,6 +16,11 @@ bool has_tangent(const Tensors&... tensors) {
   return ((tensors.defined() && tensors._fw_grad(/*level=*/0).defined()) || ...);
 }
 
+/// As a `torch::autograd::Function` takes an input that may be absent.
+inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
 /// Whether the tensor is contiguous CPU memory of `dtype`, and autograd need not see what is computed from it.
 inline bool kernel_may_read(const at::Tensor& tensor, at::ScalarType dtype) {
   return is_plain_memory(tensor) && tensor.is_cpu() && tensor.scalar_type() == dtype && tensor.is_contiguous() &&

@@ -41,16 +41,19 @@ at::Tensor rounded(const at::Tensor& x, at::ScalarType dtype) {
   return output.defined() ? output : x.to(dtype);
 }
 
-at::Tensor rounded_gelu(const at::Tensor& x, at::ScalarType dtype) {
-  const KernelMark mark("tensordict::gelu");
-  const at::Tensor output = run(Pass::Gelu, x, {}, dtype);
-  return output.defined() ? output : at::gelu(x).to(dtype);
+at::Tensor rounded_activation(FusedActivation activation, const at::Tensor& x, at::ScalarType dtype) {
+  const bool is_gelu = activation == FusedActivation::Gelu;
+  const KernelMark mark(is_gelu ? "tensordict::gelu" : "tensordict::squared_relu");
+  const at::Tensor output = run(forward_pass(activation), x, {}, dtype);
+  return output.defined() ? output : (is_gelu ? at::gelu(x) : x.relu().square()).to(dtype);
 }
 
-at::Tensor rounded_gelu_backward(const at::Tensor& grad, const at::Tensor& x, at::ScalarType dtype) {
-  const KernelMark mark("tensordict::gelu_backward");
-  const at::Tensor output = run(Pass::GeluBackward, x, grad, dtype);
-  return output.defined() ? output : at::gelu_backward(grad, x).to(dtype);
+at::Tensor rounded_activation_backward(FusedActivation activation, const at::Tensor& grad, const at::Tensor& x,
+                                       at::ScalarType dtype) {
+  const bool is_gelu = activation == FusedActivation::Gelu;
+  const KernelMark mark(is_gelu ? "tensordict::gelu_backward" : "tensordict::squared_relu_backward");
+  const at::Tensor output = run(is_gelu ? Pass::GeluBackward : Pass::SquaredReluBackward, x, grad, dtype);
+  return output.defined() ? output : (is_gelu ? at::gelu_backward(grad, x) : grad * x.relu() * 2).to(dtype);
 }
 
 }  // namespace tensordict::detail

@@ -3,6 +3,21 @@
 #include <tensordict/nn/kernels/operands.h>
 #include <tensordict/nn/kernels/product.h>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+bool tensordict::detail::processor_has_bfloat16() {
+#if defined(__aarch64__) && defined(__linux__)
+  return (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+#elif defined(__x86_64__) && defined(__GNUC__) && !defined(TENSORDICT_HAS_ONEDNN)
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return onednn_supports(at::kBFloat16);
+#endif
+}
+
 #ifdef TENSORDICT_HAS_ONEDNN
 
 #include <ATen/Parallel.h>
@@ -23,8 +38,9 @@ using Memory = dnnl::memory;
 constexpr std::size_t kMaxPlans = 1024;
 
 const dnnl::engine& engine() {
-  static const dnnl::engine cpu(dnnl::engine::kind::cpu, 0);
-  return cpu;
+  // Never destroyed, since the plans of OpenMP's threads may outlive it.
+  static const auto* const cpu = new dnnl::engine(dnnl::engine::kind::cpu, 0);
+  return *cpu;
 }
 
 Memory::desc describe(const Factor& matrix) {
@@ -97,7 +113,7 @@ at::Tensor matrix_product(const Factor& a, const Factor& b, const at::Tensor& bi
                             b.transposed,
                             bias.defined(),
                             a.tensor.element_size(),
-                            at::get_num_threads()};
+                            at::in_parallel_region() ? 0 : at::get_num_threads()};
   auto found = plans.find(signature);
   if (found == plans.end()) {
     if (plans.size() >= kMaxPlans) plans.clear();

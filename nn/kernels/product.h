@@ -9,6 +9,9 @@ namespace tensordict::detail {
 /// Whether this build and CPU have native products of `dtype`, float32 or bfloat16.
 bool onednn_supports(at::ScalarType dtype);
 
+/// Whether products of bfloat16 have instructions of their own here, whatever library makes them.
+bool processor_has_bfloat16();
+
 /// A tensor [..., columns], read as a matrix or as its transpose. Real views would cost more than a small product.
 struct Factor {
   at::Tensor tensor;

@@ -1,23 +1,26 @@
 #include <tensordict/core/support/raw_memory.h>
+#include <tensordict/nn/kernels/tasks.h>
 #include <tensordict/nn/optim/quick.h>
 #include <tensordict/nn/simd/learning.h>
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace tensordict::detail {
 namespace {
 
-/// Whether the kernels are to take `weight`, side by side with `other`.
-bool is_small_pair(const at::Tensor& weight, const at::Tensor& other) {
-  constexpr int64_t kMostElements = 1 << 18;  // beyond which threads pay
-  return weight.numel() <= kMostElements && is_plain_floats(weight) && is_plain_floats(other) &&
-         weight.sizes() == other.sizes() && !weight.is_inference();
+constexpr int64_t kManyWeights = 1 << 18;
+constexpr int64_t kWeightsPerTask = 1 << 14;
+
+/// Whether the kernels may take `weight`, side by side with `other`.
+bool is_plain_pair(const at::Tensor& weight, const at::Tensor& other) {
+  return is_plain_floats(weight) && is_plain_floats(other) && weight.sizes() == other.sizes() && !weight.is_inference();
 }
 
-bool have_small_gradients(at::TensorList parameters) {
+bool have_plain_gradients(at::TensorList parameters) {
   return learning_kernels() != nullptr && std::ranges::all_of(parameters, [](const at::Tensor& weight) {
-           return !weight.grad().defined() || is_small_pair(weight, weight.grad());
+           return !weight.grad().defined() || is_plain_pair(weight, weight.grad());
          });
 }
 
@@ -33,44 +36,67 @@ bool is_plain_floats(const at::Tensor& tensor) {
   return is_plain_memory(tensor) && tensor.is_cpu() && tensor.scalar_type() == at::kFloat && tensor.is_contiguous();
 }
 
+bool has_many_weights(at::TensorList parameters) {
+  int64_t count = 0;
+  for (const at::Tensor& weight : parameters) count += weight.numel();
+  return count > kManyWeights;
+}
+
 double quick_gradient_norm(at::TensorList parameters) {
-  if (!have_small_gradients(parameters)) return gradient_norm(parameters);
+  if (!have_plain_gradients(parameters)) return gradient_norm(parameters);
+  const bool many = has_many_weights(parameters);
   double squares = 0;
+  std::vector<std::pair<const float*, int64_t>> pieces;
   for (const at::Tensor& weight : parameters) {
     if (!weight.grad().defined()) continue;
-    squares += learning_kernels()->sum_of_squares(weight.grad().const_data_ptr<float>(), weight.numel());
+    const auto* gradient = weight.grad().const_data_ptr<float>();
+    if (!many) squares += learning_kernels()->sum_of_squares(gradient, weight.numel());
+    for (int64_t first = 0; many && first < weight.numel(); first += kWeightsPerTask)
+      pieces.emplace_back(gradient + first, std::min(kWeightsPerTask, weight.numel() - first));
   }
-  return std::sqrt(squares);
+  std::vector<float> sums(pieces.size());
+  share_out(std::ssize(pieces),
+            [&](int64_t i) { sums[i] = learning_kernels()->sum_of_squares(pieces[i].first, pieces[i].second); });
+  return std::sqrt(std::accumulate(sums.begin(), sums.end(), squares));
 }
 
 void quick_adamw_update(at::TensorList parameters, c10::ArrayRef<Moments> moments, const AdamWOptions& options,
                         double divisor) {
-  const auto fits = [](const at::Tensor& weight, const Moments& own) { return is_small_pair(weight, own.exp_avg); };
-  if (!have_small_gradients(parameters) || !std::ranges::equal(parameters, moments, fits)) {
+  const auto fits = [](const at::Tensor& weight, const Moments& own) { return is_plain_pair(weight, own.exp_avg); };
+  if (!have_plain_gradients(parameters) || !std::ranges::equal(parameters, moments, fits)) {
     return adamw_update(parameters, moments, options, divisor);
   }
+  const bool many = has_many_weights(parameters);
+  std::vector<AdamStep> pieces;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& weight = parameters[i];
     if (!weight.grad().defined()) continue;
     const double steps = ++*changing(moments[i].step);
     const double correction = std::sqrt(1 - std::pow(options.beta2, steps));
-    learning_kernels()->adam(
-        {.count = weight.numel(),
-         .weights = changing(weight),
-         .gradient = weight.grad().const_data_ptr<float>(),
-         .exp_avg = changing(moments[i].exp_avg),
-         .exp_avg_sq = changing(moments[i].exp_avg_sq),
-         .gradient_factor = static_cast<float>(1 / std::max(divisor, 1.0)),
-         .kept = static_cast<float>(weight.dim() >= 2 ? 1 - options.lr * options.weight_decay : 1),
-         .new_share = static_cast<float>(1 - options.beta1),
-         .new_square_share = static_cast<float>(1 - options.beta2),
-         .rate = static_cast<float>(options.lr * correction / (1 - std::pow(options.beta1, steps))),
-         .eps = static_cast<float>(options.eps * correction)});
+    const AdamStep whole{.count = weight.numel(),
+                         .weights = changing(weight),
+                         .gradient = weight.grad().const_data_ptr<float>(),
+                         .exp_avg = changing(moments[i].exp_avg),
+                         .exp_avg_sq = changing(moments[i].exp_avg_sq),
+                         .gradient_factor = static_cast<float>(1 / std::max(divisor, 1.0)),
+                         .kept = static_cast<float>(weight.dim() >= 2 ? 1 - options.lr * options.weight_decay : 1),
+                         .new_share = static_cast<float>(1 - options.beta1),
+                         .new_square_share = static_cast<float>(1 - options.beta2),
+                         .rate = static_cast<float>(options.lr * correction / (1 - std::pow(options.beta1, steps))),
+                         .eps = static_cast<float>(options.eps * correction)};
+    if (!many) learning_kernels()->adam(whole);
+    for (int64_t first = 0; many && first < whole.count; first += kWeightsPerTask) {
+      AdamStep& piece = pieces.emplace_back(whole);
+      piece.count = std::min(kWeightsPerTask, whole.count - first);
+      piece.gradient += first;
+      for (float** values : {&piece.weights, &piece.exp_avg, &piece.exp_avg_sq}) *values += first;
+    }
   }
+  share_out(std::ssize(pieces), [&](int64_t i) { learning_kernels()->adam(pieces[i]); });
 }
 
 void quick_lerp(const at::Tensor& values, const at::Tensor& goal, double share) {
-  if (share < 1 && learning_kernels() != nullptr && is_small_pair(values, goal)) {
+  if (share < 1 && learning_kernels() != nullptr && values.numel() <= kManyWeights && is_plain_pair(values, goal)) {
     return learning_kernels()->approach(changing(values), goal.const_data_ptr<float>(), static_cast<float>(share),
                                         values.numel());
   }

@@ -1,7 +1,8 @@
 #pragma once
 
 // The parts of update.h for many steps on small weights, where ATen's set-up costs more than the arithmetic. They run
-// on the calling thread and allocate nothing, and their last bits differ. For any other weights they are update.h's.
+// on the calling thread and allocate nothing, unless `has_many_weights`, and their last bits differ. For weights that
+// are not plain floats they are update.h's.
 
 #include <tensordict/nn/optim/update.h>
 
@@ -9,6 +10,9 @@ namespace tensordict::detail {
 
 /// Whether a kernel of nn/simd may take the tensor's memory as its values, in row-major order.
 bool is_plain_floats(const at::Tensor& tensor);
+
+/// Whether there are so many in all that threads pay. They then share out all tensors at once, and ATen each in turn.
+bool has_many_weights(at::TensorList parameters);
 
 double quick_gradient_norm(at::TensorList parameters);
 void quick_adamw_update(at::TensorList parameters, c10::ArrayRef<Moments> moments, const AdamWOptions& options,

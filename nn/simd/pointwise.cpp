@@ -27,6 +27,9 @@ HWY_INLINE void run_vector(const float* x, const float* grad, Out* out, int64_t 
   Floats value = load(x + i, left);
   if constexpr (kPass == Pass::Gelu) value = gelu(value);
   if constexpr (kPass == Pass::GeluBackward) value = load(grad + i, left) * gelu_slope(value);
+  if constexpr (kPass == Pass::SquaredRelu) value = relu(value) * relu(value);
+  if constexpr (kPass == Pass::SquaredReluBackward)
+    value = hn::IfThenZeroElse(value <= all(0), load(grad + i, left) * (value + value));
   store_rounded(out + i, value, left);
 }
 
@@ -46,11 +49,30 @@ void run(Pass pass, const float* x, const float* grad, Out* out, int64_t count) 
       return run_pass<Pass::Gelu>(x, grad, out, count);
     case Pass::GeluBackward:
       return run_pass<Pass::GeluBackward>(x, grad, out, count);
+    case Pass::SquaredRelu:
+      return run_pass<Pass::SquaredRelu>(x, grad, out, count);
+    case Pass::SquaredReluBackward:
+      return run_pass<Pass::SquaredReluBackward>(x, grad, out, count);
+  }
+}
+
+void with_slope(Pass pass, float* x, float* out, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats value = load(x + i, count - i);
+    if (pass == Pass::Gelu) {
+      const Gaussian at = gaussian(value);
+      store(out + i, value * at.below, count - i);
+      store(x + i, hn::MulAdd(value, at.density, at.below), count - i);
+    } else {
+      const Floats positive = relu(value);
+      store(out + i, positive * positive, count - i);
+      store(x + i, positive + positive, count - i);
+    }
   }
 }
 
 const PointwiseKernels* pointwise_table() {
-  static constexpr PointwiseKernels kTable{run<float>, run<std::uint16_t>};
+  static constexpr PointwiseKernels kTable{run<float>, run<std::uint16_t>, with_slope};
   return &kTable;
 }
 

@@ -4,6 +4,7 @@
 #include <tensordict/nn/kernels/attention.h>
 #include <tensordict/nn/kernels/dot_product.h>
 #include <tensordict/nn/kernels/linear.h>
+#include <tensordict/nn/kernels/norm.h>
 #include <tensordict/nn/kernels/pointwise.h>
 #include <tensordict/nn/kernels/product.h>
 #include <tensordict/nn/linear.h>
@@ -20,6 +21,8 @@ namespace tensordict {
 namespace {
 
 using namespace testing;
+
+constexpr auto kGelu = detail::FusedActivation::Gelu;
 using Layer = std::function<at::Tensor(const Tensors&)>;
 
 struct Tuned {
@@ -48,7 +51,7 @@ void add_attention(std::vector<Tuned>& layers, bool masked, bool causal) {
   };
   const Layer plain = [=](const Tensors& x) { return reference_attention(x, visible); };
   layers.push_back({"dot-product " + name, {3, {2, 3, 19, 16}}, dot_product, plain});
-  if (!detail::packed_attention_supports(torch::ones({1, 48}), 1)) return;
+  if (!detail::packed_attention_supports(torch::ones({1, 48}))) return;
   layers.push_back(
       {"packed " + name,
        {{2, 19, 96}},
@@ -57,6 +60,43 @@ void add_attention(std::vector<Tuned>& layers, bool masked, bool causal) {
          const Tensors qkv = x[0].view({2, 19, 3, 2, 16}).permute({2, 0, 3, 1, 4}).unbind();
          return reference_attention(qkv, visible).transpose(1, 2).flatten(2);
        }});
+}
+
+// Grouped heads that attend to a second sequence, with dropout.
+void add_grouped_attention(std::vector<Tuned>& layers) {
+  if (!detail::packed_attention_supports(torch::ones({1, 48}))) return;
+  const Layer tuned = [](const Tensors& x) {
+    at::manual_seed(1);
+    return detail::packed_attention(x[0], 4, {}, false, {2, 0.25, x[1]});
+  };
+  const Layer plain = [](const Tensors& x) {
+    const at::Tensor pairs = x[1].view({2, 7, 2, 2, 4}).repeat_interleave(2, 3).permute({2, 0, 3, 1, 4});
+    const at::Tensor weights = (x[0].view({2, 5, 4, 4}).transpose(1, 2).matmul(pairs[0].mT()) / 2).exp();
+    at::manual_seed(1);
+    return at::dropout(weights / weights.sum(-1, true), 0.25, true).matmul(pairs[1]).transpose(1, 2).flatten(2);
+  };
+  layers.push_back({"grouped attention", {{2, 5, 16}, {2, 7, 16}}, tuned, plain});
+}
+
+void add_norms(std::vector<Tuned>& layers) {
+  const auto rms = [](const at::Tensor& x) { return x * (x.square().mean(-1, true) + 0.1).rsqrt(); };
+  layers.push_back({"RMS norm",
+                    {{3, 5, 6}, {6}},
+                    [](const Tensors& x) { return detail::normalized(x[0], {x[1], {}, 0.1, false}); },
+                    [=](const Tensors& x) { return rms(x[0]) * x[1]; }});
+  const at::Tensor angles = torch::randn({5, 1, 3});
+  const Layer tuned = [=](const Tensors& x) {
+    return detail::prepared_heads(
+        x[0], {2, 1, true, {x[1], {}, 0.1, false}, {x[2], {}, 0.1, false}, {angles.cos(), angles.sin()}});
+  };
+  const Layer plain = [=](const Tensors& x) {
+    const at::Tensor heads = x[0].view({3, 5, 4, 6});
+    const at::Tensor normal = rms(heads.slice(2, 0, 3)) * at::stack({x[1], x[1], x[2]});
+    const at::Tensor across = at::cat({-normal.slice(3, 3), normal.slice(3, 0, 3)}, 3);
+    const at::Tensor twice = angles.repeat({1, 1, 2});
+    return at::cat({normal * twice.cos() + across * twice.sin(), heads.slice(2, 3)}, 2).flatten(2);
+  };
+  layers.push_back({"prepared heads", {{3, 5, 24}, {6}, {6}}, tuned, plain});
 }
 
 std::vector<Tuned> tuned_layers() {
@@ -79,7 +119,15 @@ std::vector<Tuned> tuned_layers() {
          [=](const Tensors& x) { return detail::onednn_feed_forward(x[0], x[1], x[2], x[3], x[4], product); },
          [](const Tensors& x) { return at::linear(at::gelu(at::linear(x[0], x[1], x[2])), x[3], x[4]); },
          tolerance});
+    layers.push_back(
+        {c10::str("feed-forward of many rows in ", product),
+         {{2, 50, 6}, {32, 6}, {32}, {4, 32}, {4}},
+         [=](const Tensors& x) { return detail::onednn_feed_forward(x[0], x[1], x[2], x[3], x[4], product); },
+         [](const Tensors& x) { return at::linear(at::gelu(at::linear(x[0], x[1], x[2])), x[3], x[4]); },
+         tolerance});
   }
+  add_grouped_attention(layers);
+  add_norms(layers);
   for (const bool masked : {false, true}) {
     for (const bool causal : {false, true}) add_attention(layers, masked, causal);
   }
@@ -217,7 +265,7 @@ TEST_CASE("the input of a frozen fast_linear may be changed in place") {
 }
 
 TEST_CASE("the mask of packed attention may be reused before the backward pass") {
-  if (!detail::packed_attention_supports(torch::ones({1, 48}), 1)) SKIP("built without Highway");
+  if (!detail::packed_attention_supports(torch::ones({1, 48}))) SKIP("built without Highway");
   at::manual_seed(0);
   const at::Tensor packed = leaf({5, 48}), mask = at::arange(5) < 3;
   const at::Tensor mixed = detail::packed_attention(packed, 1, mask, false);
@@ -239,12 +287,12 @@ TEST_CASE("pointwise passes read values and not memory, and tell autograd what t
   const at::Tensor x = torch::randn({16, 16});
   for (const at::Tensor& odd : {at::_neg_view(x), x.t(), at::_efficientzerotensor({16, 16})}) {
     CHECK(detail::rounded(odd, at::kBFloat16).equal(odd.to(at::kBFloat16)));
-    CHECK(detail::rounded_gelu(odd, at::kFloat).equal(at::gelu(odd)));
-    CHECK(detail::rounded_gelu_backward(odd, x, at::kFloat).equal(at::gelu_backward(odd, x)));
+    CHECK(detail::rounded_activation(kGelu, odd, at::kFloat).equal(at::gelu(odd)));
+    CHECK(detail::rounded_activation_backward(kGelu, odd, x, at::kFloat).equal(at::gelu_backward(odd, x)));
   }
   const at::Tensor grad = torch::ones({16, 16});
   const int64_t version = grad._version();
-  const bool overwritten = detail::rounded_gelu_backward(grad, x, at::kFloat).is_same(grad);
+  const bool overwritten = detail::rounded_activation_backward(kGelu, grad, x, at::kFloat).is_same(grad);
   CHECK((grad._version() > version) == overwritten);
 }
 
@@ -316,7 +364,7 @@ TEST_CASE("a recording sees attention as ATen's one call") {
   const at::Tensor x = torch::ones({1, 1, 3, 16});
   detail::is_recording = true;
   const auto stop = c10::make_scope_exit([] { detail::is_recording = false; });
-  CHECK(!detail::packed_attention_supports(torch::ones({1, 48}), 1));
+  CHECK(!detail::packed_attention_supports(torch::ones({1, 48})));
   CHECK(calls_atens_attention({x, x, x}));
   CHECK(calls_atens_attention({at::_efficientzerotensor(x.sizes()), x, x}));
 }

@@ -3,6 +3,7 @@
 #include <tensordict/nn/kernels/pointwise.h>
 #include <tensordict/nn/simd/attention.h>
 #include <tensordict/nn/simd/dense.h>
+#include <tensordict/nn/simd/norm.h>
 #include <tensordict/nn/simd/pointwise.h>
 #include <tensordict/nn/simd/targets.h>
 
@@ -134,7 +135,7 @@ at::Tensor reference(const Unary& function, const at::Tensor& x) {
 TEST_CASE("each instruction set has kernels of its own, and the best returns afterwards") {
   const DenseKernels* best = dense_kernels();
   std::multiset<const void*> tables;
-  on_every_target([&] { tables.insert({dense_kernels(), attention_kernels(), pointwise_kernels()}); });
+  on_every_target([&] { tables.insert({dense_kernels(), attention_kernels(), norm_kernels(), pointwise_kernels()}); });
   for (const void* table : tables) CHECK(tables.count(table) == 1);
   CHECK(tables.contains(best));
   CHECK(dense_kernels() == best);
@@ -271,6 +272,42 @@ TEST_CASE("norms of rows match ATen's") {
   });
 }
 
+TEST_CASE("the backward pass of a norm matches ATen's") {
+  on_every_target([] {
+    for (const int64_t width : {1, 3, 8, 16, 21, 130}) {
+      for (const bool centre : {true, false}) {
+        CAPTURE(width, centre);
+        const at::Tensor x = at::randn({5, width}), w = at::randn({width}), grad = at::randn({5, width});
+        const Tensors leaves{x.to(at::kDouble).requires_grad_(), w.to(at::kDouble).requires_grad_()};
+        const at::Tensor y = centre ? at::layer_norm(leaves[0], {width}, leaves[1], {}, 0.1)
+                                    : at::rms_norm(leaves[0], {width}, leaves[1], 0.1);
+        const Tensors exact = torch::autograd::grad({y}, leaves, {grad.to(at::kDouble)});
+        const Guarded in(x), weight(w), grads(grad), weight_grad(at::ones({width})), bias_grad(at::ones({width}));
+        norm_kernels()->normalize_backward({width, weight.data(), nullptr, 0.1F, centre}, in.data(), grads.data(),
+                                           grads.data(), weight_grad.data(), bias_grad.data(), 5);
+        CHECK(agree(grads.values(), exact[0], 1e-5, 1e-5));
+        CHECK(agree(weight_grad.values(), exact[1] + 1, 1e-5, 1e-5));
+        CHECK(agree(bias_grad.values(), grad.sum(0) + 1, 1e-5, 1e-5));
+      }
+    }
+  });
+}
+
+TEST_CASE("a rotation is a product of complex numbers, and can be undone") {
+  on_every_target([] {
+    for (const int64_t half : {1, 3, 16, 21}) {
+      CAPTURE(half);
+      const at::Tensor x = at::randn({3, 2, half}), angles = at::randn({half});
+      const at::Tensor turned = at::complex(x.select(1, 0), x.select(1, 1)) * at::polar(at::ones({half}), angles);
+      const Guarded cos(angles.cos()), sin(angles.sin()), in(x), out(x * kNaN);
+      norm_kernels()->rotate(cos.data(), sin.data(), half, 1, in.data(), out.data(), 3);
+      CHECK(agree(out.values(), at::view_as_real(turned).mT(), 1e-6, 1e-6));
+      norm_kernels()->rotate(cos.data(), sin.data(), half, -1, out.data(), out.data(), 3);
+      CHECK(agree(out.values(), x, 1e-6, 1e-6));
+    }
+  });
+}
+
 TEST_CASE("softmax and its logarithm match ATen's") {
   on_every_target([] {
     for (const int64_t width : {1, 3, 8, 16, 21, 130}) {
@@ -290,7 +327,8 @@ TEST_CASE("the passes that round match ATen's at any length") {
     const at::Tensor values = many_values();
     for (const int64_t count : {int64_t{0}, int64_t{1}, int64_t{7}, int64_t{16}, int64_t{19}, values.numel()}) {
       const at::Tensor x = values.slice(0, values.numel() - count).to(at::kDouble), grad = at::rand({count});
-      const Tensors exact{x, at::gelu(x), at::gelu_backward(grad.to(at::kDouble), x)};
+      const Tensors exact{x, at::gelu(x), at::gelu_backward(grad.to(at::kDouble), x), x.relu().square(),
+                          2 * grad * x.relu()};
       for (std::size_t pass = 0; pass < exact.size(); ++pass) {
         CAPTURE(count, pass);
         const Guarded in(x.to(at::kFloat)), grads(grad), halves(at::zeros({count}, at::kBFloat16));
@@ -300,6 +338,13 @@ TEST_CASE("the passes that round match ATen's at any length") {
         CHECK(agree(grads.values(), exact[pass], 1e-6, 5e-7));
         CHECK(agree(halves.values(), grads.values().to(at::kBFloat16), 0, 0));
       }
+    }
+    for (const Pass pass : {Pass::Gelu, Pass::SquaredRelu}) {
+      const at::Tensor x = values.to(at::kDouble);
+      const Guarded in(values), out(values * kNaN);
+      pointwise_kernels()->with_slope(pass, in.data(), out.data(), values.numel());
+      CHECK(agree(out.values(), pass == Pass::Gelu ? at::gelu(x) : x.relu().square(), 1e-6, 5e-7));
+      CHECK(agree(in.values(), pass == Pass::Gelu ? at::gelu_backward(at::ones_like(x), x) : 2 * x.relu(), 1e-6, 5e-7));
     }
     // Any bits, ties and NaNs, in a number that threads share unevenly.
     const at::Tensor bits = at::randint(INT32_MIN, INT32_MAX, {33'335}, at::kInt);
@@ -314,16 +359,22 @@ Tensors attend(const at::Tensor& packed, const at::Tensor& mask, bool causal, co
   const Guarded in(packed), seen(mask.defined() ? mask : at::empty({0})), given(output_grad);
   const Guarded output(output_grad * kNaN), grad(packed * kNaN);
   const Guarded scratch(at::full({kernels.scratch_size(packed.size(1), packed.size(4))}, kNaN));
-  const AttentionHeads heads{.packed = in.data(),
-                             .mask = mask.defined() ? seen.data<bool>() : nullptr,
+  const int64_t width = packed.size(3) * packed.size(4);
+  const AttentionHeads heads{.queries = in.data(),
+                             .query_stride = 3 * width,
                              .length = packed.size(1),
+                             .keys = in.data() + width,
+                             .key_stride = 3 * width,
+                             .key_length = packed.size(1),
+                             .mask = mask.defined() ? seen.data<bool>() : nullptr,
                              .heads = packed.size(3),
+                             .kv_heads = packed.size(3),
                              .head_width = packed.size(4),
                              .causal = causal,
                              .end = packed.size(0) * packed.size(3),
                              .scratch = scratch.data()};
   kernels.forward(heads, output.data());
-  kernels.backward(heads, given.data(), grad.data());
+  kernels.backward(heads, given.data(), grad.data(), grad.data() + width);
   scratch.values();
   return {grad.values(), output.values()};
 }
