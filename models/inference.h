@@ -31,13 +31,17 @@ bool rewrites_text(const Model& model);
 
 /// What is not given here comes from the generation config of a Hugging Face folder, which its fine-tuned runs keep.
 struct GenerateOptions {
-  std::optional<int64_t> max_tokens{};       ///< Otherwise 200, or the longest target.
-  std::optional<double> temperature{};       ///< 0 takes the likeliest token. Otherwise that, or 1 with `top_k`.
-  std::optional<int64_t> top_k{};            ///< If positive, samples among that many likeliest tokens.
+  std::optional<int64_t> max_tokens{};  ///< Otherwise 200, or the longest target.
+  std::optional<double> temperature{};  ///< 0 takes the likeliest token. Otherwise that, or 1 with `top_k`, `top_p`.
+  std::optional<int64_t> top_k{};       ///< If positive, samples among that many likeliest tokens.
   std::optional<at::Generator> generator{};  ///< A CPU generator to sample from, instead of the global one.
   bool plain = false;                        ///< Ignores all of the generation config but its stop tokens.
   at::Device device = at::kCPU;              ///< The model is moved there.
   Warn warn{};                               ///< Told of characters that the vocabulary lacks, which are left out.
+  std::optional<double> top_p{};    ///< Samples among the fewest likeliest tokens whose probabilities add up to this.
+  std::vector<std::string> stop{};  ///< More stop tokens, by their texts. The result leaves them out.
+  /// `generate` hands its result to this as it comes, in pieces of whole characters.
+  std::function<void(const std::string& text)> on_text{};
 };
 
 /// The rewriting of `prompt` or what follows it, up to a stop token. Throws ConfigError if the model has no tokenizer,

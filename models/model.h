@@ -31,16 +31,23 @@ struct OpenOptions {
   std::filesystem::path weights{};       ///< In place of the path's own: anything that `read_weights` takes.
   Warn warn{};
   WeightEdits edits{};
+  /// Leaves the matrices of a Hugging Face folder in its files, and in 16 bits if they are stored so, which halves the
+  /// memory and the time of decoding on the CPU. The arithmetic is still float32. Not for training.
+  bool map_weights = false;
 };
 
-/// The model of a config, a run folder, a checkpoint file or a Hugging Face GPT-2 folder, on the CPU. A run that kept
-/// its best weights gives those. A config's are drawn from LibTorch's default generator.
+/// The model of a config, a run folder, a checkpoint file or a Hugging Face folder (GPT-2, Llama or Qwen2), on the
+/// CPU. A run that kept its best weights gives those. A config's are drawn from LibTorch's default generator.
 /// Throws ConfigError for a mistake in the config, and IoError for a file that cannot be read.
 Model open_model(const std::filesystem::path& path, const OpenOptions& options = {},
                  const Registry& registry = Registry::builtin());
 
-/// The state dict in a run folder, a checkpoint file, a Hugging Face GPT-2 folder or any stored tensordict.
+/// The state dict in a run folder, a checkpoint file, a Hugging Face folder or any stored tensordict.
 TensorDict read_weights(const std::filesystem::path& path);
+
+/// Writes a Transformer of GPT-2's or Llama's layout, in float32, and its tokenizer, as a folder that transformers
+/// loads. Throws ConfigError, naming the option, for any other model, and IoError if the folder is there and not empty.
+void save_pretrained(const Model& model, const std::filesystem::path& folder);
 
 /// Shares the tensors. Throws KeyError for an edit that fits no weight, or that gives two the same name.
 TensorDict edit_weights(const TensorDict& weights, const WeightEdits& edits);

@@ -37,7 +37,7 @@ using TokenizerPtr = std::shared_ptr<const Tokenizer>;
 /// the start and the end of a text. In a build with utf8proc, it brings every text to Unicode's NFC first.
 TokenizerPtr character_tokenizer(std::string_view text, bool end_token = false);
 
-/// The byte-level BPE of a Hugging Face GPT-2 folder, with its stop tokens and its settings for `generate`.
+/// The BPE of a Hugging Face folder, with its stop tokens and its settings for `generate`.
 /// Throws IoError, naming the field, for any other tokenizer.
 TokenizerPtr pretrained_tokenizer(const std::filesystem::path& folder);
 

@@ -17,6 +17,11 @@ at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight, const 
     detail::fail<ShapeError>("linear: an input of shape ", input.sizes(), " does not fit a weight of shape ",
                              weight.sizes(), ", which is [out, in]");
   }
+  if (detail::BlankWeights::active()) {
+    at::DimVector sizes(input.sizes());
+    sizes.back() = weight.size(0);
+    return input.new_zeros(sizes);
+  }
   const std::optional<at::ScalarType> autocast = detail::autocast_dtype(weight);
   if (!autocast && input.scalar_type() == at::kFloat &&
       (weight.scalar_type() == at::kBFloat16 || weight.scalar_type() == at::kHalf)) {

@@ -4,6 +4,7 @@
 #include <tensordict/models/text/characters.h>
 #include <tensordict/models/text/generation.h>
 #include <tensordict/models/text/normalize.h>
+#include <tensordict/models/text/stream.h>
 #include <tensordict/models/transformer/continuation.h>
 
 #include <algorithm>
@@ -20,22 +21,41 @@ struct Prompt {
   RowPlan plan;
 };
 
+std::vector<int64_t> tokens_spelling(const Tokenizer& tokenizer, const std::string& text) {
+  decode_utf8(text, "the stop token");
+  std::vector<int64_t> found;
+  for (int64_t token = 0; token < tokenizer.size() && !text.empty(); ++token) {
+    // After itself, since a tokenizer may drop a space from the start of a text.
+    if (decode_after(tokenizer, {&token, 1}, {&token, 1}) == text) found.push_back(token);
+  }
+  if (found.empty()) fail<ConfigError>("the stop token ", quote(text), " is not one token of the vocabulary");
+  return found;
+}
+
 GenerationSettings settings_for(const Model& model, const GenerateOptions& options) {
   if (!model.tokenizer) {
     fail<ConfigError>("the model was not trained on text, or its tokenizer is missing; use the run command");
   }
   GenerationSettings settings = generation_settings(*model.tokenizer);
-  if (options.plain) return {.eos_token_id = settings.eos_token_id, .printed_stops = settings.printed_stops};
+  if (options.plain) settings = {.eos_token_id = settings.eos_token_id, .printed_stops = settings.printed_stops};
+  for (const std::string& text : options.stop) {
+    for (const int64_t token : tokens_spelling(*model.tokenizer, text)) {
+      settings.eos_token_id.push_back(token);
+      std::erase(settings.printed_stops, token);
+    }
+  }
   return settings;
 }
 
 TokenChoice choice_for(const GenerationSettings& settings, const GenerateOptions& options) {
-  const bool samples = settings.do_sample || options.top_k > 0;
+  const bool samples = settings.do_sample || options.top_k > 0 || options.top_p.has_value();
   const double temperature = options.temperature.value_or(samples ? settings.temperature : 0);
   if (options.max_tokens.value_or(0) < 0) fail<ConfigError>("max_tokens must be 0 or more");
   if (options.top_k.value_or(0) < 0 || !std::isfinite(temperature) || temperature < 0) {
     fail<ConfigError>("temperature and top_k must be 0 or more");
   }
+  const double top_p = options.top_p.value_or(settings.top_p);
+  if (!(top_p >= 0 && top_p <= 1)) fail<ConfigError>("top_p must be from 0 to 1, not ", top_p);
   std::vector<std::string> refused = settings.unsupported;
   if (temperature > 0) std::ranges::copy(settings.unsupported_in_sampling, std::back_inserter(refused));
   if (!refused.empty()) {
@@ -44,7 +64,7 @@ TokenChoice choice_for(const GenerationSettings& settings, const GenerateOptions
   }
   return {.temperature = temperature,
           .top_k = options.top_k.value_or(settings.top_k),
-          .top_p = settings.top_p,
+          .top_p = top_p,
           .repetition_penalty = settings.repetition_penalty,
           .no_repeat_ngram_size = settings.no_repeat_ngram_size,
           .stop_tokens = settings.eos_token_id,
@@ -88,10 +108,25 @@ class Generation {
     for (std::span<const Prompt> rest = prompts_; !rest.empty();) {
       const std::span batch = rest.first(rows_in_batch(rest));
       std::vector<std::vector<int64_t>> made = decode_batch(batch);
-      for (std::size_t i = 0; i < batch.size(); ++i) texts[batch[i].index] = text_of(std::move(made[i]));
+      for (std::size_t i = 0; i < batch.size(); ++i) texts[batch[i].index] = text_of(batch[i], std::move(made[i]));
       rest = rest.subspan(batch.size());
     }
     return texts;
+  }
+
+  /// The result for the one prompt, which `take` is given as it comes.
+  std::string stream(const std::function<void(const std::string&)>& take) {
+    TextStream pieces(*model_->tokenizer, continued(prompts_.at(0)));
+    const auto pass_on = [&](const std::string& text) {
+      if (!text.empty()) take(text);
+    };
+    choice_.on_token = [&](int64_t /*row*/, int64_t token) {
+      if (is_printed(token)) pass_on(pieces.add(token));
+    };
+    std::string whole = run(1)[0];
+    choice_.on_token = nullptr;
+    pass_on(pieces.rest());
+    return whole;
   }
 
  private:
@@ -150,10 +185,18 @@ class Generation {
     return continue_rows(*model_->module, start.to(options_->device), plans, choice_);
   }
 
-  std::string text_of(std::vector<int64_t> tokens) const {
-    const auto ends_in = [&](const std::vector<int64_t>& set) { return std::ranges::count(set, tokens.back()) > 0; };
-    if (!tokens.empty() && ends_in(choice_.stop_tokens) && !ends_in(settings_.printed_stops)) tokens.pop_back();
-    return model_->tokenizer->decode(tokens);
+  bool is_printed(int64_t token) const {
+    return std::ranges::count(choice_.stop_tokens, token) == 0 ||
+           std::ranges::count(settings_.printed_stops, token) > 0;
+  }
+
+  std::span<const int64_t> continued(const Prompt& prompt) const {
+    return std::span(prompt.tokens).last(rewrites_ ? 0 : 1);
+  }
+
+  std::string text_of(const Prompt& prompt, std::vector<int64_t> tokens) const {
+    if (!tokens.empty() && !is_printed(tokens.back())) tokens.pop_back();
+    return decode_after(*model_->tokenizer, continued(prompt), tokens);
   }
 
   const Model* model_;
@@ -178,7 +221,7 @@ std::string generate(const Model& model, const std::string& prompt, const Genera
     fail<ConfigError>("the vocabulary has no character of the prompt: ", name_characters(unknown));
   }
   generation.warn_of(unknown, "the prompt");
-  return generation.run(1)[0];
+  return options.on_text ? generation.stream(options.on_text) : generation.run(1)[0];
 }
 
 std::vector<std::string> generate_each(const Model& model, const std::vector<std::string>& prompts,

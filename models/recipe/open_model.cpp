@@ -4,10 +4,29 @@
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/weights/origin.h>
 #include <tensordict/nn/state.h>
+#include <tensordict/nn/support/blank.h>
 
 namespace tensordict {
 
 using detail::Origin;
+
+namespace {
+
+// Gives a module with blank weights those of `state`, without a copy.
+void adopt_weights(TensorDictModule& module, const TensorDict& state) {
+  const auto weights = module.named_parameters();
+  const auto fits = [&](const auto& weight) {
+    const Key key = Key::from_dotted(weight.key());
+    return state.contains(key) && state.get(key).sizes() == weight->sizes();
+  };
+  // It throws, and lists all that does not fit.
+  if (weights.size() != state.keys(Scope::Leaves).size() || !std::ranges::all_of(weights, fits)) {
+    load_state_dict(module, state);
+  }
+  for (const auto& weight : weights) weight->set_data(state.get(Key::from_dotted(weight.key())));
+}
+
+}  // namespace
 
 Model open_model(const std::filesystem::path& path, const OpenOptions& options, const Registry& registry) {
   const Origin origin(path);
@@ -31,7 +50,12 @@ Model open_model(const std::filesystem::path& path, const OpenOptions& options, 
     train.device = at::kCPU;
     Recipe::build_algorithm(assembler, train);
   }
+  // Drawing weights that are then replaced would take most of the time, and as much memory again.
+  const bool adopts = origin.sort() == Origin::Sort::Pretrained && options.weights.empty() && options.edits.empty();
+  std::optional<detail::BlankWeights> blank;
+  if (adopts) blank.emplace();
   Model model{assembler.model(), known.value_or(assembler.inputs())};
+  blank.reset();
   if (assembler.has_data()) model.tokenizer = assembler.data().tokenizer;
   if (assembler.root().has("data")) model.data = DataConfig{assembler.root().child("data")};
   if (model.data && options.warn) model.data->warn = options.warn;
@@ -41,7 +65,11 @@ Model open_model(const std::filesystem::path& path, const OpenOptions& options, 
     return model;
   }
 
-  load_state_dict(*model.module, edit_weights(trained.weights(), options.edits));
+  if (adopts) {
+    adopt_weights(*model.module, origin.weights(options.map_weights));
+  } else {
+    load_state_dict(*model.module, edit_weights(trained.weights(), options.edits));
+  }
   model.module->eval();
   model.trained = true;
   if (const auto* saved = trained.checkpoint(); model.data && saved != nullptr && !saved->schema.empty()) {

@@ -1,98 +1,88 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/support/encoding.h>
 #include <tensordict/models/text/bpe.h>
+#include <tensordict/models/text/merges.h>
 #include <tensordict/models/text/piecewise.h>
+#include <tensordict/models/text/rules.h>
 #include <tensordict/models/text/stored.h>
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
+#include <spdlog/fmt/fmt.h>
 
 #include <algorithm>
 #include <array>
-#include <queue>
-#include <unordered_map>
+#include <bitset>
 
 namespace tensordict::detail {
 namespace {
 
-// GPT-2's pattern, with White_Space because PCRE2's \s also takes U+180E.
-constexpr std::string_view kWords = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\p{White_Space}\p{L}\p{N}]+)"
-                                    R"(|\p{White_Space}+(?!\P{White_Space})|\p{White_Space}+)";
+constexpr int64_t kNoToken = -1;
 
-PCRE2_SPTR units(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
-
-// Calls `visit` with each word of the text. The pattern matches at every position, so nothing is skipped.
-template <class Visit>
-void for_each_word(std::string_view text, const Visit& visit) {
-  static const std::unique_ptr<pcre2_code, decltype(&pcre2_code_free)> pattern = [] {
-    int error = 0;
-    PCRE2_SIZE offset = 0;
-    pcre2_code* code =
-        pcre2_compile(units(kWords), kWords.size(), PCRE2_UTF | PCRE2_ANCHORED, &error, &offset, nullptr);
-    if (code == nullptr) fail<Error>("tokenizer: needs PCRE2 10.40 or newer, with Unicode support");
-    pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);  // Without a JIT, matching is only slower.
-    return std::unique_ptr<pcre2_code, decltype(&pcre2_code_free)>(code, &pcre2_code_free);
-  }();
-  const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(pcre2_match_data_create(1, nullptr),
-                                                                                  &pcre2_match_data_free);
-  for (std::size_t start = 0; start < text.size();) {
-    // The first call checks all of the text.
-    const uint32_t flags = start == 0 ? 0 : PCRE2_NO_UTF_CHECK;
-    const int status = pcre2_match(pattern.get(), units(text), text.size(), start, flags, match.get(), nullptr);
-    if (status <= PCRE2_ERROR_UTF8_ERR1 && status >= PCRE2_ERROR_UTF8_ERR21) fail<ConfigError>("the text is not UTF-8");
-    if (status < 0) fail<Error>("tokenizer: PCRE2 failed with code ", status, " at byte ", start);
-    const std::size_t end = pcre2_get_ovector_pointer(match.get())[1];
-    visit(text.substr(start, end - start));
-    start = end;
+/// Tokens that are found in a text before it is split into words.
+class WholeTokens {
+ public:
+  void add(const std::string& text, int64_t id) {
+    if (text.empty()) fail<IoError>("an added token is empty");
+    first_bytes_.set(static_cast<unsigned char>(text[0]));
+    const auto is_shorter = [&](const auto& token) { return token.first.size() < text.size(); };
+    tokens_.emplace(std::ranges::find_if(tokens_, is_shorter), text, id);
   }
-}
 
-// The visible character that stands for each byte in a vocabulary.
-std::array<char32_t, 256> byte_symbols() {
-  std::array<char32_t, 256> symbols{};
-  char32_t spare = 256;
-  for (char32_t byte = 0; byte < 256; ++byte) {
-    const bool visible = (byte > 0x20 && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
-    symbols[byte] = visible ? byte : spare++;
+  /// Calls `take` with each token, and `between` with the texts around them and whether no token came before.
+  template <class Take, class Between>
+  void split(std::string_view text, const Take& take, const Between& between) const {
+    std::size_t start = 0;
+    for (std::size_t at = 0; at < text.size(); ++at) {
+      if (!first_bytes_[static_cast<unsigned char>(text[at])]) continue;
+      const auto found =
+          std::ranges::find_if(tokens_, [&](const auto& token) { return text.substr(at).starts_with(token.first); });
+      if (found == tokens_.end()) continue;
+      between(text.substr(start, at - start), start == 0);
+      take(found->second);
+      start = at + found->first.size();
+      at = start - 1;
+    }
+    between(text.substr(start), start == 0);
   }
-  return symbols;
-}
+
+ private:
+  std::vector<std::pair<std::string, int64_t>> tokens_;  // longest first
+  std::bitset<256> first_bytes_;
+};
+
+class TokenIds {
+ public:
+  explicit TokenIds(const Json& vocab) {
+    ids_.reserve(vocab.size());
+    for (const auto& [token, id] : vocab.get_ref<const Json::object_t&>()) ids_.emplace(token, id.get<int64_t>());
+  }
+
+  int64_t find(std::string_view token) const {
+    const auto found = ids_.find(token);
+    return found == ids_.end() ? kNoToken : found->second;
+  }
+  int64_t at(std::string_view token) const {
+    const int64_t id = find(token);
+    if (id == kNoToken) fail<IoError>("the vocabulary lacks the token ", quote(token));
+    return id;
+  }
+
+ private:
+  std::unordered_map<std::string_view, int64_t> ids_;
+};
+
+bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80; }
 
 class Bpe final : public PiecewiseTokenizer {
  public:
   explicit Bpe(const Json& source)
       : json_(source.dump()),
-        prefix_space_(source.at("prefix_space").get<bool>()),
+        rules_(bpe_rules(source)),
         before_(source.value("before", std::vector<int64_t>())),
         after_(source.value("after", std::vector<int64_t>())) {
-    const auto ids = source.at("vocab").get<std::unordered_map<std::string, int64_t>>();
-    const auto id_of = [&](const std::string& token) {
-      const auto found = ids.find(token);
-      if (found == ids.end()) fail<IoError>("the vocabulary lacks the token ", quote(token));
-      return found->second;
-    };
-
-    std::unordered_map<char32_t, char> bytes;
-    const std::array<char32_t, 256> symbols = byte_symbols();
-    for (std::size_t byte = 0; byte < symbols.size(); ++byte) {
-      bytes[symbols[byte]] = static_cast<char>(byte);
-      byte_tokens_[byte] = id_of(encode_utf8({&symbols[byte], 1}));
-    }
-    texts_.resize(ids.size());
-    for (const auto& [token, id] : ids) {
-      if (id < 0 || id >= std::ssize(texts_)) fail<IoError>("the id ", id, " of ", quote(token), " leaves a gap");
-      for (const char32_t symbol : decode_utf8(token, "the vocabulary")) {
-        const auto byte = bytes.find(symbol);
-        texts_[id] += byte == bytes.end() ? encode_utf8({&symbol, 1}) : std::string(1, byte->second);
-      }
-    }
-    for (const std::string& token : source.at("added").get<std::vector<std::string>>()) {
-      if (token.empty()) fail<IoError>("an added token is empty");
-      texts_[added_.emplace_back(id_of(token))] = token;
-      if (token == kEndOfText) end_token_ = added_.back();
-    }
-    const Json refused = source.value("refused", Json::object());
-    for (const auto& entry : refused.items()) refused_[id_of(entry.key())] = entry.value().get<std::string>();
+    const TokenIds ids(source.at("vocab"));
+    read_vocabulary(source.at("vocab"), source.value("model", Json::object()), ids);
+    read_merges(source.at("merges"), ids);
+    read_added(source, ids);
     for (const std::vector<int64_t>& side : {before_, after_}) {
       for (const int64_t id : side) {
         if (id < 0 || id >= std::ssize(texts_)) fail<IoError>("the post_processor adds ", id, ", which is no token");
@@ -103,18 +93,6 @@ class Bpe final : public PiecewiseTokenizer {
       const Json& stops = source["generation"].at("eos_token_id");
       end_token_ =
           !stops.empty() && stops[0].is_number_integer() ? std::optional(stops[0].get<int64_t>()) : std::nullopt;
-    }
-    std::ranges::stable_sort(added_, std::greater(), [&](int64_t id) { return texts_[id].size(); });
-
-    int64_t rank = 0;
-    for (const Json& merge : source.at("merges")) {
-      const std::string line = merge.is_array() ? merge.at(0).get<std::string>() + ' ' + merge.at(1).get<std::string>()
-                                                : merge.get<std::string>();
-      const std::size_t space = line.find(' ');
-      if (space == std::string::npos) fail<IoError>("the merge ", quote(line), " is not two tokens");
-      const std::string left = line.substr(0, space);
-      const std::string right = line.substr(space + 1);
-      merges_[pair_key(id_of(left), id_of(right))] = {rank++, id_of(left + right)};
     }
   }
 
@@ -131,24 +109,31 @@ class Bpe final : public PiecewiseTokenizer {
   }
 
   void encode_pieces(std::string_view text, const TakeTokens& take) const override {
-    take(before_);
-    std::size_t start = 0;
-    for (std::size_t at = 0; at < text.size();) {
-      const auto added =
-          std::ranges::find_if(added_, [&](int64_t id) { return text.substr(at).starts_with(texts_[id]); });
-      if (added == added_.end()) {
-        ++at;
-        continue;
-      }
-      if (const auto field = refused_.find(*added); field != refused_.end()) {
-        fail<ConfigError>("the text holds the token ", quote(texts_[*added]), ", for which the tokenizer sets ",
+    check_utf8(text);
+    std::vector<int64_t> tokens = before_;
+    std::vector<int64_t> symbols;
+    const auto take_whole = [&](int64_t id) {
+      if (const auto field = refused_.find(id); field != refused_.end()) {
+        fail<ConfigError>("the text holds the token ", quote(texts_[id]), ", for which the tokenizer sets ",
                           field->second, ", and that is not supported");
       }
-      encode_plain(text.substr(start, at - start), take);
-      take({&*added, 1});
-      start = at += texts_[*added].size();
-    }
-    encode_plain(text.substr(start), take);
+      tokens.push_back(id);
+    };
+    const TakeText take_word = [&](std::string_view word) {
+      while (!word.empty()) {
+        const std::size_t size = unmerged_start(word);
+        encode_word(word.substr(0, size), symbols, tokens);
+        word.remove_prefix(size);
+        if (tokens.size() >= kPieceSize) take(std::exchange(tokens, {}));
+      }
+    };
+    whole_.split(text, take_whole, [&](std::string_view part, bool is_start) {
+      const std::string normal = rules_.normalizes() ? rules_.normalized(part) : std::string();
+      whole_once_normalized_.split(
+          rules_.normalizes() ? normal : part, take_whole,
+          [&](std::string_view plain, bool is_first) { rules_.split(plain, is_start && is_first, take_word); });
+    });
+    take(tokens);
     take(after_);
   }
 
@@ -158,83 +143,129 @@ class Bpe final : public PiecewiseTokenizer {
       // A model's vocabulary may be padded with ids that have no text.
       if (token >= 0 && token < size()) bytes += texts_[token];
     }
+    if (rules_.strips_space() && bytes.starts_with(' ')) bytes.erase(0, 1);
     return repair_utf8(bytes);  // A model may stop in the middle of a character.
   }
 
  private:
-  struct Merge {
-    int64_t rank;
-    int64_t token;
-  };
-
-  static uint64_t pair_key(int64_t left, int64_t right) {
-    return static_cast<uint64_t>(left) << 32U | static_cast<uint32_t>(right);
-  }
-
-  void encode_plain(std::string_view text, const TakeTokens& take) const {
-    const bool prefix = prefix_space_ && !text.empty() && text.front() != ' ';
-    const std::string spaced = prefix ? ' ' + std::string(text) : std::string();
-    std::vector<int64_t> tokens;
-    for_each_word(prefix ? spaced : text, [&](std::string_view word) {
-      encode_word(word, tokens);
-      if (tokens.size() >= kPieceSize) take(std::exchange(tokens, {}));
-    });
-    take(tokens);
-  }
-
-  // Joins the best-ranked neighbours first, leftmost among equals. The heap keeps a very long word cheap.
-  void encode_word(std::string_view word, std::vector<int64_t>& tokens) const {
-    struct Piece {
-      int64_t token;  // -1 once joined to the piece before
-      int64_t previous;
-      int64_t next;
-    };
-    const int64_t end = std::ssize(word);
-    std::vector<Piece> pieces(end);
-    for (int64_t i = 0; i < end; ++i) pieces[i] = {byte_tokens_[static_cast<unsigned char>(word[i])], i - 1, i + 1};
-
-    const auto merge_at = [&](int64_t i) -> const Merge* {
-      if (i < 0 || pieces[i].token < 0 || pieces[i].next == end) return nullptr;
-      const auto found = merges_.find(pair_key(pieces[i].token, pieces[pieces[i].next].token));
-      return found == merges_.end() ? nullptr : &found->second;
-    };
-    using Candidate = std::pair<int64_t, int64_t>;  // rank, position
-    std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> candidates;
-    const auto offer = [&](int64_t i) {
-      if (const Merge* merge = merge_at(i)) candidates.emplace(merge->rank, i);
-    };
-
-    for (int64_t i = 0; i < end; ++i) offer(i);
-    while (!candidates.empty()) {
-      const auto [rank, i] = candidates.top();
-      candidates.pop();
-      const Merge* merge = merge_at(i);
-      if (merge == nullptr || merge->rank != rank) continue;
-      Piece& right = pieces[pieces[i].next];
-      right.token = -1;
-      pieces[i].token = merge->token;
-      pieces[i].next = right.next;
-      if (right.next != end) pieces[right.next].previous = i;
-      offer(pieces[i].previous);
-      offer(i);
+  void read_vocabulary(const Json& vocab, const Json& model, const TokenIds& ids) {
+    takes_whole_words_ = model.value("ignore_merges", false);
+    fuses_unknown_ = model.value("fuse_unk", false);
+    if (model.contains("unk_token")) unknown_ = ids.find(model["unk_token"].get<std::string>());
+    byte_tokens_.fill(kNoToken);
+    texts_.resize(vocab.size());
+    for (const auto& [token, number] : vocab.get_ref<const Json::object_t&>()) {
+      const auto id = number.get<int64_t>();
+      if (id < 0 || id >= std::ssize(texts_)) fail<IoError>("the id ", id, " of ", quote(token), " leaves a gap");
+      const std::string& text = texts_[id] = rules_.text_of(token);
+      const auto characters = std::ranges::count_if(token, starts_character);
+      if (!rules_.is_byte_level()) {
+        if (takes_whole_words_ || characters == 1) words_.emplace(token, id);
+        continue;
+      }
+      // An added token may be written as it is, and not as the signs of its bytes.
+      const auto is_blank = [](unsigned char byte) { return byte <= ' ' || byte == 0x7F; };
+      if (characters != std::ssize(text) || std::ranges::any_of(token, is_blank)) continue;
+      if (characters == 1) byte_tokens_[static_cast<unsigned char>(text[0])] = id;
+      if (takes_whole_words_) words_.emplace(text, id);
     }
-    for (int64_t i = 0; i != end; i = pieces[i].next) tokens.push_back(pieces[i].token);
+    if (rules_.is_byte_level() || !model.value("byte_fallback", false)) return;
+    for (std::size_t byte = 0; byte < byte_tokens_.size(); ++byte) {
+      byte_tokens_[byte] = ids.find(fmt::format("<0x{:02X}>", byte));
+    }
+  }
+
+  void read_merges(const Json& merges, const TokenIds& ids) {
+    ends_at_spaces_ = !rules_.is_byte_level() && !takes_whole_words_ && ids.find(kSpaceSign) != kNoToken;
+    for (const Json& merge : merges) {
+      const auto [left, right] = merged_pair(merge);
+      merges_.add(ids.at(left), ids.at(right), ids.at(left + right));
+      if (right.starts_with(kSpaceSign) && !left.ends_with(kSpaceSign)) ends_at_spaces_ = false;
+    }
+  }
+
+  void read_added(const Json& source, const TokenIds& ids) {
+    const auto normalized = source.value("normalized", std::vector<std::string>());
+    for (const std::string& token : source.at("added").get<std::vector<std::string>>()) {
+      const int64_t id = added_.emplace_back(ids.at(token));
+      texts_[id] = token;
+      if (token == kEndOfText) end_token_ = id;
+      std::ranges::count(normalized, token) > 0 ? whole_once_normalized_.add(rules_.normalized(token), id)
+                                                : whole_.add(token, id);
+    }
+    const Json refused = source.value("refused", Json::object());
+    for (const auto& entry : refused.items()) refused_[ids.at(entry.key())] = entry.value().get<std::string>();
+  }
+
+  // How much of `word` no merge joins to the rest. To Llama's tokenizer a whole book is one word.
+  std::size_t unmerged_start(std::string_view word) const {
+    if (!ends_at_spaces_) return word.size();
+    std::size_t signs = 0;
+    while (word.substr(signs).starts_with(kSpaceSign)) signs += kSpaceSign.size();
+    return std::min(word.find(kSpaceSign, signs), word.size());
+  }
+
+  int64_t find_word(std::string_view word) const {
+    const auto found = words_.empty() ? words_.end() : words_.find(std::string(word));
+    return found == words_.end() ? kNoToken : found->second;
+  }
+
+  // `symbols` is room to work in.
+  void encode_word(std::string_view word, std::vector<int64_t>& symbols, std::vector<int64_t>& tokens) const {
+    if (const int64_t whole = takes_whole_words_ ? find_word(word) : kNoToken; whole != kNoToken) {
+      tokens.push_back(whole);
+      return;
+    }
+    const auto of_byte = [&](unsigned char byte) { return byte_tokens_[byte]; };
+    const bool by_bytes = rules_.is_byte_level();
+    symbols.clear();
+    for (std::size_t at = 0, end = 1; at < word.size(); at = end++) {
+      while (!by_bytes && end < word.size() && !starts_character(word[end])) ++end;
+      const std::string_view symbol = word.substr(at, end - at);
+      if (const int64_t own = by_bytes ? of_byte(symbol[0]) : find_word(symbol); own != kNoToken) {
+        symbols.push_back(own);
+      } else if (std::ranges::count(symbol, kNoToken, of_byte) == 0) {
+        std::ranges::transform(symbol, std::back_inserter(symbols), of_byte);
+      } else if (unknown_ != kNoToken && !(fuses_unknown_ && !symbols.empty() && symbols.back() == unknown_)) {
+        symbols.push_back(unknown_);
+      }
+    }
+    merges_.apply(symbols, tokens);
   }
 
   std::string json_;
-  bool prefix_space_;
+  TextRules rules_;
   std::vector<int64_t> before_;
   std::vector<int64_t> after_;
   std::vector<std::string> texts_;  // the bytes of each token
   std::array<int64_t, 256> byte_tokens_{};
-  std::unordered_map<uint64_t, Merge> merges_;
-  std::vector<int64_t> added_;  // longest first
+  std::unordered_map<std::string, int64_t> words_;  // the tokens that are looked up by their text
+  Merges merges_;
+  bool takes_whole_words_ = false;
+  bool ends_at_spaces_ = false;
+  int64_t unknown_ = kNoToken;  // without one, what has no token is left out
+  bool fuses_unknown_ = false;
+  std::vector<int64_t> added_;
+  WholeTokens whole_;
+  WholeTokens whole_once_normalized_;
   std::unordered_map<int64_t, std::string> refused_;
   std::optional<int64_t> end_token_;
   std::string generation_;
 };
 
 }  // namespace
+
+Json bpe_rules(const Json& source) {
+  return source.contains("rules") ? source["rules"] : gpt2_rules(source.at("prefix_space").get<bool>());
+}
+
+std::pair<std::string, std::string> merged_pair(const Json& merge) {
+  if (merge.is_array()) return {merge.at(0).get<std::string>(), merge.at(1).get<std::string>()};
+  const auto line = merge.get<std::string>();
+  const std::size_t space = line.find(' ');
+  if (space == std::string::npos) fail<IoError>("the merge ", quote(line), " is not two tokens");
+  return {line.substr(0, space), line.substr(space + 1)};
+}
 
 TokenizerPtr make_bpe(const Json& source) { return std::make_shared<Bpe>(source); }
 

@@ -1,9 +1,11 @@
-// Reads the tokenizer of a Hugging Face folder, by the rules of transformers' AutoTokenizer.
+// Reads the tokenizer of a Hugging Face folder, by the rules of transformers' AutoTokenizer. But where a class would
+// drop a rule of a byte-level tokenizer.json, the file wins, since the model was trained with it.
 
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/support/encoding.h>
 #include <tensordict/models/text/bpe.h>
+#include <tensordict/models/text/rules.h>
 
 #include <algorithm>
 #include <map>
@@ -50,9 +52,11 @@ class TokenizerFolder {
     if (!has_file && !fs::exists(folder_ / "vocab.json")) {
       fail<IoError>("it needs tokenizer.json, or vocab.json and merges.txt");
     }
-    as_gpt2_ = is_gpt2_class() || !has_file;
+    class_ = read_class();
+    as_gpt2_ = class_ == Class::Gpt2 || class_ == Class::Qwen2 || !has_file;
+    if (is_set(config_, "fix_mistral_regex")) fail<IoError>("fix_mistral_regex is not supported");
+    read_rules(has_file);
     has_file ? read_file_model() : read_vocab_and_merges();
-    if (as_gpt2_) source_["prefix_space"] = is_set(config_, "add_prefix_space");
     read_added_tokens();
     read_special_tokens();
     if (has_file) {
@@ -62,41 +66,66 @@ class TokenizerFolder {
       surround_with("eos_token", "after");
     }
     read_generation();
+    keep_for_export();
     return std::move(source_);
   }
 
  private:
-  /// GPT-2's class takes only the vocabulary, the merges and the post-processor from tokenizer.json, and the generic
-  /// class all of it.
-  bool is_gpt2_class() {
+  enum class Class : std::uint8_t { Generic, Gpt2, Qwen2, Llama };
+
+  Class read_class() {
+    if (model_["model_type"] == "qwen2") return Class::Qwen2;  // whichever class the folder names
     const Json& given = is_set(config_, "tokenizer_class") ? config_["tokenizer_class"] : model_["tokenizer_class"];
-    if (given.is_null()) return model_["model_type"] == "gpt2";
+    if (given.is_null()) return model_["model_type"] == "gpt2" ? Class::Gpt2 : Class::Generic;
     auto name = given.get<std::string>();
     if (name.ends_with("Fast")) name.resize(name.size() - 4);
-    if (name == "GPT2Tokenizer" || name == "CodeGenTokenizer") return true;
-    if (name == "PreTrainedTokenizer" || name == "TokenizersBackend") return false;
+    if (name == "GPT2Tokenizer" || name == "CodeGenTokenizer") return Class::Gpt2;
+    if (name == "Qwen2Tokenizer") return Class::Qwen2;
+    if (name == "LlamaTokenizer") return Class::Llama;
+    if (name == "PreTrainedTokenizer" || name == "TokenizersBackend") return Class::Generic;
     fail<IoError>("tokenizer_class: ", given, " is not supported");
   }
 
-  void read_file_model() {
-    const auto require = [](bool holds, const char* field) {
-      if (!holds) fail<IoError>("tokenizer.json is not GPT-2's byte-level BPE: its ", field, " is not supported");
-    };
-    const Json& splitter = file_["pre_tokenizer"];
-    Json& model = file_.at("model");
-    require(splitter.is_object() && splitter.value("type", "") == "ByteLevel" && splitter.value("use_regex", true),
-            "pre_tokenizer");
-    require(file_["normalizer"].is_null(), "normalizer");
-    require(model.value("type", "BPE") == "BPE", "model");
-    if (!as_gpt2_) {
-      require(file_["decoder"].is_null() || file_["decoder"]["type"] == "ByteLevel", "decoder");
-      for (const char* field : {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges"}) {
-        require(!is_set(model, field), field);
-      }
+  void read_rules(bool has_file) {
+    Json rules = class_ == Class::Qwen2 ? qwen2_rules() : gpt2_rules(false);
+    if (has_file) {
+      for (const char* part : {"normalizer", "pre_tokenizer"}) rules[part] = file_[part];
+      if (!as_gpt2_) rules["decoder"] = file_["decoder"];
     }
-    source_["prefix_space"] = splitter.value("add_prefix_space", false);
+    if (class_ == Class::Llama && !TextRules(rules).is_byte_level()) {
+      const bool prepends = config_["add_prefix_space"].is_null() || is_set(config_, "add_prefix_space");
+      rules = llama_rules(!prepends ? "never" : is_set(config_, "legacy") ? "always" : "first");
+    }
+    std::vector<Json> steps = rule_steps(rules["pre_tokenizer"]);
+    const bool is_byte_level = !steps.empty() && steps.back()["type"] == "ByteLevel";
+    if (as_gpt2_ && is_byte_level) {
+      steps.back()["add_prefix_space"] = is_set(config_, "add_prefix_space");
+      rules["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", steps}};
+    }
+    normalizes_ = TextRules(rules).normalizes();
+    // A run's fingerprint covers what is stored, so GPT-2's rules keep their short form.
+    if (is_byte_level && steps.size() == 1 && steps[0].value("use_regex", true) && !normalizes_) {
+      source_["prefix_space"] = steps[0].value("add_prefix_space", false);
+    } else {
+      source_["rules"] = std::move(rules);
+    }
+  }
+
+  void read_file_model() {
+    Json& model = file_.at("model");
+    if (model.value("type", "BPE") != "BPE") {
+      fail<IoError>("the model ", model["type"], " of tokenizer.json is not supported, as only BPE is");
+    }
     source_["vocab"] = std::move(model.at("vocab"));
     source_["merges"] = std::move(model.at("merges"));
+    if (as_gpt2_) return;
+    for (const char* field : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
+      if (is_set(model, field)) fail<IoError>("the ", field, " of tokenizer.json is not supported");
+    }
+    if (is_set(model, "ignore_merges")) source_["model"]["ignore_merges"] = true;
+    for (const char* field : {"byte_fallback", "unk_token", "fuse_unk"}) {
+      if (is_set(model, field)) source_["model"][field] = model[field];
+    }
   }
 
   void read_vocab_and_merges() {
@@ -114,6 +143,9 @@ class TokenizerFolder {
     if (std::ranges::find(added, Json(text)) == added.end()) {
       added.push_back(text);
       source_["vocab"].emplace(text, id);
+      if (!special) ordinary_.push_back(text);
+      const bool is_normalized = token.contains("normalized") ? is_set(token, "normalized") : !special;
+      if (normalizes_ && is_normalized) source_["normalized"].push_back(text);
       for (const char* field : {"lstrip", "rstrip", "single_word"}) {
         if (is_set(token, field)) source_["refused"][text] = field;
       }
@@ -151,7 +183,7 @@ class TokenizerFolder {
       const bool is_token = (token.is_string() && is_set(token)) || token.contains("content");
       if (is_token && is_usable(token, id)) add(token, id, true);
     };
-    for (const char* role : {"bos_token", "eos_token", "unk_token"}) {
+    for (const char* role : {class_ == Class::Qwen2 ? "pad_token" : "bos_token", "eos_token", "unk_token"}) {
       if (as_gpt2_) config_.emplace(role, kEndOfText);
     }
     // The order gives new tokens their ids.
@@ -208,11 +240,31 @@ class TokenizerFolder {
     if (fields != usual || !has_usual_end) source_["generation"] = std::move(fields);
   }
 
+  /// What changes no token, but belongs in an exported folder. GPT-2's is left out for the same fingerprints.
+  void keep_for_export() {
+    if (!source_.contains("rules") && (model_["model_type"].is_null() || model_["model_type"] == "gpt2")) return;
+    source_["ordinary"] = ordinary_;
+    for (const char* role : {"bos_token", "eos_token", "unk_token", "pad_token"}) {
+      if (is_set(config_, role) && source_["vocab"].contains(content_of(config_[role]))) {
+        source_["config"][role] = content_of(config_[role]);
+      }
+    }
+    if (const fs::path file = folder_ / "chat_template.jinja"; fs::exists(file)) {
+      config_["chat_template"] = read_text_file(file, kMaxFileBytes);
+    }
+    for (const char* field : {"chat_template", "model_max_length"}) {
+      if (is_set(config_, field)) source_["config"][field] = config_[field];
+    }
+  }
+
   fs::path folder_;
   Json model_;   // config.json
   Json config_;  // tokenizer_config.json
   Json file_;    // tokenizer.json
-  bool as_gpt2_ = true;
+  Class class_ = Class::Generic;
+  bool as_gpt2_ = true;  // whether the class brings its own decoder, options of BPE and special tokens
+  bool normalizes_ = false;
+  std::vector<std::string> ordinary_;
   Json source_{{"type", "bpe"}, {"merges", Json::array()}, {"added", Json::array()}};
 };
 

@@ -72,7 +72,10 @@ Config Origin::config(const std::vector<std::string>& overrides) const {
 std::optional<Specs> Origin::inputs() const {
   if (sort_ != Sort::Pretrained) return std::nullopt;
   const Config model = config({}).child("model");
-  return Specs{{"tokens", {{model.get<int64_t>("context")}, at::kLong, model.get<int64_t>("vocab_size")}}};
+  // This is the length of made-up inputs, and the logits of Llama's whole context would take tens of gigabytes.
+  constexpr int64_t kLongestExample = 1024;
+  const int64_t length = std::min(model.get<int64_t>("context"), kLongestExample);
+  return Specs{{"tokens", {{length}, at::kLong, model.get<int64_t>("vocab_size")}}};
 }
 
 const Checkpoint* Origin::checkpoint() const {
@@ -85,16 +88,17 @@ const Checkpoint* Origin::checkpoint() const {
   return &*checkpoint_;
 }
 
-TensorDict Origin::weights() const {
+TensorDict Origin::weights(bool mapped) const {
   if (const Checkpoint* saved = checkpoint()) return saved->tensors.get_tensordict("model");
-  if (sort_ == Sort::Pretrained) return pretrained_weights(path_);
+  if (sort_ == Sort::Pretrained) return pretrained_weights(path_, mapped);
   std::vector<std::string> skipped;  // What is not a tensor is no weight, and a missing weight is an error.
   return load(path_, {.skipped = &skipped});
 }
 
 TokenizerPtr Origin::tokenizer(const Registry& registry) const {
   if (sort_ == Sort::Pretrained) {
-    return is_there(path_ / "tokenizer.json") || is_there(path_ / "vocab.json") ? pretrained_tokenizer(path_) : nullptr;
+    const auto has = [&](const char* file) { return is_there(path_ / file); };
+    return has("tokenizer.json") || has("vocab.json") || has("tokenizer.model") ? pretrained_tokenizer(path_) : nullptr;
   }
   const Checkpoint* saved = checkpoint();
   return saved == nullptr || saved->vocabulary.empty() ? nullptr : tokenizer_from_json(saved->vocabulary, registry);

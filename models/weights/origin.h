@@ -27,7 +27,8 @@ class Origin {
 
   /// Null for the sorts that have none. Throws IoError for a run that has not saved one yet.
   const Checkpoint* checkpoint() const;
-  TensorDict weights() const;
+  /// `mapped` is `OpenOptions::map_weights`.
+  TensorDict weights(bool mapped = false) const;
   /// Null without text, or if the tokenizer's type is not in `registry`.
   TokenizerPtr tokenizer(const Registry& registry) const;
 

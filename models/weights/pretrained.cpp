@@ -1,120 +1,89 @@
-#include <tensordict/core/io.h>
 #include <tensordict/core/io/files.h>
-#include <tensordict/core/io/json.h>
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/weights/layout.h>
 #include <tensordict/models/weights/pretrained.h>
+#include <tensordict/models/weights/shards.h>
 
 #include <ATen/ATen.h>
-
-#include <array>
-#include <map>
 
 namespace tensordict::detail {
 namespace {
 
 namespace fs = std::filesystem;
 
-std::map<std::string, at::Tensor> read_gpt2_weights(const fs::path& path) {
-  std::map<std::string, at::Tensor> stored;
-  for (const auto& [key, value] : load(path).items(Scope::Leaves)) {
-    // GPT2LMHeadModel writes this prefix and GPT2Model does not.
-    constexpr std::string_view kPrefix = "transformer.";
-    const std::string name = key.str();
-    stored[name.starts_with(kPrefix) ? name.substr(kPrefix.size()) : name] = value.tensor();
-  }
-  return stored;
-}
-
 // Like transformers, this believes the weights where config.json calls a head tied that is not.
-bool has_own_head(const fs::path& folder) {
-  if (!fs::exists(folder / "model.safetensors")) return false;
-  const std::map<std::string, at::Tensor> stored = read_gpt2_weights(folder / "model.safetensors");
-  const auto head = stored.find("lm_head.weight");
-  const auto tokens = stored.find("wte.weight");
+bool has_own_head(const fs::path& folder, const Architecture& architecture) {
+  if (!has_stored_weights(folder)) return false;
+  const std::map<std::string, at::Tensor> stored = read_stored_weights(folder, body_prefix(architecture));
+  if (architecture.model.at("decoder_layers").get<std::size_t>() > stored.size()) {
+    fail<IoError>(quote(folder.string()), " holds fewer tensors than config.json has layers");
+  }
+  const auto head = stored.find(kTheirHead);
+  const auto tokens = stored.find(weight_links(architecture).front().parts.front().name);
   return head != stored.end() && tokens != stored.end() &&
          !head->second.to(tokens->second.scalar_type()).equal(tokens->second);
 }
 
-// The `model` section for the folder. A field that config.json leaves out has the default of GPT2Config.
-nlohmann::ordered_json read_architecture(const fs::path& folder) {
+Architecture architecture_in(const fs::path& folder) {
   const fs::path path = folder / "config.json";
   const std::string text = read_file(path, kMaxHeaderBytes);
-  const bool own_head = has_own_head(folder);
+  Architecture architecture;
   try {
-    Json config = parse_json_object(text).value;
-    if (config["model_type"] != "gpt2")
-      fail<IoError>("model_type is ", config["model_type"], ", but only \"gpt2\" can be loaded");
-    const std::map<std::string, Json> fixed{
-        {"scale_attn_weights", true},     {"scale_attn_by_inverse_layer_idx", false},
-        {"add_cross_attention", false},   {"is_causal", true},
-        {"is_encoder_decoder", false},    {"per_layer_config", nullptr},
-        {"quantization_config", nullptr}, {"transformers_weights", "model.safetensors"}};
-    for (const auto& [field, usual] : fixed) {
-      if (config.value(field, usual) != usual) fail<IoError>(field, ": ", config[field], " is not supported");
-    }
-    // GPT2Config takes these other names too, and lets them win.
-    for (const auto& [alias, field] : {std::pair{"hidden_size", "n_embd"},
-                                       {"max_position_embeddings", "n_positions"},
-                                       {"num_attention_heads", "n_head"},
-                                       {"num_hidden_layers", "n_layer"}}) {
-      if (config.contains(alias)) config[field] = config[alias];
-    }
-    const std::map<std::string, std::string> activations{{"gelu_new", "gelu_tanh"},
-                                                         {"gelu_pytorch_tanh", "gelu_tanh"},
-                                                         {"gelu_python_tanh", "gelu_tanh"},
-                                                         {"gelu_fast", "gelu_tanh"},
-                                                         {"gelu_accurate", "gelu_tanh"},
-                                                         {"gelu", "gelu"},
-                                                         {"gelu_python", "gelu"},
-                                                         {"relu", "relu"},
-                                                         {"silu", "silu"},
-                                                         {"swish", "silu"}};
-    const std::string activation = config.value("activation_function", "gelu_new");
-    if (!activations.contains(activation))
-      fail<IoError>("activation_function: ", quote(activation), " is not supported");
-    const auto count = [&](const char* field, int64_t fallback) {
-      const Json& value = config[field];
-      if (value.is_null()) return fallback;
-      if (!value.is_number_integer() || value < 1 || value > (1 << 24)) fail<IoError>(field, " cannot be ", value);
-      return value.get<int64_t>();
-    };
-    const int64_t width = count("n_embd", 768);
-    nlohmann::ordered_json model{{"type", "transformer"},
-                                 {"width", width},
-                                 {"heads", count("n_head", 12)},
-                                 {"decoder_layers", count("n_layer", 12)},
-                                 {"hidden_width", count("n_inner", 4 * width)},
-                                 {"vocab_size", count("vocab_size", 50257)},
-                                 {"context", count("n_positions", 1024)},
-                                 {"tie_head", config.value("tie_word_embeddings", true) && !own_head},
-                                 {"activation", activations.at(activation)},
-                                 {"dropout", config.value("resid_pdrop", 0.1)},
-                                 {"norm_eps", config.value("layer_norm_epsilon", 1e-5)}};
-    for (const auto& [theirs, ours] :
-         {std::pair{"attn_pdrop", "attention_dropout"}, {"embd_pdrop", "embedding_dropout"}}) {
-      if (const double rate = config.value(theirs, 0.1); model["dropout"] != rate) model[ours] = rate;
-    }
-    return model;
+    architecture = read_architecture(parse_json_object(text).value);
   } catch (const std::exception& error) {
     fail<IoError>(quote(path.string()), ": ", error.what());
   }
+  if (architecture.model["tie_head"] == true) architecture.model["tie_head"] = !has_own_head(folder, architecture);
+  return architecture;
 }
 
-// GPT-2's name for each layer of a block, and ours.
-constexpr std::array<std::pair<const char*, const char*>, 6> kBlockLayers{{{"ln_1", "attention_norm"},
-                                                                           {"attn.c_attn", "attention.qkv"},
-                                                                           {"attn.c_proj", "attention.out"},
-                                                                           {"ln_2", "feed_forward_norm"},
-                                                                           {"mlp.c_fc", "feed_forward.up"},
-                                                                           {"mlp.c_proj", "feed_forward.down"}}};
+// What older files hold beside the weights: the causal mask, and the rates of rotation.
+bool is_stored_constant(const std::string& name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq");
+}
+
+void check_stored(const std::map<std::string, at::Tensor>& stored, const std::vector<WeightLink>& links,
+                  const std::string& holder) {
+  std::map<std::string, at::Tensor> left = stored;
+  for (const WeightLink& link : links) {
+    for (const auto& [name, sizes] : link.parts) {
+      const auto entry = left.extract(name);
+      if (entry.empty()) fail<IoError>(holder, " lacks ", quote(name), ", which config.json calls for");
+      const at::Tensor& tensor = entry.mapped();
+      if (!tensor.sizes().equals(sizes) || !tensor.is_floating_point() || tensor.element_size() < 2) {
+        fail<IoError>(holder, " holds ", quote(name), " as ", tensor.scalar_type(), " ", tensor.sizes(),
+                      ", and config.json calls for floats ", at::IntArrayRef(sizes));
+      }
+    }
+  }
+  for (const auto& entry : left) {
+    if (entry.first == kTheirHead || is_stored_constant(entry.first)) continue;
+    fail<IoError>(holder, " holds ", quote(entry.first), ", which config.json does not call for");
+  }
+}
+
+at::Tensor join_parts(const WeightLink& link, const std::map<std::string, at::Tensor>& stored, bool mapped) {
+  std::vector<at::Tensor> parts;
+  for (const StoredPart& part : link.parts) parts.push_back(stored.at(part.name));
+  // The table of positions widens the tokens to which it is added.
+  const bool keeps_dtype =
+      mapped && parts[0].dim() == 2 && parts[0].element_size() <= 4 && !link.name.ends_with("positions.weight");
+  if (keeps_dtype && parts.size() == 1 && !link.transposed) return parts[0];
+  at::Tensor whole = parts.size() == 1 ? parts[0] : at::cat(parts);
+  if (link.transposed) whole = whole.t();
+  at::Tensor own = whole.to(keeps_dtype ? whole.scalar_type() : at::kFloat, /*non_blocking=*/false,
+                            /*copy=*/parts.size() == 1, at::MemoryFormat::Contiguous);
+  std::ranges::for_each(parts, release_pages);
+  return own;
+}
 
 }  // namespace
 
 // One line, in flow style.
 std::string pretrained_model_yaml(const fs::path& folder) {
   std::string yaml;
-  const nlohmann::ordered_json model = read_architecture(folder);
-  for (const auto& field : model.items()) {
+  const Architecture architecture = architecture_in(folder);
+  for (const auto& field : architecture.model.items()) {
     const auto& value = field.value();
     yaml += (yaml.empty() ? "model: {" : ", ") + field.key() + ": " +
             (value.is_string() ? value.get<std::string>() : value.dump());
@@ -122,44 +91,15 @@ std::string pretrained_model_yaml(const fs::path& folder) {
   return yaml + "}\n";
 }
 
-TensorDict pretrained_weights(const fs::path& folder) {
-  const nlohmann::ordered_json model = read_architecture(folder);
-  const fs::path path = folder / "model.safetensors";
-  if (!fs::exists(path)) {
-    fail<IoError>(quote(folder.string()), " has no model.safetensors; pickled and sharded weights are not read");
-  }
-  std::map<std::string, at::Tensor> stored = read_gpt2_weights(path);
-  const auto take = [&](const std::string& name) {
-    auto entry = stored.extract(name);
-    if (entry.empty()) fail<IoError>(quote(path.string()), " lacks ", quote(name), ", which config.json calls for");
-    return entry.mapped();
-  };
-
+TensorDict pretrained_weights(const fs::path& folder, bool mapped) {
+  const Architecture architecture = architecture_in(folder);
+  const std::map<std::string, at::Tensor> stored = read_stored_weights(folder, body_prefix(architecture));
+  const std::vector<WeightLink> links = weight_links(architecture);
+  check_stored(stored, links, quote(folder.string()));
   TensorDict state({}, {});
-  const auto put = [&](const std::string& name, const at::Tensor& value) { state.set(Key::from_dotted(name), value); };
-  const auto move_layer = [&](const std::string& theirs, const std::string& ours) {
-    // GPT-2 keeps its matrices as [in, out].
-    put(ours + ".weight", take(theirs + ".weight").t());
-    put(ours + ".bias", take(theirs + ".bias"));
-  };
-  put("decoder.embedding.tokens.weight", take("wte.weight"));
-  put("decoder.embedding.positions.weight", take("wpe.weight"));
-  for (int64_t i = 0; i < model.at("decoder_layers").get<int64_t>(); ++i) {
-    for (const auto& [theirs, ours] : kBlockLayers)
-      move_layer(c10::str("h.", i, '.', theirs), c10::str("decoder.", i, '.', ours));
-    // Older files hold the causal mask.
-    stored.erase(c10::str("h.", i, ".attn.bias"));
-    stored.erase(c10::str("h.", i, ".attn.masked_bias"));
-  }
-  move_layer("ln_f", "decoder.norm");
-  if (!model.at("tie_head").get<bool>()) {
-    put("head.weight", take("lm_head.weight"));
-    put("head.bias", at::zeros({model.at("vocab_size").get<int64_t>()}));
-  }
-  stored.erase("lm_head.weight");
-  if (!stored.empty()) {
-    fail<IoError>(quote(path.string()), " holds ", quote(stored.begin()->first),
-                  ", which config.json does not call for");
+  for (const WeightLink& link : links) state.set(Key::from_dotted(link.name), join_parts(link, stored, mapped));
+  if (architecture.is_gpt2 && state.contains("head")) {
+    state.set({"head", "bias"}, at::zeros({architecture.model.at("vocab_size").get<int64_t>()}));
   }
   return state;
 }

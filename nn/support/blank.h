@@ -1,13 +1,13 @@
 #pragma once
 
-#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 
 #include <utility>
 
 namespace tensordict::detail {
 
-/// While one lives, the matrices of the layers that this thread makes have a shape but no memory, and nothing is drawn
-/// for them. It is for a caller that replaces each with `set_data` before the layer runs.
+/// While one lives, the matrices of the layers that this thread makes are zeros with no memory, and `fast_linear`
+/// gives zeros. It is for a caller that follows shapes, and then replaces each matrix with `set_data`.
 class BlankWeights {
  public:
   BlankWeights() = default;
@@ -16,7 +16,7 @@ class BlankWeights {
   ~BlankWeights() { blank = before_; }
 
   static bool active() { return blank; }
-  static at::Tensor matrix(int64_t rows, int64_t columns) { return at::empty({}).expand({rows, columns}).detach(); }
+  static at::Tensor matrix(int64_t rows, int64_t columns) { return at::zeros({}).expand({rows, columns}).detach(); }
 
  private:
   static inline thread_local bool blank = false;

@@ -86,7 +86,7 @@ def main() -> None:
         source, result = (Path(scratch) / name for name in ("in.safetensors", "out.safetensors"))
         save_file(given | {"prompt": prompt, "passage": passage, "max_tokens": torch.tensor(NEW_TOKENS)}, source)
         for _ in range(3):
-            subprocess.run([programs / "gpt2_probe", folder, source, result], check=True)
+            subprocess.run([programs / "text_probe", folder, source, result], check=True)
             ours = load_file(result)
             our_seconds.append(ours["seconds"].item())
             start = time.perf_counter()

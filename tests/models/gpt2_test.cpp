@@ -64,8 +64,8 @@ TEST_CASE("the tokenizer takes very long words, refuses broken text and repairs 
 
 TEST_CASE("a folder that is not quite GPT-2 is refused with the cause") {
   const testing::TempDir dir;
-  copy_changed(dir, "config.json", "\"gpt2\"", "\"llama\"");
-  CHECK_ERROR(IoError, "llama", detail::pretrained_model_yaml(dir.path()));
+  copy_changed(dir, "config.json", "\"gpt2\"", "\"gptj\"");
+  CHECK_ERROR(IoError, "gptj", detail::pretrained_model_yaml(dir.path()));
   copy_changed(dir, "config.json", "idx\": false", "idx\": true");
   CHECK_ERROR(IoError, "scale_attn_by_inverse_layer_idx", detail::pretrained_model_yaml(dir.path()));
   copy_changed(dir, "config.json", "\"n_layer\": 2", "\"n_layer\": 3");

@@ -166,6 +166,18 @@ TEST_CASE("export takes a Hugging Face folder") {
   onnx.check_agrees(*model.module, random_inputs(model, 2, 3));
 }
 
+TEST_CASE("Llama's options are exported, for any length") {
+  const Specs inputs{{"tokens", {{7}, at::kLong, 11}}, {"real", {{7}, at::kBool}}};
+  for (const char* fields :
+       {"kv_heads: 2, head_width: 6, gated: true, activation: silu, rotary_stretch: 2, in_keys: [tokens, real]",
+        "qk_norm: true, embedding_norm: true, norm_weights: false, activation: squared_relu, kv_heads: 1, "
+        "rotary_stretch: 8, rotary_short_wave: 8, rotary_long_wave: 90"}) {
+    check_type(
+        c10::str("{type: transformer, width: 16, decoder_layers: 1, positions: rotary, norm: rms, ", fields, "}"),
+        inputs, 3);
+  }
+}
+
 TEST_CASE("export makes inputs of a recurrent state") {
   const TempDir dir;
   const auto config = dir.write("policy.yaml", R"(

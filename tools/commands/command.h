@@ -35,8 +35,7 @@ struct Command {
   std::function<void(const Registry&)> run;
 };
 
-constexpr const char* kAnyModel =
-    "A config, a sample's name, a run folder, a checkpoint or a Hugging Face GPT-2 folder";
+constexpr const char* kAnyModel = "A config, a sample's name, a run folder, a checkpoint or a Hugging Face folder";
 constexpr const char* kAnyData = "A .safetensors, .npy or .npz file, or a memmap folder";
 
 /// Sets LibTorch's threads, unless `threads` is 0.

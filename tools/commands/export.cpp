@@ -17,12 +17,7 @@ struct ExportArguments {
   std::vector<std::string> keys;
 };
 
-void export_model(const ExportArguments& arguments, const Registry& registry) {
-  if (std::filesystem::path(arguments.output).extension() != ".onnx") {
-    fail<ConfigError>("--output must be a file whose name ends in .onnx, got ", arguments.output);
-  }
-  at::manual_seed(0);  // so that a config has the same weights as under `run`
-  const Model whole = arguments.weights.open(find_config(arguments.model), arguments.overrides, registry);
+void write_onnx_file(const ExportArguments& arguments, const Model& whole) {
   const Keys keys = read_keys(arguments.keys);
   const ModulePtr module = (keys.empty() ? whole : select_outputs(whole, keys)).module;
   // Of the whole model, whose outputs tell the shapes of its state.
@@ -41,16 +36,36 @@ void export_model(const ExportArguments& arguments, const Registry& registry) {
             << list_names(dotted_names(module->out_keys())) << '\n';
 }
 
+void export_model(const ExportArguments& arguments, const Registry& registry) {
+  // A folder's name may have a dot too, as in Llama-3.2.
+  const std::string ending = std::filesystem::path(arguments.output).extension().string();
+  for (const char* other : {".pt", ".pth", ".bin", ".safetensors", ".gguf"}) {
+    if (ending != other) continue;
+    fail<ConfigError>("--output must be a folder, or a file whose name ends in .onnx, got ", arguments.output);
+  }
+  const bool is_onnx = ending == ".onnx";
+  if (!is_onnx && !arguments.keys.empty()) fail<ConfigError>("--keys needs an --output whose name ends in .onnx");
+  at::manual_seed(0);  // so that a config has the same weights as under `run`
+  const Model model = arguments.weights.open(find_config(arguments.model), arguments.overrides, registry);
+  if (is_onnx) {
+    write_onnx_file(arguments, model);
+    return;
+  }
+  save_pretrained(model, arguments.output);
+  std::cout << "Wrote the Hugging Face folder " << arguments.output << (model.tokenizer ? "" : ", without a tokenizer")
+            << '\n';
+}
+
 }  // namespace
 
 Command export_command() {
   const auto arguments = std::make_shared<ExportArguments>();
-  return {"export", "Write a model as an ONNX file, for other runtimes",
+  return {"export", "Write a model as an ONNX file or a Hugging Face folder",
           "export runs/actor_critic --output policy.onnx --keys policy.action",
           arguments->weights.with_all(
               {{"model", &arguments->model, kAnyModel, true},
                {"overrides", &arguments->overrides, "Fields to set, such as model.interaction=sample"},
-               {"--output", &arguments->output, "An .onnx file", true},
+               {"--output", &arguments->output, "An .onnx file, or a new folder for a GPT-2 or Llama layout", true},
                {"--keys", &arguments->keys, "The outputs to keep, with the steps that they need (default all)"}}),
           [arguments](const Registry& registry) { export_model(*arguments, registry); }};
 }

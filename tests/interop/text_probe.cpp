@@ -1,5 +1,5 @@
-// Shows check_gpt2.py what the command line does not: token ids, logits and the time spent decoding.
-// Usage: gpt2_probe MODEL_FOLDER INPUT OUTPUT
+// Shows the checks of language models what the command line does not: token ids, logits and the time spent decoding.
+// Usage: text_probe MODEL_FOLDER INPUT OUTPUT
 
 #include <tensordict/core/io.h>
 #include <tensordict/models/model.h>
@@ -15,7 +15,7 @@ namespace {
 void probe(const char* folder, const TensorDict& input, const char* output_path) {
   const at::NoGradGuard no_grad;
   TensorDict output({}, {});
-  const Model opened = open_model(folder);
+  const Model opened = open_model(folder, {.map_weights = input.contains("mapped")});
   const ModulePtr& model = opened.module;
   for (const auto& [key, value] : input.get_tensordict("texts").items()) {
     const at::Tensor& bytes = value.tensor();
@@ -40,7 +40,7 @@ void probe(const char* folder, const TensorDict& input, const char* output_path)
 
 int main(int argc, char** argv) try {
   const std::span arguments(argv, argc);
-  if (arguments.size() != 4) throw tensordict::Error("usage: gpt2_probe MODEL_FOLDER INPUT OUTPUT");
+  if (arguments.size() != 4) throw tensordict::Error("usage: text_probe MODEL_FOLDER INPUT OUTPUT");
   tensordict::probe(arguments[1], tensordict::load(arguments[2]).flatten_keys().unflatten_keys(), arguments[3]);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
