@@ -20,3 +20,5 @@ endforeach()
 if(TARGET deploy_bench)
   target_link_libraries(deploy_bench PRIVATE onnxruntime::onnxruntime)
 endif()
+set_source_files_properties(models/self_play_bench.cpp PROPERTIES
+                            COMPILE_DEFINITIONS TENSORDICT_CONFIGS="${PROJECT_SOURCE_DIR}/configs")

@@ -159,7 +159,7 @@ def record(args: argparse.Namespace) -> None:
 
 
 def search(args: argparse.Namespace) -> None:
-    rows = measure(args, "search", "^connect_four/")
+    rows = measure(args, "search", "^(connect_four|compiled|growing)/")
     for roots in (16, 256):
         ours = measure(args, "search", f"^tic_tac_toe/roots:{roots}$")[0]
         theirs = float(output_of(sys.executable, ROOT / "bench/peers/mctx_search.py", roots, 32))
@@ -198,6 +198,16 @@ def replay(args: argparse.Namespace) -> None:
     print_tables(rows)
 
 
+def connect_four(args: argparse.Namespace) -> None:
+    if args.positions is None:
+        print("Left out, since it needs --positions.")
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        if args.run is None:
+            output_of(args.bin / "tensordict", "train", ROOT / "configs/connect_four.yaml", "--out", scratch)
+        print(output_of(args.bin / "connect_four_bench", args.run or scratch, args.positions))
+
+
 def text(args: argparse.Namespace) -> None:
     print_tables(measure_text(args.bin / "tensordict", args.text, args.rounds))
 
@@ -216,10 +226,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--all-peers", action="store_true", help="also time torch.compile and PyTorch's autocast")
+    parser.add_argument("--positions", type=Path, help="a CSV file of solved Connect Four positions")
+    parser.add_argument("--run", type=Path, help="a trained Connect Four agent; by default, one is trained")
     args = parser.parse_intermixed_args()
 
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
-        run.__name__: run for run in (char_gpt, time_to_loss, ranks, record, replay, search, table, text)
+        run.__name__: run
+        for run in (char_gpt, time_to_loss, connect_four, ranks, record, replay, search, table, text)
     }
     benchmarks |= {sample: partial(agent, sample) for sample in ("ppo_pendulum", "sac_pendulum")}
     for source in sorted(ROOT.glob("bench/*/*_bench.cpp")):

@@ -8,10 +8,12 @@ endif()
 tensordict_library(models PUBLIC_HEADERS
   agents.h
   algorithm.h
+  arena.h
   config.h
   data.h
   dataset.h
   fitted.h
+  games.h
   inference.h
   inferred.h
   losses.h
@@ -35,6 +37,7 @@ tensordict_library(models PUBLIC_HEADERS
   rl/simulator.h
   runs.h
   search.h
+  self_play.h
   standardize.h
   tokenizer.h
   train.h

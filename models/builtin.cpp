@@ -14,6 +14,8 @@ Registry Registry::builtin() {
   detail::register_data(registry);
   detail::register_tree_data(registry);
   detail::register_environments(registry);
+  detail::register_games(registry);
+  detail::register_self_play(registry);
   detail::register_supervised(registry);
   detail::register_agents(registry);
   return registry;

@@ -12,6 +12,8 @@ void register_losses(Registry& registry);
 void register_transformer(Registry& registry);
 void register_data(Registry& registry);
 void register_tree_data(Registry& registry);
+void register_games(Registry& registry);
+void register_self_play(Registry& registry);
 void register_supervised(Registry& registry);
 
 }  // namespace tensordict::detail

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 
 namespace tensordict {
 
@@ -59,15 +60,27 @@ class KInARow : public Game {
 };
 
 struct SearchOptions {
+  /// `Puct` is AlphaZero's rule. `Gumbel` (Danihelka et al., 2022) improves on the prior even with few simulations.
+  enum class Policy : std::uint8_t { Puct, Gumbel };
+
   double exploration = 1.5;            ///< The weight of the prior. Scale it with the rewards; this suits -1 to 1.
   double noise = 0;                    ///< The share of a root's prior that each run replaces by Dirichlet noise.
   double noise_alpha = 1;              ///< That noise's concentration; smaller is spikier.
   Key logits_key = "logits";           ///< Where the network writes its policy, [actions].
   Key value_key = "value";             ///< Where it writes the state's value to the player to move, [] or [1].
   std::optional<at::Device> device{};  ///< Where the network is, if the states are elsewhere.
+
+  Policy policy = Policy::Puct;
+  int64_t considered = 16;  ///< Gumbel: how many of a root's actions the sequential halving starts with.
+  double c_visit = 50;      ///< Gumbel adds `(c_visit + most visits) * c_scale * Q` to an action's logit.
+  double c_scale = 0.5;
+  double gumbel_scale = 1;  ///< Of the noise that picks a root's actions: 1 to learn, 0 to play at full strength.
+  bool normalize = false;   ///< Maps the range of Q below each root onto -1 to 1, for rewards of any size.
+  int64_t parallel = 1;     ///< The most leaves of one root in a call of the network, kept apart by virtual loss.
 };
 
-/// What a search has found at each root.
+/// What a search has found at each root. With `Gumbel`, `policy` is the improved policy, which is the one to learn
+/// from, and `action` is the winner of the last run's sequential halving.
 struct SearchResult {
   at::Tensor visits;  ///< int64 [roots, actions], with those of earlier runs.
   at::Tensor policy;  ///< float32 [roots, actions]: each action's share of the visits, or its prior if there are none.
@@ -75,7 +88,8 @@ struct SearchResult {
   at::Tensor action;  ///< int64 [roots]: the most visited, then the best, then the likeliest; -1 at a final state.
 };
 
-/// PUCT search, as in AlphaZero, from many roots at once. The states below all of them are the nodes of one tree.
+/// Tree search, as in AlphaZero, from many roots at once. The states below all of them are the nodes of one tree.
+/// For dice, extra turns and more players, give it a `TurnBasedGame` of <tensordict/models/games.h>.
 class Search {
  public:
   /// Copies `roots`, a batch of states.
@@ -84,20 +98,27 @@ class Search {
   Search& operator=(Search&&) noexcept;
   ~Search();
 
-  /// Adds `simulations` visits to each root that is not final. A round of one visit for every root makes one gather,
-  /// one `Game::step`, one call of `network` (without gradients) and one write to the tree. Results are on the CPU.
-  /// Noise is drawn from `generator`, or from LibTorch's default one.
+  /// Adds `simulations` visits to each root that is not final. A round of one visit for every root makes one
+  /// `Game::step`, more where dice follow, and one call of `network`, without gradients. Results are on the CPU.
+  /// Noise and dice are drawn from `generator`, or from LibTorch's default one.
   SearchResult run(TensorDictModule& network, int64_t simulations, const std::optional<at::Generator>& generator = {});
 
   /// Plays an action at each root: keeps the subtree below it, with its visits, and frees the other branches.
   /// A final root ignores its action. Throws IndexError, and changes nothing, if another's is not legal.
   void reroot(const at::Tensor& actions);
 
+  /// float32 [roots, actions, players]: the mean return of each action's visits to each player, and 0 without any.
+  /// Unless the game is a `TurnBasedGame`, there is one player: the one to move.
+  at::Tensor action_values() const;
+  /// A Graphviz drawing of the visited nodes down to `depth` below one root, with their visits and values.
+  std::string dot(int64_t root = 0, int64_t depth = 2) const;
+
   /// The ids of the roots in `tree`, int64 [roots], and a copy of their states.
   at::Tensor roots() const;
-  TensorDict states() const { return tree().gather(roots()); }
+  TensorDict states() const;
   /// Every state that was reached, labelled by its action. Several roots hang below one blank node, each by the line
-  /// of play that led to it. Do not add or remove nodes.
+  /// of play that led to it. Do not add or remove nodes. The search of a game of plain states, such as `KInARow`,
+  /// fills it only from the first call on, and is slower from then on.
   const Tree& tree() const;
 
  private:

@@ -35,7 +35,8 @@ MODEL_FOLDERS = {
     "train": ["algorithm.h", "optimizer.h", "ranks.h", "runs.h", "train.h"],
     "rl": ["mujoco.h", "rl.h"],
     "agents": ["agents.h", "network.h"],
-    "search": ["search.h", "tree_predictions.h"],
+    "search": ["games.h", "search.h", "tree_predictions.h"],
+    "self_play": ["arena.h", "self_play.h"],
     "profile": ["profile.h"],
     "recipe": ["recipe.h", "builtin.cpp"],
 }

@@ -1,6 +1,7 @@
 // Search on one thread: simulations per second, and the share of the time that is spent outside the network.
 
 #include <tensordict/models/search.h>
+#include <tensordict/nn/compile.h>
 #include <tensordict/nn/linear.h>
 #include <tensordict/nn/module.h>
 
@@ -10,6 +11,9 @@
 
 #include <chrono>
 #include <cmath>
+#include <sstream>
+
+#include "../interleave.h"
 
 namespace {
 
@@ -18,6 +22,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int64_t kSimulations = 64;
 constexpr int64_t kMoves = 4;
+constexpr KInARowOptions kConnectFour{.rows = 6, .columns = 7, .k = 4, .gravity = true};
 
 /// An untrained policy-value MLP, on the kernel that configs use, that times itself.
 class Network : public TensorDictModule {
@@ -52,7 +57,7 @@ void connect_four(benchmark::State& state) {
   at::set_num_threads(1);
   at::manual_seed(0);
   const int64_t roots = state.range(0);
-  const auto game = std::make_shared<KInARow>(KInARowOptions{.rows = 6, .columns = 7, .k = 4, .gravity = true});
+  const auto game = std::make_shared<KInARow>(kConnectFour);
   Network network(*game, state.range(1), state.range(2));
   const Clock::time_point start = Clock::now();
   for ([[maybe_unused]] auto iteration : state) {
@@ -70,6 +75,71 @@ BENCHMARK(connect_four)
     ->ArgNames({"roots", "width", "layers"})
     ->ArgsProduct({{1, 16, 256}, {128}, {2}})
     ->ArgsProduct({{1, 16, 256}, {256, 512}, {3}})
+    ->Unit(benchmark::kMillisecond);
+
+/// The same with the network compiled, and the time of one move's search.
+void compiled(benchmark::State& state) {
+  at::set_num_threads(1);
+  at::manual_seed(0);
+  const int64_t roots = state.range(0);
+  const auto game = std::make_shared<KInARow>(kConnectFour);
+  Network original(*game, state.range(1), state.range(2));
+  const auto network = compile(original, game->start(roots));
+  std::vector<double> times;
+  for ([[maybe_unused]] auto iteration : state) {
+    Search search(game, game->start(roots), {.noise = 0.25});
+    for (int64_t move = 0; move < kMoves; ++move) {
+      times.push_back(bench::microseconds(
+          [&] { search.reroot(search.run(*network, kSimulations).policy.multinomial(1).squeeze(1)); }));
+    }
+  }
+  std::ranges::sort(times);
+  state.counters["move_us"] = times[times.size() / 2];
+  state.counters["move_p99_us"] = times[times.size() * 99 / 100];
+  state.counters["simulations"] = {static_cast<double>(roots * kMoves * kSimulations),
+                                   benchmark::Counter::kIsIterationInvariantRate};
+}
+
+BENCHMARK(compiled)
+    ->ArgNames({"roots", "width", "layers"})
+    ->ArgsProduct({{1, 16, 256}, {128}, {2}})
+    ->ArgsProduct({{1, 16, 256}, {256, 512}, {3}})
+    ->Unit(benchmark::kMillisecond);
+
+/// The mean number of edges that a simulation of `search` has gone down, from its drawing of the first root.
+double mean_depth(const Search& search, int64_t simulations) {
+  std::istringstream lines(search.dot(0, simulations));
+  double visits = 0;
+  for (std::string line; std::getline(lines, line);) {
+    if (const std::size_t label = line.find("label=\""); line.find(" visit") != std::string::npos) {
+      visits += std::stod(line.substr(line.find_first_of("0123456789", label)));
+    }
+  }
+  return visits / static_cast<double>(simulations) - 1;
+}
+
+/// One long search from 64 empty boards: what a simulation costs as the trees grow.
+void growing(benchmark::State& state) {
+  constexpr int64_t kRoots = 64;
+  at::set_num_threads(1);
+  at::manual_seed(0);
+  const int64_t simulations = state.range(0);
+  const auto game = std::make_shared<KInARow>(kConnectFour);
+  Network original(*game, 128, state.range(1));
+  const auto network = compile(original, game->start(kRoots));
+  std::optional<Search> search;
+  std::vector<double> times;
+  for ([[maybe_unused]] auto iteration : state) {
+    times.push_back(bench::microseconds([&] { search.emplace(game, game->start(kRoots)).run(*network, simulations); }));
+  }
+  state.counters["depth"] = mean_depth(*search, simulations);
+  state.counters["seconds"] = bench::median(times) / 1e6;
+}
+
+// With no hidden layer, nearly all of the time is the search's own.
+BENCHMARK(growing)
+    ->ArgNames({"simulations", "layers"})
+    ->ArgsProduct({{100, 1000, 10'000}, {0, 2}})
     ->Unit(benchmark::kMillisecond);
 
 /// The workload of peers/mctx_search.py: one search with root noise from empty boards.

@@ -1,5 +1,6 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/search.h>
+#include <tensordict/models/search/games/k_in_a_row.h>
+#include <tensordict/models/search/plain_rules.h>
 #include <tensordict/models/support/raw.h>
 
 #include <ATen/ATen.h>
@@ -41,7 +42,58 @@ at::Tensor checked(const at::Tensor& tensor, const char* name, at::ScalarType dt
   return detail::readable(tensor, dtype);
 }
 
+constexpr std::size_t kFewCells = 64;
+constexpr std::size_t kManyCells = 1024;
+
+template <std::size_t Cells>
+std::optional<detail::PlainBoards> as_line_game(const KInARow& game, const TensorDict& states) {
+  const auto rules = std::make_shared<detail::LineGame<Cells>>(game);
+  const int64_t cells = game.options().rows * game.options().columns;
+  const at::Tensor boards = detail::readable(states.get("board"), at::kFloat);
+  const at::Tensor legal = detail::readable(states.get("legal"), at::kBool);
+  const auto* board = boards.const_data_ptr<float>();
+  const auto* allowed = legal.const_data_ptr<bool>();
+  std::vector<detail::Stones<Cells>> list(states.size(0));
+  for (detail::Stones<Cells>& stones : list) {
+    for (int64_t cell = 0; cell < cells; ++cell) {
+      stones.mine[cell] = board[cell] != 0;
+      stones.theirs[cell] = board[cells + cell] != 0;
+    }
+    stones.won = detail::any_of({allowed, static_cast<std::size_t>(game.actions())}) ? 0 : 1;
+    if (!stones.won && (rules->has_line(stones.mine) || rules->has_line(stones.theirs))) return std::nullopt;
+    board += 2 * cells;
+    allowed += game.actions();
+  }
+  const TensorDict plain = rules->states(list);
+  if (!plain.get("board").equal(boards) || !plain.get("legal").equal(legal)) return std::nullopt;
+  return detail::PlainBoards{rules, plain.get("state")};
+}
+
 }  // namespace
+
+std::optional<detail::PlainBoards> detail::as_plain_rules(const KInARow& game, const TensorDict& states) {
+  const TensorDict usual = game.start(0);
+  if (states.keys(Scope::Leaves).size() != usual.keys().size()) return std::nullopt;
+  for (const auto& [key, value] : usual.items()) {
+    const at::Tensor given = states.get(key, {});
+    if (!given.defined() || !given.is_cpu() || given.dtype() != value.tensor().dtype() ||
+        given.sizes().slice(1) != value.tensor().sizes().slice(1)) {
+      return std::nullopt;
+    }
+  }
+  const auto cells = static_cast<std::size_t>(game.options().rows * game.options().columns);
+  if (cells > kManyCells) return std::nullopt;
+  return cells <= kFewCells ? as_line_game<kFewCells>(game, states) : as_line_game<kManyCells>(game, states);
+}
+
+std::shared_ptr<TurnBasedGame> make_k_in_a_row(const KInARowOptions& options) {
+  const KInARow game(options);
+  const auto cells = static_cast<std::size_t>(options.rows * options.columns);
+  if (cells > kManyCells)
+    detail::fail<ConfigError>("k in a row: a board has at most ", kManyCells, " cells, not ", cells);
+  if (cells <= kFewCells) return std::make_shared<detail::LineGame<kFewCells>>(game);
+  return std::make_shared<detail::LineGame<kManyCells>>(game);
+}
 
 KInARow::KInARow(const KInARowOptions& options) : options_(options) {
   const auto [shorter, longer] = std::minmax(options.rows, options.columns);

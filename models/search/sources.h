@@ -1,6 +1,6 @@
 #pragma once
 
-// The data types `tree` and `self_play`.
+// The data type `tree`.
 
 #include <tensordict/models/dataset.h>
 
@@ -9,6 +9,5 @@
 namespace tensordict::detail {
 
 std::shared_ptr<Dataset> make_tree_data(const DataConfig& config);
-std::shared_ptr<Dataset> make_self_play_data(const DataConfig& config);
 
 }  // namespace tensordict::detail

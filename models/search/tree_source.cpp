@@ -228,8 +228,6 @@ std::shared_ptr<Dataset> make_tree_data(const DataConfig& config) {
   return data;
 }
 
-void register_tree_data(Registry& registry) {
-  registry.add<Dataset>("tree", make_tree_data).add<Dataset>("self_play", make_self_play_data);
-}
+void register_tree_data(Registry& registry) { registry.add<Dataset>("tree", make_tree_data); }
 
 }  // namespace tensordict::detail

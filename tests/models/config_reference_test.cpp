@@ -3,6 +3,7 @@
 #include <tensordict/core/io.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/node.h>
+#include <tensordict/models/games.h>
 #include <tensordict/models/pipeline/assembler.h>
 #include <tensordict/models/pipeline/builder.h>
 #include <tensordict/models/rl/environment.h>
@@ -79,6 +80,7 @@ TEST_CASE("the reference has a section for every type, and for no other") {
   check_listed("Modules", detail::type_names(detail::RegistryAccess::modules(registry)));
   check_listed("Losses", detail::type_names(detail::RegistryAccess::losses(registry)));
   check_listed("Data", detail::RegistryAccess::types(registry, typeid(Dataset)));
+  check_listed("Games", detail::RegistryAccess::types(registry, typeid(TurnBasedGame)));
   check_listed("Environments", detail::RegistryAccess::types(registry, typeid(rl::Environment)));
 }
 

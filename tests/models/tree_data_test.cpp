@@ -3,6 +3,7 @@
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/search/solved_game.h>
 #include <tensordict/models/search/sources.h>
+#include <tensordict/models/self_play/sources.h>
 #include <tensordict/models/weights/checkpoint.h>
 #include <tensordict/nn/module.h>
 

@@ -47,6 +47,8 @@ Command compare_command();
 Command check_command();
 Command run_command();
 Command generate_command();
+Command arena_command();
+Command play_command();
 Command profile_command();
 Command export_command();
 Command inspect_command();

@@ -1,26 +1,29 @@
-// The data type `self_play`: a buffer of positions, the algorithm that fills it, and a match against perfect play.
+// Release 1's `self_play`, whose runs must go on exactly: k in a row in rounds of whole games, and a match against
+// perfect play.
 
 #include <tensordict/core/ops.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/algorithm.h>
 #include <tensordict/models/pipeline/steps.h>
 #include <tensordict/models/search/solved_game.h>
-#include <tensordict/models/search/sources.h>
+#include <tensordict/models/self_play/sources.h>
 #include <tensordict/nn/support/scopes.h>
+
+#include <ATen/CPUGeneratorImpl.h>
 
 #include <algorithm>
 
 namespace tensordict::detail {
 namespace {
 
-struct SelfPlayOptions {
+struct RoundOptions {
   std::shared_ptr<const KInARow> game;
   int64_t games, play_every, simulations, random_moves;
   double temperature;
   SearchOptions search;
 };
 
-SelfPlayOptions read_self_play(const Config& config) {
+RoundOptions read_rounds(const Config& config) {
   return {.game = std::make_shared<KInARow>(read_game(config.section("game"))),
           .games = config.get_count("games", 128),
           .play_every = config.get_count("play_every", 50),
@@ -70,10 +73,10 @@ class Positions final : public DataSource {
 };
 
 /// Now and then plays games with the model under training, and leaves the learning from them to another algorithm.
-class SelfPlay final : public Algorithm {
+class Rounds final : public Algorithm {
  public:
-  SelfPlay(std::shared_ptr<Algorithm> learner, std::shared_ptr<Positions> positions, SelfPlayOptions options,
-           at::Device device)
+  Rounds(std::shared_ptr<Algorithm> learner, std::shared_ptr<Positions> positions, RoundOptions options,
+         at::Device device)
       : Algorithm(learner->model()),
         learner_(std::move(learner)),
         positions_(std::move(positions)),
@@ -83,7 +86,11 @@ class SelfPlay final : public Algorithm {
   Metrics step(TrainStep& step) override {
     if (step.index() % options_.play_every == 0 || positions_->is_empty()) {
       const Evaluating evaluating(*model());
-      step.alike_on_all_ranks([&] { positions_->add(play(step.generator())); });
+      if (step.ranks().size() == 1) {
+        step.alike_on_all_ranks([&] { positions_->add(play(options_.games, step.generator())); });
+      } else {
+        play_shares(step.ranks());
+      }
     }
     return learner_->step(step);
   }
@@ -98,12 +105,33 @@ class SelfPlay final : public Algorithm {
   AlgorithmTraits traits() const override { return learner_->traits(); }
 
  private:
+  /// Each rank plays its share of the games by its own generator, and all of them get every position.
+  void play_shares(const Ranks& ranks) {
+    at::Generator own = at::detail::getDefaultCPUGenerator();
+    const int64_t games = std::max<int64_t>(ranks.share(options_.games).second, 1);
+    const TensorDict mine = play(games, own);
+    const at::Tensor counts = at::zeros({ranks.size()}, at::kDouble);
+    counts[ranks.rank()] = mine.size(0);
+    const at::Tensor ends = ranks.sum(counts).cumsum(0).to(at::kLong);
+    const int64_t first = ends[ranks.rank()].item<int64_t>() - mine.size(0);
+    const auto total = ends[-1].item<int64_t>();
+    TensorDict all({}, {total});
+    for (const auto& [key, value] : mine.items()) {
+      at::DimVector shape(value.tensor().sizes());
+      shape[0] = total;
+      const at::Tensor padded = at::zeros(shape, at::kFloat);
+      padded.narrow(0, first, mine.size(0)).copy_(value.tensor());
+      all.set(key, ranks.sum(padded).to(value.tensor().scalar_type()));
+    }
+    positions_->add(all);
+  }
+
   /// Each game starts after up to `random_moves` random moves, stopping short of one that would end it.
-  TensorDict openings(at::Generator& generator) const {
+  TensorDict openings(int64_t games, at::Generator& generator) const {
     const int64_t most =
         std::min(options_.random_moves, options_.game->options().rows * options_.game->options().columns);
-    const at::Tensor lengths = at::randint(most + 1, {options_.games}, generator, at::kLong);
-    TensorDict states = options_.game->start(options_.games);
+    const at::Tensor lengths = at::randint(most + 1, {games}, generator, at::kLong);
+    TensorDict states = options_.game->start(games);
     for (int64_t move = 0; move < most; ++move) {
       const TensorDict after =
           options_.game->step(states, states.get("legal").to(at::kFloat).multinomial(1, false, generator).squeeze(1));
@@ -120,10 +148,10 @@ class SelfPlay final : public Algorithm {
   }
 
   /// Every position of `games` new games, with the search's policy and the outcome for the player to move.
-  TensorDict play(at::Generator& generator) const {
+  TensorDict play(int64_t games, at::Generator& generator) const {
     SearchOptions options = options_.search;
     options.device = device_;
-    Search search(options_.game, openings(generator), options);
+    Search search(options_.game, openings(games, generator), options);
     std::vector<TensorDict> turns;
     std::vector<at::Tensor> rewards;
     for (TensorDict states = search.states(); states.get("legal").any().item<bool>();) {
@@ -133,7 +161,7 @@ class SelfPlay final : public Algorithm {
       states = search.states();
       rewards.push_back(states.get("reward") * turns.back().get("legal").any(1));
     }
-    at::Tensor outcome = at::zeros({options_.games}, at::kFloat);
+    at::Tensor outcome = at::zeros({games}, at::kFloat);
     for (std::size_t turn = turns.size(); turn-- > 0;) {
       outcome = rewards[turn] - outcome;
       turns[turn].set("outcome", outcome);
@@ -144,12 +172,12 @@ class SelfPlay final : public Algorithm {
 
   std::shared_ptr<Algorithm> learner_;
   std::shared_ptr<Positions> positions_;
-  SelfPlayOptions options_;
+  RoundOptions options_;
   at::Device device_;
 };
 
 /// The share of all games against perfect play that end as well as they can. The game is solved at the first call.
-Score against_perfect_play(const SelfPlayOptions& options, int64_t simulations) {
+Score against_perfect_play(const RoundOptions& options, int64_t simulations) {
   const auto solved = std::make_shared<std::optional<std::optional<SolvedGame>>>();
   return [=](TensorDictModule& model, at::Device device) -> std::optional<double> {
     if (!solved->has_value()) solved->emplace(solve(*options.game));
@@ -164,14 +192,14 @@ Score against_perfect_play(const SelfPlayOptions& options, int64_t simulations) 
 
 }  // namespace
 
-std::shared_ptr<Dataset> make_self_play_data(const DataConfig& config) {
-  const SelfPlayOptions options = read_self_play(config);
+std::shared_ptr<Dataset> make_rounds_data(const DataConfig& config) {
+  const RoundOptions options = read_rounds(config);
   const auto positions = std::make_shared<Positions>(*options.game, config.get_count("buffer", 20'000));
   auto data = std::make_shared<Dataset>(Dataset{positions});
   data->scores["accuracy"] =
       against_perfect_play(options, config.get_count("test_simulations", options.simulations, 0));
   data->producer = [=](std::shared_ptr<Algorithm> learner, at::Device device) {
-    return std::make_shared<SelfPlay>(std::move(learner), positions, options, device);
+    return std::make_shared<Rounds>(std::move(learner), positions, options, device);
   };
   return data;
 }

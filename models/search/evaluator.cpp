@@ -1,0 +1,118 @@
+#include <tensordict/models/search/evaluator.h>
+#include <tensordict/models/support/raw.h>
+#include <tensordict/nn/compile.h>
+
+#include <ATen/Parallel.h>
+
+namespace tensordict::detail {
+
+Evaluator::Evaluator(TensorDictModule& network, Nodes& nodes, const SearchOptions& options)
+    : network_(network), nodes_(nodes), slots_(nodes.slots()), options_(options), direct_(connect()) {}
+
+bool Evaluator::is_a_value(int64_t numbers) const {
+  return numbers == 1 ? slots_.players() <= 2 : numbers == slots_.players() && nodes_.is_turn_based();
+}
+
+std::optional<Evaluator::Direct> Evaluator::connect() const {
+  auto* compiled = dynamic_cast<CompiledModule*>(&network_);
+  if (compiled == nullptr || nodes_.rules() == nullptr) return std::nullopt;
+  const bool reads_legal = std::ranges::count(compiled->in_keys(), Key("legal")) > 0;
+  if (compiled->in_keys().size() != (reads_legal ? 2 : 1)) return std::nullopt;
+  try {
+    const std::span board = compiled->input<float>("board");
+    const std::span legal = reads_legal ? compiled->input<bool>("legal") : std::span<bool>();
+    const std::span logits = compiled->output<float>(options_.logits_key);
+    const std::span values = compiled->output<float>(options_.value_key);
+    const int64_t rows = std::ssize(logits) / slots_.actions();
+    // `run` takes one thread, which is a loss for many rows.
+    constexpr int64_t kFewRows = 16;
+    if (rows > kFewRows && at::get_num_threads() > 1) return std::nullopt;
+    if (rows > 0 && std::ssize(logits) == rows * slots_.actions() && (!reads_legal || legal.size() == logits.size()) &&
+        std::ssize(board) == rows * nodes_.rules()->features() && std::ssize(values) % rows == 0 &&
+        is_a_value(std::ssize(values) / rows)) {
+      return Direct{
+          compiled, rows, board.data(), legal.data(), logits.data(), values.data(), std::ssize(values) / rows};
+    }
+  } catch (const Error&) {
+    return std::nullopt;  // Other keys and dtypes go through `forward`, which names what is wrong.
+  }
+  return std::nullopt;
+}
+
+void Evaluator::operator()(std::vector<int32_t>& leaves) {
+  // For a `Game`, final states stay in the batch: on its size the last bits of the others' results may depend.
+  if (nodes_.is_turn_based() || direct_) std::erase_if(leaves, [&](int32_t leaf) { return slots_[leaf].is_final(); });
+  const int64_t count = std::ssize(leaves);
+  if (count == 0) return;
+  // A few rows too many cost less than making tensors.
+  if (direct_ && count <= direct_->rows && count >= direct_->rows - direct_->rows / 16) {
+    run_directly(leaves);
+  } else {
+    run_forward(leaves);
+  }
+}
+
+void Evaluator::run_directly(const std::vector<int32_t>& leaves) {
+  const PlainRules& rules = *nodes_.rules();
+  float* board = direct_->board;
+  bool* legal = direct_->legal;
+  for (const int32_t leaf : leaves) {
+    rules.observe(slots_.state(leaf), std::exchange(board, board + rules.features()));
+    for (int64_t a = 0; legal != nullptr && a < slots_.actions(); ++a) *legal++ = slots_.edges(leaf).legal(a);
+  }
+  direct_->network->run();
+  store(leaves, direct_->logits, direct_->values, direct_->values_in_row);
+}
+
+void Evaluator::run_forward(const std::vector<int32_t>& leaves) {
+  const int64_t count = std::ssize(leaves);
+  const TensorDict states = nodes_.states(leaves);
+  const TensorDict outputs = network_.forward(options_.device ? states.to(*options_.device).copy() : states);
+  const at::Tensor logits = readable(outputs.get(options_.logits_key), at::kFloat);
+  const at::Tensor values = readable(outputs.get(options_.value_key), at::kFloat);
+  if (logits.sizes() != at::IntArrayRef{count, slots_.actions()} || values.numel() % count != 0 ||
+      !is_a_value(values.numel() / count)) {
+    const std::string for_each = c10::str("[", count, ", ", slots_.players(), "]");
+    const std::string for_one = c10::str("[", count, "]");
+    fail<ShapeError>("Search: the network's ", quote_key(options_.logits_key), " and ", quote_key(options_.value_key),
+                     " have shapes ", logits.sizes(), " and ", values.sizes(), ", not [", count, ", ", slots_.actions(),
+                     "] and ",
+                     !is_a_value(1)  ? for_each
+                     : is_a_value(2) ? for_one + " or " + for_each
+                                     : for_one);
+  }
+  store(leaves, logits.const_data_ptr<float>(), values.const_data_ptr<float>(), values.numel() / count);
+}
+
+void Evaluator::store(const std::vector<int32_t>& leaves, const float* logits, const float* values,
+                      int64_t values_in_row) {
+  const int64_t actions = slots_.actions();
+  // Gumbel search takes logarithms, and lets a good value outweigh any prior.
+  const float least = options_.policy == SearchOptions::Policy::Gumbel ? 1e-30F : 0;
+  const auto refuse = [](const Key& key) { fail<Error>("Search: the network's ", quote_key(key), " is not finite"); };
+  for (std::size_t i = 0; i < leaves.size(); ++i, logits += actions, values += values_in_row) {
+    Slot& slot = slots_[leaves[i]];
+    if (slot.is_final()) continue;
+    const Edges edges = slots_.edges(leaves[i]);
+    float largest = -kInfinity;
+    for (int64_t a = 0; a < actions; ++a) largest = std::max(largest, edges.legal(a) ? logits[a] : -kInfinity);
+    float sum = 0;
+    for (int64_t a = 0; a < actions; ++a) {
+      sum += edges.prior[a] = edges.legal(a) ? std::max(std::exp(logits[a] - largest), least) : 0;
+    }
+    if (!std::isfinite(sum)) refuse(options_.logits_key);
+    for (int64_t a = 0; a < slots_.lanes(); ++a) edges.prior[a] /= sum;
+
+    float* worth = slots_.worth(leaves[i]);
+    for (int64_t p = 0; p < slots_.players(); ++p) {
+      worth[p] = values_in_row > 1 ? values[p] : p == slot.player ? values[0] : -values[0];
+      if (!std::isfinite(worth[p])) refuse(options_.value_key);
+    }
+    slot.value = worth[slot.player];
+  }
+  for (const int32_t leaf : leaves) {
+    if (!slots_[leaf].is_final()) slots_[leaf].status = Slot::Status::Open;
+  }
+}
+
+}  // namespace tensordict::detail

@@ -1,0 +1,94 @@
+// The data type `self_play`.
+
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/builtin.h>
+#include <tensordict/models/config/document.h>
+#include <tensordict/models/self_play/players.h>
+#include <tensordict/models/self_play/sources.h>
+#include <tensordict/models/train/options.h>
+
+namespace tensordict {
+namespace detail {
+namespace {
+
+bool is_of_release_1(const Config& config) {
+  const std::vector<std::string> known{"type",        "game",         "games",       "play_every",
+                                       "simulations", "random_moves", "temperature", "exploration",
+                                       "noise",       "noise_alpha",  "buffer",      "test_simulations"};
+  return !config.section("game").has("type") && std::ranges::all_of(config.fields(), [&](const std::string& field) {
+    return std::ranges::count(known, field) > 0 || !config.has(field);
+  });
+}
+
+SearchOptions read_search(const Config& config) {
+  SearchOptions search;
+  search.policy = get_enum<SearchOptions::Policy>(config, "policy", {"puct", "gumbel"});
+  const double noise = search.policy == SearchOptions::Policy::Puct ? SelfPlayOptions{}.search.noise : 0;
+  search.exploration = config.get_within("exploration", search.exploration, 0, 1000);
+  search.noise = config.get_within("noise", noise, 0, 1);
+  search.noise_alpha = config.get_within("noise_alpha", search.noise_alpha, 0.001, 1000);
+  search.considered = config.get_count("considered", search.considered);
+  search.c_visit = config.get_within("c_visit", search.c_visit, 0, 1e6);
+  search.c_scale = config.get_within("c_scale", search.c_scale, 0, 1000);
+  search.normalize = config.get("normalize", search.normalize);
+  search.parallel = config.get_count("parallel", search.parallel);
+  return search;
+}
+
+SelfPlayOptions read_options(const Config& config, const std::shared_ptr<const TurnBasedGame>& game) {
+  SelfPlayOptions options{.search = read_search(config)};
+  for (const auto& [field, value] : {std::pair{"games", &options.games},
+                                     {"play_every", &options.play_every},
+                                     {"simulations", &options.simulations},
+                                     {"random_moves", &options.random_moves},
+                                     {"buffer", &options.buffer},
+                                     {"test_games", &options.test_games}}) {
+    *value = config.get(field, *value);
+  }
+  options.temperature = config.get("temperature", options.temperature);
+  options.lambda = config.get("lambda", options.lambda);
+  options.symmetries = config.get("symmetries", options.symmetries);
+  if (config.has("test_simulations")) options.test_simulations = config.get<int64_t>("test_simulations");
+  if (!config.has("opponent")) return options;
+  const auto name = config.get<std::string>("opponent");
+  try {
+    options.opponent = named_player(game, name);
+  } catch (const ConfigError& error) {
+    config.fail("opponent", error.what());
+  }
+  if (!options.opponent) config.fail("opponent", "must be random or rollouts:N, got " + quote(name));
+  return options;
+}
+
+}  // namespace
+
+std::shared_ptr<Dataset> make_self_play_data(const DataConfig& config) {
+  if (is_of_release_1(config)) return make_rounds_data(config);
+  const Config rules = config.section("game");
+  const auto game = config.registry != nullptr ? make_game(rules, *config.registry) : make_game(rules);
+  try {
+    return std::make_shared<Dataset>(self_play_data(game, read_options(config, game), config.warn));
+  } catch (const OptionError& error) {
+    error.rethrow_in(config);
+  }
+}
+
+void register_self_play(Registry& registry) { registry.add<Dataset>("self_play", make_self_play_data); }
+
+}  // namespace detail
+
+GameAgent open_game_agent(const std::filesystem::path& path, const OpenOptions& options, const Registry& registry) {
+  Model model = open_model(path, options, registry);
+  if (!model.data || model.data->get<std::string>("type", "") != "self_play") {
+    detail::fail<ConfigError>(path.string(), " plays no game: its data.type is not self_play");
+  }
+  const Config data = *model.data;
+  const Config game = data.section("game");
+  std::string rules = game.get<std::string>("type", "k_in_a_row");
+  for (const auto& [field, value] : detail::flatten_config(game)) {
+    if (!field.empty() && !field.ends_with("type")) rules += ", " + field + ": " + value;
+  }
+  return {make_game(game, registry), rules, std::move(model), detail::without_noise(detail::read_search(data))};
+}
+
+}  // namespace tensordict
