@@ -167,7 +167,8 @@ bool onednn_is_faster(const at::Tensor& input, const at::Tensor& weight, const a
   };
   return (holds(input, at::kFloat) || holds(input, product)) && holds(weight, at::kFloat) &&
          (!bias.defined() || (holds(bias, at::kFloat) && bias.sizes().equals({weight.size(0)}))) &&
-         onednn_supports(product) && (product != at::kFloat || !mkl_is_tuned_here());
+         onednn_supports(product) &&
+         (product != at::kFloat || !mkl_is_tuned_here() || fits_blocks(input, {weight, bias}));
 }
 
 at::Tensor onednn_linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
