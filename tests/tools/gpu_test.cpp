@@ -26,12 +26,14 @@ struct Gpu {
 }  // namespace
 
 TEST_CASE_METHOD(Gpu, "the samples take the same first steps on a GPU") {
-  for (const std::string name : {"actor_critic", "continuous_policy", "transformer", "tree_transformer"}) {
+  const std::string text = "data.path=" + std::filesystem::absolute("docs/modules.md").string();
+  for (const std::string name :
+       {"actor_critic", "continuous_policy", "transformer", "tree_transformer", "char_gpt_fast"}) {
     INFO(name);
     const auto run_on = [&](const std::string& device) {
-      return Recipe("configs/" + name + ".yaml", {.overrides = {"train.steps=3", "train.device=" + device}})
-          .trainer({})
-          .run();
+      std::vector<std::string> overrides{"train.steps=3", "train.precision=float32", "train.device=" + device};
+      if (name == "char_gpt_fast") overrides.push_back(text);
+      return Recipe("configs/" + name + ".yaml", {.overrides = overrides}).trainer({}).run();
     };
     const Metrics expected = run_on("cpu");
     const Metrics got = run_on("cuda");
@@ -62,6 +64,15 @@ TEST_CASE_METHOD(Gpu, "agents take the same first updates on a GPU") {
     };
     CHECK(run_on("cuda").at("value_loss") == Catch::Approx(run_on("cpu").at("value_loss")).epsilon(2e-2));
   }
+}
+
+TEST_CASE_METHOD(Gpu, "self-play searches with a network on a GPU") {
+  const auto run_on = [&](const std::string& device) {
+    const std::vector<std::string> overrides{"train.steps=3",     "data.games=32",     "data.simulations=4",
+                                             "data.game.goal=20", "data.test_games=4", "train.device=" + device};
+    return Recipe("configs/pig.yaml", {.overrides = overrides}).trainer({}).run();
+  };
+  CHECK(run_on("cuda").at("loss") == Catch::Approx(run_on("cpu").at("loss")).epsilon(0.1));
 }
 
 TEST_CASE_METHOD(Gpu, "recurrent layers stay in float32 under bfloat16 on a GPU") {
