@@ -154,7 +154,7 @@ struct PackedAttention : torch::autograd::Function<PackedAttention> {
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const variable_list saved = context->get_saved_variables();
-    const auto& settings = context->saved_data["settings"].toTupleRef().elements();
+    const auto settings = context->saved_data["settings"].toTupleRef().elements().asArrayRef();
     const AttentionCall call{saved[0],
                              saved[1],
                              saved[2],

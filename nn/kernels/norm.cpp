@@ -189,7 +189,7 @@ struct PrepareHeads : torch::autograd::Function<PrepareHeads> {
   }
 
   static HeadPreparation restored(AutogradContext* context, const variable_list& saved) {
-    const auto& settings = context->saved_data["settings"].toTupleRef().elements();
+    const auto settings = context->saved_data["settings"].toTupleRef().elements().asArrayRef();
     const auto norm = [&](std::size_t i) {
       return Normalization{saved[i], saved[i + 1], settings[3].toDouble(), settings[4].toBool()};
     };
