@@ -96,6 +96,12 @@ Agent::Agent(ModulePtr model, const Environments& environments, const AgentSetup
     if (auto fitted = std::dynamic_pointer_cast<FittedModule>(part)) fitted_.push_back(std::move(fitted));
   }
   if (setup.normalize_reward) reward_scale_.emplace(instances_, setup.gamma);
+  for (const Key& key : this->model()->optional_keys()) {
+    if (!train.warn || !ranks_.is_leader() || policy_.state().contains(key) || policy_.example().contains(key))
+      continue;
+    train.warn(c10::str("The model's optional input ", quote_key(key), " is never given. If it is a recurrent state, ",
+                        "write the new one to ", quote_key(Key("next") / key), "."));
+  }
 }
 
 Metrics Agent::step(TrainStep& step) {

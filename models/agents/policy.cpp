@@ -1,6 +1,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/agents/policy.h>
 #include <tensordict/models/modules/flat.h>
+#include <tensordict/models/modules/heads.h>
 #include <tensordict/models/rl/collector.h>
 #include <tensordict/models/support/raw.h>
 #include <tensordict/nn/support/scopes.h>
@@ -62,6 +63,25 @@ PolicyLayout::PolicyLayout(const ModulePtr& model, const rl::Environment& enviro
   for (const auto& entry : specs_) seen_.push_back(entry.first);
   for (const auto& entry : state_) seen_.push_back(entry.first);
   for (const Key& key : parameters_) check_writes("the model", model, key, width(), example());
+  if (!discrete) find_bounds();
+}
+
+void PolicyLayout::find_bounds() {
+  low_ = actions_.low;
+  high_ = actions_.high;
+  const auto* bounds = tail_.empty() ? nullptr : dynamic_cast<const ActionBounds*>(tail_.back().get());
+  const bool is_squashed = sampler_ != nullptr && tail_.empty() && sampler_->options().family == Family::TanhNormal;
+  for (std::size_t k = 0; k < low_.size() && (bounds != nullptr || is_squashed); ++k) {
+    const auto place = static_cast<int64_t>(k);
+    const float low = is_squashed ? static_cast<float>(sampler_->options().low) : bounds->low()[place].item<float>();
+    const float high = is_squashed ? static_cast<float>(sampler_->options().high) : bounds->high()[place].item<float>();
+    if (low < low_[k] || high > high_[k]) {
+      fail<ConfigError>("the model's action goes from ", low, " to ", high, ", beyond the environment's ", low_[k],
+                        " to ", high_[k]);
+    }
+    low_[k] = low;
+    high_[k] = high;
+  }
 }
 
 TensorDict PolicyLayout::inputs(const TensorDict& steps) const {

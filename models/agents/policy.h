@@ -24,6 +24,9 @@ class PolicyLayout {
   const ProbabilisticModule* sampler() const { return sampler_; }
   /// The steps that change the sampler's pick.
   const std::vector<ModulePtr>& tail() const { return tail_; }
+  /// The least and the greatest value of each element of a continuous action: the model's, or the environment's.
+  const std::vector<float>& low() const { return low_; }
+  const std::vector<float>& high() const { return high_; }
   /// As `rl::recurrent_state`.
   const std::map<Key, Key>& state() const { return state_; }
 
@@ -36,8 +39,12 @@ class PolicyLayout {
   at::Tensor mask(const TensorDict& inputs);
 
  private:
+  void find_bounds();
+
   Specs specs_;
   rl::ActionSpace actions_;
+  std::vector<float> low_;
+  std::vector<float> high_;
   Keys parameters_;
   const ProbabilisticModule* sampler_ = nullptr;
   std::vector<ModulePtr> tail_;

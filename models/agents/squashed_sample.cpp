@@ -11,8 +11,8 @@ namespace tensordict::detail {
 SquashedSample::SquashedSample(const PolicyLayout& policy, int64_t rows)
     : action(at::empty({rows, policy.width()}, at::kFloat)),
       log_prob(rows),
-      low_(policy.actions().low),
-      high_(policy.actions().high),
+      low_(policy.low()),
+      high_(policy.high()),
       noise_(at::empty_like(action)),
       unit_(action.numel()) {
   if (policy.sampler() == nullptr) return;
@@ -20,16 +20,6 @@ SquashedSample::SquashedSample(const PolicyLayout& policy, int64_t rows)
   const auto* bounds = policy.tail().size() == 1 ? dynamic_cast<const ActionBounds*>(policy.tail()[0].get()) : nullptr;
   if (options.family != Family::TanhNormal || (!policy.tail().empty() && bounds == nullptr)) {
     fail<ConfigError>("SAC needs the action to be the sample of a tanh_normal, as it is");
-  }
-  for (std::size_t k = 0; k < low_.size(); ++k) {
-    const float low = bounds != nullptr ? floats_in(bounds->low())[k] : static_cast<float>(options.low);
-    const float high = bounds != nullptr ? floats_in(bounds->high())[k] : static_cast<float>(options.high);
-    if (low < low_[k] || high > high_[k]) {
-      fail<ConfigError>("the model's action goes from ", low, " to ", high, ", beyond the environment's ", low_[k],
-                        " to ", high_[k]);
-    }
-    low_[k] = low;
-    high_[k] = high;
   }
 }
 

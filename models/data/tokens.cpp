@@ -1,6 +1,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/data/tokens.h>
 #include <tensordict/models/support/encoding.h>
+#include <tensordict/models/text/bpe.h>
 #include <tensordict/models/text/normalize.h>
 
 #include <ATen/ATen.h>
@@ -20,6 +21,18 @@ void with_tokens(const at::Tensor& tokens, const Action& action) {
   if (tokens.scalar_type() == at::kByte) return action(tokens.data_ptr<uint8_t>());
   if (tokens.scalar_type() == at::kShort) return action(tokens.data_ptr<int16_t>());
   action(tokens.data_ptr<int32_t>());
+}
+
+const CharacterTokenizer& no_characters() {
+  static const CharacterTokenizer none(std::u32string(), /*end_token=*/false, /*composes=*/false);
+  return none;
+}
+
+/// The text of every token from `first` on.
+std::string text_from(const Tokenizer& tokenizer, int64_t first) {
+  std::vector<int64_t> tokens(tokenizer.size() - first);
+  std::iota(tokens.begin(), tokens.end(), first);
+  return tokenizer.decode(tokens);
 }
 
 }  // namespace
@@ -44,17 +57,20 @@ std::string Vocabulary::spelled(std::string_view text) const {
 }
 
 void Vocabulary::add(std::string_view text) {
-  if (grows_) characters_->collect(text, found_);
+  if (grows_ || characters_ == nullptr) (grows_ ? *characters_ : no_characters()).collect(text, found_);
 }
 
 TokenizerPtr Vocabulary::tokenizer() const {
+  if (characters_ == nullptr && warn_) {
+    const std::u32string lost = bpe_left_out(*start_, text_from(*no_characters().grown(found_), 0));
+    if (!lost.empty()) warn_("Left out of the data, since the vocabulary lacks them: " + name_characters(lost) + ".");
+  }
   if (!grows_) return start_;
   TokenizerPtr grown = characters_->grown(found_);
   if (warn_ && grown->size() > start_->size()) {
-    std::vector<int64_t> added(grown->size() - start_->size());
-    std::iota(added.begin(), added.end(), start_->size());
-    warn_(c10::str("The data adds ", added.size(), " to the ", start_->size(),
-                   " tokens of the trained model: ", name_characters(decode_utf8(grown->decode(added), "")), "."));
+    warn_(c10::str(
+        "The data adds ", grown->size() - start_->size(), " to the ", start_->size(),
+        " tokens of the trained model: ", name_characters(decode_utf8(text_from(*grown, start_->size()), "")), "."));
   }
   return grown;
 }

@@ -17,7 +17,7 @@ class Vocabulary {
   /// `text` as the tokenizer reads it.
   std::string spelled(std::string_view text) const;
   void add(std::string_view text);
-  /// Warns of the characters that are new to a trained model.
+  /// Warns of the characters that are new to a trained model, or that its tokenizer leaves out.
   TokenizerPtr tokenizer() const;
 
  private:

@@ -4,8 +4,8 @@
 
 namespace tensordict::detail {
 
-/// With `options.compiled`, `model` with its module compiled for the first rows of `stored`, unless it is compiled
-/// already. For callers that give `predict` their rows in several calls.
-Model compiled_if_asked(const Model& model, const TensorDict& stored, const PredictOptions& options);
+/// `given` with the optional inputs that `stored` has and, with `options.compiled`, its module compiled for the first
+/// rows, unless it is compiled already. For callers that give `predict` their rows in several calls.
+Model compiled_if_asked(const Model& given, const TensorDict& stored, const PredictOptions& options);
 
 }  // namespace tensordict::detail

@@ -1,6 +1,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/inference.h>
 #include <tensordict/models/support/encoding.h>
+#include <tensordict/models/text/bpe.h>
 #include <tensordict/models/text/characters.h>
 #include <tensordict/models/text/generation.h>
 #include <tensordict/models/text/normalize.h>
@@ -34,7 +35,9 @@ std::vector<int64_t> tokens_spelling(const Tokenizer& tokenizer, const std::stri
 
 GenerationSettings settings_for(const Model& model, const GenerateOptions& options) {
   if (!model.tokenizer) {
-    fail<ConfigError>("the model was not trained on text, or its tokenizer is missing; use the run command");
+    fail<ConfigError>(
+        "the model was not trained on text, or its tokenizer is missing (a Hugging Face folder needs "
+        "tokenizer.json); use the run command");
   }
   GenerationSettings settings = generation_settings(*model.tokenizer);
   if (options.plain) settings = {.eos_token_id = settings.eos_token_id, .printed_stops = settings.printed_stops};
@@ -87,6 +90,7 @@ class Generation {
     const auto* characters = dynamic_cast<const CharacterTokenizer*>(model_->tokenizer.get());
     std::vector<int64_t> tokens =
         characters != nullptr ? characters->encode_known(text, unknown) : model_->tokenizer->encode(text);
+    unknown += bpe_left_out(*model_->tokenizer, text);
     if (tokens.empty()) return false;
     const RowPlan plan = rewrites_ ? plan_rewriting(std::ssize(tokens)) : plan_continuation(std::ssize(tokens));
     prompts_.push_back({index, std::move(tokens), plan});

@@ -53,6 +53,19 @@ TensorDict model_inputs(const TensorDict& stored, const Model& model, const std:
   return {items, batch};
 }
 
+/// `model`, which also takes the optional inputs that `stored` has and its config does not list, such as a state.
+Model with_optional_inputs(Model model, const TensorDict& stored, const std::string& source) {
+  const int64_t batch_dims = model_inputs(stored, model, source).dim();
+  const Keys leaves = stored.keys(Scope::Leaves);
+  for (const Key& key : model.module->optional_keys()) {
+    if (model.inputs.contains(key) || std::ranges::count(leaves, key) == 0) continue;
+    const at::Tensor tensor = stored.get(key);
+    model.inputs[key] = {tensor.sizes().slice(std::min(batch_dims, tensor.dim())).vec(),
+                         tensor.is_floating_point() ? at::kFloat : tensor.scalar_type()};
+  }
+  return model;
+}
+
 /// Calls `use` with `rows` as the model takes them. If that throws, the error says which have an unexpected shape.
 template <class Use>
 auto use_batch(const TensorDict& rows, const Model& model, at::Device device, const char* failure, const Use& use) {
@@ -83,7 +96,8 @@ TensorDict run_batch(const TensorDict& rows, const Model& model, at::Device devi
 
 }  // namespace
 
-Model detail::compiled_if_asked(const Model& model, const TensorDict& stored, const PredictOptions& options) {
+Model detail::compiled_if_asked(const Model& given, const TensorDict& stored, const PredictOptions& options) {
+  Model model = with_optional_inputs(given, stored, options.source);
   if (!options.compiled || dynamic_cast<const CompiledModule*>(model.module.get()) != nullptr) return model;
   if (!options.device.is_cpu()) fail<ConfigError>("a compiled model runs on the CPU, not on ", options.device);
   const TensorDict input = model_inputs(stored, model, options.source);
@@ -96,9 +110,8 @@ Model detail::compiled_if_asked(const Model& model, const TensorDict& stored, co
     options.warn("These operations have no compiled kernel, and fall back to ATen: " +
                  c10::Join("; ", module->fallbacks()));
   }
-  Model compiled = model;
-  compiled.module = module;
-  return compiled;
+  model.module = module;
+  return model;
 }
 
 at::Device find_device(const std::string& name) {

@@ -107,10 +107,17 @@ Profile Recipe::profile(ProfileOptions options, const std::filesystem::path& tra
       std::ranges::any_of(open_.overrides, [](const auto& one) { return one.starts_with("data."); });
   const bool is_needed = data_is_named || (is_config && (root_.has("loss") || !root_.has("inputs")));
   const bool has_data = open_data(assembler, is_needed, open_.warn);
-  if (const std::optional<Specs> inputs = origin_->inputs(); inputs && !has_data) assembler.set_inputs(*inputs);
-  if (root_.section("train").has("algorithm") && has_data == root_.has("data")) {
+  const bool has_algorithm = root_.section("train").has("algorithm");
+  if (const std::optional<Specs> inputs = origin_->inputs(); inputs && !has_data) {
+    assembler.set_inputs(*inputs);
+  } else if (has_algorithm && has_data == root_.has("data")) {
     TrainOptions train = options_;
     build_algorithm(assembler, train);  // which may give the model its inputs
+  }
+  if (!options.compiled && has_algorithm && !root_.has("data")) {
+    open_.warn("This times the model through autograd, and not the algorithm's steps; a run logs those as step_ms.");
+  } else if (!options.compiled && has_data && assembler.data().producer) {
+    open_.warn("This leaves out the steps in which the model makes its data; a run logs those in step_ms.");
   }
   const ModulePtr model = assembler.model();
   if (trained) load_state_dict(*model, edit_weights(trained->weights(), open_.edits));

@@ -185,7 +185,8 @@ Metrics Recipe::evaluate() const {
   }
   if (saved != nullptr && !split_given && root_.has("data")) {
     const bool is_known = assembler->data().source->fingerprint() == saved->fingerprint;
-    if (!is_known && !path_given) open_.warn("The data is no longer what the model was trained on.");
+    if (!is_known && !path_given && !assembler->data().producer)
+      open_.warn("The data is no longer what the model was trained on.");
     // The training data, which has only moved, keeps its split.
     if (is_known && path_given) {
       how.all_held_out = false;
@@ -195,7 +196,11 @@ Metrics Recipe::evaluate() const {
 
   TrainOptions options = options_;
   const std::shared_ptr<Algorithm> algorithm = build_algorithm(*assembler, options);
-  if (saved != nullptr && own_weights && open_.edits.empty()) {
+  // Rows that the model made under other settings need not fit, so only its weights are loaded.
+  const bool makes_other_data =
+      assembler->has_data() && assembler->data().producer &&
+      std::ranges::any_of(open_.overrides, [](const std::string& one) { return one.starts_with("data."); });
+  if (saved != nullptr && own_weights && open_.edits.empty() && !makes_other_data) {
     load_whole_state(*algorithm, saved->tensors);
   } else if (trained) {
     load_state_dict(*algorithm->model(), edit_weights(trained->weights(), open_.edits));

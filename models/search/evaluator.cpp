@@ -77,7 +77,7 @@ void Evaluator::run_forward(const std::vector<int32_t>& leaves) {
     fail<ShapeError>("Search: the network's ", quote_key(options_.logits_key), " and ", quote_key(options_.value_key),
                      " have shapes ", logits.sizes(), " and ", values.sizes(), ", not [", count, ", ", slots_.actions(),
                      "] and ",
-                     !is_a_value(1)  ? for_each
+                     !is_a_value(1)  ? for_each + ", a value for each player"
                      : is_a_value(2) ? for_one + " or " + for_each
                                      : for_one);
   }

@@ -12,12 +12,10 @@ namespace detail {
 namespace {
 
 bool is_of_release_1(const Config& config) {
-  const std::vector<std::string> known{"type",        "game",         "games",       "play_every",
-                                       "simulations", "random_moves", "temperature", "exploration",
-                                       "noise",       "noise_alpha",  "buffer",      "test_simulations"};
-  return !config.section("game").has("type") && std::ranges::all_of(config.fields(), [&](const std::string& field) {
-    return std::ranges::count(known, field) > 0 || !config.has(field);
-  });
+  const std::array later{"policy",   "considered", "c_visit",    "c_scale",  "normalize",
+                         "parallel", "lambda",     "symmetries", "opponent", "test_games"};
+  return !config.section("game").has("type") &&
+         std::ranges::count_if(later, [&](const char* field) { return config.has(field); }) == 0;
 }
 
 SearchOptions read_search(const Config& config) {

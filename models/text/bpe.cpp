@@ -137,6 +137,20 @@ class Bpe final : public PiecewiseTokenizer {
     take(after_);
   }
 
+  std::u32string left_out(std::string_view text) const {
+    std::u32string lost;
+    if (unknown_ != kNoToken || std::ranges::count(byte_tokens_, kNoToken) == 0) return lost;
+    const auto lacks_byte = [&](unsigned char byte) { return byte_tokens_[byte] == kNoToken; };
+    rules_.split(rules_.normalized(text), true, [&](std::string_view word) {
+      for (const char32_t code : decode_utf8(word, "the text")) {
+        const std::string bytes = encode_utf8({&code, 1});
+        const bool is_token = !rules_.is_byte_level() && find_word(bytes) != kNoToken;
+        if (!is_token && std::ranges::any_of(bytes, lacks_byte)) lost += code;
+      }
+    });
+    return lost;
+  }
+
   std::string decode(std::span<const int64_t> tokens) const override {
     std::string bytes;
     for (const int64_t token : tokens) {
@@ -268,6 +282,11 @@ std::pair<std::string, std::string> merged_pair(const Json& merge) {
 }
 
 TokenizerPtr make_bpe(const Json& source) { return std::make_shared<Bpe>(source); }
+
+std::u32string bpe_left_out(const Tokenizer& tokenizer, std::string_view text) {
+  const auto* bpe = dynamic_cast<const Bpe*>(&tokenizer);
+  return bpe != nullptr ? bpe->left_out(text) : std::u32string();
+}
 
 std::optional<GenerationSettings> bpe_generation_settings(const Tokenizer& tokenizer) {
   const auto* bpe = dynamic_cast<const Bpe*>(&tokenizer);

@@ -23,6 +23,9 @@ Json bpe_rules(const Json& source);
 /// The two tokens of an entry of "merges".
 std::pair<std::string, std::string> merged_pair(const Json& merge);
 
+/// The characters of `text` that have no token, or whose bytes lack one. None for another tokenizer.
+std::u32string bpe_left_out(const Tokenizer& tokenizer, std::string_view text);
+
 /// Nothing for another tokenizer, and for one without "generation".
 std::optional<GenerationSettings> bpe_generation_settings(const Tokenizer& tokenizer);
 

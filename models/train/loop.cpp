@@ -29,7 +29,7 @@ int64_t count_broken_weights(const TensorDictModule& model) {
 std::optional<bool> is_higher_better(const TrainOptions& options) {
   const auto ends = [&](const char* word) { return options.monitor.ends_with(word); };
   if (options.maximize) return options.maximize;
-  if (ends("accuracy") || ends("return") || ends("elo")) return true;
+  if (ends("accuracy") || ends("return") || ends("elo") || options.monitor == "score") return true;
   return ends("loss") || ends("error") || ends("mse") || ends("mae") ? std::optional(false) : std::nullopt;
 }
 

@@ -94,6 +94,9 @@ TEST_CASE("a run opens without its environment, and keeps its actions within eac
       short_run(sample) + Arguments{"env.count=null", "env.max_steps=null", "env.type=lever", "--out", dir / "run"};
   REQUIRE(cli(train, with_lever(std::make_shared<int>(-1))).err.empty());
   CHECK(cli({"check", dir / "run"}).status == 0);
+  CHECK_THAT(cli({"profile", dir / "run", "--repeats", "3"}).err, ContainsSubstring("not the algorithm's steps"));
+  REQUIRE(cli({"compare", dir / "run", dir / "run", "--output", dir / "both.svg"}).status == 0);
+  CHECK_THAT(read_text(dir / "both.svg"), ContainsSubstring("middle\">frames<") && !ContainsSubstring(">step<"));
   const at::Tensor action =
       load_pipeline(dir / "run")->forward(TensorDict({{"obs", at::randn({500, 1}) * 1e4}}, {500})).get("action");
   CHECK(action.amin(0).ge(at::tensor({-3.F, 10.F})).all().item<bool>());
@@ -123,6 +126,28 @@ TEST_CASE("a simulator's NaN is named, and the last checkpoint resumes") {
   check_same_run(dir / "whole", dir / "broken");
 }
 
+TEST_CASE("run reads a recurrent policy's state from its input, and a state that is lost gets a warning") {
+  const TempDir dir;
+  const auto train = [&](const std::string& state, const std::string& out) {
+    return cli(
+        short_run("ppo_cart_pole") +
+        Arguments{"model.modules=[{type: gru, in_keys: [obs], state_keys: [h], out_keys: [x, " + state +
+                      "], hidden_size: 4}, {type: discrete_actor, in_keys: [x]}, {type: value_head, in_keys: [x]}]",
+                  "--out", dir / out});
+  };
+  CHECK_THAT(train("h2", "forgetful").err, ContainsSubstring("write the new one to \"next.h\""));
+  REQUIRE(train("next.h", "run").err.empty());
+
+  const TensorDict inputs({{"obs", at::randn({5, 4})}, {"h", at::randn({5, 1, 4})}}, {5});
+  save(inputs, dir / "in.safetensors");
+  const at::Tensor expected = load_pipeline(dir / "run")->forward(inputs.copy()).get("value");
+  for (const Arguments& more : {Arguments{}, Arguments{"--compiled"}}) {
+    const std::string out = dir / (std::to_string(more.size()) + ".safetensors");
+    REQUIRE(cli(Arguments{"run", dir / "run", "--input", dir / "in.safetensors", "--output", out} + more).status == 0);
+    CHECK(load(out).get("value").allclose(expected, 1e-4, 1e-5));
+  }
+}
+
 TEST_CASE("check refuses an agent that does not fit its environment or its options") {
   const auto check = [](const std::string& sample, const Arguments& overrides, const std::string& cause) {
     check_refused(cli(Arguments{"check", "configs/" + sample + ".yaml"} + overrides), cause);
@@ -142,6 +167,7 @@ TEST_CASE("check refuses an agent that does not fit its environment or its optio
   check("ppo_pendulum", {"train.precision=bfloat16"}, "float32");
   check("sac_pendulum", {"model.distribution=normal"}, "tanh_normal");
   check("sac_pendulum", {"model.high=3"}, "beyond the environment's");
+  check("ppo_pendulum", {"model.modules.1.high=3"}, "beyond the environment's");
   check("sac_pendulum", {"train.algorithm.critic.in_keys=[obs]"}, "must read \"action\"");
   check("actor_critic", {"train.steps=null", "train.frames=100"}, "does not act");
 }

@@ -64,6 +64,10 @@ TEST_CASE("self-play logs and plots its strength, and resumes exactly with games
   CHECK(load(dir / "broken/checkpoint.safetensors").get({"games", "turns", "game"}).numel() > 0);
   REQUIRE(cli({"train", dir / "broken", "--extend", "10"}).err.empty());
   check_same_run(dir / "whole", dir / "broken");
+
+  const CliResult other = cli({"eval", dir / "whole", "data.games=3", "data.buffer=10", "data.opponent=random"});
+  CHECK(other.err.empty());
+  CHECK_THAT(other.out, ContainsSubstring("elo"));
 }
 
 TEST_CASE("a user's game is trained, matched and played by its name") {
@@ -99,6 +103,7 @@ TEST_CASE("the samples of games build, and a run of release 1's self-play enters
   const TempDir dir;
   REQUIRE(cli({"train", "self_play", "train.steps=2", "--out", dir / "run"}).err.empty());
   CHECK_THAT(cli({"arena", dir / "run", "random", "--games", "10"}).out, ContainsSubstring("Elo"));
+  CHECK_THAT(cli({"eval", dir / "run", "data.opponent=random"}).out, ContainsSubstring("elo"));
   const CliResult sweep = cli({"arena", "rollouts:200", "random", "--game", "connect_four", "--games", "4", "--json"});
   CHECK(nlohmann::json::parse(sweep.out)["wins"] == 4);
 }
@@ -108,6 +113,9 @@ TEST_CASE("the commands of games refuse bad arguments and configs") {
   check_refused(cli({"arena", "random", "rollouts:0", "--game", "pig"}), "rollouts:100");
   check_refused(cli({"arena", "pig", "random", "--games", "0"}), "games must be from 1");
   check_refused(cli({"arena", "actor_critic", "random"}), "plays no game");
+  check_refused(cli({"arena", "pig", "randon"}), "a player is a run, random or rollouts:N");
+  check_refused(cli({"arena", "pig", "connect_four"}), "connect_four was made for");
+  check_refused(cli({"check", "self_play", "data.simulation=3"}), "simulations");
   check_refused(cli({"play", "pig", "--seat", "2"}), "--seat must be from 0 to 1");
   check_refused(cli({"check", "pig", "data.game.type=othelo"}), "othello");
   check_refused(cli({"check", "pig", "data.game.goals=5"}), "goal");

@@ -230,6 +230,10 @@ TEST_CASE("a vocabulary of characters is exported with its model") {
     CHECK(read->decode(read->encode(" é\naa")) == " é\naa");
     CHECK(read->end_token() == model.tokenizer->end_token());
   }
+  const auto names_it = Catch::Matchers::ContainsSubstring("the vocabulary lacks them: \"ж\"");
+  CHECK_THAT(cli({"generate", dir / "0", "--prompt", "a ж", "--max-tokens", "1"}).err, names_it);
+  std::ofstream(dir / "text.txt") << std::string(100, 'a') << "ж" << std::string(100, ' ');
+  CHECK_THAT(cli({"eval", dir / "0", "data.path=" + (dir / "text.txt").string(), "data.context=4"}).err, names_it);
 }
 
 TEST_CASE("a model of another layout is refused by its option, and nothing is written") {

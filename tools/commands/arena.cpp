@@ -20,16 +20,36 @@ struct ArenaArguments {
   bool json = false;
 };
 
+GameAgent open_named(const std::string& name, const char* hint, bool plays, const Registry& registry) {
+  try {
+    return open_agent(name, registry, plays);
+  } catch (const IoError& error) {
+    if (std::filesystem::exists(name)) throw;
+    throw IoError(fmt::format("{}; {}", error.what(), hint));
+  }
+}
+
+bool have_like_states(const TurnBasedGame& first, const TurnBasedGame& second) {
+  const TensorDict a = first.start(1), b = second.start(1);
+  return std::ranges::all_of(a.keys(Scope::Leaves), [&](const Key& key) {
+    return !b.contains(key) || a.get(key).sizes() == b.get(key).sizes();
+  });
+}
+
 ArenaResult hold_match(const ArenaArguments& arguments, const Registry& registry) {
   std::array<std::optional<GameAgent>, 2> agents;
   std::optional<GameAgent> host;  // whose game is played
-  if (!arguments.game.empty()) host = open_agent(arguments.game, registry, /*plays=*/false);
+  if (!arguments.game.empty()) host = open_named(arguments.game, "--game takes a config or a run", false, registry);
   for (std::size_t i = 0; i < agents.size(); ++i) {
     if (is_player_name(arguments.players[i])) continue;
-    const GameAgent& agent = agents[i].emplace(open_agent(arguments.players[i], registry, /*plays=*/true));
+    const GameAgent& agent =
+        agents[i].emplace(open_named(arguments.players[i], "a player is a run, random or rollouts:N", true, registry));
     if (!host) host = agent;
     if (agent.rules == host->rules) continue;
-    spdlog::warn("{} was made for {{{}}}, and the match is of {{{}}}.", arguments.players[i], agent.rules, host->rules);
+    const std::string misfit = fmt::format("{} was made for {{{}}}, and the match is of {{{}}}", arguments.players[i],
+                                           agent.rules, host->rules);
+    if (!have_like_states(*agent.game, *host->game)) throw ConfigError(misfit);
+    spdlog::warn("{}.", misfit);
   }
   if (!host) throw ConfigError("neither player knows a game; add --game with a config, such as connect_four");
   const auto player = [&](std::size_t i) {

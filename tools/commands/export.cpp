@@ -32,8 +32,11 @@ void write_onnx_file(const ExportArguments& arguments, const Model& whole) {
     }
   }
   export_onnx(*module, example, arguments.output);
+  std::vector<std::string> written;
+  for (const Key& key : module->out_keys())
+    written.push_back(key.str() + (std::ranges::count(read, key) > 0 ? "_out" : ""));
   std::cout << "Wrote " << arguments.output << ", which reads " << list_names(dotted_names(read)) << " and writes "
-            << list_names(dotted_names(module->out_keys())) << '\n';
+            << list_names(written) << '\n';
 }
 
 void export_model(const ExportArguments& arguments, const Registry& registry) {

@@ -29,6 +29,7 @@ struct Line {
 struct Panel {
   std::string name;
   std::vector<Line> lines{};
+  const char* across = "step";
 };
 
 /// Maps values from `low` to `high` onto the pixels from `from` to `to`.
@@ -86,6 +87,14 @@ Curve thinned(Curve curve) {
   return points;
 }
 
+void count_in_frames(Curve& points, const Curve& frames) {
+  for (CurvePoint& point : points) {
+    const double count =
+        std::ranges::lower_bound(frames.begin(), frames.end() - 1, point.step, {}, &CurvePoint::step)->value;
+    point.step = count >= 1 && count < 1e18 ? static_cast<int64_t>(count) : 1;
+  }
+}
+
 Axis value_axis(const Curve& points, double bottom, double top) {
   const auto [least, most] = std::ranges::minmax(points, {}, &CurvePoint::value);
   if (least.value > 0 && most.value > 100 * least.value)
@@ -136,7 +145,7 @@ std::string draw_panel(const Panel& panel, double box_left, double box_top, doub
   }
   svg += fmt::format("<path d=\"M{} {}V{}H{}\" fill=\"none\" stroke=\"#666\"/>\n", left, top, bottom, right);
   svg += svg_text(left, top - 12, "start", panel.name + (y.logarithmic ? " (log scale)" : ""));
-  svg += svg_text((left + right) / 2, bottom + 38, "middle", "step");
+  svg += svg_text((left + right) / 2, bottom + 38, "middle", panel.across);
   // A small panel has no room for its legend beside its name.
   double across = right;
   const bool ends_high = y.pixel(panel.lines[0].points.back().value) < (top + bottom) / 2;
@@ -213,6 +222,8 @@ std::string comparison_svg(const std::vector<RunRecord>& runs) {
   histories.reserve(runs.size());
   for (const RunRecord& run : runs) histories.push_back(&run.history);
   std::vector<Panel> panels = panels_for(histories);
+  // The steps of two agents may differ in their frames.
+  const bool by_frames = std::ranges::all_of(histories, [](const History* one) { return one->contains("frames"); });
   std::string heading = svg_text(kWidth - 30, 24, "end", "dots: held out; faint: training");
   for (std::size_t i = 0; i < runs.size(); ++i) {
     const char* colour = kColours[i % kColours.size()];
@@ -223,7 +234,10 @@ std::string comparison_svg(const std::vector<RunRecord>& runs) {
       for (const std::string& name : curves_of(panel)) {
         if (!history.contains(name)) continue;
         const bool evaluated = is_of_evaluations(history, name);
-        panel.lines.push_back({thinned(history.at(name)), colour, evaluated, !evaluated});
+        Curve points = thinned(history.at(name));
+        if (by_frames) count_in_frames(points, history.at("frames"));
+        panel.lines.push_back({std::move(points), colour, evaluated, !evaluated});
+        panel.across = by_frames ? "frames" : "step";
       }
     }
   }
