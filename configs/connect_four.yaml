@@ -33,4 +33,4 @@ loss:
 
 optimizer: {lr: 0.003, schedule: linear, final_lr: 0.00003, warmup_steps: 200, weight_decay: 0.05, clip: 1.0}
 
-train: {steps: 40000, batch_size: 512, seed: 0, threads: 1, eval_every: 5000, checkpoint_every: 5000}
+train: {steps: 24000, batch_size: 512, seed: 0, threads: 1, eval_every: 4000, checkpoint_every: 4000}

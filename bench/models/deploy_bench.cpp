@@ -28,7 +28,9 @@ class OnnxSession {
       : outputs_(module.forward(inputs.clone()).detach().clone()) {
     const c10::TempFile file = c10::make_tempfile();
     export_onnx(module, inputs, file.name);
-    session_ = Ort::Session(environment_, file.name.c_str(), Ort::SessionOptions().SetIntraOpNumThreads(1));
+    Ort::SessionOptions options;
+    options.SetIntraOpNumThreads(1);
+    session_ = Ort::Session(environment_, file.name.c_str(), options);
     binding_ = Ort::IoBinding(session_);
     for (const std::string& name : session_.GetInputNames()) binding_.BindInput(name.c_str(), share(inputs.get(name)));
     for (const std::string& name : session_.GetOutputNames()) {

@@ -99,7 +99,7 @@ TEST_CASE_METHOD(Regression, "what Muon leaves to AdamW trains as under AdamW, a
 TEST_CASE_METHOD(Regression, "a run with Muon learns, and resumes exactly but not with other options") {
   TrainOptions options{.steps = 150, .optimizer = {.type = Type::Muon, .lr = 0.05}, .out = dir / "run", .resume = true};
   const double before = trainer({}).evaluate().at("val_loss");
-  trainer(options).run(until(10));
+  trainer(options).run(testing::until(10));
   Trainer second = trainer(options);
   CHECK(second.steps_done() == 10);
   second.run();

@@ -4,6 +4,7 @@
 #include <tensordict/models/mlp.h>
 #include <tensordict/models/self_play.h>
 #include <tensordict/models/self_play/sources.h>
+#include <tensordict/nn/sequential.h>
 
 #include "games.h"
 

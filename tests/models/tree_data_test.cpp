@@ -65,9 +65,9 @@ bool is_optimal(int64_t board, int64_t cell) {
 }
 
 /// Plays optimally if it is `perfect`, and otherwise in the first free cell.
-class Player : public TensorDictModule {
+class ScriptedPlayer : public TensorDictModule {
  public:
-  explicit Player(bool perfect) : TensorDictModule({"board"}, {"logits", "value"}), perfect_(perfect) {}
+  explicit ScriptedPlayer(bool perfect) : TensorDictModule({"board"}, {"logits", "value"}), perfect_(perfect) {}
 
  private:
   void compute(TensorDict& td) override {
@@ -150,8 +150,8 @@ TEST_CASE("the sample game's tree holds every game, with minimax targets") {
   }
   CHECK(at::allclose(batch.get("optimal").sum(1), at::ones({300})));
 
-  Player perfect(true);
-  Player naive(false);
+  ScriptedPlayer perfect(true);
+  ScriptedPlayer naive(false);
   double hits = 0;
   for (const int64_t board : codes(data->validation(0, data->validation_size()).get("board"))) {
     hits += is_optimal(board, first_free(board)) ? 1 : 0;
@@ -231,7 +231,7 @@ TEST_CASE("self-play records the search's policy and the outcome for the player 
   const Dataset games = open_self_play("games: 64, simulations: 8, random_moves: 5, noise: 0");
   const auto data = games.source;
   at::Generator generator = at::detail::createCPUGenerator(0);
-  play(games, std::make_shared<Player>(true), 0);
+  play(games, std::make_shared<ScriptedPlayer>(true), 0);
   const TensorDict rows = data->state();
   const std::vector<int64_t> boards = codes(rows.get("board"));
   std::vector<int64_t> values(boards.size());
@@ -247,7 +247,7 @@ TEST_CASE("self-play keeps the newest positions, and goes on exactly from its st
   const std::string fields = "games: 8, simulations: 4, play_every: 2, buffer: 100";
   const Dataset games = open_self_play(fields);
   const auto data = games.source;
-  const auto naive = std::make_shared<Player>(false);
+  const auto naive = std::make_shared<ScriptedPlayer>(false);
   at::Generator generator = at::detail::createCPUGenerator(0);
   CHECK_ERROR(ConfigError, "no games", data->sample(1, generator));
   play(games, naive, 0);
@@ -268,8 +268,8 @@ TEST_CASE("self-play keeps the newest positions, and goes on exactly from its st
 }
 
 TEST_CASE("self-play's accuracy counts every game against perfect play, as either side") {
-  Player perfect(true);
-  Player naive(false);
+  ScriptedPlayer perfect(true);
+  ScriptedPlayer naive(false);
   double games = 0;
   double losses = 0;
   count_games(0, true, games, losses);

@@ -3,6 +3,7 @@
 #include <tensordict/core/ops.h>
 #include <tensordict/models/mlp.h>
 #include <tensordict/nn/compile.h>
+#include <tensordict/nn/sequential.h>
 
 #include <numeric>
 #include <random>

@@ -106,7 +106,7 @@ TEST_CASE("a run opens without its environment, and keeps its actions within eac
 
 TEST_CASE("an agent's config opens with the inputs and the actions of its environment") {
   const Model model = open_model("configs/sac_pendulum.yaml");
-  CHECK(model.inputs == Specs{{"obs", {{3}}}});
+  CHECK((model.inputs == Specs{{"obs", {{3}}}}));
   const at::Tensor action =
       model.module->forward(TensorDict({{"obs", at::randn({500, 3}) * 1e4}}, {500})).get("action");
   CHECK(action.sizes() == at::IntArrayRef{500, 1});
