@@ -36,7 +36,7 @@ class PlainRules {
   std::optional<int64_t> look(const std::byte* state) {
     const std::span allowed(legal_.data(), legal_.size());
     std::ranges::fill(allowed, false);
-    const int64_t player = game_->turn_bytes(state, allowed);
+    const int64_t player = named_player_ = game_->turn_bytes(state, allowed);
     if (!any_of(allowed)) return std::nullopt;
     check_player(player, players(), kSource);
     if (player == TurnBasedGame::kChance) look_at_chance(state);
@@ -59,6 +59,7 @@ class PlainRules {
   int64_t features_;
   c10::SmallVector<bool, 64> legal_;
   std::vector<float> chance_;
+  int64_t named_player_ = 0;  // by the latest `look`, even in a final state
 };
 
 /// `KInARow` as plain rules, for the states of a batch.

@@ -125,7 +125,9 @@ TensorDict PlainRules::describe(const at::Tensor& bytes, const at::Tensor& rewar
   std::fill_n(chance, count * actions(), 0);
   for (int64_t i = 0; i < count; ++i, state += size()) {
     observe(state, board + i * features_);
-    mover[i] = look(state).value_or(0);
+    const std::optional<int64_t> player = look(state);
+    // A final board too is seen from someone's side.
+    mover[i] = player.value_or(std::clamp<int64_t>(named_player_, 0, players() - 1));
     std::ranges::copy(legal_, allowed + i * actions());
     if (mover[i] == TurnBasedGame::kChance) std::ranges::copy(chance_, chance + i * actions());
   }

@@ -58,7 +58,13 @@ void Planner::find_layouts(const std::vector<at::Tensor>& inputs) {
   }
   for (std::size_t i = 0; i < graph_.calls.size(); ++i) {
     const Call& call = graph_.calls[i];
-    if (graph_.is_constant_call(call)) continue;
+    if (graph_.is_constant_call(call)) {
+      // What follows from no weight stays the same after a refresh.
+      const bool is_fixed =
+          std::ranges::all_of(call.operands(), [&](ValueId value) { return layouts_[value].is_table; });
+      for (const ValueId value : call.results) layouts_[value].is_table = is_fixed;
+      continue;
+    }
     evaluate(call, tensors, sizes_);
     pending_[i] = lay_out_results(call, tensors);
     for (const ValueId value : call.operands()) {

@@ -30,6 +30,13 @@ Value flip(const Site& site) {
   return op("Slice", {x, back, x.ints(Axes(axes.size(), -kEnd)), x.ints(axes), back});
 }
 
+// ONNX Runtime has this for no other integers than int64.
+Value triangle(const Site& site, int64_t upper) {
+  const Value x = site.promoted(0);
+  const Value wide = at::isFloatingType(x.dtype) ? x : x.to(at::kLong);
+  return op("Trilu", {wide, site.as("diagonal", at::kLong)}, {{"upper", upper}}).to(x.dtype);
+}
+
 Value roll(const Site& site) {
   const Axes axes = site.integers("dims");
   if (axes.empty()) site.refuse("without dimensions");
@@ -152,10 +159,8 @@ void add_indexing(Table& table) {
   table.add({"one_hot"}, one_hot);
   table.add({"flip"}, flip);
   table.add({"roll"}, roll);
-  table.add({"tril"}, [](const Site& site) {
-    return op("Trilu", {site.promoted(0), site.as("diagonal", at::kLong)}, {{"upper", 0}});
-  });
-  table.add({"triu"}, [](const Site& site) { return op("Trilu", {site.promoted(0), site.as("diagonal", at::kLong)}); });
+  table.add({"tril"}, [](const Site& site) { return triangle(site, /*upper=*/0); });
+  table.add({"triu"}, [](const Site& site) { return triangle(site, /*upper=*/1); });
 }
 
 }  // namespace tensordict::detail::onnx

@@ -23,7 +23,12 @@ template <class Stored>
 HWY_INLINE Floats widen(const std::uint16_t* from, int64_t left) {
   const hn::Rebind<std::uint16_t, decltype(kFloats)> halves;
   const auto bits = HWY_LIKELY(left >= kLanes) ? hn::LoadU(halves, from) : hn::LoadN(halves, from, left);
-  return hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<Stored, decltype(kFloats)>(), bits));
+  const Floats wide = hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<Stored, decltype(kFloats)>(), bits));
+  if constexpr (HWY_TARGET == HWY_SSE2 && std::is_same_v<Stored, hwy::float16_t>) {
+    // Highway's stand-in for the instruction reads the exponent of infinities and NaN as any other.
+    return hn::Or(wide, hn::IfThenElseZero(hn::Abs(wide) >= all(0x1p16F), hn::Inf(kFloats)));
+  }
+  return wide;
 }
 
 // `ahead` is as many weights as the tile has, for a later one. They are fetched meanwhile, since the processor's own

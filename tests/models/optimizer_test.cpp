@@ -127,7 +127,7 @@ TEST_CASE("bad options of an optimizer are refused by name") {
   CHECK_ERROR(ConfigError, "optimizer.lr: must be at least 0", make({.lr = -1}));
   CHECK_ERROR(ConfigError, "optimizer.lr", make({.lr = NAN}));
   CHECK_ERROR(ConfigError, "optimizer.betas", make({.beta2 = 1}));
-  CHECK_ERROR(ConfigError, "optimizer.momentum: only the type sgd", make({.momentum = 0.9}));
+  CHECK_ERROR(ConfigError, "optimizer.momentum: only the types sgd and muon", make({.momentum = 0.9}));
   CHECK_ERROR(ConfigError, "optimizer.nesterov", make({.type = Type::Sgd, .nesterov = true}));
   CHECK_ERROR(ConfigError, "\"trun\" matches no weight", make({.groups = {{.pattern = "trun", .frozen = true}}}));
   CHECK_ERROR(ConfigError, "put it first", make({.groups = {{.pattern = "*", .lr = 1}, {.pattern = "head", .lr = 2}}}));

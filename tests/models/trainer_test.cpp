@@ -256,7 +256,7 @@ TEST_CASE_METHOD(Regression, "groups in another order are another run") {
 
 TEST_CASE("a monitor whose direction is not known is refused") {
   const auto algorithm = std::make_shared<Scripted>(std::vector<double>{1});
-  CHECK_ERROR(ConfigError, "train.maximize", Trainer(algorithm, {.keep_best = true, .monitor = "score"}));
+  CHECK_ERROR(ConfigError, "train.maximize", Trainer(algorithm, {.keep_best = true, .monitor = "distance"}));
 }
 
 TEST_CASE_METHOD(Regression, "weights that ruin every held-out row are not blamed on one, nor saved") {

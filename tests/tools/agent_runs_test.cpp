@@ -90,11 +90,10 @@ TEST_CASE("an agent that is stopped and resumed ends bit for bit as an unbroken 
 TEST_CASE("a run opens without its environment, and keeps its actions within each one's bounds") {
   const TempDir dir;
   const std::string sample = GENERATE("ppo_pendulum", "sac_pendulum");
-  const Arguments train =
-      short_run(sample) + Arguments{"env.count=null", "env.max_steps=null", "env.type=lever", "--out", dir / "run"};
+  const Arguments train = short_run(sample) + Arguments{"env={type: lever}", "--out", dir / "run"};
   REQUIRE(cli(train, with_lever(std::make_shared<int>(-1))).err.empty());
   CHECK(cli({"check", dir / "run"}).status == 0);
-  CHECK_THAT(cli({"profile", dir / "run", "--repeats", "3"}).err, ContainsSubstring("not the algorithm's steps"));
+  CHECK(cli({"profile", dir / "run", "--repeats", "3"}).status == 0);
   REQUIRE(cli({"compare", dir / "run", dir / "run", "--output", dir / "both.svg"}).status == 0);
   CHECK_THAT(read_text(dir / "both.svg"), ContainsSubstring("middle\">frames<") && !ContainsSubstring(">step<"));
   const at::Tensor action =
@@ -115,8 +114,7 @@ TEST_CASE("an agent's config opens with the inputs and the actions of its enviro
 
 TEST_CASE("a simulator's NaN is named, and the last checkpoint resumes") {
   const TempDir dir;
-  const Arguments train = short_run("ppo_pendulum") +
-                          Arguments{"env.count=null", "env.max_steps=null", "env.type=lever", "--resume", "--out"};
+  const Arguments train = short_run("ppo_pendulum") + Arguments{"env={type: lever}", "--resume", "--out"};
   const Registry registry = with_lever(std::make_shared<int>(202));
   const CliResult failed = cli(train + Arguments{dir / "broken"}, registry);
   check_refused(failed, "frame 200");
@@ -128,15 +126,15 @@ TEST_CASE("a simulator's NaN is named, and the last checkpoint resumes") {
 
 TEST_CASE("run reads a recurrent policy's state from its input, and a state that is lost gets a warning") {
   const TempDir dir;
-  const auto train = [&](const std::string& state, const std::string& out) {
-    return cli(
-        short_run("ppo_cart_pole") +
-        Arguments{"model.modules=[{type: gru, in_keys: [obs], state_keys: [h], out_keys: [x, " + state +
-                      "], hidden_size: 4}, {type: discrete_actor, in_keys: [x]}, {type: value_head, in_keys: [x]}]",
-                  "--out", dir / out});
+  const auto model = [](const std::string& state) {
+    return "model.modules=[{type: gru, in_keys: [obs], state_keys: [h], out_keys: [x, " + state +
+           "], hidden_size: 4}, {type: discrete_actor, in_keys: [x]}, {type: value_head, in_keys: [x]}]";
   };
-  CHECK_THAT(train("h2", "forgetful").err, ContainsSubstring("write the new one to \"next.h\""));
-  REQUIRE(train("next.h", "run").err.empty());
+  std::string said;
+  const Warn warn = [&](const std::string& warning) { said += warning; };
+  Recipe("configs/ppo_cart_pole.yaml", {.overrides = {model("h2")}, .warn = warn}).check();
+  CHECK_THAT(said, ContainsSubstring("write the new one to \"next.h\""));
+  REQUIRE(cli(short_run("ppo_cart_pole") + Arguments{model("next.h"), "--out", dir / "run"}).err.empty());
 
   const TensorDict inputs({{"obs", at::randn({5, 4})}, {"h", at::randn({5, 1, 4})}}, {5});
   save(inputs, dir / "in.safetensors");

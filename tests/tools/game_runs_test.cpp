@@ -89,7 +89,7 @@ TEST_CASE("a user's game is trained, matched and played by its name") {
   CHECK(match("rollouts:50")["score"] == 0.5);
   CHECK(match("random")["score_low"] > 0.5);
 
-  const CliResult won = typing("three\n one \none\ntwo\n", {"play", run, "--dot", dir / "search.dot"}, registry);
+  const CliResult won = typing("three\n one \ntwo\none\n", {"play", run, "--dot", dir / "search.dot"}, registry);
   CHECK_THAT(won.out, ContainsSubstring("not one of the moves") && ContainsSubstring("You win."));
   CHECK_THAT(read_text(dir / "search.dot"), ContainsSubstring("1000 visits"));
   CHECK_THAT(typing("two\n", {"play", run}, registry).out, ContainsSubstring("You lose."));

@@ -4,6 +4,7 @@
 #include <tensordict/core/ops.h>
 #include <tensordict/models/inference.h>
 #include <tensordict/models/modules.h>
+#include <tensordict/models/recipe.h>
 #include <tensordict/models/text/normalize.h>
 #include <tensordict/models/transformer/decode.h>
 
@@ -111,8 +112,9 @@ TEST_CASE("the rotation is also read as transformers 4 wrote it") {
 
 TEST_CASE("a rule of tokenizer.json holds although GPT-2's class would drop it") {
   const TempDir dir;
-  check_as_recorded(
-      open_model(patched(dir, "smol", "tokenizer_config.json", R"({"tokenizer_class": "GPT2Tokenizer"})")), "smol");
+  check_as_recorded(open_model(patched(dir, "smol", "tokenizer_config.json",
+                                       R"({"tokenizer_class": "GPT2Tokenizer", "unk_token": "<s>"})")),
+                    "smol");
 }
 
 TEST_CASE("a field of a Llama or Qwen2 config that is not supported is named") {
@@ -230,10 +232,14 @@ TEST_CASE("a vocabulary of characters is exported with its model") {
     CHECK(read->decode(read->encode(" é\naa")) == " é\naa");
     CHECK(read->end_token() == model.tokenizer->end_token());
   }
-  const auto names_it = Catch::Matchers::ContainsSubstring("the vocabulary lacks them: \"ж\"");
-  CHECK_THAT(cli({"generate", dir / "0", "--prompt", "a ж", "--max-tokens", "1"}).err, names_it);
-  std::ofstream(dir / "text.txt") << std::string(100, 'a') << "ж" << std::string(100, ' ');
-  CHECK_THAT(cli({"eval", dir / "0", "data.path=" + (dir / "text.txt").string(), "data.context=4"}).err, names_it);
+  std::string said;
+  const Warn warn = [&](const std::string& warning) { said += warning; };
+  generate(open_model(dir / "0"), "a ж", {.max_tokens = 1, .warn = warn});
+  CHECK_THAT(said, ContainsSubstring("the prompt, since the vocabulary lacks them: \"ж\""));
+  dir.write("text.txt", std::string(100, 'a') + "ж" + std::string(100, ' '));
+  Recipe(dir / "0", {.overrides = {"data.path=" + (dir / "text.txt").string(), "data.context=4"}, .warn = warn})
+      .evaluate();
+  CHECK_THAT(said, ContainsSubstring("the data, since the vocabulary lacks them: \"ж\""));
 }
 
 TEST_CASE("a model of another layout is refused by its option, and nothing is written") {
