@@ -110,7 +110,7 @@ Profile Recipe::profile(ProfileOptions options, const std::filesystem::path& tra
   const bool has_algorithm = root_.section("train").has("algorithm");
   if (const std::optional<Specs> inputs = origin_->inputs(); inputs && !has_data) {
     assembler.set_inputs(*inputs);
-  } else if (has_algorithm && has_data == root_.has("data")) {
+  } else if (has_algorithm && (has_data || (is_config && !root_.has("data")))) {
     TrainOptions train = options_;
     build_algorithm(assembler, train);  // which may give the model its inputs
   }

@@ -26,7 +26,7 @@ class Scripted : public Algorithm {
 
   at::Tensor weight() const { return model()->parameters()[0].detach(); }
   Metrics step(TrainStep& /*step*/) override { return {{"count", weight().add_(1).item<double>()}}; }
-  Metrics evaluate() override { return {{"score", scores_.at(weight().item<int64_t>())}}; }
+  Metrics evaluate() override { return {{"distance", scores_.at(weight().item<int64_t>())}}; }
 
  private:
   std::vector<double> scores_;
@@ -144,7 +144,7 @@ TEST_CASE("patience ends a run, and the best weights are kept, with or without a
   const testing::TempDir dir;
   for (const int64_t pause : {0, 1, 3}) {
     TrainOptions options{
-        .steps = 8, .eval_every = 1, .patience = 3, .keep_best = true, .monitor = "score", .maximize = false};
+        .steps = 8, .eval_every = 1, .patience = 3, .keep_best = true, .monitor = "distance", .maximize = false};
     if (pause > 0) {
       options.out = dir / std::to_string(pause);
       options.resume = true;
@@ -153,7 +153,7 @@ TEST_CASE("patience ends a run, and the best weights are kept, with or without a
     for (int time = 0; time < 2; ++time) {
       const auto algorithm = std::make_shared<Scripted>(scores);
       Trainer trainer(algorithm, options);
-      CHECK(trainer.run().at("score") == 3);
+      CHECK(trainer.run().at("distance") == 3);
       CHECK(trainer.steps_done() == 5);
       CHECK(trainer.summary().at("best_step") == 2);
       CHECK(algorithm->weight().item<int>() == 2);
@@ -163,8 +163,8 @@ TEST_CASE("patience ends a run, and the best weights are kept, with or without a
   CHECK(read_weights(dir / "3/checkpoint.safetensors").get("weight").item<int>() == 5);
 
   Trainer highest(std::make_shared<Scripted>(scores),
-                  {.steps = 8, .eval_every = 2, .keep_best = true, .monitor = "score", .maximize = true});
-  CHECK(highest.run().at("score") == 3);
+                  {.steps = 8, .eval_every = 2, .keep_best = true, .monitor = "distance", .maximize = true});
+  CHECK(highest.run().at("distance") == 3);
   CHECK(highest.steps_done() == 8);
 }
 
