@@ -1,5 +1,4 @@
 # The task of char_gpt.yaml, with a recipe that reaches its loss in far fewer steps: today's block, and Muon.
-# On a processor without bfloat16 instructions, add train.precision=float32.
 data:
   type: text
   context: 64
@@ -44,4 +43,4 @@ optimizer:
 train:
   steps: 350
   batch_size: 12
-  precision: bfloat16
+  precision: auto

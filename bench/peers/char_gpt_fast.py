@@ -13,6 +13,7 @@ from torch.nn import functional
 CONFIG = yaml.safe_load((Path(__file__).parents[2] / "configs/char_gpt_fast.yaml").read_text())
 MODEL, OPTIMIZER, TRAIN = CONFIG["model"], CONFIG["optimizer"], CONFIG["train"]
 WIDTH, HEADS = MODEL["width"], MODEL["heads"]
+BFLOAT16 = torch.cpu.get_capabilities().get("avx512_bf16", False)  # as `precision: auto` chooses
 
 
 def norm(x: torch.Tensor) -> torch.Tensor:
@@ -90,7 +91,7 @@ def main() -> None:
     times = []
     for _ in range(steps):
         start = time.perf_counter()
-        with torch.autocast("cpu", torch.bfloat16, enabled=TRAIN["precision"] == "bfloat16"):
+        with torch.autocast("cpu", torch.bfloat16, enabled=BFLOAT16):
             loss = model(windows[torch.randint(len(windows), (TRAIN["batch_size"],))])
         model.zero_grad()
         loss.backward()

@@ -3,6 +3,7 @@
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/support/device_name.h>
 #include <tensordict/models/train/options.h>
+#include <tensordict/nn/kernels/product.h>
 #include <tensordict/nn/optim/muon.h>
 
 #include <torch/cuda.h>
@@ -213,7 +214,9 @@ TrainOptions read_train_options(const Config& root) {
   } catch (const ConfigError& error) {
     train.fail("device", error.what());
   }
-  options.bfloat16 = train.get_choice("precision", {"float32", "bfloat16"}) == "bfloat16";
+  const std::string precision = train.get_choice("precision", {"float32", "bfloat16", "auto"});
+  const bool bfloat16_pays = !train.has("algorithm") && (!options.device->is_cpu() || processor_has_bfloat16());
+  options.bfloat16 = precision == "bfloat16" || (precision == "auto" && bfloat16_pays);
   options.keep_best = train.get<bool>("keep_best", options.keep_best);
   options.monitor = train.get<std::string>("monitor", options.monitor);
   options.maximize = get_optional<bool>(train, "maximize");

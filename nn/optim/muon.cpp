@@ -27,22 +27,42 @@ at::Tensor wide_product(const Factor& a, const Factor& b) {
   return product.to(at::promote_types(product.scalar_type(), at::kFloat));
 }
 
-// Keeps the singular vectors, and brings the singular values near 1. Each Newton-Schulz step takes s to
-// a s + b s^3 + c s^5, through the smaller of the two Gram matrices.
+// A Newton-Schulz step takes each singular value s to a s + b s^3 + c s^5, by multiplying with this.
+at::Tensor step_factor(const at::Tensor& gram, at::ScalarType precision) {
+  constexpr double kA = 3.4445, kB = -4.775, kC = 2.0315;
+  const at::Tensor narrow_gram = rounded(gram, precision);
+  at::Tensor factor = wide_product({narrow_gram}, {narrow_gram}).mul_(kC).add_(gram, kB);
+  factor.diagonal().add_(kA);
+  return rounded(factor, precision);
+}
+
+// The product of several steps' factors, which follow from the first Gram matrix alone.
+at::Tensor joint_factor(at::Tensor gram, int steps, at::ScalarType precision) {
+  at::Tensor factor = step_factor(gram, precision);
+  at::Tensor joint = factor;
+  for (int step = 1; step < steps; ++step) {
+    gram = wide_product({wide_product({factor}, {gram})}, {factor, true});
+    factor = step_factor(gram, precision);
+    joint = wide_product({factor}, {joint});
+  }
+  return joint;
+}
+
+// Keeps the singular vectors, and brings the singular values near 1, through the smaller of the two Gram matrices.
 at::Tensor orthogonalized(const at::Tensor& matrix) {
-  constexpr double kA = 3.4445, kB = -4.775, kC = 2.0315, kLeastNorm = 1e-7;
+  constexpr double kLeastNorm = 1e-7;
   constexpr int kSteps = 5;
   const at::ScalarType precision = orthogonal_precision(matrix);
   const bool tall = matrix.size(0) > matrix.size(1);
+  const auto [shorter, longer] = std::minmax({matrix.size(0), matrix.size(1)});
+  // Joining the steps saves products with an oblong matrix, but magnifies rounding more than bfloat16 can bear.
+  const int at_once = precision != at::kBFloat16 && longer >= 2 * shorter ? kSteps : 1;
   at::Tensor x = matrix.to(at::promote_types(precision, at::kFloat)).contiguous();
   x = x * x.view(-1).dot(x.view(-1)).sqrt_().clamp_min_(kLeastNorm).reciprocal_();
-  for (int step = 0; step < kSteps; ++step) {
+  for (int step = 0; step < kSteps; step += at_once) {
     x = rounded(x, precision);
-    const at::Tensor gram = wide_product({x, tall}, {x, !tall});
-    const at::Tensor narrow_gram = rounded(gram, precision);
-    const at::Tensor factor = wide_product({narrow_gram}, {narrow_gram}).mul_(kC).add_(gram, kB);
-    factor.diagonal().add_(kA);
-    x = tall ? wide_product({x}, {rounded(factor, precision)}) : wide_product({rounded(factor, precision)}, {x});
+    const at::Tensor factor = joint_factor(wide_product({x, tall}, {x, !tall}), at_once, precision);
+    x = tall ? wide_product({x}, {factor, true}) : wide_product({factor}, {x});
   }
   return x;
 }

@@ -1,6 +1,7 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/ops.h>
 #include <tensordict/models/model.h>
+#include <tensordict/nn/kernels/product.h>
 #include <tensordict/nn/state.h>
 
 #include <catch2/catch_approx.hpp>
@@ -76,6 +77,16 @@ TEST_CASE("bfloat16 training keeps float32 weights and about the same loss") {
   CHECK((gap > 1e-6 && gap < 1e-2));
   CHECK(read_summary(dir / "half")["val_loss"].get<double>() ==
         Approx(read_summary(dir / "full")["val_loss"].get<double>()).margin(0.02));
+}
+
+TEST_CASE("precision auto is bfloat16 only on a processor that has it") {
+  const TempDir dir;
+  const std::string config = write_classifier(dir);
+  const auto first_loss = [&](const std::string& precision) {
+    REQUIRE(cli({"train", config, "train.precision=" + precision, "--out", dir / precision}).status == 0);
+    return read_metrics(dir / precision)[0]["loss"].get<double>();
+  };
+  CHECK(first_loss("auto") == first_loss(tensordict::detail::processor_has_bfloat16() ? "bfloat16" : "float32"));
 }
 
 TEST_CASE("train.init starts from another run's weights") {
