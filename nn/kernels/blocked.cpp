@@ -12,11 +12,10 @@
 namespace tensordict::detail {
 namespace {
 
-int64_t knob(const char* name, int64_t usual) { return getenv(name) ? atoi(getenv(name)) : usual; }  // KNOB
-const int64_t kRowsAtOnce = knob("RB", 24);
-const int64_t kOutputsAtOnce = knob("WB", 48);  // of a weight's gradient
-constexpr int64_t kColumnsAtOnce = 64;          // a whole number of panels in every instruction set
-constexpr int64_t kWideRow = 256;               // beyond which the dense product copies a factor that is not packed
+constexpr int64_t kRowsAtOnce = 24;
+constexpr int64_t kOutputsAtOnce = 48;  // of a weight's gradient
+constexpr int64_t kColumnsAtOnce = 64;  // a whole number of panels in every instruction set
+constexpr int64_t kWideRow = 256;       // beyond which the dense product copies a factor that is not packed
 
 int64_t blocks_in(int64_t count, int64_t block) { return (count + block - 1) / block; }
 
@@ -139,7 +138,7 @@ auto by_blocks(int64_t count, Work work) {
 
 bool blocks_suit(const at::Tensor& rows, const LayerWeights& layer) {
   constexpr int64_t kMostWeights = int64_t{1} << 17;
-  static const bool has_wide_vectors = at::get_cpu_capability().starts_with("AVX") && knob("BLK", 1);
+  static const bool has_wide_vectors = at::get_cpu_capability().starts_with("AVX");
   return has_wide_vectors && dense_kernels() != nullptr && kernel_may_read(rows, at::kFloat) &&
          kernel_may_read(layer.weight, at::kFloat) && layer.weight.numel() <= kMostWeights &&
          rows.numel() >= 4 * kRowsAtOnce * rows.size(-1) &&
