@@ -72,9 +72,11 @@ void PolicyLayout::find_bounds() {
   const auto* bounds = tail_.empty() ? nullptr : dynamic_cast<const ActionBounds*>(tail_.back().get());
   const bool is_squashed = sampler_ != nullptr && tail_.empty() && sampler_->options().family == Family::TanhNormal;
   for (std::size_t k = 0; k < low_.size() && (bounds != nullptr || is_squashed); ++k) {
-    const auto place = static_cast<int64_t>(k);
-    const float low = is_squashed ? static_cast<float>(sampler_->options().low) : bounds->low()[place].item<float>();
-    const float high = is_squashed ? static_cast<float>(sampler_->options().high) : bounds->high()[place].item<float>();
+    const auto of = [&](const at::Tensor& bound) {
+      return bound.expand(width())[static_cast<int64_t>(k)].item<float>();
+    };
+    const float low = is_squashed ? static_cast<float>(sampler_->options().low) : of(bounds->low());
+    const float high = is_squashed ? static_cast<float>(sampler_->options().high) : of(bounds->high());
     if (low < low_[k] || high > high_[k]) {
       fail<ConfigError>("the model's action goes from ", low, " to ", high, ", beyond the environment's ", low_[k],
                         " to ", high_[k]);

@@ -34,7 +34,8 @@ class SharedScale final : public TensorDictModule {
 /// Keeps an action from `low` to `high`, which have one number or one for each element.
 class ActionBounds final : public TensorDictModule {
  public:
-  /// With `stretches`, the action comes from -1 to 1.
+  /// Each bound is one number for all of the elements, or one for each. With `stretches`, the action comes from -1
+  /// to 1.
   ActionBounds(const Key& action, const std::vector<double>& low, const std::vector<double>& high, bool stretches);
 
   const at::Tensor& low() const { return low_; }

@@ -38,9 +38,9 @@ Arguments short_run(const std::string& sample) {
 /// Pays for a push near its bounds' upper ends. Its reward is NaN once `*fuse` has run out.
 class Lever : public rl::Simulator {
  public:
-  explicit Lever(std::shared_ptr<int> fuse) : fuse_(std::move(fuse)) {}
+  Lever(std::shared_ptr<int> fuse, rl::Spaces spaces) : fuse_(std::move(fuse)), spaces_(std::move(spaces)) {}
 
-  rl::Spaces spaces() const override { return {.observations = 1, .low = {-3, 10}, .high = {0.5, 20}}; }
+  rl::Spaces spaces() const override { return spaces_; }
   void reset(std::uint64_t /*seed*/, std::span<float> obs) override { obs[0] = 1; }
   rl::Outcome step(std::span<const float> action, std::span<float> obs) override {
     obs[0] = 1;
@@ -49,11 +49,14 @@ class Lever : public rl::Simulator {
 
  private:
   std::shared_ptr<int> fuse_;
+  rl::Spaces spaces_;
 };
 
-Registry with_lever(const std::shared_ptr<int>& fuse) {
+Registry with_lever(const std::shared_ptr<int>& fuse, const std::vector<float>& low = {-3, 10},
+                    const std::vector<float>& high = {0.5, 20}) {
+  const rl::Spaces spaces{.observations = 1, .low = low, .high = high};
   return Registry::builtin().add<rl::Environment>("lever", [=](const Config& /*config*/) {
-    return rl::make_environment([=] { return std::make_unique<Lever>(fuse); },
+    return rl::make_environment([=] { return std::make_unique<Lever>(fuse, spaces); },
                                 {.count = 2, .max_steps = 5, .parallel = false});
   });
 }
@@ -90,16 +93,19 @@ TEST_CASE("an agent that is stopped and resumed ends bit for bit as an unbroken 
 TEST_CASE("a run opens without its environment, and keeps its actions within each one's bounds") {
   const TempDir dir;
   const std::string sample = GENERATE("ppo_pendulum", "sac_pendulum");
+  // The elements may share either bound, or both.
+  const std::vector<float> low{-3, GENERATE(-3.F, -1.F)};
+  const std::vector<float> high{0.5, GENERATE(0.5F, 20.F)};
   const Arguments train = short_run(sample) + Arguments{"env={type: lever}", "--out", dir / "run"};
-  REQUIRE(cli(train, with_lever(std::make_shared<int>(-1))).err.empty());
+  REQUIRE(cli(train, with_lever(std::make_shared<int>(-1), low, high)).err.empty());
   CHECK(cli({"check", dir / "run"}).status == 0);
   CHECK(cli({"profile", dir / "run", "--repeats", "3"}).status == 0);
   REQUIRE(cli({"compare", dir / "run", dir / "run", "--output", dir / "both.svg"}).status == 0);
   CHECK_THAT(read_text(dir / "both.svg"), ContainsSubstring("middle\">frames<") && !ContainsSubstring(">step<"));
   const at::Tensor action =
       load_pipeline(dir / "run")->forward(TensorDict({{"obs", at::randn({500, 1}) * 1e4}}, {500})).get("action");
-  CHECK(action.amin(0).ge(at::tensor({-3.F, 10.F})).all().item<bool>());
-  CHECK(action.amax(0).le(at::tensor({0.5F, 20.F})).all().item<bool>());
+  CHECK(action.amin(0).ge(at::tensor(low)).all().item<bool>());
+  CHECK(action.amax(0).le(at::tensor(high)).all().item<bool>());
   CHECK((action.eq(-3) | action.eq(0.5)).any().item<bool>());
 }
 
