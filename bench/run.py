@@ -231,8 +231,7 @@ def main() -> None:
     args = parser.parse_intermixed_args()
 
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
-        run.__name__: run
-        for run in (char_gpt, time_to_loss, connect_four, ranks, record, replay, search, table, text)
+        run.__name__: run for run in (char_gpt, time_to_loss, connect_four, ranks, record, replay, search, table, text)
     }
     benchmarks |= {sample: partial(agent, sample) for sample in ("ppo_pendulum", "sac_pendulum")}
     for source in sorted(ROOT.glob("bench/*/*_bench.cpp")):

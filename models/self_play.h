@@ -29,7 +29,7 @@ struct SelfPlayOptions {
 /// states' entries, the search's `policy`, `outcomes` [players], and the `outcome` of the player to move.
 /// A null `loss` is the policy's cross-entropy plus the value's squared error.
 /// Throws ConfigError for an option that is out of range.
-std::shared_ptr<Algorithm> make_self_play(std::shared_ptr<const TurnBasedGame> game, ModulePtr model, ModulePtr loss,
-                                          const SelfPlayOptions& options, const TrainOptions& train);
+std::shared_ptr<Algorithm> make_self_play(const std::shared_ptr<const TurnBasedGame>& game, ModulePtr model,
+                                          ModulePtr loss, const SelfPlayOptions& options, const TrainOptions& train);
 
 }  // namespace tensordict

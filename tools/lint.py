@@ -76,9 +76,10 @@ def place_of(file: Path) -> str:
 
 
 @cache
-def is_public(header: Path) -> bool:
-    layer, *inside = header.relative_to(ROOT).parts
-    return "/".join(inside) in (ROOT / layer / "CMakeLists.txt").read_text(encoding="utf-8").split()
+def is_public(file: Path) -> bool:
+    layer, *inside = file.relative_to(ROOT).parts
+    listed = (ROOT / layer / "CMakeLists.txt").read_text(encoding="utf-8").split()
+    return file.suffix == ".h" and "/".join(inside) in listed
 
 
 def include_faults(file: Path) -> list[str]:

@@ -19,7 +19,7 @@ void check_share(const char* name, double value) {
   fail<ConfigError>("ReplayBuffer: ", name, " must be from 0 to 1, got ", value);
 }
 
-const ReplayOptions& checked(const ReplayOptions& options) {
+ReplayOptions checked(const ReplayOptions& options) {
   if (options.capacity < 1) fail<ConfigError>("ReplayBuffer: capacity must be at least 1, got ", options.capacity);
   if (options.n_step < 1) fail<ConfigError>("ReplayBuffer: n_step must be at least 1, got ", options.n_step);
   if (options.n_step > 1 && !options.gamma) fail<ConfigError>("ReplayBuffer: an n_step above 1 needs gamma");

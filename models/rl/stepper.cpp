@@ -36,6 +36,7 @@ Stepper::Stepper(Environment& environment, const ModulePtr& policy, const Collec
   state_ = actor_.carried();
   for (const Actor::Carried& part : state_) inputs_.push_back(part.before);
   std::vector<Column> next;
+  next.reserve(observations_.size() + state_.size());
   for (const Actor::Carried& part : observations_) next.push_back(part.after);
   for (const Actor::Carried& part : state_) next.push_back(part.after);
   next.insert(next.end(), {reward_, terminated_, truncated_, done_});

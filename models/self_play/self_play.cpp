@@ -144,7 +144,7 @@ Dataset self_play_data(std::shared_ptr<const TurnBasedGame> game, SelfPlayOption
   const auto positions =
       std::make_shared<PlayedPositions>(RunningGames(game, options).example(), options.buffer,
                                         options.symmetries ? game->symmetries() : TensorDict({}, {0}));
-  Search(game, game->start(1), options.search);  // It checks its options.
+  const Search checking_its_options(game, game->start(1), options.search);
   Dataset data{positions};
   if (options.test_games > 0) data.reports[game->players() > 1 ? "score" : "return"] = test_match(game, options);
   data.producer = [parts = SelfPlay::Parts{std::move(game), std::move(options), positions, std::move(warn)}](
@@ -156,8 +156,8 @@ Dataset self_play_data(std::shared_ptr<const TurnBasedGame> game, SelfPlayOption
 
 }  // namespace detail
 
-std::shared_ptr<Algorithm> make_self_play(std::shared_ptr<const TurnBasedGame> game, ModulePtr model, ModulePtr loss,
-                                          const SelfPlayOptions& options, const TrainOptions& train) {
+std::shared_ptr<Algorithm> make_self_play(const std::shared_ptr<const TurnBasedGame>& game, ModulePtr model,
+                                          ModulePtr loss, const SelfPlayOptions& options, const TrainOptions& train) {
   if (!game || !model) detail::fail<ConfigError>("make_self_play: the ", game ? "model" : "game", " is null");
   const Dataset data = detail::self_play_data(game, options, train.warn);
   const at::Device device = detail::device_for(train, model.get());

@@ -84,7 +84,7 @@ GameAgent open_game_agent(const std::filesystem::path& path, const OpenOptions& 
   const Config game = data.section("game");
   std::string rules = game.get<std::string>("type", "k_in_a_row");
   for (const auto& [field, value] : detail::flatten_config(game)) {
-    if (!field.empty() && !field.ends_with("type")) rules += ", " + field + ": " + value;
+    if (!field.empty() && !field.ends_with("type")) rules += c10::str(", ", field, ": ", value);
   }
   return {make_game(game, registry), rules, std::move(model), detail::without_noise(detail::read_search(data))};
 }

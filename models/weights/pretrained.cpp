@@ -64,6 +64,7 @@ void check_stored(const std::map<std::string, at::Tensor>& stored, const std::ve
 
 at::Tensor join_parts(const WeightLink& link, const std::map<std::string, at::Tensor>& stored, bool mapped) {
   std::vector<at::Tensor> parts;
+  parts.reserve(link.parts.size());
   for (const StoredPart& part : link.parts) parts.push_back(stored.at(part.name));
   // The table of positions widens the tokens to which it is added.
   const bool keeps_dtype =

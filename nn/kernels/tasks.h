@@ -36,7 +36,10 @@ class Tasks {
   void take(int64_t worker, const Work& work) {
     for (std::size_t i = 0; i < shares_.size(); ++i) {
       Share& share = shares_[(worker + i) % shares_.size()];
-      for (int64_t task = 0; share.next < share.end && (task = share.next++) < share.end;) work(task);
+      while (share.next < share.end) {
+        const int64_t task = share.next++;  // Another thread may just have taken the last one.
+        if (task < share.end) work(task);
+      }
     }
   }
 

@@ -55,8 +55,8 @@ const std::string kBlock = "{type: decoder_block, name: block, in_keys: [h], out
 TEST_CASE("a pipeline of blocks runs on one token at a time, and gives what whole passes give") {
   const std::vector<std::string> pipelines{
       kEmbedding + kBlock + ", {type: shared, module: block}, {type: layer_norm, in_keys: [h]}",
-      "{type: embedding, in_keys: [tokens], out_keys: [h], embedding_dim: 8}, {type: decoder_block, in_keys: [h], "
-      "out_keys: [h], positions: rotary, kv_heads: 2, qk_norm: true, norm: rms, gated: true, repeat: 2}",
+      ("{type: embedding, in_keys: [tokens], out_keys: [h], embedding_dim: 8}, {type: decoder_block, in_keys: [h], "
+       "out_keys: [h], positions: rotary, kv_heads: 2, qk_norm: true, norm: rms, gated: true, repeat: 2}"),
       kEmbedding +
           "{type: residual, in_keys: [h], module: {type: attention, in_keys: [h], out_keys: [h], causal: true}}, "
           "{type: mlp, in_keys: [h], hidden: [9], out_features: 8}, "

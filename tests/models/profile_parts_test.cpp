@@ -213,7 +213,7 @@ TEST_CASE("a Transformer's blocks show their attention and feed-forward layers, 
 
 TEST_CASE("kernels outside ATen are operations, with the FLOPs that they declare") {
   const auto cube = [](const at::Tensor& x) {
-    RECORD_USER_SCOPE_WITH_INPUTS("cube", std::vector<c10::IValue>({2.0 * x.numel()}));
+    RECORD_USER_SCOPE_WITH_INPUTS("cube", std::vector<c10::IValue>{2.0 * x.numel()});
     return x * x * x;
   };
   const Part part = profile_on(*make_module(cube, {"x"}, {"y"}), batch_of({5, 4})).parts.at(0);

@@ -106,8 +106,8 @@ TEST_CASE("actors and losses are exported") {
         "{type: cross_entropy, in_keys: [x, scale, legal], label_smoothing: 0.1}",
         "{type: cross_entropy, in_keys: [x, label], class_weights: balanced}", "{type: accuracy, in_keys: [x, label]}",
         "{type: nll, in_keys: [x, scale, target, mask], distribution: tanh_normal}",
-        "{type: weighted_sum, terms: [{type: mse, in_keys: [x, target]}, {type: mae, in_keys: [x, target, legal]}, "
-        "{type: mean, in_keys: [x], weight: 2}, {type: nll, in_keys: [x, label]}]}"}) {
+        ("{type: weighted_sum, terms: [{type: mse, in_keys: [x, target]}, {type: mae, in_keys: [x, target, legal]}, "
+         "{type: mean, in_keys: [x], weight: 2}, {type: nll, in_keys: [x, label]}]}")}) {
     check_type(yaml, inputs);
   }
 }
@@ -125,8 +125,8 @@ TEST_CASE("the Transformer is exported for any length") {
         "encoder_layers: 1, decoder_layers: 0, pool: mean, pre_norm: false, bias: false, out_features: 2",
         "decoder_layers: 1, in_keys: [series, mask], pool: last, activation: silu",
         "decoder_layers: 1, kv_heads: 1, positions: rotary, norm: rms, gated: true, activation: silu, bias: false",
-        "decoder_layers: 1, in_keys: [tokens, mask], head_width: 6, positions: rotary, rotary_stretch: 4, "
-        "qk_norm: true, embedding_norm: true, norm_weights: false, activation: squared_relu"}) {
+        ("decoder_layers: 1, in_keys: [tokens, mask], head_width: 6, positions: rotary, rotary_stretch: 4, "
+         "qk_norm: true, embedding_norm: true, norm_weights: false, activation: squared_relu")}) {
     check_type(c10::str("{type: transformer, width: 8, heads: 2, ", fields, "}"), inputs, 3);
   }
   check_type(sequence_of({"{type: sequence_embedding, in_keys: [tokens], out_keys: [hidden], width: 8}",
