@@ -63,8 +63,8 @@ TEST_CASE("a pipeline of blocks runs on one token at a time, and gives what whol
           "{type: attention, in_keys: [h, source], out_keys: [h], kv_heads: 1}",
       kEmbedding + "{type: encoder_block, in_keys: [source], out_keys: [source]}, " +
           "{type: decoder_block, in_keys: [h, source], out_keys: [h]}",
-      "{type: sequence_embedding, in_keys: [tokens, real], out_keys: [h], width: 8, context: 99}, "
-      "{type: decoder_block, in_keys: [h, real], out_keys: [h]}",
+      ("{type: sequence_embedding, in_keys: [tokens, real], out_keys: [h], width: 8, context: 99}, "
+       "{type: decoder_block, in_keys: [h, real], out_keys: [h]}"),
       "{type: transformer, in_keys: [source, tokens], out_keys: [h], width: 8, encoder_layers: 1, decoder_layers: 1, "
       "context: 99}"};
   for (const std::string& steps : pipelines) {
