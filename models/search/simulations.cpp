@@ -86,7 +86,15 @@ bool Simulations::take_round() {
   if (ends_.empty() && frontier_.empty()) return false;
   expand_frontier();
   evaluate_(leaves_);
-  for (const Descent& end : ends_) back_up(end.root, end.at.slot);
+  // The network's numbers have pushed the paths out of the nearest caches.
+  constexpr std::size_t kAhead = 4;
+  for (std::size_t i = 0; i < ends_.size(); ++i) {
+    if (i + kAhead < ends_.size()) {
+      slots_.prefetch(slots_[ends_[i + kAhead].at.slot].from.slot);
+      slots_.prefetch(nodes_.roots()[ends_[i + kAhead].root]);
+    }
+    back_up(ends_[i].root, ends_[i].at.slot);
+  }
   return true;
 }
 

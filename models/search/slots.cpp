@@ -74,7 +74,9 @@ void Slots::release(const std::vector<int32_t>& tops) {
   std::size_t end = free_.size();
   // Room for every slot, and for one write past the last, so that the scan needs no branch.
   free_.resize(touched_ + 1);
+  constexpr std::size_t kAhead = 16;
   for (; next < end; ++next) {
+    if (next + kAhead < end) __builtin_prefetch(edges(free_[next + kAhead]).child);
     const int32_t* children = edges(free_[next]).child;
     for (int64_t a = 0; a < actions_; ++a) {
       free_[end] = children[a];
