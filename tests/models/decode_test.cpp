@@ -65,8 +65,8 @@ TEST_CASE("a pipeline of blocks runs on one token at a time, and gives what whol
           "{type: decoder_block, in_keys: [h, source], out_keys: [h]}",
       ("{type: sequence_embedding, in_keys: [tokens, real], out_keys: [h], width: 8, context: 99}, "
        "{type: decoder_block, in_keys: [h, real], out_keys: [h]}"),
-      "{type: transformer, in_keys: [source, tokens], out_keys: [h], width: 8, encoder_layers: 1, decoder_layers: 1, "
-      "context: 99}"};
+      ("{type: transformer, in_keys: [source, tokens], out_keys: [h], width: 8, encoder_layers: 1, decoder_layers: 1, "
+       "context: 99}")};
   for (const std::string& steps : pipelines) {
     INFO(steps);
     std::vector<int64_t> lengths;
