@@ -21,6 +21,8 @@ class FittedModule : public TensorDictModule {
 
   /// In place of `compute`.
   virtual void transform(TensorDict& td) = 0;
+  /// While it is, the module is not `pure`.
+  bool is_observing() const { return observing_; }
 
  private:
   friend void fit(const std::vector<ModulePtr>& modules, DataSource& data, at::Device device);

@@ -36,6 +36,7 @@ class MaskedLoss : public TensorDictModule {
 class MeanLoss : public MaskedLoss {
  public:
   explicit MeanLoss(const Key& key, const LossOptions& options = {}) : MaskedLoss(Keys{key}, options) {}
+  bool pure() const override { return typeid(*this) == typeid(MeanLoss); }
 
  protected:
   at::Tensor losses(const TensorDict& td, at::Tensor& mask) const override;
@@ -47,6 +48,7 @@ class MseLoss : public MaskedLoss {
  public:
   MseLoss(const Key& prediction, const Key& target, const LossOptions& options = {})
       : MaskedLoss(Keys{prediction, target}, options) {}
+  bool pure() const override { return typeid(*this) == typeid(MseLoss); }
 
  protected:
   at::Tensor losses(const TensorDict& td, at::Tensor& mask) const override;
@@ -58,6 +60,7 @@ class MaeLoss : public MaskedLoss {
  public:
   MaeLoss(const Key& prediction, const Key& target, const LossOptions& options = {})
       : MaskedLoss(Keys{prediction, target}, options) {}
+  bool pure() const override { return typeid(*this) == typeid(MaeLoss); }
 
  protected:
   at::Tensor losses(const TensorDict& td, at::Tensor& mask) const override;
@@ -79,6 +82,7 @@ struct CrossEntropyOptions {
 class CrossEntropyLoss : public MaskedLoss {
  public:
   CrossEntropyLoss(const Key& logits, const Key& target, CrossEntropyOptions options = {});
+  bool pure() const override { return typeid(*this) == typeid(CrossEntropyLoss); }
 
  protected:
   at::Tensor losses(const TensorDict& td, at::Tensor& mask) const override;
@@ -93,6 +97,7 @@ class NllLoss : public MaskedLoss {
  public:
   NllLoss(const Key& loc, const Key& scale, const Key& target,
           const ProbabilisticOptions& distribution = {.family = Family::Normal}, const LossOptions& options = {});
+  bool pure() const override { return typeid(*this) == typeid(NllLoss); }
 
  protected:
   at::Tensor losses(const TensorDict& td, at::Tensor& mask) const override;
@@ -108,6 +113,7 @@ class Accuracy : public MaskedLoss {
  public:
   Accuracy(const Key& prediction, const Key& label, const LossOptions& options = {.out_key = "accuracy"})
       : MaskedLoss(Keys{prediction, label}, options) {}
+  bool pure() const override { return typeid(*this) == typeid(Accuracy); }
 
  protected:
   at::Tensor losses(const TensorDict& td, at::Tensor& mask) const override;
@@ -125,6 +131,7 @@ class WeightedSumLoss : public TensorDictModule {
 
   /// Throws ConfigError unless there is a term, and each has a loss and a name of its own.
   explicit WeightedSumLoss(const std::vector<Term>& terms, const Key& out_key = "loss");
+  bool pure() const override { return typeid(*this) == typeid(WeightedSumLoss) && steps_->pure(); }
 
  protected:
   void compute(TensorDict& td) override;

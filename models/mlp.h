@@ -24,6 +24,7 @@ class Mlp : public TensorDictModule {
   Mlp(const Key& in_key, const Key& out_key, MlpOptions options);
 
   const MlpOptions& options() const { return options_; }
+  bool pure() const override { return typeid(*this) == typeid(Mlp); }
 
  protected:
   void compute(TensorDict& td) override;

@@ -21,6 +21,7 @@ class Standardize : public FittedModule {
   /// Throws ConfigError if `features` is negative.
   Standardize(const Key& in_key, const Key& out_key, StandardizeOptions options = {});
 
+  bool pure() const override { return typeid(*this) == typeid(Standardize) && !is_observing(); }
   bool is_fitted() const override;
   /// May be called at any time. Throws ShapeError for an entry of another width.
   void observe(const TensorDict& batch) override;

@@ -95,6 +95,7 @@ class Transformer : public TensorDictModule {
 
   const TransformerOptions& options() const { return options_; }
   const TransformerKeys& keys() const { return keys_; }
+  bool pure() const override { return typeid(*this) == typeid(Transformer); }
 
  protected:
   void compute(TensorDict& td) override;

@@ -1,4 +1,5 @@
 tensordict_library(nn EXCEPT simd PUBLIC_HEADERS
+  accelerate.h
   adamw.h
   compile.h
   distributions.h

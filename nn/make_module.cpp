@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/nn/linear.h>
 #include <tensordict/nn/make_module.h>
 #include <tensordict/nn/support/discard.h>
 
@@ -59,6 +60,7 @@ class LayerModule final : public FunctionModule {
     for (const auto& item : layer_->named_children()) register_module(item.key(), item.value());
   }
 
+  bool pure() const override { return typeid(*layer_) == typeid(Linear); }
   void train(bool on) override {
     Module::train(on);
     layer_->train(on);

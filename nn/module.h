@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <typeinfo>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -54,6 +55,10 @@ class TensorDictModule : public torch::nn::Module {
   /// The keys that are read if they are present.
   const Keys& optional_keys() const { return optional_keys_; }
   const Keys& out_keys() const { return out_keys_; }
+
+  /// True promises that `compute` makes the same ATen calls whenever its inputs' shapes and its mode are the same, on
+  /// its declared keys and on tensors that stay the same objects. `accelerate` then need not call it again.
+  virtual bool pure() const { return false; }
 
   /// As LibTorch's, but a shared weight is listed once, under its first name.
   std::vector<at::Tensor> parameters(bool recurse = true) const;

@@ -45,6 +45,7 @@ class ProbabilisticModule : public TensorDictModule {
   std::unique_ptr<Distribution> distribution(const TensorDict& td) const;
   const ProbabilisticOptions& options() const { return options_; }
   void set_interaction(Interaction interaction) { options_.interaction = interaction; }
+  bool pure() const override { return typeid(*this) == typeid(ProbabilisticModule); }
 
  protected:
   void compute(TensorDict& td) override;

@@ -92,6 +92,10 @@ SequentialTensorDict::SequentialTensorDict(const Flow& flow, std::vector<Step>&&
   }
 }
 
+bool SequentialTensorDict::pure() const {
+  return std::ranges::all_of(steps_, [](const Step& step) { return step.module->pure(); });
+}
+
 void SequentialTensorDict::compute(TensorDict& td) {
   for (const Step& step : steps_) detail::ModuleAccess::run(*step.module, td, &step.name);
 }

@@ -32,6 +32,9 @@ class SequentialTensorDict : public TensorDictModule {
 
   const std::vector<Step>& steps() const { return steps_; }
 
+  /// Whether all of the steps are.
+  bool pure() const override;
+
   /// The steps that `out_keys` depend on, also inside nested sequences. They keep their names and share their
   /// weights with this sequence, and the result has its mode. Throws KeyError if no step writes one of the keys.
   std::shared_ptr<SequentialTensorDict> select_subsequence(const Keys& out_keys) const;

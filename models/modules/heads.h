@@ -13,6 +13,7 @@ class LocScale final : public TensorDictModule {
       : TensorDictModule(Keys{loc}, Keys{loc, scale}), min_scale_(min_scale) {}
 
   double min_scale() const { return min_scale_; }
+  bool pure() const override { return true; }
 
  private:
   void compute(TensorDict& td) override;
@@ -24,6 +25,7 @@ class LocScale final : public TensorDictModule {
 class SharedScale final : public TensorDictModule {
  public:
   SharedScale(const Key& loc, const Key& scale, int64_t width, double initial);
+  bool pure() const override { return true; }
 
  private:
   void compute(TensorDict& td) override;
@@ -41,6 +43,7 @@ class ActionBounds final : public TensorDictModule {
   const at::Tensor& low() const { return low_; }
   const at::Tensor& high() const { return high_; }
   bool stretches() const { return stretches_; }
+  bool pure() const override { return true; }
 
  private:
   void compute(TensorDict& td) override;

@@ -11,6 +11,7 @@ class Shared : public TensorDictModule {
         module_(register_module("module", std::move(module))),
         sources_(without_discards(module_->out_keys())),
         targets_(std::move(targets)) {}
+  bool pure() const override { return module_->pure(); }
 
  private:
   void compute(TensorDict& td) override {

@@ -30,6 +30,7 @@ class SequenceEmbedding : public TensorDictModule {
   const at::Tensor& token_weights() const { return tokens_; }
   const SequenceKeys& input() const { return input_; }
   int64_t context() const { return options_.context; }
+  bool pure() const override { return true; }
 
  protected:
   void compute(TensorDict& td) override;
@@ -61,6 +62,7 @@ struct BlockWiring {
 class MultiHeadAttention : public TensorDictModule {
  public:
   MultiHeadAttention(const TransformerOptions& options, BlockWiring wiring);
+  bool pure() const override { return true; }
 
  protected:
   void compute(TensorDict& td) override;
@@ -77,6 +79,7 @@ class TransformerBlock : public TensorDictModule {
  public:
   /// `depth` is the number of blocks in the stack, which scales the initial weights.
   TransformerBlock(const TransformerOptions& options, BlockWiring wiring, int64_t depth = 1);
+  bool pure() const override { return true; }
 
  protected:
   void compute(TensorDict& td) override;

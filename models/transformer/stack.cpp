@@ -9,6 +9,7 @@ class ClosingNorm : public TensorDictModule {
       : TensorDictModule({key}, {key}), norm_(options, options.width) {
     for (const auto& parameter : norm_.named_parameters()) register_parameter(parameter.key(), parameter.value());
   }
+  bool pure() const override { return true; }
 
  private:
   void compute(TensorDict& td) override { td.set(out_keys()[0], norm_.forward(td.get(in_keys()[0]))); }

@@ -37,6 +37,7 @@ class Conv : public TensorDictModule {
     shape.append(y.sizes().begin() + 1, y.sizes().end());
     return y.reshape(shape);
   }
+  bool pure() const override { return true; }
 
  private:
   void compute(TensorDict& td) override { td.set(out_keys()[0], convolve(td.get(in_keys()[0]))); }
@@ -60,6 +61,7 @@ class ConvNet : public TensorDictModule {
           register_module(std::to_string(2 * i), std::make_shared<Conv>(keys, channels[i], channels[i + 1], window)));
     }
   }
+  bool pure() const override { return true; }
 
  private:
   void compute(TensorDict& td) override {

@@ -22,6 +22,7 @@ class Norm : public TensorDictModule {
         options_(options),
         weight_(register_parameter("weight", torch::ones({options.width}))),
         bias_(options.bias ? register_parameter("bias", torch::zeros({options.width})) : at::Tensor()) {}
+  bool pure() const override { return true; }
 
  private:
   void compute(TensorDict& td) override {
@@ -39,6 +40,7 @@ class Norm : public TensorDictModule {
 class Dropout : public TensorDictModule {
  public:
   Dropout(const UnaryKeys& keys, double rate) : TensorDictModule(keys.in, keys.out), rate_(rate) {}
+  bool pure() const override { return true; }
 
  private:
   void compute(TensorDict& td) override {
@@ -52,6 +54,7 @@ class Embedding : public TensorDictModule {
  public:
   Embedding(const UnaryKeys& keys, int64_t count, int64_t width)
       : TensorDictModule(keys.in, keys.out), weight_(register_parameter("weight", torch::randn({count, width}))) {}
+  bool pure() const override { return true; }
 
  private:
   void compute(TensorDict& td) override {

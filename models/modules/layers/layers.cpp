@@ -10,6 +10,7 @@ class Unary : public TensorDictModule {
  public:
   Unary(const UnaryKeys& keys, std::string label, Activation function)
       : TensorDictModule(keys.in, keys.out), label_(std::move(label)), function_(std::move(function)) {}
+  bool pure() const override { return true; }
 
  private:
   void compute(TensorDict& td) override { td.set(out_keys()[0], function_(td.get(in_keys()[0]))); }

@@ -29,6 +29,7 @@ class Concat final : public TensorDictModule {
       : TensorDictModule(std::move(in_keys), std::move(out_keys)), dim_(dim) {}
 
   int64_t dim() const { return dim_; }
+  bool pure() const override { return true; }
 
  private:
   void compute(TensorDict& td) override;

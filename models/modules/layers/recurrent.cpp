@@ -34,6 +34,7 @@ class Recurrent : public TensorDictModule {
       add("bias_hh_l", {gates});
     }
   }
+  bool pure() const override { return true; }
 
  private:
   using State = std::vector<at::Tensor>;  // each [rows, layers, hidden]

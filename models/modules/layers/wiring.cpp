@@ -12,6 +12,7 @@ namespace {
 class Add : public TensorDictModule {
  public:
   Add(Keys in_keys, Keys out_keys) : TensorDictModule(std::move(in_keys), std::move(out_keys)) {}
+  bool pure() const override { return true; }
 
  private:
   void compute(TensorDict& td) override {
@@ -39,6 +40,7 @@ class Residual : public TensorDictModule {
       : TensorDictModule(with_first(keys.in[0], inner->in_keys()), with_first(keys.out[0], inner->out_keys()),
                          inner->optional_keys()),
         inner_(register_module(inner_name_, inner)) {}
+  bool pure() const override { return inner_->pure(); }
 
  private:
   void compute(TensorDict& td) override {
