@@ -20,9 +20,6 @@ model:
 loss:
   type: nll
   in_keys: [policy.loc, policy.scale, action]
-  distribution: tanh_normal
-  low: ${model.low}
-  high: ${model.high}
 
 optimizer: {lr: 0.003, clip: 1}
 train: {steps: 1000, batch_size: 128, eval_every: 250}

@@ -48,7 +48,11 @@ class DataSource {
   virtual TensorDict state() const { return TensorDict({}, {}); }
   virtual void load_state(const TensorDict& /*state*/) {}
   /// A short text that changes when the data does, so that a run is not resumed on other data.
+  /// Without one, a run goes by the files that the source's section names, or else by the rows of a FiniteSource.
   virtual std::string fingerprint() const { return {}; }
+  /// Is shown the fingerprint of a run that is to be resumed, scored or started from. A source that has changed its way
+  /// to hash or to hold out since, and knows that one for this very data, goes back to the way of that run.
+  virtual void recognize(const std::string& /*fingerprint*/) {}
 
   /// The tree that batches are gathered from, if there is one. `profile` times it.
   virtual const Tree* tree() const { return nullptr; }

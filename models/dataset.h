@@ -70,10 +70,17 @@ struct Dataset {
   /// What the reader took from the data and needs to read other data alike, such as the names of categories, as UTF-8.
   /// It is saved with the run.
   std::string schema{};
+  /// What a source without a fingerprint has read. For a config, the fields of its section that are paths.
+  std::vector<std::filesystem::path> files{};
 };
 
 struct DataOptions {
-  double validation = 0.1;  ///< The share of the rows that is held out, from 0 to 1: the last ones.
+  /// Which rows are held out. `Auto` takes the last ones, unless the rows are sorted by an entry and are no series.
+  enum class Split : std::uint8_t { Auto, Random, Last };
+
+  double validation = 0.1;  ///< The share of the rows that is held out, from 0 to 1.
+  Split split = Split::Auto;
+  int64_t seed = 0;  ///< Of a random split.
 };
 
 /// Samples the rows of a tensordict, which it shares if they are on the CPU. Several batch dimensions count as one.

@@ -93,19 +93,32 @@ class CrossEntropyLoss : public MaskedLoss {
 };
 
 /// The negative log-likelihood of a target under a Normal or a TanhNormal, summed over the last dimension.
+/// Unless it has bounds, training gives it those of the actor that draws from `loc`.
 class NllLoss : public MaskedLoss {
  public:
   NllLoss(const Key& loc, const Key& scale, const Key& target,
           const ProbabilisticOptions& distribution = {.family = Family::Normal}, const LossOptions& options = {});
   bool pure() const override { return typeid(*this) == typeid(NllLoss); }
 
+  Family family() const { return family_->options().family; }
+  /// Of a TanhNormal: one number, or one for each element.
+  const std::vector<double>& low() const { return low_; }
+  const std::vector<double>& high() const { return high_; }
+  /// Whether they are others than -1 and 1.
+  bool has_bounds() const { return low_ != std::vector{-1.0} || high_ != std::vector{1.0}; }
+  /// Throws ConfigError unless there are as many of each, and each `low` is below its `high`.
+  void set_bounds(std::vector<double> low, std::vector<double> high);
+
  protected:
   at::Tensor losses(const TensorDict& td, at::Tensor& mask) const override;
   ModulePtr rebuild(Cloner& cloner) const override;
 
  private:
-  ProbabilisticOptions distribution_;
-  ProbabilisticModule family_;
+  std::shared_ptr<ProbabilisticModule> family_;
+  std::vector<double> low_{-1};
+  std::vector<double> high_{1};
+  at::Tensor middle_;  // these two only where each element has its own bounds
+  at::Tensor radius_;
 };
 
 /// A metric: the share of positions at which `prediction` (labels, or scores over the last dimension) is the label.

@@ -27,9 +27,12 @@ struct TrainOptions {
   std::vector<ModulePtr> metrics{};
   std::optional<at::Device> device{};  ///< Where the model is, unless given.
   bool bfloat16 = false;
+  bool accelerate = true;  ///< Whether modules run through `tensordict::accelerate`. It changes only the rounding.
 
   int64_t eval_every = 500;  ///< In steps; 0 for only at the end.
   int64_t checkpoint_every = 500;
+  /// A checkpoint also comes after this long without one, or twenty times as long as the last one took; 0 for never.
+  double checkpoint_seconds = 60;
   int64_t patience = 0;    ///< Ends the run after this many evaluations without a better `monitor`; 0 for never.
   bool keep_best = false;  ///< Ends with the weights of the best evaluation.
   std::string monitor = "val_loss";
@@ -52,7 +55,7 @@ std::shared_ptr<Algorithm> make_supervised(ModulePtr model, ModulePtr loss, cons
 
 /// Takes an algorithm's steps, evaluates, and keeps the run folder. It installs no signal handler and prints nothing.
 ///
-/// An error in an evaluation, a callback or the run's files is thrown once the finished steps have been saved.
+/// An error in a step, an evaluation, a callback or the run's files is thrown once the finished steps have been saved.
 class Trainer {
  public:
   /// Told the number of steps done, and what the last one logged. False stops the run, at a checkpoint.

@@ -2,6 +2,7 @@
 #include <tensordict/models/builtin.h>
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/data/sources.h>
+#include <tensordict/models/pipeline/all_rows.h>
 #include <tensordict/models/pipeline/steps.h>
 
 #include <cmath>
@@ -47,6 +48,7 @@ std::optional<Judged> read_judged(const Config& config, const Specs& specs) {
 
 double held_out_share(const DataConfig& config, double most) {
   const double share = config.get_within("validation", 0.1, 0, config.all_held_out ? 1 : most);
+  if (config.all_held_out) AllRows::grant();
   return config.all_held_out ? 1 : share;
 }
 

@@ -3,8 +3,11 @@
 #include <tensordict/core/io.h>
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/shape.h>
+#include <tensordict/models/data/fingerprint.h>
+#include <tensordict/models/data/held_out.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/metrics/scores.h>
+#include <tensordict/models/pipeline/all_rows.h>
 #include <tensordict/models/pipeline/stored_rows.h>
 #include <tensordict/models/support/raw.h>
 
@@ -14,7 +17,7 @@ namespace tensordict {
 namespace detail {
 namespace {
 
-/// A stored tensordict with one batch dimension. A file without a batch size counts its first dimension as the rows.
+/// A stored tensordict. A file without a batch size counts its first dimension as the rows.
 TensorDict open_rows(const DataConfig& config, const std::filesystem::path& path) {
   std::vector<std::string> skipped;
   TensorDict rows = load(path, {.skipped = &skipped});
@@ -39,35 +42,65 @@ TensorDict open_rows(const DataConfig& config, const std::filesystem::path& path
     }
   }
   if (rows.numel() == 0) fail<IoError>(path.string(), ": there are no rows to train on");
-  return rows.flatten();
+  return rows;
 }
 
 class StoredSource final : public StoredRows {
  public:
-  /// `salt` goes into the fingerprint.
-  StoredSource(TensorDict stored, double share, std::string salt = {})
-      : StoredRows(std::move(stored)),
-        held_out_(held_out_count(share, rows().size(0))),
+  /// Without a config, which would record the split, the fingerprint does.
+  StoredSource(const TensorDict& stored, const DataOptions& options, bool has_config)
+      : StoredRows(stored.flatten()),
+        held_out_(held_out_count(options.validation, rows().size(0))),
         kept_(rows().size(0) - held_out_),
-        salt_(std::move(salt)) {}
+        split_(options.split),
+        seed_(options.seed),
+        salt_(has_config ? "" : std::to_string(held_out_)) {
+    if (kept_ == 0 || held_out_ == 0) return;
+    if (split_ == DataOptions::Split::Auto) sorted_by_ = sorting_entry(stored);
+    if (!sorted_by_ && split_ != DataOptions::Split::Random) return;
+    order_ = at::arange(rows().size(0), at::kLong);
+    move_random_to_end({order_.data_ptr<int64_t>(), static_cast<std::size_t>(order_.numel())}, held_out_, options.seed);
+  }
+
+  const std::optional<Key>& sorted_by() const { return sorted_by_; }
+  int64_t place_of_held_out(int64_t row) const {
+    return order_.defined() ? order_.const_data_ptr<int64_t>()[kept_ + row] : kept_ + row;
+  }
 
   int64_t training_size() const override { return kept_; }
   TensorDict training(int64_t start, int64_t count) override {
-    return take(at::arange(start, start + count, at::kLong));
+    return in_order(at::arange(start, start + count, at::kLong));
   }
 
   TensorDict sample(int64_t batch_size, at::Generator& generator) override {
     if (kept_ == 0) fail<ConfigError>("every row is held out, so there is none to train on");
-    return take(at::randint(kept_, {batch_size}, generator, at::kLong));
+    return in_order(at::randint(kept_, {batch_size}, generator, at::kLong));
   }
 
   int64_t validation_size() const override { return held_out_; }
   TensorDict validation(int64_t start, int64_t count) override {
-    return take(at::arange(kept_ + start, kept_ + start + count, at::kLong));
+    return in_order(at::arange(kept_ + start, kept_ + start + count, at::kLong));
   }
 
-  /// Covers every byte of a leaf up to 16 MiB, and of a larger one 4,096 evenly spread blocks.
   std::string fingerprint() const override {
+    if (!recognized_.empty()) return recognized_;
+    const bool is_drawn = !salt_.empty() && order_.defined();
+    return BulkHash().add(rows()).str() + (salt_.empty() ? "" : "/" + salt_) + (is_drawn ? c10::str("/", seed_) : "");
+  }
+
+  void recognize(const std::string& fingerprint) override {
+    if (split_ == DataOptions::Split::Random || is_bulk_hash(fingerprint) || fingerprint != sampled_hash()) return;
+    recognized_ = fingerprint;
+    order_.reset();
+  }
+
+ private:
+  TensorDict in_order(const at::Tensor& positions) const {
+    return take(order_.defined() ? order_.take(positions) : positions);
+  }
+
+  /// What saved runs may have, which then held out the last rows: of a leaf beyond 16 MiB, it covers 4,096 blocks.
+  std::string sampled_hash() const {
     constexpr std::size_t kBlock = 4096;
     constexpr std::size_t kBlocks = 4096;
     Fingerprint fingerprint;
@@ -82,21 +115,27 @@ class StoredSource final : public StoredRows {
     return fingerprint.str();
   }
 
- private:
-  int64_t held_out_;  // the last rows
+  int64_t held_out_;
   int64_t kept_;
+  DataOptions::Split split_;
+  int64_t seed_;
   std::string salt_;
+  std::optional<Key> sorted_by_;
+  at::Tensor order_;  // of the rows, with the held-out ones last; undefined for that in which they are stored
+  std::string recognized_;
 };
 
 }  // namespace
 
 std::shared_ptr<Dataset> make_stored_data(const DataConfig& config) {
   const TensorDict rows = open_rows(config, data_path(config, "a .safetensors file or a memmap folder"));
-  const auto source = std::make_shared<StoredSource>(rows, held_out_share(config));
+  const auto source = std::make_shared<StoredSource>(rows, read_split(config), /*has_config=*/true);
+  if (source->sorted_by() && config.grows_tokenizer) {
+    config.warn("The rows are sorted by " + quote_key(*source->sorted_by()) +
+                ", so a new run draws the held-out ones at random. If they are a series, set data.split=last.");
+  }
   auto data = std::make_shared<Dataset>(Dataset{source});
-  data->locate = [first = source->training_size()](int64_t row) {
-    return c10::str("row ", first + row, " of the data");
-  };
+  data->locate = [source](int64_t row) { return c10::str("row ", source->place_of_held_out(row), " of the data"); };
   if (const auto judged = read_judged(config, source->specs())) {
     data->reports["accuracy"] = label_accuracy(*data, judged->prediction, judged->label);
   }
@@ -113,10 +152,9 @@ std::shared_ptr<DataSource> make_data(const TensorDict& rows, const DataOptions&
     detail::fail<ConfigError>("make_data: expected tensors with at least one row, got batch size ", rows.batch_size(),
                               rows.is_empty() ? " and no tensors" : "");
   }
-  // No config records the split, so the fingerprint does.
-  const int64_t held_out = detail::held_out_count(options.validation, rows.numel());
-  return std::make_shared<detail::StoredSource>(rows.detach().cpu().flatten(), options.validation,
-                                                std::to_string(held_out));
+  DataOptions own = options;
+  if (own.validation > 0 && own.validation < 1 && detail::AllRows::grant()) own.validation = 1;
+  return std::make_shared<detail::StoredSource>(rows.detach().cpu(), own, /*has_config=*/false);
 }
 
 }  // namespace tensordict

@@ -1,6 +1,7 @@
 // The data type `table`: named columns of a CSV file, as rows or as windows over a series.
 
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/data/held_out.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/table_rows.h>
 #include <tensordict/models/metrics/scores.h>
@@ -12,11 +13,17 @@ namespace {
 
 class TableSource final : public FiniteSource {
  public:
-  explicit TableSource(TableRows rows) : rows_(std::move(rows)) {}
+  TableSource(TableRows rows, DataOptions::Split split, bool is_drawn)
+      : rows_(std::move(rows)), split_(split), is_drawn_(is_drawn) {}
 
   const TableRows& rows() const { return rows_; }
   Specs specs() const override { return rows_.specs(); }
-  std::string fingerprint() const override { return rows_.fingerprint(); }
+  std::string fingerprint() const override { return rows_.fingerprint() + (is_drawn_ ? "/random" : ""); }
+  void recognize(const std::string& fingerprint) override {
+    if (!is_drawn_ || split_ != DataOptions::Split::Auto || fingerprint != rows_.fingerprint()) return;
+    rows_.hold_out_last();
+    is_drawn_ = false;
+  }
 
   TensorDict sample(int64_t batch_size, at::Generator& generator) override {
     if (training_size() == 0) fail<ConfigError>("every row is held out, so there is none to train on");
@@ -35,6 +42,8 @@ class TableSource final : public FiniteSource {
 
  private:
   TableRows rows_;
+  DataOptions::Split split_;
+  bool is_drawn_;
 };
 
 void check_examples(const DataConfig& config, const TableRows& rows, double share, const std::string& file) {
@@ -72,17 +81,23 @@ void check_categories(const DataConfig& config, const TableRows& rows, std::size
   const auto first = unseen[0].item<int64_t>();
   config.warn(c10::str(file, ":", rows.line(rows.held_out()[first].item<int64_t>()), ": the category ",
                        quote(names[held_out[first].item<int64_t>()]), " of ", quote_key(entry.key),
-                       " is only in the held-out rows, which are the last; data.group=", entry.columns[0],
-                       " holds out a share of each"));
+                       " is only in the held-out rows; data.group=", entry.columns[0], " holds out a share of each"));
 }
 
 }  // namespace
 
 std::shared_ptr<Dataset> make_table_data(const DataConfig& config) {
   TableFormat format = read_table_format(config);
-  const double share = held_out_share(config);
+  const auto [share, split, seed] = read_split(config);
+  if (split == DataOptions::Split::Random && format.has_windows()) {
+    config.fail("split", "windows overlap, so rows that are drawn at random would be trained on too; leave it out");
+  }
+  const bool is_series = format.has_windows() || !format.group.empty();
+  const bool is_drawn = split == DataOptions::Split::Random || (split == DataOptions::Split::Auto && !is_series);
   const std::filesystem::path path = data_path(config, "a CSV or TSV file");
-  const auto source = std::make_shared<TableSource>(TableRows(path, std::move(format), share, config.warn));
+  const auto source = std::make_shared<TableSource>(
+      TableRows(path, std::move(format), share, config.warn, is_drawn ? std::optional(seed) : std::nullopt), split,
+      is_drawn);
   const TableRows& rows = source->rows();
   check_examples(config, rows, share, path.string());
   for (std::size_t i = 0; i < rows.format().entries.size(); ++i) check_categories(config, rows, i, path.string());

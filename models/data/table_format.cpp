@@ -126,4 +126,15 @@ std::string write_schema(const TableFormat& format) {
   return dump_json({{"table", all}});
 }
 
+std::string schema_of_entries(const std::string& schema, const std::function<bool(const std::string& key)>& kept) {
+  Json whole = Json::parse(schema, nullptr, /*allow_exceptions=*/false);
+  if (!whole.is_object() || !whole.contains("table")) return schema;
+  Json some = Json::object();
+  for (const auto& entry : whole["table"].items()) {
+    if (kept(entry.key())) some[entry.key()] = entry.value();
+  }
+  whole["table"] = some;
+  return dump_json(whole);
+}
+
 }  // namespace tensordict::detail

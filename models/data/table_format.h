@@ -51,5 +51,7 @@ struct TableFormat {
 TableFormat read_table_format(const DataConfig& config);
 /// For `Dataset::schema`.
 std::string write_schema(const TableFormat& format);
+/// What that wrote, with only the entries whose keys are `kept`. Any other text stays as it is.
+std::string schema_of_entries(const std::string& schema, const std::function<bool(const std::string& key)>& kept);
 
 }  // namespace tensordict::detail

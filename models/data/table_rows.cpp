@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/data/held_out.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/table_rows.h>
 
@@ -32,7 +33,8 @@ std::vector<bool> find_gaps(const at::Tensor& values) {
 
 }  // namespace
 
-TableRows::TableRows(const std::filesystem::path& path, TableFormat format, double share, const Warn& warn)
+TableRows::TableRows(const std::filesystem::path& path, TableFormat format, double share, const Warn& warn,
+                     std::optional<int64_t> seed)
     : format_(std::move(format)), columns_(read_columns(path, format_)) {
   std::vector<std::vector<bool>> gaps;  // for each entry, where rows are dropped
   for (std::size_t i = 0; i < format_.entries.size(); ++i) {
@@ -41,6 +43,10 @@ TableRows::TableRows(const std::filesystem::path& path, TableFormat format, doub
     if (format_.missing == TableFormat::Missing::Drop) gaps.push_back(find_gaps(columns_.values[i]));
   }
   const std::vector<Group> groups = arrange(share, gaps);
+  for (std::size_t i = 0; seed && i < groups.size(); ++i) {
+    int64_t* const order = order_.data_ptr<int64_t>();
+    move_random_to_end({order + groups[i].start, order + groups[i].stop}, groups[i].stop - groups[i].cut, *seed);
+  }
   list_examples(groups, gaps);
 
   int64_t dropped = 0;
@@ -81,6 +87,12 @@ std::vector<TableRows::Group> TableRows::arrange(double share, const std::vector
     groups.push_back({start, stop - held_out_count(share, stop - start), stop});
   }
   return groups;
+}
+
+void TableRows::hold_out_last() {
+  auto* const order = order_.data_ptr<int64_t>();
+  std::ranges::sort(order, order + order_.numel(), {},
+                    [&](int64_t row) { return std::pair(columns_.groups.empty() ? 0 : columns_.groups[row], row); });
 }
 
 void TableRows::list_examples(const std::vector<Group>& groups, const std::vector<std::vector<bool>>& gaps) {

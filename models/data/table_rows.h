@@ -8,8 +8,12 @@ namespace tensordict::detail {
 /// An example goes by its position among the rows, in an order in which each group's are together.
 class TableRows {
  public:
-  /// Holds out `share` of each group's rows, the last ones. Missing cells are treated as `format` says.
-  TableRows(const std::filesystem::path& path, TableFormat format, double share, const Warn& warn);
+  /// Holds out `share` of each group's rows: the last ones, or those that `seed` draws, which windows do not allow.
+  /// Missing cells are treated as `format` says.
+  TableRows(const std::filesystem::path& path, TableFormat format, double share, const Warn& warn,
+            std::optional<int64_t> seed = {});
+  /// In place of those that were drawn. The means that were filled in stay.
+  void hold_out_last();
 
   /// With the schemas complete.
   const TableFormat& format() const { return format_; }

@@ -4,7 +4,6 @@
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/inferred.h>
 #include <tensordict/models/mlp.h>
-#include <tensordict/models/modules/family.h>
 #include <tensordict/models/modules/heads.h>
 #include <tensordict/models/modules/layers/layers.h>
 #include <tensordict/nn/sequential.h>
@@ -150,14 +149,6 @@ ModulePtr build_actor_critic(const ModuleConfig& config) {
 }
 
 }  // namespace
-
-ProbabilisticOptions get_family(const Config& config, const std::string& name) {
-  if (name != "tanh_normal") return {.family = family_named(name)};
-  const auto low = config.get<double>("low", -1);
-  const auto high = config.get<double>("high", 1);
-  check_bounds(config, low, high);
-  return {.family = Family::TanhNormal, .low = low, .high = high};
-}
 
 void register_policies(Registry& registry) {
   registry.add_module("probabilistic", build_probabilistic);

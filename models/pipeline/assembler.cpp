@@ -2,6 +2,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/node.h>
+#include <tensordict/models/pipeline/all_rows.h>
 #include <tensordict/models/pipeline/assembler.h>
 #include <tensordict/models/pipeline/rekeyed.h>
 #include <tensordict/models/pipeline/stored_rows.h>
@@ -101,10 +102,7 @@ const Dataset& Assembler::data() {
   const MemoryGuard guard;
   const DataConfig section{root_.child("data"), options_.all_held_out, options_.tokenizer, options_.warn,
                            !options_.scoring,   options_.schema,       registry_};
-  Dataset opened = *registry_->make<Dataset>(section);
-  if (opened.source == nullptr) {
-    section.fail("the factory of " + quote(section.get<std::string>("type")) + " returned no data source");
-  }
+  Dataset opened = open_dataset(section, *registry_);
   if (auto* stored = dynamic_cast<StoredRows*>(opened.source.get()); stored != nullptr && inputs_) {
     stored->convert_to(*inputs_);
   }
@@ -196,14 +194,6 @@ void Assembler::check_all_used() const {
 
 void Assembler::warn_of_lost_keys() {
   for (const std::string& message : find_overwritten(builder().steps())) options_.warn(message);
-  if (loss_ == nullptr) return;
-  // An actor's `action` beside the data's is a slip as often as a fresh `value` beside a recorded one is meant.
-  for (const Key& key : loss_->in_keys()) {
-    const bool written = std::ranges::count(model_->out_keys(), key) > 0;
-    if (!written || !inputs().contains(key) || std::ranges::count(model_->in_keys(), key) > 0) continue;
-    options_.warn("The model replaces the data's " + quote_key(key) +
-                  " before the loss reads it. If that is the target, rename the model's in out_keys.");
-  }
 }
 
 std::string Assembler::resolved_yaml() {

@@ -2,6 +2,8 @@
 #include <tensordict/models/builtin.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/node.h>
+#include <tensordict/models/data/fingerprint.h>
+#include <tensordict/models/data/table_format.h>
 #include <tensordict/models/pipeline/assembler.h>
 #include <tensordict/models/pipeline/outline.h>
 #include <tensordict/models/recipe.h>
@@ -14,6 +16,7 @@
 #include <tensordict/models/train/loop.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/state.h>
+#include <tensordict/models/train/wiring.h>
 #include <tensordict/models/weights/origin.h>
 #include <tensordict/nn/state.h>
 
@@ -51,6 +54,35 @@ auto placing_errors(const Config& root, const Action& action) {
 
 bool overrides_field(const std::vector<std::string>& overrides, const std::string& field) {
   return std::ranges::any_of(overrides, [&](const std::string& one) { return one.starts_with(field + "="); });
+}
+
+/// Whether an override gives the data another file: as its `path`, or in a field that a program's own source has.
+bool overrides_file(const std::vector<std::string>& overrides) {
+  return std::ranges::any_of(overrides, [](const std::string& one) {
+    if (one.starts_with("data.path=") || one.starts_with("data=")) return true;
+    const std::string value = one.substr(one.find('=') + 1);
+    std::error_code error;
+    return one.starts_with("data.") && !one.starts_with("data.tokenizer=") &&
+           value.find_first_of("./") != std::string::npos && std::filesystem::exists(value, error);
+  });
+}
+
+/// Whether `data` is what the run of `saved` was trained on. If so, it has that run's split from now on.
+bool is_data_of(const Checkpoint& saved, const Dataset& data, const Config& root) {
+  if (saved.fingerprint.empty()) {
+    const Config then = parse_config(saved.config, kRunCheckpoint);
+    return flatten_config(then.section("data")) == flatten_config(root.section("data"));
+  }
+  data.source->recognize(saved.fingerprint);
+  return fingerprint_of(data) == saved.fingerprint;
+}
+
+/// `schema` without what it says of the entries that the model does not name, such as the classes of a label.
+std::string schema_of_inputs(const std::string& schema, const Config& model) {
+  const FlatConfig fields = flatten_config(model);
+  return schema_of_entries(schema, [&](const std::string& key) {
+    return std::ranges::any_of(fields, [&](const auto& field) { return field.second == key; });
+  });
 }
 
 /// How to build a model that goes on from the first of `paths` that is there, with its vocabulary and its schema.
@@ -158,11 +190,21 @@ Trainer Recipe::trainer(const Run& run) const {
   std::vector<std::filesystem::path> earlier;
   if (!run.out.empty() && (run.resume || run.extend > 0)) earlier.push_back(run.out / kRunCheckpoint);
   if (!options.init.empty()) earlier.push_back(options.init);
-  Assembler assembler = assemble(inherit_from(earlier, registry_, run.ranks));
-  const std::shared_ptr<Algorithm> algorithm = build_algorithm(assembler, options);
-  if (run.ranks.is_leader()) assembler.warn_of_lost_keys();
-  return placing_errors(
-      root_, [&] { return Trainer(std::make_unique<TrainingLoop>(algorithm, options, assembler.resolved_yaml())); });
+  AssemblerOptions how = inherit_from(earlier, registry_, run.ranks);
+  std::optional<Assembler> assembler = assemble(how);
+  std::shared_ptr<Algorithm> algorithm;
+  try {
+    algorithm = build_algorithm(*assembler, options);
+  } catch (const Error&) {
+    // A head that starts fresh may be for other classes than the earlier model's.
+    if (how.schema.empty() || options.init_edits.ignore.empty()) throw;
+    how.schema = schema_of_inputs(how.schema, root_.child("model"));
+    algorithm = build_algorithm(assembler.emplace(assemble(how)), options);
+  }
+  Trainer trainer = placing_errors(
+      root_, [&] { return Trainer(std::make_unique<TrainingLoop>(algorithm, options, assembler->resolved_yaml())); });
+  if (run.ranks.is_leader()) assembler->warn_of_lost_keys();
+  return trainer;
 }
 
 Metrics Recipe::evaluate() const {
@@ -175,30 +217,41 @@ Metrics Recipe::evaluate() const {
   const Checkpoint* saved = trained ? trained->checkpoint() : nullptr;
   const Config data = root_.section("data");
   const bool split_given = overrides_field(open_.overrides, "data.validation");
-  const bool path_given = overrides_field(open_.overrides, "data.path");
+  const bool path_given = overrides_file(open_.overrides);
 
   AssemblerOptions how = as_trained(trained, registry_);
   how.all_held_out = split_given ? data.get<double>("validation", 0) == 1 : path_given;
-  std::optional<Assembler> assembler = assemble(how);
-  if (trained && path_given && how.schema.empty() && !assembler->data().schema.empty()) {
+  // The training data, which has only moved, keeps its split. A program's own source may know it only when so split.
+  const bool may_have_moved = saved != nullptr && path_given && !split_given && root_.has("data");
+  if (may_have_moved && Registry::builtin().find<Dataset>(data.get<std::string>("type")) == nullptr) {
+    AssemblerOptions usual = how;
+    usual.all_held_out = false;
+    try {
+      how.all_held_out = !is_data_of(*saved, Assembler(root_, registry_, usual).data(), root_);
+    } catch (const Error&) {
+      how.all_held_out = true;  // A test file may be too small to split.
+    }
+  }
+  Assembler assembler = assemble(how);
+  if (may_have_moved && how.all_held_out && is_data_of(*saved, assembler.data(), root_)) {
+    how.all_held_out = false;
+    assembler = assemble(how);
+  }
+  if (trained && path_given && how.schema.empty() && !assembler.data().schema.empty()) {
     open_.warn("These weights come without the names of their categories, so this file's own are numbered anew.");
   }
-  if (saved != nullptr && !split_given && root_.has("data")) {
-    const bool is_known = assembler->data().source->fingerprint() == saved->fingerprint;
-    if (!is_known && !path_given && !assembler->data().producer)
+  if (saved != nullptr && !how.all_held_out && root_.has("data")) {
+    const Dataset& opened = assembler.data();
+    if (!is_data_of(*saved, opened, root_) && !split_given && !saved->fingerprint.empty() && !opened.producer) {
       open_.warn("The data is no longer what the model was trained on.");
-    // The training data, which has only moved, keeps its split.
-    if (is_known && path_given) {
-      how.all_held_out = false;
-      assembler.emplace(assemble(how));
     }
   }
 
   TrainOptions options = options_;
-  const std::shared_ptr<Algorithm> algorithm = build_algorithm(*assembler, options);
+  const std::shared_ptr<Algorithm> algorithm = build_algorithm(assembler, options);
   // Rows that the model made under other settings need not fit, so only its weights are loaded.
   const bool makes_other_data =
-      assembler->has_data() && assembler->data().producer &&
+      assembler.has_data() && assembler.data().producer &&
       std::ranges::any_of(open_.overrides, [](const std::string& one) { return one.starts_with("data."); });
   if (saved != nullptr && own_weights && open_.edits.empty() && !makes_other_data) {
     load_whole_state(*algorithm, saved->tensors);
@@ -207,7 +260,7 @@ Metrics Recipe::evaluate() const {
   }
   Metrics metrics = evaluate_at(*algorithm, options.seed, saved != nullptr ? saved->step : 0, *options.device);
   if (metrics.empty()) fail<ConfigError>("there is nothing to evaluate: no rows are held out. Add data.path=TEST_FILE");
-  if (const int64_t rows = assembler->has_data() ? assembler->data().source->validation_size() : 0) {
+  if (const int64_t rows = assembler.has_data() ? assembler.data().source->validation_size() : 0) {
     metrics.emplace("rows", static_cast<double>(rows));
   }
   return metrics;
@@ -231,11 +284,15 @@ Recipe::Outline Recipe::check() const {
     options.device = at::kCPU;
     const AlgorithmTraits traits = build_algorithm(assembler, options)->traits();
     placing_errors(root_, [&] { planned_steps(options, traits); });
+    if (!traits.refusal.empty()) throw ConfigError(traits.refusal);
   } else if (const ModulePtr model = assembler.model(); whole) {
     const ModulePtr loss = root_.has("loss") ? assembler.loss() : nullptr;
     placing_errors(root_, [&] {
-      const LoggedKeys logged(loss.get(), assembler.metrics(), assembler.has_data() ? assembler.data() : Dataset());
+      const std::vector<ModulePtr> metrics = assembler.metrics();
+      const LoggedKeys logged(loss.get(), metrics, assembler.has_data() ? assembler.data() : Dataset());
       assign_groups(weights_of(*model, loss.get()), options_.optimizer.groups);
+      const std::string fault = loss ? join_loss(model, loss, metrics, assembler.inputs()) : std::string();
+      if (!fault.empty()) throw ConfigError(fault);
     });
   }
   assembler.warn_of_lost_keys();

@@ -1,10 +1,11 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/builtin.h>
+#include <tensordict/models/data/fingerprint.h>
 #include <tensordict/models/data/padding.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/search/solved_game.h>
 #include <tensordict/models/search/sources.h>
-#include <tensordict/models/search/tree_rows.h>
+#include <tensordict/models/search/tree_split.h>
 #include <tensordict/nn/module.h>
 
 #include <ATen/ATen.h>
@@ -13,6 +14,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <span>
 #include <string_view>
 
 namespace tensordict::detail {
@@ -43,12 +45,6 @@ class Pool {
   at::Tensor ids_, sizes_, starts_;
 };
 
-/// A random share of `count` things, as a mask; at least one unless the share is 0.
-at::Tensor hold_out(int64_t count, double share, at::Generator& generator) {
-  return at::randperm(count, generator, at::kLong) <
-         static_cast<int64_t>(std::ceil(share * static_cast<double>(count)));
-}
-
 struct Split {
   Tree tree;
   Pool training;
@@ -56,8 +52,20 @@ struct Split {
   std::string origin;   // changes when the tree does
 };
 
-/// A hash of the whole structure and of the values of evenly spread nodes.
-std::string digest(const Tree& tree, const at::Tensor& ids) {
+/// A hash of the structure and of every value.
+std::string digest(const Tree& tree) {
+  BulkHash hash;
+  for (const at::Tensor& ids : tree.nodes().split(16 * kRowsAtOnce)) {
+    const at::Tensor parents = ids.clone(at::MemoryFormat::Contiguous);
+    for (int64_t& id : std::span(parents.data_ptr<int64_t>(), parents.numel())) id = tree.parent(id);
+    hash.add(TensorDict({{"id", ids}, {"parent", parents}}, {})).add(tree.gather(ids));
+  }
+  return hash.str();
+}
+
+/// What saved runs may have, which then held out single nodes: it covers the values of evenly spread ones.
+std::string sampled_digest(const Tree& tree) {
+  const at::Tensor ids = tree.nodes().contiguous();
   Fingerprint fingerprint;
   for (const NodeId id : at::IntArrayRef(ids.const_data_ptr<int64_t>(), ids.numel())) {
     fingerprint.add(std::to_string(id)).add("<").add(std::to_string(tree.parent(id))).add(",");
@@ -69,14 +77,14 @@ std::string digest(const Tree& tree, const at::Tensor& ids) {
   return fingerprint.str();
 }
 
+Split split_of(const Tree& tree, const NodeSplit& nodes, std::string origin) {
+  return {tree, Pool(nodes.training, at::zeros_like(nodes.training)), nodes.held_out, std::move(origin)};
+}
+
 Split split_saved(const Config& config, Sample sample, double share, at::Generator& generator) {
   if (config.has("game")) config.fail("game", "give either `path` or `game`, not both");
   const Tree tree = load_tree(config.get<std::filesystem::path>("path"));
-  const at::Tensor all = tree.nodes().contiguous();
-  const at::Tensor ids = sample == Sample::Children ? all.masked_select(at::isin(all, tree.leaves(), true, true)) : all;
-  const at::Tensor held = hold_out(ids.numel(), share, generator);
-  const at::Tensor kept = ids.masked_select(~held);
-  return {tree, Pool(kept, at::zeros_like(kept)), ids.masked_select(held), digest(tree, all)};
+  return split_of(tree, split_by_rows(tree, sample, share, generator), digest(tree));
 }
 
 /// Holds out positions. One that is held out is nowhere in a training row: neither its node, nor on its path, nor
@@ -125,7 +133,11 @@ constexpr LeastSaving kLeastTreeSaving{.share = 1.0 / 16, .positions = 64};
 class TreeSource final : public PaddedSource {
  public:
   TreeSource(const DataConfig& config, TreeRows rows, Split split)
-      : PaddedSource(lists_to_split(config, rows), kLeastTreeSaving), rows_(std::move(rows)), split_(std::move(split)) {
+      : PaddedSource(lists_to_split(config, rows), kLeastTreeSaving),
+        rows_(std::move(rows)),
+        split_(std::move(split)),
+        share_(held_out_share(config, 1)),
+        seed_(config.get_count("seed", 0, 0)) {
     rows_.keys = config.get<Keys>("keys", split_.tree.keys(Scope::Leaves));
     if (split_.training.groups() == 0 && !config.all_held_out) config.fail("validation", "no node is left to train on");
     if (rows_.keys.empty()) config.fail("keys", "there is no field to read");
@@ -159,6 +171,11 @@ class TreeSource final : public PaddedSource {
   Specs specs() const override { return specs_; }
   const Tree* tree() const override { return &split_.tree; }
   std::string fingerprint() const override { return split_.origin; }
+  void recognize(const std::string& fingerprint) override {
+    if (!is_bulk_hash(split_.origin) || is_bulk_hash(fingerprint) || fingerprint != sampled_digest(split_.tree)) return;
+    at::Generator generator = at::detail::createCPUGenerator(seed_);
+    split_ = split_of(split_.tree, split_by_nodes(split_.tree, rows_.sample, share_, generator), fingerprint);
+  }
 
   TensorDict sample(int64_t batch_size, at::Generator& generator) override {
     const Pool& pool = split_.training;
@@ -189,6 +206,8 @@ class TreeSource final : public PaddedSource {
 
   TreeRows rows_;
   Split split_;
+  double share_;
+  int64_t seed_;
   Specs specs_;
 };
 

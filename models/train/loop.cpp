@@ -47,6 +47,7 @@ TrainingLoop::TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions op
       options_(std::move(options)),
       device_(device_for(options_, model().get())),
       run_{.tensors = TensorDict({}, {}), .config = std::move(config)},
+      frozen_(*model(), nullptr, options_.optimizer.groups),
       broken_weights_(count_broken_weights(*model())) {
   if (!options_.warn) options_.warn = [](const std::string&) {};
   if (options_.extend < 0) fail<ConfigError>("extend must be at least 0, got ", options_.extend);
@@ -68,32 +69,41 @@ TrainingLoop::TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions op
   }
   if (traits.tokenizer) run_.vocabulary = traits.tokenizer->to_json();
   run_.schema = traits.schema;
-  if (!options_.out.empty() || options_.ranks.size() > 1) run_.fingerprint = algorithm_->fingerprint();
+  if (leads() && !options_.out.empty()) {
+    folder_.emplace(options_.out, options_.resume || options_.extend > 0, options_.warn);
+  }
+  const std::optional<Checkpoint> earlier = folder_ ? folder_->checkpoint() : std::nullopt;
+  identify_data(earlier);
   check_ranks_agree(run_, options_.ranks);
-  if (leads()) resume_or_start();
+  if (leads()) earlier ? resume(*earlier) : start();
+  // What cannot be saved is better refused now than after the last step.
+  if (folder_) whole_state(*algorithm_, options_.seed);
+  if (leads() && !finished_ && is_monitored(options_)) check_monitor();
   follow_leader();
   first_step_ = saved_step_ = run_.step;
   unconcluded_ = run_.step > 0 && !finished_ && options_.extend == 0;
 }
 
-void TrainingLoop::resume_or_start() {
-  if (!options_.out.empty()) folder_.emplace(options_.out, options_.resume || options_.extend > 0, options_.warn);
-  if (const std::optional<Checkpoint> earlier = folder_ ? folder_->checkpoint() : std::nullopt) {
-    resume(*earlier);
-  } else if (options_.extend > 0) {
-    fail<IoError>("cannot extend ", options_.out.string(), ": it has no checkpoint");
-  } else if (!options_.init.empty()) {
-    try {
-      load_trained_weights(*algorithm_, options_.init, options_.init_edits);
-    } catch (const Error& error) {
-      throw OptionError("train", "init", c10::str("cannot start from ", options_.init.string(), ": ", error.what()));
-    }
-  } else {
-    refuse_edits(options_.init_edits);
+void TrainingLoop::identify_data(const std::optional<Checkpoint>& earlier) {
+  // A run that begins with another's weights keeps its split, or it would be scored on rows that those have seen.
+  std::string known = earlier ? earlier->fingerprint : std::string();
+  if (!earlier && leads() && !options_.init.empty()) known = fingerprint_of_weights(options_.init);
+  known = options_.ranks.broadcast(known);
+  if (!known.empty()) algorithm_->recognize(known);
+  // A run that was saved without one has nothing to compare.
+  if (options_.ranks.any(earlier && known.empty())) return;
+  if (!options_.out.empty() || options_.ranks.size() > 1) run_.fingerprint = algorithm_->fingerprint();
+}
+
+void TrainingLoop::start() {
+  if (options_.extend > 0) fail<IoError>("cannot extend ", options_.out.string(), ": it has no checkpoint");
+  if (const std::string refusal = algorithm_->traits().refusal; !refusal.empty()) throw ConfigError(refusal);
+  if (options_.init.empty()) return refuse_edits(options_.init_edits);
+  try {
+    load_trained_weights(*algorithm_, options_.init, options_.init_edits);
+  } catch (const Error& error) {
+    throw OptionError("train", "init", c10::str("cannot start from ", options_.init.string(), ": ", error.what()));
   }
-  // What cannot be saved is better refused now than after the last step.
-  if (folder_) whole_state(*algorithm_, options_.seed);
-  if (!finished_ && is_monitored(options_)) check_monitor();
 }
 
 void TrainingLoop::resume(const Checkpoint& earlier) {
@@ -107,6 +117,9 @@ void TrainingLoop::resume(const Checkpoint& earlier) {
   run_.extended_to = options_.extend > 0 ? run_.step + options_.extend : earlier.extended_to;
   last_step_ = run_.extended_to > 0 ? run_.extended_to : options_.steps;
   history_ = folder_->history(run_.step);
+  run_.unlogged = earlier.unlogged;
+  if (!run_.unlogged.empty())
+    record(history_, run_.step, metrics_at(parse_lines(run_.unlogged, run_.step).history, run_.step));
   last_ = metrics_at(history_, run_.step);
 
   const std::optional<Metrics> summary = folder_->summary();
@@ -159,6 +172,7 @@ Metrics evaluate_at(Algorithm& algorithm, int64_t seed, int64_t step, at::Device
 void TrainingLoop::begin() {
   if (!folder_ || folder_->is_open()) return;
   folder_->open(run_.config, run_.step, options_.tensorboard);
+  saved_at_ = std::chrono::steady_clock::now();
   // The new end is on record before the summary goes, so that resuming finds one of them.
   if (options_.extend > 0 && run_.step == first_step_) {
     save_now();
@@ -176,10 +190,21 @@ void TrainingLoop::save() {
   if (!folder_ || run_.step == saved_step_) return;
   if (count_broken_weights(*model()) > broken_weights_) check_finite(NAN, "a weight", run_.step);
   begin();
+  const auto start = std::chrono::steady_clock::now();
   Checkpoint checkpoint = run_;
   checkpoint.tensors = whole_state(*algorithm_, options_.seed);
   folder_->save(checkpoint);
   saved_step_ = run_.step;
+  saved_at_ = std::chrono::steady_clock::now();
+  saving_took_ = saved_at_ - start;
+}
+
+bool TrainingLoop::is_checkpoint_due() const {
+  constexpr int kLeastWorkPerSave = 20;
+  if (is_due(run_.step, options_.checkpoint_every)) return true;
+  if (!folder_ || options_.checkpoint_seconds == 0) return false;
+  const std::chrono::duration<double> since = std::chrono::steady_clock::now() - saved_at_;
+  return since.count() >= options_.checkpoint_seconds && since >= kLeastWorkPerSave * saving_took_;
 }
 
 void TrainingLoop::saving_on_error(const std::function<void()>& action) {
@@ -208,6 +233,7 @@ Metrics TrainingLoop::take_step() {
   const c10::DeviceGuard on_device(device_);
   const at::AutoGradMode with_grad(true);
   if (!model()->is_training()) model()->train();
+  const FrozenParts::Hold held = frozen_.hold();
   TrainStep step(run_.step, options_.steps, options_.seed, device_, options_.ranks);
   Metrics metrics = algorithm_->step(step);
   if (metrics.contains("loss")) check_finite(metrics.at("loss"), "the loss", run_.step + 1);
@@ -222,6 +248,7 @@ Metrics TrainingLoop::take_step() {
 Metrics TrainingLoop::step() {
   if (finished_) fail<ConfigError>("the run has finished, after ", run_.step, " steps");
   begin();
+  if (!run_.unlogged.empty()) saving_on_error([&] { log_step(); });
   if (unconcluded_) saving_on_error([&] { conclude_step(); });
   if (finished_) return last_;
   try {
@@ -234,10 +261,23 @@ Metrics TrainingLoop::step() {
   record(history_, run_.step, last_);
   unconcluded_ = true;
   saving_on_error([&] {
-    if (folder_) folder_->log(run_.step, last_);
+    log_step();
     conclude_step();
   });
   return last_;
+}
+
+void TrainingLoop::log_step() {
+  if (!folder_) return;
+  try {
+    folder_->log(run_.step, last_);
+  } catch (const IoError&) {
+    // The checkpoint keeps the line until the file takes it.
+    run_.unlogged = to_line(run_.step, last_);
+    saved_step_ = -1;
+    throw;
+  }
+  run_.unlogged.clear();
 }
 
 bool TrainingLoop::is_evaluation_due() const {
@@ -246,14 +286,9 @@ bool TrainingLoop::is_evaluation_due() const {
 
 void TrainingLoop::conclude_step() {
   const bool is_last = run_.step >= last_step_;
-  // After an error, only the end of the run is tried again.
-  unconcluded_ = is_last;
   const bool evaluates = is_evaluation_due();
   // A first evaluation is the one that may crash the process or run out of memory.
-  if (is_last || is_due(run_.step, options_.checkpoint_every) ||
-      (evaluates && (options_.keep_best || !has_evaluated_))) {
-    save();
-  }
+  if (is_last || is_checkpoint_due() || (evaluates && (options_.keep_best || !has_evaluated_))) save();
   if (evaluates && leads()) log_evaluation();
   if (folder_ && saved_step_ == run_.step) folder_->plot(history_);
   if (is_last || (evaluates && options_.patience > 0 && options_.ranks.any(is_out_of_patience()))) finish();
@@ -261,8 +296,10 @@ void TrainingLoop::conclude_step() {
 }
 
 void TrainingLoop::log_evaluation() {
+  // An evaluation that has failed is tried again only at the end of the run.
+  unconcluded_ = run_.step >= last_step_;
   evaluation_ = evaluate();
-  has_evaluated_ = true;
+  unconcluded_ = has_evaluated_ = true;
   for (const auto& [name, value] : evaluation_) last_[name] = value;
   record(history_, run_.step, evaluation_);
   if (options_.keep_best && best_step(history_, options_) == run_.step) {
@@ -272,7 +309,7 @@ void TrainingLoop::log_evaluation() {
       best_weights_ = state_dict(*model()).clone();
     }
   }
-  if (folder_) folder_->log(run_.step, last_);
+  log_step();
 }
 
 bool TrainingLoop::is_out_of_patience() const {
@@ -295,6 +332,9 @@ void TrainingLoop::restore_best() {
 void TrainingLoop::finish() {
   save();
   restore_best();
+  if (options_.keep_best && options_.ranks.size() > 1) {
+    load_state_dict(*model(), options_.ranks.broadcast(state_dict(*model())));
+  }
   model()->eval();
   if (folder_) {
     folder_->plot(history_);

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <tensordict/models/train.h>
+#include <tensordict/models/train/frozen.h>
 #include <tensordict/models/train/run/folder.h>
+
+#include <chrono>
 
 namespace tensordict::detail {
 
@@ -29,7 +32,9 @@ class TrainingLoop {
  private:
   bool leads() const { return options_.ranks.is_leader(); }
   bool is_evaluation_due() const;
-  void resume_or_start();
+  bool is_checkpoint_due() const;
+  void identify_data(const std::optional<Checkpoint>& earlier);
+  void start();
   void resume(const Checkpoint& earlier);
   void follow_leader();
   void check_monitor();
@@ -38,6 +43,7 @@ class TrainingLoop {
   /// Unless this step is saved already.
   void save();
   Metrics take_step();
+  void log_step();
   void conclude_step();
   void log_evaluation();
   bool is_out_of_patience() const;
@@ -51,6 +57,7 @@ class TrainingLoop {
   at::Device device_;
   Checkpoint run_;  // without its tensors
   std::optional<RunFolder> folder_;
+  FrozenParts frozen_;
   History history_;
   Metrics last_;  // of the latest step
   Metrics evaluation_;
@@ -59,6 +66,8 @@ class TrainingLoop {
   int64_t first_step_ = 0;  // of this process
   int64_t last_step_ = 0;
   int64_t saved_step_ = 0;
+  std::chrono::steady_clock::time_point saved_at_;  // or when this process began its steps
+  std::chrono::steady_clock::duration saving_took_{};
   int64_t broken_weights_;  // how many were not finite from the start
   bool has_evaluated_ = false;
   bool unconcluded_ = false;  // the latest step may still owe its evaluation, or the end of the run

@@ -190,7 +190,11 @@ Optimizer::Optimizer(const Weights& weights, const OptimizerOptions& options)
       impl_->state.set(Key(std::to_string(position)) / item.key, item.value);
     }
   }
-  if (assigned.empty()) throw ConfigError("the model has no parameters to train");
+  if (assigned.empty()) {
+    throw ConfigError(
+        "the model has no parameters to train. A layer that a lambda captures is not registered: give it to "
+        "make_module(layer, in_keys, out_keys) itself, or call register_module in a subclass.");
+  }
   if (impl_->trained.empty()) throw detail::OptionError("optimizer", "groups", "every weight is frozen");
 }
 

@@ -181,6 +181,7 @@ void check_options(const TrainOptions& options) {
   }
   check.count("eval_every", options.eval_every, 0);
   check.count("checkpoint_every", options.checkpoint_every, 0);
+  check.positive("checkpoint_seconds", options.checkpoint_seconds);
   check.count("patience", options.patience, 0);
   if (options.patience > 0 && options.eval_every == 0) {
     throw OptionError("train", "patience", "counts evaluations, so eval_every must be above 0");
@@ -217,6 +218,8 @@ TrainOptions read_train_options(const Config& root) {
   const std::string precision = train.get_choice("precision", {"float32", "bfloat16", "auto"});
   const bool bfloat16_pays = !train.has("algorithm") && (!options.device->is_cpu() || processor_has_bfloat16());
   options.bfloat16 = precision == "bfloat16" || (precision == "auto" && bfloat16_pays);
+  options.accelerate = train.get<bool>("accelerate", options.accelerate);
+  options.checkpoint_seconds = train.get<double>("checkpoint_seconds", options.checkpoint_seconds);
   options.keep_best = train.get<bool>("keep_best", options.keep_best);
   options.monitor = train.get<std::string>("monitor", options.monitor);
   options.maximize = get_optional<bool>(train, "maximize");

@@ -2,6 +2,7 @@
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/text/stored.h>
 #include <tensordict/models/train/state.h>
+#include <tensordict/models/weights/edits.h>
 #include <tensordict/models/weights/origin.h>
 #include <tensordict/nn/state.h>
 
@@ -94,14 +95,24 @@ void load_trained_weights(Algorithm& algorithm, const std::filesystem::path& fro
   const TokenizerPtr tokenizer = algorithm.traits().tokenizer;
   const std::optional<int64_t> inherited = inherited_tokens(origin, tokenizer.get());
   TensorDictModule& model = *algorithm.model();
-  const TensorDict weights = edit_weights(origin.weights(), edits);
+  const TensorDict weights = edit_initial_weights(origin.weights(), edits, state_dict(model));
   load_state_dict(model, inherited ? grow_weights(weights, state_dict(model), *inherited, tokenizer->size()) : weights);
+}
+
+std::string fingerprint_of_weights(const std::filesystem::path& from) {
+  try {
+    const Origin origin(from);
+    return origin.checkpoint() != nullptr ? origin.checkpoint()->fingerprint : std::string();
+  } catch (const Error&) {
+    return {};  // Loading the weights reports it.
+  }
 }
 
 void check_resumable(const Checkpoint& earlier, const Checkpoint& now, const std::filesystem::path& folder) {
   const std::vector<std::string> differences = run_differences(
       earlier, now,
-      {"train.eval_every", "train.checkpoint_every", "train.patience", "train.metrics", "train.tensorboard"},
+      {"train.eval_every", "train.checkpoint_every", "train.checkpoint_seconds", "train.patience", "train.metrics",
+       "train.tensorboard", "train.accelerate"},
       [](const std::string& before, const std::string& after) {
         return before == after ? " is not what the run was trained on" : " was " + before + " and is now " + after;
       });

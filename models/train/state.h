@@ -14,8 +14,11 @@ void load_whole_state(Algorithm& algorithm, const TensorDict& tensors);
 
 /// Loads the model's weights from anything that `read_weights` takes. Throws ConfigError if they were trained on other
 /// tokens than the algorithm's, since they would load and mean nothing. Tokens and positions that follow theirs
-/// keep the weights that they have.
+/// keep the weights that they have, as does whatever `edits` ignores.
 void load_trained_weights(Algorithm& algorithm, const std::filesystem::path& from, const WeightEdits& edits);
+
+/// That of the data on which the weights were trained; empty if it is not known.
+std::string fingerprint_of_weights(const std::filesystem::path& from);
 
 /// Throws ConfigError, naming what differs, unless the run that saved `earlier` can go on as `now` describes.
 void check_resumable(const Checkpoint& earlier, const Checkpoint& now, const std::filesystem::path& folder);

@@ -1,13 +1,17 @@
 // The algorithm that minimises a loss over batches of data.
 
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/data/fingerprint.h>
 #include <tensordict/models/fitted.h>
 #include <tensordict/models/metrics/gaps.h>
 #include <tensordict/models/metrics/scores.h>
 #include <tensordict/models/support/autocast.h>
+#include <tensordict/models/train/frozen.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/logged.h>
 #include <tensordict/models/train/options.h>
+#include <tensordict/models/train/undo.h>
+#include <tensordict/models/train/wiring.h>
 #include <tensordict/nn/state.h>
 #include <tensordict/nn/support/scopes.h>
 
@@ -16,34 +20,6 @@
 namespace tensordict {
 namespace detail {
 namespace {
-
-/// What is wrong if `module` reads a key that is not `known`. Otherwise adds the keys that it writes.
-std::optional<std::string> find_missing(const TensorDictModule& module, Keys& known) {
-  for (const Key& key : module.in_keys()) {
-    if (std::ranges::any_of(known, [&](const Key& has) { return has.starts_with(key) || key.starts_with(has); }))
-      continue;
-    return "reads " + quote_key(key) + ", which neither the data nor an earlier module gives" +
-           suggest(key.str(), dotted_names(known));
-  }
-  known.insert(known.end(), module.out_keys().begin(), module.out_keys().end());
-  return std::nullopt;
-}
-
-void check_wiring(const TensorDictModule& model, const TensorDictModule& loss, const std::vector<ModulePtr>& metrics,
-                  const Specs& specs) {
-  Keys known;
-  for (const auto& entry : specs) known.push_back(entry.first);
-  if (const auto missing = find_missing(model, known)) fail<ConfigError>("the model ", *missing);
-  if (const auto missing = find_missing(loss, known)) fail<ConfigError>("the loss ", *missing);
-  if (loss.out_keys().empty()) fail<ConfigError>("the loss has no out_keys");
-  for (const ModulePtr& metric : metrics) {
-    if (metric == nullptr || metric->out_keys().empty()) throw OptionError("train", "metrics", "each must write a key");
-    Keys visible = known;
-    if (const auto missing = find_missing(*metric, visible)) {
-      throw OptionError("train", "metrics", "the metric " + quote_key(metric->out_keys()[0]) + " " + *missing);
-    }
-  }
-}
 
 class Supervised final : public Algorithm {
  public:
@@ -57,44 +33,25 @@ class Supervised final : public Algorithm {
         device_(device),
         bfloat16_(options.bfloat16),
         has_frozen_(std::ranges::any_of(options.optimizer.groups, &ParameterGroup::frozen)),
+        refusal_(join_loss(this->model(), loss_, options.metrics, data_.source->specs())),
+        frozen_(*this->model(), loss_.get(), options.optimizer.groups),
+        undo_({this->model(), loss_}, data_.producer ? nullptr : data_.source),
         logged_(loss_.get(), options.metrics, data_),
         optimizer_(weights_of(*this->model(), loss_.get()), options.optimizer) {}
 
   Metrics step(TrainStep& step) override {
-    // Every rank draws the same rows, and takes its own share of them.
-    const int64_t total = batch_size_ * accumulate_;
-    const TensorDict rows = draw(step, total);
-    // Not earlier, since weights that are loaded bring their own statistics.
-    if (!std::exchange(fitted_, true)) fit({model(), loss_}, *data_.source, device_);
-    const auto [first, count] = step.ranks().share(total);
-    model()->train();
-    if (!loss_->is_training()) loss_->train();
-    optimizer_.zero_grad();
-    at::Tensor values;
-    for (int64_t i = 0; i < accumulate_; ++i) {
-      const at::indexing::Slice part(first + count * i / accumulate_, first + count * (i + 1) / accumulate_);
-      for (const TensorDict& batch : parts_of(data_, total == count && accumulate_ == 1 ? rows : rows.index({part}))) {
-        const at::Tensor more = backward(batch, total);
-        values = values.defined() ? values + more : more;
-      }
-    }
-    // A GPU is waited for once, for the norm of the gradients, and by then this copy has arrived.
-    values = step.ranks().sum(values).to(at::kCPU, /*non_blocking=*/true);
-    const float* const results = values.const_data_ptr<float>();
-    Metrics metrics;
+    undo_.begin();
     try {
-      metrics = optimizer_.step(step);
-    } catch (const DivergedError&) {
-      check_finite(results[0], "the loss", step.index() + 1);
+      return learn(step);
+    } catch (const DivergedError& error) {
+      undo_.restore();
+      // If the batch is to blame, the steps before it are worth saving.
+      if (step.ranks().size() == 1 && are_weights_sound()) throw ConfigError(error.what());
+      throw;
+    } catch (...) {
+      undo_.restore();
       throw;
     }
-    if (std::ranges::none_of(optimizer_.parameters(),
-                             [](const at::Tensor& weight) { return weight.grad().defined(); })) {
-      fail_unconnected();
-    }
-    metrics["loss"] = results[0];
-    for (std::size_t i = 0; i < logged_.names().size(); ++i) metrics[logged_.names()[i]] = results[i + 1];
-    return metrics;
   }
 
   Metrics evaluate() override {
@@ -138,22 +95,86 @@ class Supervised final : public Algorithm {
     data_.source->load_state(state.get_tensordict("data").to_tensordict());
   }
 
-  std::string fingerprint() const override { return data_.source->fingerprint(); }
+  std::string fingerprint() const override { return fingerprint_of(data_); }
+  void recognize(const std::string& fingerprint) override { data_.source->recognize(fingerprint); }
 
   AlgorithmTraits traits() const override {
     Metrics summary{{"batch_size", static_cast<double>(batch_size_)}};
     for (const at::Tensor& weight : optimizer_.parameters())
       summary["parameters"] += static_cast<double>(weight.numel());
     return {.supports_ranks = true,
-            .saves_after_failed_step = true,
+            .saves_after_failed_step = is_whole_,
             .tokenizer = data_.tokenizer,
             .summary = summary,
-            .schema = data_.schema};
+            .schema = data_.schema,
+            .refusal = refusal_};
   }
 
  private:
   [[noreturn]] static void fail_unconnected() {
     fail<ConfigError>("the loss does not depend on any parameter that is trained; check its in_keys");
+  }
+
+  Metrics learn(TrainStep& step) {
+    // Every rank draws the same rows, and takes its own share of them.
+    const int64_t total = batch_size_ * accumulate_;
+    const TensorDict rows = draw(step, total);
+    // Not earlier, since weights that are loaded bring their own statistics.
+    if (!fitted_) fit({model(), loss_}, *data_.source, device_);
+    const auto [first, count] = step.ranks().share(total);
+    model()->train();
+    if (!loss_->is_training()) loss_->train();
+    frozen_.rest();
+    optimizer_.zero_grad();
+    at::Tensor values;
+    std::vector<StrayWeights> strays;
+    for (int64_t i = 0; i < accumulate_; ++i) {
+      const at::indexing::Slice part(first + count * i / accumulate_, first + count * (i + 1) / accumulate_);
+      for (const TensorDict& batch :
+           parts_of(data_, total == count && accumulate_ == 1 ? rows.copy() : rows.index({part}))) {
+        const at::Tensor more = backward(batch, total, step.index() == 0 ? &strays : nullptr);
+        values = values.defined() ? values + more : more;
+      }
+    }
+    for (const StrayWeights& found : strays) found.refuse();
+    // A GPU is waited for once, for the norm of the gradients, and by then this copy has arrived.
+    values = step.ranks().sum(values).to(at::kCPU, /*non_blocking=*/true);
+    const float* const results = values.const_data_ptr<float>();
+    if (device_.is_cpu()) check_finite(results[0], "the loss", step.index() + 1);
+    Metrics metrics;
+    try {
+      metrics = optimizer_.step(step);
+    } catch (const DivergedError&) {
+      check_finite(results[0], "the loss", step.index() + 1);
+      throw;
+    } catch (...) {
+      is_whole_ = false;
+      throw;
+    }
+    if (std::ranges::none_of(optimizer_.parameters(),
+                             [](const at::Tensor& weight) { return weight.grad().defined(); })) {
+      fail_unconnected();
+    }
+    metrics["loss"] = results[0];
+    for (std::size_t i = 0; i < logged_.names().size(); ++i) metrics[logged_.names()[i]] = results[i + 1];
+    fitted_ = true;
+    last_rows_ = rows;
+    if (!first_loss_) first_loss_ = results[0];
+    return metrics;
+  }
+
+  /// Whether the weights do about as well on the last rows that gave a loss as they did when the steps began.
+  bool are_weights_sound() {
+    constexpr double kSlack = 10;
+    if (!last_rows_ || !first_loss_) return false;
+    const Evaluating evaluating_model(*model());
+    const Evaluating evaluating_loss(*loss_);
+    try {
+      const TensorDict rows = last_rows_->index({at::indexing::Slice(0, batch_size_)});
+      return row_losses(run(parts_of(data_, rows)[0])).mean().item<double>() <= kSlack * (std::abs(*first_loss_) + 1);
+    } catch (const Error&) {
+      return false;
+    }
   }
 
   TensorDict draw(TrainStep& step, int64_t count) {
@@ -188,10 +209,11 @@ class Supervised final : public Algorithm {
   }
 
   /// Adds the gradient of a batch's share in the mean over `total` rows. Returns its share in the loss and the rest.
-  at::Tensor backward(const TensorDict& batch, int64_t total) {
+  at::Tensor backward(const TensorDict& batch, int64_t total, std::vector<StrayWeights>* strays) {
     const TensorDict outputs = run(batch);
     const at::Tensor loss = row_losses(outputs).sum() / total;
     if (!loss.requires_grad()) fail_unconnected();
+    if (strays != nullptr) strays->emplace_back(loss, weights_of(*model(), loss_.get()));
     std::vector<at::Tensor> values = logged_.means(outputs);
     // Naming the inputs leaves out the work for the frozen ones.
     loss.backward({}, std::nullopt, false,
@@ -212,6 +234,12 @@ class Supervised final : public Algorithm {
   bool bfloat16_;
   bool has_frozen_;
   bool fitted_ = false;
+  bool is_whole_ = true;  // false once an update has been left half done
+  std::optional<TensorDict> last_rows_;
+  std::optional<double> first_loss_;  // of this process
+  std::string refusal_;
+  FrozenParts frozen_;
+  StepUndo undo_;
   LoggedKeys logged_;
   Optimizer optimizer_;
 };

@@ -24,6 +24,7 @@ void write_checkpoint(const Checkpoint& checkpoint, const std::filesystem::path&
                   {"vocabulary", checkpoint.vocabulary},
                   {"fingerprint", checkpoint.fingerprint}};
   if (!checkpoint.schema.empty()) fields["schema"] = checkpoint.schema;
+  if (!checkpoint.unlogged.empty()) fields["unlogged"] = checkpoint.unlogged;
   if (checkpoint.extended_to > 0) {
     fields["extended_from"] = std::to_string(checkpoint.extended_from);
     fields["extended_to"] = std::to_string(checkpoint.extended_to);
@@ -50,7 +51,8 @@ Checkpoint read_checkpoint(const std::filesystem::path& file) {
           .fingerprint = fields["fingerprint"],
           .extended_from = count_in(fields["extended_from"], 0),
           .extended_to = count_in(fields["extended_to"], 0),
-          .schema = fields["schema"]};
+          .schema = fields["schema"],
+          .unlogged = fields["unlogged"]};
 }
 
 bool is_checkpoint(const std::filesystem::path& file) {

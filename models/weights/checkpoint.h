@@ -25,6 +25,7 @@ struct Checkpoint {
   int64_t extended_from = 0;  // the steps taken when the run was last extended, if it was,
   int64_t extended_to = 0;    // and those that it is to take in all
   std::string schema{};       // Dataset::schema
+  std::string unlogged{};     // the last step's line of the metrics, if that could not be written
 };
 
 void write_checkpoint(const Checkpoint& checkpoint, const std::filesystem::path& file);

@@ -44,7 +44,7 @@ TEST_CASE("a run that is killed 20 times ends bit for bit as an unbroken one") {
   CHECK(std::distance(fs::directory_iterator(run), {}) == 5);
 }
 
-TEST_CASE("a model that replaces the target of its loss is warned of, in a log without terminal codes") {
+TEST_CASE("a result that nothing reads is warned of, in a log without terminal codes") {
   const TempDir dir;
   const auto log_of = [&](const Arguments& overrides) {
     const Arguments command{TENSORDICT_PROGRAM, "train", "actor_critic",
@@ -52,10 +52,11 @@ TEST_CASE("a model that replaces the target of its loss is warned of, in a log w
     REQUIRE(Process(command + overrides, dir / "log").end(0) == 0);
     return read_text(dir / "log");
   };
-  CHECK_THAT(log_of({}), !ContainsSubstring("replaces"));
+  CHECK_THAT(log_of({}), !ContainsSubstring("overwrites"));
   CHECK_THAT(
-      log_of({"model.actor.out_keys=[action, log_prob, policy.logits]", "data.accuracy=null"}),
-      ContainsSubstring("replaces the data's \"action\"") && !ContainsSubstring("\033") && !ContainsSubstring("\r"));
+      log_of({"model.actor.out_keys=[policy.action, spare, policy.logits]",
+              "model.critic={type: continuous_actor, in_keys: [hidden], actions: 1, out_keys: [a, spare, value, s]}"}),
+      ContainsSubstring("overwrites \"spare\"") && !ContainsSubstring("\033") && !ContainsSubstring("\r"));
 }
 
 TEST_CASE("Ctrl-C and SIGTERM save a checkpoint of the last step") {

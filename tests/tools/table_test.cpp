@@ -186,8 +186,8 @@ TEST_CASE("one column is a category, an integer with its classes, or a float") {
 }
 
 TEST_CASE("missing cells get the mean of the training rows alone") {
-  const Opened table =
-      open_table("a,b\n1,x\nNA,\n2,x\n900,x\n,x\n", "columns: {a: [a], b: b}, missing: mean, validation: 0.4");
+  const Opened table = open_table("a,b\n1,x\nNA,\n2,x\n900,x\n,x\n",
+                                  "columns: {a: [a], b: b}, missing: mean, validation: 0.4, split: last");
   CHECK(holds(table.training().get("a"), {1, 1.5, 2}));
   CHECK(holds(table.training().get("b"), {1, 0, 1}));
   CHECK(holds(table.held_out().get("a"), {900, 1.5}));
@@ -210,7 +210,7 @@ TEST_CASE("no window crosses a group, the split or a dropped row") {
 
 TEST_CASE("a class that is only in the held-out rows of a sorted table is named with its line") {
   const std::string text = "a\nx\nx\nx\nx\nx\nx\ny\ny\n";
-  CHECK_THAT(open_table(text, "columns: {a: a}, validation: 0.25").warnings.at(0),
+  CHECK_THAT(open_table(text, "columns: {a: a}, validation: 0.25, split: last").warnings.at(0),
              ContainsSubstring(":8: the category \"y\""));
   CHECK(open_table(text, "columns: {a: a}, validation: 0.25, group: a").warnings.empty());
 }

@@ -3,6 +3,7 @@
 #include <tensordict/core/support/raw_memory.h>
 #include <tensordict/models/losses.h>
 
+#include <cmath>
 #include <limits>
 
 namespace tensordict {
@@ -142,11 +143,28 @@ ModulePtr CrossEntropyLoss::rebuild(Cloner& /*cloner*/) const {
 NllLoss::NllLoss(const Key& loc, const Key& scale, const Key& target, const ProbabilisticOptions& distribution,
                  const LossOptions& options)
     : MaskedLoss(Keys{loc, scale, target}, options),
-      distribution_(distribution),
-      family_(Keys{"loc", "scale"}, Keys{"action"}, distribution) {
+      family_(std::make_shared<ProbabilisticModule>(Keys{"loc", "scale"}, Keys{"action"}, distribution)) {
   if (distribution.family == Family::Categorical) {
     fail<ConfigError>("NllLoss: for a categorical distribution, use CrossEntropyLoss");
   }
+  if (distribution.family == Family::TanhNormal) set_bounds({distribution.low}, {distribution.high});
+}
+
+void NllLoss::set_bounds(std::vector<double> low, std::vector<double> high) {
+  const auto in_order = [](double least, double most) { return std::isfinite(most - least) && least < most; };
+  if (low.empty() || !std::ranges::equal(low, high, in_order)) {
+    fail<ConfigError>("NllLoss: low must be below high, and both finite");
+  }
+  ProbabilisticOptions distribution{.family = family(), .low = low[0], .high = high[0]};
+  middle_ = radius_ = at::Tensor();
+  if (low.size() > 1) {
+    distribution = {.family = family()};
+    radius_ = (at::tensor(high, at::kDouble) - at::tensor(low, at::kDouble)) / 2;
+    middle_ = at::tensor(low, at::kDouble) + radius_;
+  }
+  family_ = std::make_shared<ProbabilisticModule>(Keys{"loc", "scale"}, Keys{"action"}, distribution);
+  low_ = std::move(low);
+  high_ = std::move(high);
 }
 
 at::Tensor NllLoss::losses(const TensorDict& td, at::Tensor& mask) const {
@@ -154,13 +172,18 @@ at::Tensor NllLoss::losses(const TensorDict& td, at::Tensor& mask) const {
   at::Tensor scale = td.get(in_keys()[1]);
   if (mask.defined()) scale = blank(at::broadcast_tensors({loc, scale})[1], mask, 1);
   const TensorDict parameters({{"loc", blank(loc, mask)}, {"scale", scale}}, td.batch_size());
-  const at::Tensor target = blank(align(widen(td.get(in_keys()[2])), loc.sizes()), mask);
-  const at::Tensor each = -family_.distribution(parameters)->log_prob(target);
+  at::Tensor target = blank(align(widen(td.get(in_keys()[2])), loc.sizes()), mask);
+  const at::Tensor radius = radius_.defined() ? radius_.to(target.options()) : at::Tensor();
+  if (radius.defined()) target = (target - middle_.to(target.options())) / radius;
+  at::Tensor each = -family_->distribution(parameters)->log_prob(target);
+  if (radius.defined()) each = each + radius.log();
   return each.dim() > td.dim() ? each.sum(-1) : each;
 }
 
 ModulePtr NllLoss::rebuild(Cloner& /*cloner*/) const {
-  return std::make_shared<NllLoss>(in_keys()[0], in_keys()[1], in_keys()[2], distribution_, options());
+  const auto copy = std::make_shared<NllLoss>(in_keys()[0], in_keys()[1], in_keys()[2], family_->options(), options());
+  copy->set_bounds(low_, high_);
+  return copy;
 }
 
 at::Tensor Accuracy::losses(const TensorDict& td, at::Tensor& /*mask*/) const {

@@ -2,11 +2,13 @@
 
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/builtin.h>
+#include <tensordict/models/config/document.h>
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/fitted.h>
 #include <tensordict/models/losses.h>
-#include <tensordict/models/modules/family.h>
+#include <tensordict/models/modules/acting.h>
 #include <tensordict/models/modules/fields.h>
+#include <tensordict/models/modules/flat.h>
 #include <tensordict/models/pipeline/builder.h>
 
 namespace tensordict::detail {
@@ -106,11 +108,49 @@ ModulePtr build_cross_entropy(const ModuleConfig& config, bool normalize) {
   return std::make_shared<CrossEntropyLoss>(in[0], in[1], all);
 }
 
+/// How the modules that have been built draw from `key`, if they do.
+std::optional<Acting> acting_on(const ModuleConfig& config, const Key& key) {
+  std::vector<ModulePtr> steps;
+  for (const BuiltStep& step : Builder::of(config).steps()) {
+    if (step.depth == 0 && step.module) std::ranges::move(flat_steps(step.module), std::back_inserter(steps));
+  }
+  return find_acting(steps, key);
+}
+
+std::vector<double> get_numbers(const Config& config, const std::string& field, const std::vector<double>& fallback) {
+  if (!config.has(field)) return fallback;
+  const bool is_list = ConfigAccess::node(config.child(field)).sort == ConfigNode::Sort::List;
+  return is_list ? config.get<std::vector<double>>(field) : std::vector{config.get<double>(field)};
+}
+
 ModulePtr build_nll(const ModuleConfig& config) {
-  const std::string family = config.get_choice("distribution", {"categorical", "normal", "tanh_normal"});
-  if (family == "categorical") return build_cross_entropy(config, /*normalize=*/false);
+  const Keys keys = config.in_keys();
+  const std::optional<Acting> found = keys.empty() ? std::nullopt : acting_on(config, keys[0]);
+  const Acting actor = found.value_or(Acting{Family::Categorical});
+  // The names are in the order of the enumerators.
+  const auto family = config.has("distribution")
+                          ? get_enum<Family>(config, "distribution", {"categorical", "normal", "tanh_normal"})
+                          : actor.family;
+  if (family == Family::Categorical) {
+    if (actor.family != family) {
+      config.fail("distribution", c10::str("the actor draws from a ", family_name(actor.family), "; leave it out"));
+    }
+    // What an actor draws from are logits.
+    return build_cross_entropy(config, /*normalize=*/found.has_value());
+  }
   const auto [in, options] = masked_keys(config, 3, "loc, scale, target");
-  return std::make_shared<NllLoss>(in[0], in[1], in[2], get_family(config, family), options);
+  const auto loss = std::make_shared<NllLoss>(in[0], in[1], in[2], ProbabilisticOptions{.family = family}, options);
+  if (family == Family::Normal) return loss;
+  std::vector<double> low = get_numbers(config, "low", actor.low);
+  std::vector<double> high = get_numbers(config, "high", actor.high);
+  if (low.size() == 1 && !high.empty()) low.resize(high.size(), low[0]);
+  if (high.size() == 1 && !low.empty()) high.resize(low.size(), high[0]);
+  try {
+    loss->set_bounds(low, high);
+  } catch (const ConfigError&) {
+    config.fail("low", "low must be below high, and both finite");
+  }
+  return loss;
 }
 
 ModulePtr build_weighted_sum(const ModuleConfig& config) {

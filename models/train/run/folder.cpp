@@ -173,19 +173,24 @@ void RunFolder::add_event(const std::string& bytes) {
 }
 
 void RunFolder::log(int64_t step, const Metrics& metrics) {
-  if (step != last_step_) {
-    last_line_ = metrics_size_;
-    last_logged_.clear();
-  }
   // One write replaces the step's earlier line, so a kill leaves one or the other.
-  const std::string line = to_line(step, metrics);
-  write_at(metrics_.value(), last_line_, line, path_ / kRunMetrics);
-  const std::size_t end = last_line_ + line.size();
-  if (end < metrics_size_ && ftruncate(metrics_->get(), static_cast<off_t>(end)) != 0) {
-    fail_on("write", path_ / kRunMetrics, errno);
+  const std::string_view replaced = step == last_step_ ? last_line_ : std::string_view();
+  const std::size_t start = metrics_size_ - replaced.size();
+  const fs::path file = path_ / kRunMetrics;
+  const auto end_with = [&](std::string_view line, bool cuts) {
+    write_at(metrics_.value(), start, line, file);
+    if (cuts && ftruncate(metrics_->get(), static_cast<off_t>(start + line.size())) != 0) fail_on("write", file, errno);
+  };
+  std::string line = to_line(step, metrics);
+  try {
+    end_with(line, line.size() < replaced.size());
+  } catch (const IoError&) {
+    end_with(replaced, true);  // This needs no more room, so it works on a full disk.
+    throw;
   }
-  metrics_size_ = end;
-  last_step_ = step;
+  metrics_size_ = start + line.size();
+  last_line_ = std::move(line);
+  if (std::exchange(last_step_, step) != step) last_logged_.clear();
   if (!events_) return;
   Metrics fresh = metrics;
   std::erase_if(fresh, [&](const auto& entry) { return !last_logged_.insert(entry).second; });

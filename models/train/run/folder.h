@@ -30,7 +30,7 @@ class RunFolder {
   /// another trainer has saved a checkpoint meanwhile.
   void open(const std::string& config, int64_t steps, bool tensorboard);
   bool is_open() const { return metrics_.has_value(); }
-  /// The latest step may be logged again, with more metrics.
+  /// The latest step may be logged again, with more metrics. If that fails, the file is as it was.
   void log(int64_t step, const Metrics& metrics);
   /// The metrics reach the disk first, so that they never lag behind a checkpoint.
   void save(const Checkpoint& checkpoint);
@@ -56,7 +56,7 @@ class RunFolder {
 
   std::optional<Descriptor> metrics_;
   std::size_t metrics_size_ = 0;
-  std::size_t last_line_ = 0;  // where it starts
+  std::string last_line_;
   int64_t last_step_ = 0;
   Metrics last_logged_;
   std::size_t plotted_points_ = 0;

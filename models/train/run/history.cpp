@@ -111,7 +111,8 @@ ParsedLines parse_lines(std::string_view text, int64_t last) {
     }
     parsed.last_step = static_cast<int64_t>(step.mapped());
     record(parsed.history, parsed.last_step, metrics);
-    parsed.last_line = std::exchange(parsed.size, end + 1);
+    parsed.last_line = text.substr(parsed.size, end + 1 - parsed.size);
+    parsed.size = end + 1;
   }
   return parsed;
 }

@@ -27,8 +27,8 @@ std::string to_line(int64_t step, const Metrics& metrics);
 
 struct ParsedLines {
   History history;
-  std::size_t size = 0;       // of the text that was read
-  std::size_t last_line = 0;  // where the last line of that starts
+  std::size_t size = 0;   // of the text that was read
+  std::string last_line;  // of that
   int64_t last_step = 0;
 };
 /// The lines up to step `last`, or up to the first that is damaged.

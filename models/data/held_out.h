@@ -1,0 +1,21 @@
+#pragma once
+
+// Which rows are held out.
+
+#include <tensordict/models/dataset.h>
+
+#include <span>
+
+namespace tensordict::detail {
+
+/// The fields `validation`, of at most 0.9, `split` and `seed`.
+DataOptions read_split(const DataConfig& config);
+
+/// Moves `count` of `rows` to the end, and keeps the order of both parts. One is drawn from each of as many equal
+/// stretches, so each class of sorted rows gives its share.
+void move_random_to_end(std::span<int64_t> rows, int64_t count, int64_t seed);
+
+/// An entry by which the rows are sorted, so that the last ones are no fair sample; nothing if they are a series.
+std::optional<Key> sorting_entry(const TensorDict& rows);
+
+}  // namespace tensordict::detail
