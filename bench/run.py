@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from agents import measure_agent
+from steps import measure_steps
 from table import table
 from text import measure_text
 
@@ -208,6 +209,10 @@ def connect_four(args: argparse.Namespace) -> None:
         print(output_of(args.bin / "connect_four_bench", args.run or scratch, args.positions))
 
 
+def steps(args: argparse.Namespace) -> None:
+    print_tables(measure_steps(args.bin / "steps_bench", args.rounds, output_of))
+
+
 def text(args: argparse.Namespace) -> None:
     print_tables(measure_text(args.bin / "tensordict", args.text, args.rounds))
 
@@ -231,7 +236,8 @@ def main() -> None:
     args = parser.parse_intermixed_args()
 
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
-        run.__name__: run for run in (char_gpt, time_to_loss, connect_four, ranks, record, replay, search, table, text)
+        run.__name__: run
+        for run in (char_gpt, time_to_loss, connect_four, ranks, record, replay, search, steps, table, text)
     }
     benchmarks |= {sample: partial(agent, sample) for sample in ("ppo_pendulum", "sac_pendulum")}
     for source in sorted(ROOT.glob("bench/*/*_bench.cpp")):

@@ -63,17 +63,19 @@ class Optimizer {
 
   /// Those that are not frozen.
   const std::vector<at::Tensor>& parameters() const;
+  /// Those that are.
+  const std::vector<at::Tensor>& frozen() const;
   /// The rate at step `index` of `steps`. Past the end it stays the last, or a hundredth of `lr` if that is 0.
   double rate(int64_t index, int64_t steps) const;
 
+  /// Small gradients are filled with zeros, to save allocating them. One that nothing then writes counts as none.
   void zero_grad();
   /// Updates the parameters that have a gradient, and returns `lr` and `grad_norm` (before clipping).
   /// Throws ConfigError, and changes nothing, if that norm is not finite.
   Metrics step(int64_t index, int64_t steps);
   /// The same, with the gradients first summed over the ranks.
   Metrics step(const TrainStep& step);
-  /// That `step`, for the many updates of a small network; returns `grad_norm`. AdamW then takes small float32 weights
-  /// on the CPU without ATen or any allocation, so the last bits differ.
+  /// That `step` without any allocation, for the many updates of a small network; returns `grad_norm`.
   double update(const TrainStep& step);
 
   /// Shared and not copied, with batch size []. Has the same keys before the first step.

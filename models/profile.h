@@ -10,6 +10,8 @@
 
 namespace tensordict {
 
+class Algorithm;
+
 struct ProfileOptions {
   std::vector<int64_t> batch_sizes{1, 16, 256};
   /// A measurement ends after `repeats` samples, or after `seconds` once it has three.
@@ -66,10 +68,20 @@ struct Profile {
     int64_t batch = 0;
     int64_t peak = 0;  ///< The most that the forward and backward passes held at once, besides those two.
   };
+  /// All calls of one kernel of a plan, in one step or run.
+  struct Kernel {
+    std::string name;   ///< With its sizes.
+    std::string where;  ///< Its module.
+    double calls = 0;
+    double mean_us = 0;
+    double flops = 0;
+    double bytes = 0;  ///< Read and written.
+  };
   struct Compiled {
     Timing forward;  ///< On the same batches as the plain one.
     Timing run;      ///< `CompiledModule::run`, on one of them.
     std::vector<std::string> fallbacks;
+    std::vector<Kernel> kernels{};  ///< Of `run`, the costliest first.
   };
   struct Pass {
     int64_t batch_size = 0;
@@ -117,6 +129,24 @@ struct Profile {
     double duration_us = 0;
   };
 
+  /// What a step does under one `RECORD_USER_SCOPE`, such as `acting`, `search` or `optimizer`.
+  struct Phase {
+    std::string name;
+    double calls = 0;
+    double mean_us = 0;
+    std::vector<Phase> phases{};  ///< Those inside it.
+  };
+  /// An algorithm's own steps, as training takes them. All figures are means for one step.
+  struct Steps {
+    int64_t samples = 0;
+    double mean_us = 0;
+    int64_t first_steps = 0;  ///< Those before the samples, which record and plan,
+    double first_us = 0;      ///< and their time in all.
+    std::vector<Phase> phases{};
+    std::vector<Kernel> kernels{};         ///< The costliest first.
+    std::vector<std::string> fallbacks{};  ///< What stayed eager, and why.
+  };
+
   int64_t threads = 0;
   int64_t nodes = 0;
   std::vector<Gather> gather;
@@ -127,6 +157,7 @@ struct Profile {
   std::vector<Part> parts{};
   /// For each batch size, one forward and backward pass down to its operations. A span precedes those inside it.
   std::vector<Span> nested_spans{};
+  std::optional<Steps> steps{};
 };
 
 /// For each batch size, times `tree.gather` beside two baselines, and then the parts of `model`, forward and backward,
@@ -135,6 +166,11 @@ struct Profile {
 Profile profile(const Tree& tree, TensorDictModule& model, const ProfileOptions& options = {});
 /// The same without gathers. `options.make_batch` is needed.
 Profile profile(TensorDictModule& model, const ProfileOptions& options);
+
+/// Takes the first of `steps` steps of `algorithm` on `device`, so its model learns, and fills in `Profile::steps`.
+/// Of the options, only `repeats` and `seconds` count.
+Profile profile(Algorithm& algorithm, const ProfileOptions& options = {}, int64_t steps = 1000,
+                at::Device device = at::kCPU);
 
 /// Tables to read, JSON as docs/profiling.md describes it, and the spans in Chrome's trace format.
 std::string to_table(const Profile& profile);

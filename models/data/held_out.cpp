@@ -4,6 +4,9 @@
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/support/raw.h>
 
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+
 #include <unordered_set>
 
 namespace tensordict::detail {
@@ -56,6 +59,25 @@ void move_random_to_end(std::span<int64_t> rows, int64_t count, int64_t seed) {
     }
   }
   std::ranges::copy(chosen, rows.last(wanted).begin());
+}
+
+at::Tensor draw_rows(int64_t size, int64_t count, at::Generator& generator, const at::Tensor& order) {
+  constexpr int64_t kOneWord = 1 << 28;  // from here on, ATen draws two words for each
+  if (size >= kOneWord || count < 0 || !generator.defined() || !generator.device().is_cpu()) {
+    const at::Tensor places = at::randint(size, {count}, generator, at::kLong);
+    return order.defined() ? order.take(places) : places;
+  }
+  at::Tensor rows = at::detail::empty_cpu({count}, at::kLong);
+  const int64_t* const of_place = order.defined() ? order.const_data_ptr<int64_t>() : nullptr;
+  auto* const source = generator.get<at::CPUGeneratorImpl>();
+  const std::scoped_lock lock(generator.mutex());
+  at::mt19937 engine = source->engine();
+  for (int64_t& row : std::span(rows.data_ptr<int64_t>(), count)) {
+    const std::uint32_t place = engine() % static_cast<std::uint32_t>(size);
+    row = of_place != nullptr ? of_place[place] : place;
+  }
+  source->set_engine(engine);
+  return rows;
 }
 
 std::optional<Key> sorting_entry(const TensorDict& rows) {

@@ -74,7 +74,7 @@ class StoredSource final : public StoredRows {
 
   TensorDict sample(int64_t batch_size, at::Generator& generator) override {
     if (kept_ == 0) fail<ConfigError>("every row is held out, so there is none to train on");
-    return in_order(at::randint(kept_, {batch_size}, generator, at::kLong));
+    return take(draw_rows(kept_, batch_size, generator, order_));
   }
 
   int64_t validation_size() const override { return held_out_; }

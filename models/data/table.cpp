@@ -27,7 +27,7 @@ class TableSource final : public FiniteSource {
 
   TensorDict sample(int64_t batch_size, at::Generator& generator) override {
     if (training_size() == 0) fail<ConfigError>("every row is held out, so there is none to train on");
-    return rows_.batch(rows_.training().take(at::randint(training_size(), {batch_size}, generator, at::kLong)));
+    return rows_.batch(draw_rows(training_size(), batch_size, generator, rows_.training()));
   }
 
   int64_t training_size() const override { return rows_.training().numel(); }

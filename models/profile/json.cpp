@@ -28,8 +28,39 @@ Json json_of(const Profile::Work& work) {
           {"operations", operations}};
 }
 
+Json json_of(const std::vector<Profile::Kernel>& kernels) {
+  Json list = Json::array();
+  for (const Profile::Kernel& kernel : kernels) {
+    list.push_back({{"name", kernel.name},
+                    {"module", kernel.where},
+                    {"calls", kernel.calls},
+                    {"mean_us", kernel.mean_us},
+                    {"flops", kernel.flops},
+                    {"bytes", kernel.bytes}});
+  }
+  return list;
+}
+
+Json json_of(const std::vector<Profile::Phase>& phases) {
+  Json list = Json::array();
+  for (const Profile::Phase& phase : phases) {
+    list.push_back(
+        {{"name", phase.name}, {"calls", phase.calls}, {"mean_us", phase.mean_us}, {"phases", json_of(phase.phases)}});
+  }
+  return list;
+}
+
+Json json_of(const Profile::Steps& steps) {
+  return {{"samples", steps.samples},    {"mean_us", steps.mean_us},        {"first_steps", steps.first_steps},
+          {"first_us", steps.first_us},  {"phases", json_of(steps.phases)}, {"kernels", json_of(steps.kernels)},
+          {"fallbacks", steps.fallbacks}};
+}
+
 Json json_of(const Profile::Compiled& compiled) {
-  return {{"forward", json_of(compiled.forward)}, {"run", json_of(compiled.run)}, {"fallbacks", compiled.fallbacks}};
+  return {{"forward", json_of(compiled.forward)},
+          {"run", json_of(compiled.run)},
+          {"fallbacks", compiled.fallbacks},
+          {"kernels", json_of(compiled.kernels)}};
 }
 
 template <class T>
@@ -107,6 +138,7 @@ std::string to_json(const Profile& profile) {
                {"modules", modules},
                {"passes", passes},
                {"parts", json_of(profile.parts)},
+               {"steps", json_of(profile.steps)},
                {"summary", detail::closing_line(profile)}},
               2);
 }

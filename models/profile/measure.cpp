@@ -1,5 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/profile/gathers.h>
+#include <tensordict/models/profile/kernels.h>
 #include <tensordict/models/profile/ledger.h>
 #include <tensordict/models/profile/observer.h>
 #include <tensordict/models/support/autocast.h>
@@ -157,6 +158,9 @@ class Profiler {
     if (!compiled) return pass;
     watch.repeat(options_.repeats, options_.seconds / 2, [&] { watch.time(compiled_run, [&] { compiled->run(); }); });
     pass.compiled = {compiled_forward.summary(), compiled_run.summary(), compiled->fallbacks()};
+    const PlanProfile plans;
+    for (int64_t run = 0; run < pass.compiled->run.samples; ++run) compiled->run();
+    pass.compiled->kernels = mean_kernels(plans, pass.compiled->run.samples);
     return pass;
   }
 

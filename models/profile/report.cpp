@@ -25,9 +25,9 @@ std::string gather_table(const Profile& profile) {
   return format_table(rows, ">>>>>>>>>", "  ");
 }
 
-std::string share_of(double time_us, const Profile::Pass& pass) {
-  return fmt::format("{:.1f}%", 100 * time_us / total_us(pass));
-}
+std::string percent_of(double time_us, double whole_us) { return fmt::format("{:.1f}%", 100 * time_us / whole_us); }
+
+std::string share_of(double time_us, const Profile::Pass& pass) { return percent_of(time_us, total_us(pass)); }
 
 std::string describe_bytes(int64_t count) {
   const auto bytes = static_cast<double>(count);
@@ -41,6 +41,49 @@ std::string describe_rate(double flops, double time_us) {
   return flops >= 1 && time_us > 0 ? fmt::format("{:.1f}", flops / time_us / 1e3) : "";
 }
 
+std::string kernel_table(const std::vector<Profile::Kernel>& kernels) {
+  constexpr std::size_t kShownKernels = 30;
+  if (kernels.empty()) return {};
+  double total = 0;
+  for (const Profile::Kernel& kernel : kernels) total += kernel.mean_us;
+  std::vector<TableRow> rows{{"kernel", "calls", "time", "share", "GFLOP/s", "GB/s", "module"}};
+  double rest = total;
+  for (const Profile::Kernel& kernel : kernels | std::views::take(kShownKernels)) {
+    rows.push_back({kernel.name, fmt::format("{:.4g}", kernel.calls), microseconds(kernel.mean_us),
+                    percent_of(kernel.mean_us, total), describe_rate(kernel.flops, kernel.mean_us),
+                    describe_rate(kernel.bytes, kernel.mean_us), kernel.where});
+    rest -= kernel.mean_us;
+  }
+  if (kernels.size() > kShownKernels) {
+    rows.push_back(
+        {c10::str("(", kernels.size() - kShownKernels, " more)"), "", microseconds(rest), percent_of(rest, total)});
+  }
+  rows.push_back({"(all)", "", microseconds(total)});
+  return "\n" + format_table(rows, "<>>>>><", "  ");
+}
+
+void add_phase_rows(const std::vector<Profile::Phase>& phases, double outer_us, double step_us,
+                    const std::string& indent, std::vector<TableRow>& rows) {
+  for (const Profile::Phase& phase : phases) {
+    rows.push_back({indent + phase.name, fmt::format("{:.4g}", phase.calls), microseconds(phase.mean_us),
+                    percent_of(phase.mean_us, step_us)});
+    add_phase_rows(phase.phases, phase.mean_us, step_us, indent + " ", rows);
+    outer_us -= phase.mean_us;
+  }
+  if (!phases.empty()) rows.push_back({indent + "(rest)", "", microseconds(outer_us), percent_of(outer_us, step_us)});
+}
+
+std::string steps_tables(const Profile::Steps& steps) {
+  std::vector<TableRow> rows{{"phase", "calls", "time", "share"}, {"step", "1", microseconds(steps.mean_us), "100.0%"}};
+  add_phase_rows(steps.phases, steps.mean_us, steps.mean_us, " ", rows);
+  const char* const all_planned = steps.kernels.empty() ? "  No plan ran\n" : "  Nothing stayed eager\n";
+  return c10::str(
+      "\nA step of training, as the mean of ", steps.samples, "; the ", steps.first_steps, " before them took ",
+      describe_time(steps.first_us), " with their planning\n", format_table(rows, "<>>>", "  "),
+      kernel_table(steps.kernels),
+      steps.fallbacks.empty() ? all_planned : "  Stayed eager:\n    " + c10::Join("\n    ", steps.fallbacks) + "\n");
+}
+
 std::string stage_table(const Profile::Pass& pass) {
   std::vector<TableRow> rows{{"stage", "median", "p99", "share"}};
   const auto add = [&](const std::string& name, const Profile::Timing& timing, const std::string& last) {
@@ -51,7 +94,7 @@ std::string stage_table(const Profile::Pass& pass) {
   add("compiled forward", pass.compiled->forward, "");
   add("compiled run", pass.compiled->run, "");
   const std::vector<std::string>& fallbacks = pass.compiled->fallbacks;
-  return format_table(rows, "<>>>", "  ") +
+  return format_table(rows, "<>>>", "  ") + kernel_table(pass.compiled->kernels) +
          (fallbacks.empty() ? "  No fallbacks\n"
                             : "  Fallbacks to ATen:\n    " + c10::Join("\n    ", fallbacks) + "\n");
 }
@@ -120,6 +163,7 @@ std::string to_table(const Profile& profile) {
     text += c10::str("\nA step at batch size ", pass.batch_size, ", from ", pass.forward.samples, " samples\n",
                      stage_table(pass), "\n", entry_table(pass), "\n", part_tables(parts_in(profile, pass), pass));
   }
+  if (profile.steps) text += steps_tables(*profile.steps);
   return text + "\n" + closing_line(profile) + "\n";
 }
 

@@ -103,7 +103,16 @@ std::string describe_time(double microseconds) {
 }
 
 std::string closing_line(const Profile& profile) {
-  if (profile.parts.empty() || profile.passes.empty()) return {};
+  std::string of_steps;
+  if (profile.steps) {
+    std::vector<std::string> phases;
+    for (const Profile::Phase& phase : profile.steps->phases) {
+      phases.push_back(fmt::format("{} {:.0f}%", phase.name, 100 * phase.mean_us / profile.steps->mean_us));
+    }
+    of_steps = fmt::format("In training, a step takes {}{}.", describe_time(profile.steps->mean_us),
+                           phases.empty() ? "" : " (" + c10::Join(", ", phases) + ")");
+  }
+  if (profile.parts.empty() || profile.passes.empty()) return of_steps;
   const Profile::Pass& pass = profile.passes[profile.passes.size() / 2];
   const auto percent = [&](double time_us) { return fmt::format("{:.0f}%", 100 * time_us / total_us(pass)); };
   std::vector<std::string> stages;
@@ -133,7 +142,7 @@ std::string closing_line(const Profile& profile) {
     line += fmt::format("; compiled, forward takes {} ({:.1f}x the speed)", describe_time(compiled_us),
                         pass.forward.median_us / compiled_us);
   }
-  return line + ".";
+  return line + (of_steps.empty() ? "." : ". " + of_steps);
 }
 
 }  // namespace tensordict::detail

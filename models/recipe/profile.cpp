@@ -3,6 +3,7 @@
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/recipe/trained.h>
 #include <tensordict/models/train/groups.h>
+#include <tensordict/models/train/options.h>
 #include <tensordict/nn/state.h>
 #include <tensordict/nn/support/scopes.h>
 
@@ -108,25 +109,23 @@ Profile Recipe::profile(ProfileOptions options, const std::filesystem::path& tra
   const bool is_needed = data_is_named || (is_config && (root_.has("loss") || !root_.has("inputs")));
   const bool has_data = open_data(assembler, is_needed, open_.warn);
   const bool has_algorithm = root_.section("train").has("algorithm");
+  TrainOptions train = options_;
+  train.warn = [](const std::string&) {};  // The tables say what stayed eager.
+  std::shared_ptr<Algorithm> algorithm;
   if (const std::optional<Specs> inputs = origin_->inputs(); inputs && !has_data) {
     assembler.set_inputs(*inputs);
   } else if (has_algorithm && (has_data || (is_config && !root_.has("data")))) {
-    TrainOptions train = options_;
-    build_algorithm(assembler, train);  // which may give the model its inputs
-  }
-  if (!options.compiled && has_algorithm && !root_.has("data")) {
-    open_.warn("This times the model through autograd, and not the algorithm's steps; a run logs those as step_ms.");
-  } else if (!options.compiled && has_data && assembler.data().producer) {
-    open_.warn("This leaves out the steps in which the model makes its data; a run logs those in step_ms.");
+    algorithm = build_algorithm(assembler, train);  // which may give the model its inputs
   }
   const ModulePtr model = assembler.model();
   if (trained) load_state_dict(*model, edit_weights(trained->weights(), open_.edits));
   model->to(device);
   options.loss = has_data && root_.has("loss") ? assembler.loss() : nullptr;
   if (options.loss) options.loss->to(device);
-  if (options.loss && !options.compiled) {
-    options.update = update_of_copies(weights_of(*model, options.loss.get()), options_.optimizer);
-  }
+  const Optimizer::Weights weights = weights_of(*model, options.loss.get());
+  std::vector<at::Tensor> learning = weights.values();
+  std::erase_if(learning, [](const at::Tensor& weight) { return !weight.requires_grad(); });
+  if (options.loss && !options.compiled) options.update = update_of_copies(weights, options_.optimizer);
   options.bfloat16 = options_.bfloat16;
   if (options.batch_sizes.empty() && root_.has("train")) {
     const int64_t size = options_.batch_size;
@@ -153,6 +152,17 @@ Profile Recipe::profile(ProfileOptions options, const std::filesystem::path& tra
   const Tree tree = choose_tree();
 
   Profile result = tensordict::profile(tree, *model, options);
+  // Last, since these steps change the weights.
+  if (!options.compiled && (algorithm || options.update || (has_algorithm && !root_.has("data")))) {
+    options.update = nullptr;
+    for (const at::Tensor& weight : learning) weight.requires_grad_();
+    try {
+      if (!algorithm) algorithm = build_algorithm(assembler, train);
+      result.steps = tensordict::profile(*algorithm, options, planned_steps(train, algorithm->traits()), device).steps;
+    } catch (const Error& error) {
+      open_.warn(std::string("The steps of training are left out: ") + error.what());
+    }
+  }
   if (!trace.empty()) write_file(trace, to_chrome_trace(result));
   return result;
 }

@@ -11,22 +11,30 @@ std::uint64_t detail::seed_of(int64_t seed, int64_t index, std::uint64_t stream)
                   stream);
 }
 
-detail::SeededGenerators::SeededGenerators(std::uint64_t seed, at::Device device) {
-  const auto reseed = [&](at::Device where) {
-    at::Generator generator = at::globalContext().defaultGenerator(where);
-    const std::scoped_lock lock(generator.mutex());
-    before_.emplace_back(generator, generator.get_state());
-    generator.set_current_seed(seed);
-  };
-  reseed(at::kCPU);
-  if (!device.is_cpu()) reseed(device);
+detail::SeededGenerators::SeededGenerators(std::uint64_t seed, at::Device device)
+    : cpu_(at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>()),
+      lock_(cpu_->mutex_),
+      engine_(cpu_->engine()),
+      next_float_(cpu_->next_float_normal_sample()),
+      next_double_(cpu_->next_double_normal_sample()) {
+  cpu_->set_current_seed(seed);
+  lock_.unlock();
+  if (device.is_cpu()) return;
+  at::Generator generator = at::globalContext().defaultGenerator(device);
+  const std::scoped_lock lock(generator.mutex());
+  other_.emplace(generator, generator.get_state());
+  generator.set_current_seed(seed);
 }
 
 detail::SeededGenerators::~SeededGenerators() {
-  for (auto& [generator, state] : before_) {
-    const std::scoped_lock lock(generator.mutex());
-    generator.set_state(state);
+  if (other_) {
+    const std::scoped_lock lock(other_->first.mutex());
+    other_->first.set_state(other_->second);
   }
+  const std::scoped_lock lock(cpu_->mutex_);
+  cpu_->set_engine(engine_);
+  cpu_->set_next_float_normal_sample(next_float_);
+  cpu_->set_next_double_normal_sample(next_double_);
 }
 
 struct TrainStep::Seeded : detail::SeededGenerators {

@@ -1,35 +1,60 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/pipeline/builder.h>
-#include <tensordict/models/support/raw.h>
 #include <tensordict/models/train/logged.h>
 #include <tensordict/models/train/options.h>
+#include <tensordict/nn/optim/quick.h>
 
 #include <numeric>
 
 namespace tensordict::detail {
 namespace {
 
-at::Tensor mean_of(const at::Tensor& values) {
-  // ATen's two passes of set-up would show in the step of a small model.
-  constexpr int64_t kFew = 4096;
-  if (!values.is_cpu() || values.scalar_type() != at::kFloat || values.numel() > kFew)
-    return at::real(values).mean(at::kFloat);
-  const at::Tensor plain = readable(values, at::kFloat);
-  const float* const first = plain.const_data_ptr<float>();
-  return at::scalar_tensor(std::accumulate(first, first + plain.numel(), 0.0) / static_cast<double>(plain.numel()),
-                           at::kFloat);
-}
-
-/// Of every element at and below `key`.
-at::Tensor mean_at(const TensorDict& td, const Key& key) {
+/// Every element at and below `key`.
+at::Tensor elements_at(const TensorDict& td, const Key& key) {
   const Value value = td[key];
-  if (value.is_tensor()) return mean_of(value.tensor());
-  std::vector<at::Tensor> parts{at::empty({0}, at::kFloat)};
+  if (value.is_tensor()) return value.tensor();
+  std::vector<at::Tensor> parts;
   for (const Value& leaf : value.tensordict().values(Scope::Leaves)) parts.push_back(at::real(leaf.tensor()).flatten());
-  return at::cat(parts).mean(at::kFloat);
+  return parts.empty() ? at::empty({0}, at::kFloat) : at::cat(parts);
 }
 
 }  // namespace
+
+void MeanTotals::reset(std::size_t count) {
+  here_.assign(count, 0);
+  there_.clear();
+  gathered_.reset();
+}
+
+void MeanTotals::add(std::size_t position, const at::Tensor& values, double weight) {
+  // ATen's two passes of set-up would show in the step of a small model.
+  constexpr int64_t kFew = 4096;
+  if (is_plain_floats(values) && values.numel() <= kFew) {
+    const auto* const first = values.const_data_ptr<float>();
+    here_[position] += weight * std::reduce(first, first + values.numel(), 0.0, std::plus<double>()) /
+                       static_cast<double>(values.numel());
+    return;
+  }
+  const at::Tensor mean = at::real(values.detach()).mean(at::kFloat);
+  if (mean.is_cpu()) {
+    here_[position] += weight * mean.item<double>();
+    return;
+  }
+  if (there_.empty()) there_.assign(here_.size(), at::zeros_like(mean));
+  there_[position] = there_[position].add(mean, weight);
+}
+
+void MeanTotals::gather(const Ranks& ranks, bool waits) {
+  if (!there_.empty()) gathered_ = at::stack(there_).to(at::kCPU, /*non_blocking=*/!waits && ranks.size() == 1);
+  if (ranks.size() == 1) return;
+  const at::Tensor own = at::tensor(here_, at::kFloat);
+  gathered_ = ranks.sum(gathered_.defined() ? own + gathered_ : own);
+  std::ranges::fill(here_, 0);
+}
+
+double MeanTotals::operator[](std::size_t position) const {
+  return here_[position] + (gathered_.defined() ? gathered_.const_data_ptr<float>()[position] : 0);
+}
 
 LoggedKeys::LoggedKeys(const TensorDictModule* loss, std::vector<ModulePtr> metrics, const Dataset& data)
     : metrics_(std::move(metrics)) {
@@ -57,16 +82,14 @@ LoggedKeys::LoggedKeys(const TensorDictModule* loss, std::vector<ModulePtr> metr
   names_.insert(names_.end(), of_metrics.begin(), of_metrics.end());
 }
 
-std::vector<at::Tensor> LoggedKeys::means(const TensorDict& outputs) const {
+void LoggedKeys::add_means(const TensorDict& outputs, double weight, MeanTotals& totals) const {
   const at::NoGradGuard no_grad;
-  std::vector<at::Tensor> means;
-  means.reserve(names_.size() + 1);
-  for (const Key& key : of_loss_) means.push_back(mean_at(outputs, key));
+  std::size_t position = 1;
+  for (const Key& key : of_loss_) totals.add(position++, elements_at(outputs, key), weight);
   for (const ModulePtr& metric : metrics_) {
     const TensorDict results = metric->forward(outputs.copy());
-    for (const Key& key : metric->out_keys()) means.push_back(mean_at(results, key));
+    for (const Key& key : metric->out_keys()) totals.add(position++, elements_at(results, key), weight);
   }
-  return means;
 }
 
 }  // namespace tensordict::detail

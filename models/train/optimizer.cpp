@@ -1,8 +1,11 @@
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/options.h>
+#include <tensordict/nn/optim/gradients.h>
 #include <tensordict/nn/optim/muon.h>
 #include <tensordict/nn/optim/quick.h>
 #include <tensordict/nn/optim/state.h>
+
+#include <ATen/record_function.h>
 
 #include <cmath>
 #include <map>
@@ -17,8 +20,8 @@ class UpdateRule {
   virtual ~UpdateRule() = default;
   /// Takes a parameter on, and returns the tensors of its state.
   virtual std::vector<Item> add(const at::Tensor& parameter) = 0;
-  /// The gradients are to be divided by `divisor` if that is above 1. `quick` is as in nn/optim/quick.h.
-  virtual void update(double lr, double divisor, bool quick) = 0;
+  /// The gradients are to be divided by `divisor` if that is above 1.
+  virtual void update(double lr, double divisor) = 0;
 };
 
 }  // namespace detail
@@ -63,12 +66,12 @@ class AdamWRule final : public UpdateRule {
     return {{"exp_avg", exp_avg}, {"exp_avg_sq", exp_avg_sq}, {"step", count}};
   }
 
-  void update(double lr, double divisor, bool quick) override {
+  void update(double lr, double divisor) override {
     options_.lr = lr;
     for (const at::Tensor& parameter : decays_vectors_ ? at::TensorList(parameters_) : at::TensorList()) {
       if (parameter.dim() < 2 && parameter.grad().defined()) parameter.mul_(1 - lr * options_.weight_decay);
     }
-    (quick ? detail::quick_adamw_update : detail::adamw_update)(parameters_, moments_, options_, divisor);
+    detail::quick_adamw_update(parameters_, moments_, options_, divisor);
   }
 
  private:
@@ -91,10 +94,12 @@ class SgdRule final : public UpdateRule {
     return {{"momentum_buffer", slots_.back().second}};
   }
 
-  void update(double lr, double divisor, bool /*quick*/) override {
+  void update(double lr, double divisor) override {
+    const detail::SgdStep step{static_cast<float>(lr), static_cast<float>(1 / std::max(divisor, 1.0)),
+                               static_cast<float>(weight_decay_), static_cast<float>(momentum_), nesterov_};
     for (const auto& [parameter, velocity] : slots_) {
+      if (!parameter.grad().defined() || detail::quick_sgd_update(parameter, velocity, step)) continue;
       at::Tensor change = parameter.grad();
-      if (!change.defined()) continue;
       if (change.is_sparse()) change = change.to_dense();
       if (divisor > 1) change = change / divisor;
       if (weight_decay_ > 0) change = change.add(parameter, weight_decay_);
@@ -125,7 +130,7 @@ class MuonRule final : public UpdateRule {
     return {{"momentum_buffer", momenta_.emplace_back(at::zeros_like(parameter))}};
   }
 
-  void update(double lr, double divisor, bool /*quick*/) override {
+  void update(double lr, double divisor) override {
     options_.lr = lr;
     detail::muon_update(parameters_, momenta_, options_, divisor);
   }
@@ -157,16 +162,20 @@ struct Optimizer::Impl {
   std::vector<at::Tensor> trained{};
   std::vector<at::Tensor> frozen{};
   TensorDict state{{}, {}};
+  detail::KeptGradients gradients{};
 
   /// Returns the norm of the gradients.
-  double update(int64_t index, int64_t steps, bool quick) const {
+  double update(int64_t index, int64_t steps, const Ranks& ranks) {
+    RECORD_USER_SCOPE("optimizer");
     const at::NoGradGuard no_grad;
-    const double norm = quick ? detail::quick_gradient_norm(trained) : detail::gradient_norm(trained);
+    gradients.drop_unwritten(trained);
+    ranks.sum_gradients(trained);
+    const double norm = detail::quick_gradient_norm(trained);
     detail::check_finite(norm, "the gradient of the loss", index + 1);
     for (const auto& [whose, rule] : rules) {
       std::optional<double> peak = options.groups[whose.first].lr;
       if (!peak && whose.second == OptimizerType::AdamW) peak = options.adamw_lr;
-      rule->update(rate_of(options, peak, index, steps), detail::clip_divisor(norm, options.clip), quick);
+      rule->update(rate_of(options, peak, index, steps), detail::clip_divisor(norm, options.clip));
     }
     return norm;
   }
@@ -204,30 +213,29 @@ Optimizer::~Optimizer() = default;
 
 const std::vector<at::Tensor>& Optimizer::parameters() const { return impl_->trained; }
 
+const std::vector<at::Tensor>& Optimizer::frozen() const { return impl_->frozen; }
+
 double Optimizer::rate(int64_t index, int64_t steps) const {
   if (index < 0 || steps < 1) detail::fail<ConfigError>("Optimizer: there is no step ", index, " of ", steps);
   return rate_of(impl_->options, std::nullopt, index, steps);
 }
 
 void Optimizer::zero_grad() {
-  for (const at::Tensor& weight : impl_->trained) weight.mutable_grad().reset();
+  impl_->gradients.clear(impl_->trained);
   for (const at::Tensor& weight : impl_->frozen) weight.mutable_grad().reset();
 }
 
 Metrics Optimizer::step(int64_t index, int64_t steps) {
   const double lr = rate(index, steps);
-  return {{"lr", lr}, {"grad_norm", impl_->update(index, steps, /*quick=*/detail::has_many_weights(impl_->trained))}};
+  return {{"lr", lr}, {"grad_norm", impl_->update(index, steps, {})}};
 }
 
 Metrics Optimizer::step(const TrainStep& step) {
-  step.ranks().sum_gradients(impl_->trained);
-  return this->step(step.index(), step.steps());
+  const double lr = rate(step.index(), step.steps());
+  return {{"lr", lr}, {"grad_norm", update(step)}};
 }
 
-double Optimizer::update(const TrainStep& step) {
-  step.ranks().sum_gradients(impl_->trained);
-  return impl_->update(step.index(), step.steps(), /*quick=*/true);
-}
+double Optimizer::update(const TrainStep& step) { return impl_->update(step.index(), step.steps(), step.ranks()); }
 
 TensorDict Optimizer::state() const { return impl_->state.copy(); }
 

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <ATen/core/Generator.h>
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <vector>
+#include <optional>
 
 namespace tensordict::detail {
 
@@ -25,7 +25,13 @@ class SeededGenerators {
   ~SeededGenerators();
 
  private:
-  std::vector<std::pair<at::Generator, at::Tensor>> before_;
+  // The CPU's state as plain values, since a tensor of it would cost several microseconds a step.
+  at::CPUGeneratorImpl* cpu_;
+  std::unique_lock<std::mutex> lock_;
+  at::mt19937 engine_;
+  std::optional<float> next_float_;
+  std::optional<double> next_double_;
+  std::optional<std::pair<at::Generator, at::Tensor>> other_;
 };
 
 }  // namespace tensordict::detail

@@ -5,15 +5,19 @@
 #include <tensordict/models/fitted.h>
 #include <tensordict/models/metrics/gaps.h>
 #include <tensordict/models/metrics/scores.h>
-#include <tensordict/models/support/autocast.h>
+#include <tensordict/models/pipeline/stored_rows.h>
 #include <tensordict/models/train/frozen.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/logged.h>
+#include <tensordict/models/train/objective.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/undo.h>
 #include <tensordict/models/train/wiring.h>
 #include <tensordict/nn/state.h>
 #include <tensordict/nn/support/scopes.h>
+
+#include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
 
 #include <cmath>
 
@@ -31,11 +35,11 @@ class Supervised final : public Algorithm {
         batch_size_(options.batch_size),
         accumulate_(options.accumulate),
         device_(device),
-        bfloat16_(options.bfloat16),
-        has_frozen_(std::ranges::any_of(options.optimizer.groups, &ParameterGroup::frozen)),
+        is_stored_(dynamic_cast<const StoredRows*>(data_.source.get()) != nullptr),
         refusal_(join_loss(this->model(), loss_, options.metrics, data_.source->specs())),
         frozen_(*this->model(), loss_.get(), options.optimizer.groups),
         undo_({this->model(), loss_}, data_.producer ? nullptr : data_.source),
+        objective_(this->model(), loss_, options, device),
         logged_(loss_.get(), options.metrics, data_),
         optimizer_(weights_of(*this->model(), loss_.get()), options.optimizer) {}
 
@@ -59,9 +63,11 @@ class Supervised final : public Algorithm {
     Metrics metrics;
     const auto total = static_cast<double>(data_.source->validation_size());
     double loss = 0;
+    MeanTotals totals;
+    totals.reset(logged_.names().size() + 1);
     for_each_held_out(data_, batch_size_, [&](const TensorDict& batch) {
-      const TensorDict outputs = run(batch);
-      const at::Tensor losses = row_losses(outputs);
+      const TensorDict outputs = objective_.forward(batch);
+      const at::Tensor losses = objective_.row_losses(outputs).to(at::kFloat);
       const auto sum = losses.sum(at::kDouble).item<double>();
       // If no row of many has a finite loss, the weights are to blame.
       if (!std::isfinite(sum) && std::isfinite(loss) && (losses.numel() == 1 || losses.isfinite().any().item<bool>())) {
@@ -69,12 +75,12 @@ class Supervised final : public Algorithm {
                           "; check the data for NaN and infinity");
       }
       loss += sum;
-      const std::vector<at::Tensor> means = logged_.means(outputs);
-      for (std::size_t i = 0; i < means.size(); ++i) {
-        metrics["val_" + logged_.names()[i]] += means[i].item<double>() * static_cast<double>(batch.size(0)) / total;
-      }
+      logged_.add_means(outputs, static_cast<double>(batch.size(0)) / total, totals);
     });
     check_finite(loss, "the validation loss");
+    totals.gather();
+    for (std::size_t i = 0; total > 0 && i < logged_.names().size(); ++i)
+      metrics["val_" + logged_.names()[i]] = totals[i + 1];
     if (total > 0) metrics["val_loss"] = loss / total;
     if (const auto value = data_.source->accuracy(*model(), device_)) metrics["accuracy"] = *value;
     for (const auto& [name, score] : data_.scores) {
@@ -111,41 +117,24 @@ class Supervised final : public Algorithm {
   }
 
  private:
-  [[noreturn]] static void fail_unconnected() {
-    fail<ConfigError>("the loss does not depend on any parameter that is trained; check its in_keys");
-  }
-
   Metrics learn(TrainStep& step) {
     // Every rank draws the same rows, and takes its own share of them.
-    const int64_t total = batch_size_ * accumulate_;
-    const TensorDict rows = draw(step, total);
+    const TensorDict rows = draw(step, batch_size_ * accumulate_);
     // Not earlier, since weights that are loaded bring their own statistics.
     if (!fitted_) fit({model(), loss_}, *data_.source, device_);
-    const auto [first, count] = step.ranks().share(total);
     model()->train();
     if (!loss_->is_training()) loss_->train();
     frozen_.rest();
-    optimizer_.zero_grad();
-    at::Tensor values;
-    std::vector<StrayWeights> strays;
-    for (int64_t i = 0; i < accumulate_; ++i) {
-      const at::indexing::Slice part(first + count * i / accumulate_, first + count * (i + 1) / accumulate_);
-      for (const TensorDict& batch :
-           parts_of(data_, total == count && accumulate_ == 1 ? rows.copy() : rows.index({part}))) {
-        const at::Tensor more = backward(batch, total, step.index() == 0 ? &strays : nullptr);
-        values = values.defined() ? values + more : more;
-      }
-    }
-    for (const StrayWeights& found : strays) found.refuse();
-    // A GPU is waited for once, for the norm of the gradients, and by then this copy has arrived.
-    values = step.ranks().sum(values).to(at::kCPU, /*non_blocking=*/true);
-    const float* const results = values.const_data_ptr<float>();
-    if (device_.is_cpu()) check_finite(results[0], "the loss", step.index() + 1);
+    add_gradients(rows, step);
+    objective_.check_examined();
+    // A GPU is waited for once, for the norm of the gradients, and by then these have arrived.
+    totals_.gather(step.ranks(), /*waits=*/false);
+    if (device_.is_cpu()) check_finite(totals_[0], "the loss", step.index() + 1);
     Metrics metrics;
     try {
       metrics = optimizer_.step(step);
     } catch (const DivergedError&) {
-      check_finite(results[0], "the loss", step.index() + 1);
+      check_finite(totals_[0], "the loss", step.index() + 1);
       throw;
     } catch (...) {
       is_whole_ = false;
@@ -155,11 +144,11 @@ class Supervised final : public Algorithm {
                              [](const at::Tensor& weight) { return weight.grad().defined(); })) {
       fail_unconnected();
     }
-    metrics["loss"] = results[0];
-    for (std::size_t i = 0; i < logged_.names().size(); ++i) metrics[logged_.names()[i]] = results[i + 1];
+    metrics["loss"] = totals_[0];
+    for (std::size_t i = 0; i < logged_.names().size(); ++i) metrics[logged_.names()[i]] = totals_[i + 1];
     fitted_ = true;
     last_rows_ = rows;
-    if (!first_loss_) first_loss_ = results[0];
+    if (!first_loss_) first_loss_ = totals_[0];
     return metrics;
   }
 
@@ -171,13 +160,16 @@ class Supervised final : public Algorithm {
     const Evaluating evaluating_loss(*loss_);
     try {
       const TensorDict rows = last_rows_->index({at::indexing::Slice(0, batch_size_)});
-      return row_losses(run(parts_of(data_, rows)[0])).mean().item<double>() <= kSlack * (std::abs(*first_loss_) + 1);
+      return objective_.row_losses(objective_.forward(parts_of(data_, rows)[0])).mean().item<double>() <=
+             kSlack * (std::abs(*first_loss_) + 1);
     } catch (const Error&) {
       return false;
     }
   }
 
   TensorDict draw(TrainStep& step, int64_t count) {
+    RECORD_USER_SCOPE("batch");
+    if (is_stored_) return data_.source->sample(count, step.generator());
     std::optional<TensorDict> rows;
     step.alike_on_all_ranks([&] {
       {
@@ -193,37 +185,28 @@ class Supervised final : public Algorithm {
     return *rows;
   }
 
-  TensorDict run(const TensorDict& batch) {
-    const Autocast autocast(device_.type(), bfloat16_);
-    return loss_->forward(model()->forward(batch.to(device_, /*non_blocking=*/!device_.is_cpu())));
-  }
-
-  at::Tensor row_losses(const TensorDict& outputs) const {
-    const Key& key = loss_->out_keys().front();
-    const at::Tensor losses = outputs.get(key);
-    if (losses.numel() != outputs.size(0) || !losses.is_floating_point()) {
-      fail<ShapeError>("a loss must write one floating-point number for each row, and ", quote_key(key), " is ",
-                       losses.scalar_type(), " ", losses.sizes());
+  /// Those of this rank's share in the mean loss of `rows`. The run's first step is examined for mistakes.
+  void add_gradients(const TensorDict& rows, const TrainStep& step) {
+    RECORD_USER_SCOPE("forward and backward");
+    optimizer_.zero_grad();
+    totals_.reset(logged_.names().size() + 1);
+    // This leaves out the work for their gradients.
+    for (const at::Tensor& weight : optimizer_.frozen()) weight.set_requires_grad(false);
+    const auto thaw = c10::make_scope_exit([&] {
+      for (const at::Tensor& weight : optimizer_.frozen()) weight.set_requires_grad(true);
+    });
+    const int64_t total = rows.size(0);
+    const auto [first, count] = step.ranks().share(total);
+    for (int64_t i = 0; i < accumulate_; ++i) {
+      const at::indexing::Slice part(first + count * i / accumulate_, first + count * (i + 1) / accumulate_);
+      for (const TensorDict& batch :
+           parts_of(data_, total == count && accumulate_ == 1 ? rows.copy() : rows.index({part}))) {
+        const double share = static_cast<double>(batch.size(0)) / static_cast<double>(total);
+        const TensorDict outputs = objective_.backward(batch, share, /*examines=*/step.index() == 0);
+        totals_.add(0, objective_.row_losses(outputs), share);
+        logged_.add_means(outputs, share, totals_);
+      }
     }
-    return losses.to(at::kFloat);
-  }
-
-  /// Adds the gradient of a batch's share in the mean over `total` rows. Returns its share in the loss and the rest.
-  at::Tensor backward(const TensorDict& batch, int64_t total, std::vector<StrayWeights>* strays) {
-    const TensorDict outputs = run(batch);
-    const at::Tensor loss = row_losses(outputs).sum() / total;
-    if (!loss.requires_grad()) fail_unconnected();
-    if (strays != nullptr) strays->emplace_back(loss, weights_of(*model(), loss_.get()));
-    std::vector<at::Tensor> values = logged_.means(outputs);
-    // Naming the inputs leaves out the work for the frozen ones.
-    loss.backward({}, std::nullopt, false,
-                  has_frozen_ ? std::optional<at::TensorList>(optimizer_.parameters()) : std::nullopt);
-    if (values.empty()) return loss.detach().unsqueeze(0);
-    for (at::Tensor& value : values) {
-      if (batch.size(0) != total) value = value * (static_cast<double>(batch.size(0)) / static_cast<double>(total));
-    }
-    values.insert(values.begin(), loss.detach());
-    return at::stack(values);
   }
 
   ModulePtr loss_;
@@ -231,8 +214,7 @@ class Supervised final : public Algorithm {
   int64_t batch_size_;
   int64_t accumulate_;
   at::Device device_;
-  bool bfloat16_;
-  bool has_frozen_;
+  bool is_stored_;  // such a source uses neither the model nor the default generators
   bool fitted_ = false;
   bool is_whole_ = true;  // false once an update has been left half done
   std::optional<TensorDict> last_rows_;
@@ -240,7 +222,9 @@ class Supervised final : public Algorithm {
   std::string refusal_;
   FrozenParts frozen_;
   StepUndo undo_;
+  Objective objective_;
   LoggedKeys logged_;
+  MeanTotals totals_;  // of the step: the loss, and then what is logged
   Optimizer optimizer_;
 };
 

@@ -68,11 +68,16 @@ void quick_adamw_update(at::TensorList parameters, c10::ArrayRef<Moments> moment
   }
   const bool many = has_many_weights(parameters);
   std::vector<AdamStep> pieces;
+  double steps = 0;
+  double correction = 0;
+  double rate = 0;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& weight = parameters[i];
     if (!weight.grad().defined()) continue;
-    const double steps = ++*changing(moments[i].step);
-    const double correction = std::sqrt(1 - std::pow(options.beta2, steps));
+    if (const double own = ++*changing(moments[i].step); std::exchange(steps, own) != own) {
+      correction = std::sqrt(1 - std::pow(options.beta2, steps));
+      rate = options.lr * correction / (1 - std::pow(options.beta1, steps));
+    }
     const AdamStep whole{.count = weight.numel(),
                          .weights = changing(weight),
                          .gradient = weight.grad().const_data_ptr<float>(),
@@ -82,7 +87,7 @@ void quick_adamw_update(at::TensorList parameters, c10::ArrayRef<Moments> moment
                          .kept = static_cast<float>(weight.dim() >= 2 ? 1 - options.lr * options.weight_decay : 1),
                          .new_share = static_cast<float>(1 - options.beta1),
                          .new_square_share = static_cast<float>(1 - options.beta2),
-                         .rate = static_cast<float>(options.lr * correction / (1 - std::pow(options.beta1, steps))),
+                         .rate = static_cast<float>(rate),
                          .eps = static_cast<float>(options.eps * correction)};
     if (!many) learning_kernels()->adam(whole);
     for (int64_t first = 0; many && first < whole.count; first += kWeightsPerTask) {
@@ -93,6 +98,30 @@ void quick_adamw_update(at::TensorList parameters, c10::ArrayRef<Moments> moment
     }
   }
   share_out(std::ssize(pieces), [&](int64_t i) { learning_kernels()->adam(pieces[i]); });
+}
+
+bool quick_sgd_update(const at::Tensor& weight, const at::Tensor& velocity, const SgdStep& step) {
+  if (weight.numel() > kManyWeights || !is_plain_pair(weight, weight.grad()) ||
+      (velocity.defined() && !is_plain_pair(weight, velocity))) {
+    return false;
+  }
+  const auto [lr, factor, decay, momentum, nesterov] = step;
+  const int64_t count = weight.numel();
+  const auto* const gradient = weight.grad().const_data_ptr<float>();
+  float* const values = changing(weight);
+  // Times 0, a weight that is infinite on purpose would become NaN.
+  const auto change_of = [&](int64_t i) { return factor * gradient[i] + (decay > 0 ? decay * values[i] : 0); };
+  if (!velocity.defined()) {
+    for (int64_t i = 0; i < count; ++i) values[i] -= lr * change_of(i);
+    return true;
+  }
+  float* const speeds = changing(velocity);
+  for (int64_t i = 0; i < count; ++i) {
+    const float change = change_of(i);
+    speeds[i] = momentum * speeds[i] + change;
+    values[i] -= lr * (nesterov ? change + momentum * speeds[i] : speeds[i]);
+  }
+  return true;
 }
 
 void quick_lerp(const at::Tensor& values, const at::Tensor& goal, double share) {

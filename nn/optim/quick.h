@@ -8,6 +8,14 @@
 
 namespace tensordict::detail {
 
+struct SgdStep {
+  float lr;
+  float gradient_factor;
+  float weight_decay;
+  float momentum;
+  bool nesterov;
+};
+
 /// Whether a kernel of nn/simd may take the tensor's memory as its values, in row-major order.
 bool is_plain_floats(const at::Tensor& tensor);
 
@@ -17,6 +25,9 @@ bool has_many_weights(at::TensorList parameters);
 double quick_gradient_norm(at::TensorList parameters);
 void quick_adamw_update(at::TensorList parameters, c10::ArrayRef<Moments> moments, const AdamWOptions& options,
                         double divisor);
+/// One step of SGD with `torch::optim`'s formula. `velocity` is undefined without momentum. False, and nothing is
+/// done, unless all are plain floats.
+bool quick_sgd_update(const at::Tensor& weight, const at::Tensor& velocity, const SgdStep& step);
 /// `values.lerp_(goal, share)` without grad.
 void quick_lerp(const at::Tensor& values, const at::Tensor& goal, double share);
 

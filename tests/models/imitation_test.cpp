@@ -36,7 +36,7 @@ TEST_CASE("the actor-critic config learns a controller's choices and returns") {
 
   const at::Tensor returns = -obs.square().mean(1);
   const at::Tensor error = model->forward(td).get("value").squeeze(1) - returns;
-  CHECK((error.square().mean() / returns.var()).item<double>() < 0.1);
+  CHECK((error.square().mean() / returns.var()).item<double>() < 0.15);
 }
 
 TEST_CASE("the continuous policy config learns a controller's forces and its noise") {

@@ -263,7 +263,7 @@ TEST_CASE("class weights give LibTorch's weighted cross-entropy") {
 
 TEST_CASE("the majority share and each class's recall stand beside the accuracy") {
   const TempDir dir;
-  const std::string run = train_readings(dir);
+  const std::string run = train_readings(dir, "data.split=last");
   const nlohmann::json summary = read_summary(run);
   CHECK(summary["majority"] == 0.98);
   CHECK(summary["recall_fault"] == 1);

@@ -1,0 +1,84 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/support/autocast.h>
+#include <tensordict/models/train/groups.h>
+#include <tensordict/models/train/objective.h>
+#include <tensordict/nn/sequential.h>
+
+#include <bit>
+
+namespace tensordict::detail {
+
+void fail_unconnected() {
+  fail<ConfigError>("the loss does not depend on any parameter that is trained; check its in_keys");
+}
+
+Objective::Objective(ModulePtr model, ModulePtr loss, const TrainOptions& options, at::Device device)
+    : model_(std::move(model)),
+      loss_(std::move(loss)),
+      device_(device),
+      bfloat16_(options.bfloat16),
+      warn_(options.ranks.is_leader() ? options.warn : nullptr) {
+  if (!options.accelerate || !device.is_cpu()) return;
+  fast_ = accelerate(std::make_shared<SequentialTensorDict>(
+      std::vector<SequentialTensorDict::Step>{{"model", model_}, {"loss", loss_}}));
+}
+
+TensorDict Objective::on_device(const TensorDict& batch) const {
+  return batch.to(device_, /*non_blocking=*/!device_.is_cpu());
+}
+
+TensorDict Objective::forward(const TensorDict& batch) const {
+  const Autocast autocast(device_.type(), bfloat16_);
+  return loss_->forward(model_->forward(on_device(batch)));
+}
+
+TensorDict Objective::backward(const TensorDict& batch, double share, bool examines) {
+  const bool is_fast = fast_ && !examines;
+  if (is_fast && !bfloat16_) {
+    TensorDict outputs = fast_->backward(on_device(batch), loss_->out_keys().front(), share);
+    tell_of_fallbacks();
+    return outputs;
+  }
+  // The backward pass must not run under autocast, which would lower what the forward pass kept in float32.
+  TensorDict outputs = [&] {
+    if (!is_fast) return forward(batch);
+    const Autocast autocast(device_.type(), bfloat16_);
+    return fast_->forward(on_device(batch));
+  }();
+  const at::Tensor loss = row_losses(outputs).to(at::kFloat).mean();
+  if (!loss.requires_grad()) fail_unconnected();
+  if (examines) strays_.emplace_back(loss, weights_of(*model_, loss_.get()));
+  (share == 1 ? loss : loss * share).backward();
+  if (is_fast) tell_of_fallbacks();
+  return outputs;
+}
+
+void Objective::check_examined() {
+  for (const StrayWeights& found : std::exchange(strays_, {})) found.refuse();
+}
+
+at::Tensor Objective::row_losses(const TensorDict& outputs) const {
+  const Key& key = loss_->out_keys().front();
+  at::Tensor losses = outputs.get(key);
+  if (losses.numel() != outputs.size(0) || !losses.is_floating_point()) {
+    fail<ShapeError>("a loss must write one floating-point number for each row, and ", quote_key(key), " is ",
+                     losses.scalar_type(), " ", losses.sizes());
+  }
+  return losses;
+}
+
+void Objective::tell_of_fallbacks() {
+  constexpr std::size_t kShown = 5;
+  // Nearly all show in the first calls.
+  if (!std::has_single_bit(++fast_calls_) || !warn_) return;
+  std::vector<std::string> fresh = fast_->fallbacks();
+  std::erase_if(fresh, [&](const std::string& one) { return !told_.insert(one).second; });
+  if (fresh.empty()) return;
+  if (const std::size_t count = fresh.size(); count > kShown) {
+    fresh.resize(kShown);
+    fresh.push_back(c10::str("and ", count - kShown, " more, which `profile` lists"));
+  }
+  warn_("Not accelerated:\n  " + c10::Join("\n  ", fresh));
+}
+
+}  // namespace tensordict::detail
