@@ -1,7 +1,7 @@
 #pragma once
 
 #include <tensordict/models/optimizer.h>
-#include <tensordict/models/train/snapshot.h>
+#include <tensordict/models/train/copies.h>
 
 #include <memory>
 
@@ -22,9 +22,9 @@ class FrozenParts {
   void rest() const;
 
   struct Restore {
-    void operator()(const Snapshot* buffers) const { buffers->restore(); }
+    void operator()(const TensorCopies* buffers) const { buffers->restore(); }
   };
-  using Hold = std::unique_ptr<const Snapshot, Restore>;
+  using Hold = std::unique_ptr<const TensorCopies, Restore>;
   /// Rests them, and undoes any change of their buffers when the result goes. A module that is not fitted yet is
   /// exempt.
   Hold hold();
@@ -38,7 +38,7 @@ class FrozenParts {
   void find(torch::nn::Module& module, const std::string& prefix, const std::vector<ParameterGroup>& groups);
 
   std::vector<Part> parts_;  // parents first
-  Snapshot buffers_;
+  TensorCopies buffers_;
 };
 
 }  // namespace tensordict::detail

@@ -9,7 +9,7 @@
 #include <tensordict/models/train/frozen.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/logged.h>
-#include <tensordict/models/train/objective.h>
+#include <tensordict/models/train/model_and_loss.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/undo.h>
 #include <tensordict/models/train/wiring.h>
@@ -222,7 +222,7 @@ class Supervised final : public Algorithm {
   std::string refusal_;
   FrozenParts frozen_;
   StepUndo undo_;
-  Objective objective_;
+  ModelAndLoss objective_;
   LoggedKeys logged_;
   MeanTotals totals_;  // of the step: the loss, and then what is logged
   Optimizer optimizer_;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <tensordict/models/data.h>
-#include <tensordict/models/train/snapshot.h>
+#include <tensordict/models/train/copies.h>
 #include <tensordict/nn/module.h>
 
 namespace tensordict::detail {
@@ -18,10 +18,10 @@ class StepUndo {
 
  private:
   std::vector<at::Tensor> buffers_;
-  Snapshot of_buffers_;
+  TensorCopies of_buffers_;
   std::shared_ptr<DataSource> source_;
   std::optional<TensorDict> state_;  // for its keys and batch sizes
-  Snapshot of_state_;
+  TensorCopies of_state_;
 };
 
 }  // namespace tensordict::detail

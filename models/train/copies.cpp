@@ -1,5 +1,5 @@
 #include <tensordict/core/support/raw_memory.h>
-#include <tensordict/models/train/snapshot.h>
+#include <tensordict/models/train/copies.h>
 
 #include <ATen/ATen.h>
 
@@ -18,13 +18,13 @@ bool are_alike(const at::Tensor& a, const at::Tensor& b) {
 
 }  // namespace
 
-bool Snapshot::Kept::is_current() const {
+bool TensorCopies::Kept::is_current() const {
   constexpr std::size_t kLarge = 1 << 18;
   return memory != nullptr && tensor.nbytes() > kLarge && are_alike(tensor, copy) &&
          memory == tensor.const_data_ptr() && version == tensor._version();
 }
 
-void Snapshot::take(at::TensorList tensors) {
+void TensorCopies::take(at::TensorList tensors) {
   kept_.resize(tensors.size());
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     Kept& kept = kept_[i];
@@ -43,7 +43,7 @@ void Snapshot::take(at::TensorList tensors) {
   }
 }
 
-void Snapshot::restore() const {
+void TensorCopies::restore() const {
   const at::NoGradGuard no_grad;
   for (const Kept& kept : kept_) {
     if (kept.is_current()) continue;

@@ -7,7 +7,7 @@
 namespace tensordict::detail {
 
 /// Copies of tensors as they were before a step, in memory that serves every step.
-class Snapshot {
+class TensorCopies {
  public:
   /// A large tensor is copied again only if LibTorch has counted a change of it. Batch norm counts none.
   void take(at::TensorList tensors);

@@ -1,7 +1,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/support/autocast.h>
 #include <tensordict/models/train/groups.h>
-#include <tensordict/models/train/objective.h>
+#include <tensordict/models/train/model_and_loss.h>
 #include <tensordict/nn/sequential.h>
 
 #include <bit>
@@ -12,7 +12,7 @@ void fail_unconnected() {
   fail<ConfigError>("the loss does not depend on any parameter that is trained; check its in_keys");
 }
 
-Objective::Objective(ModulePtr model, ModulePtr loss, const TrainOptions& options, at::Device device)
+ModelAndLoss::ModelAndLoss(ModulePtr model, ModulePtr loss, const TrainOptions& options, at::Device device)
     : model_(std::move(model)),
       loss_(std::move(loss)),
       device_(device),
@@ -23,16 +23,16 @@ Objective::Objective(ModulePtr model, ModulePtr loss, const TrainOptions& option
       std::vector<SequentialTensorDict::Step>{{"model", model_}, {"loss", loss_}}));
 }
 
-TensorDict Objective::on_device(const TensorDict& batch) const {
+TensorDict ModelAndLoss::on_device(const TensorDict& batch) const {
   return batch.to(device_, /*non_blocking=*/!device_.is_cpu());
 }
 
-TensorDict Objective::forward(const TensorDict& batch) const {
+TensorDict ModelAndLoss::forward(const TensorDict& batch) const {
   const Autocast autocast(device_.type(), bfloat16_);
   return loss_->forward(model_->forward(on_device(batch)));
 }
 
-TensorDict Objective::backward(const TensorDict& batch, double share, bool examines) {
+TensorDict ModelAndLoss::backward(const TensorDict& batch, double share, bool examines) {
   const bool is_fast = fast_ && !examines;
   if (is_fast && !bfloat16_) {
     TensorDict outputs = fast_->backward(on_device(batch), loss_->out_keys().front(), share);
@@ -53,11 +53,11 @@ TensorDict Objective::backward(const TensorDict& batch, double share, bool exami
   return outputs;
 }
 
-void Objective::check_examined() {
+void ModelAndLoss::check_examined() {
   for (const StrayWeights& found : std::exchange(strays_, {})) found.refuse();
 }
 
-at::Tensor Objective::row_losses(const TensorDict& outputs) const {
+at::Tensor ModelAndLoss::row_losses(const TensorDict& outputs) const {
   const Key& key = loss_->out_keys().front();
   at::Tensor losses = outputs.get(key);
   if (losses.numel() != outputs.size(0) || !losses.is_floating_point()) {
@@ -67,7 +67,7 @@ at::Tensor Objective::row_losses(const TensorDict& outputs) const {
   return losses;
 }
 
-void Objective::tell_of_fallbacks() {
+void ModelAndLoss::tell_of_fallbacks() {
   constexpr std::size_t kShown = 5;
   // Nearly all show in the first calls.
   if (!std::has_single_bit(++fast_calls_) || !warn_) return;

@@ -9,10 +9,10 @@
 namespace tensordict::detail {
 
 /// A model and its loss, which learn as one accelerated module.
-class Objective {
+class ModelAndLoss {
  public:
   /// The modules are on `device` already.
-  Objective(ModulePtr model, ModulePtr loss, const TrainOptions& options, at::Device device);
+  ModelAndLoss(ModulePtr model, ModulePtr loss, const TrainOptions& options, at::Device device);
 
   /// Runs them eagerly, on a batch that is on any device.
   TensorDict forward(const TensorDict& batch) const;
