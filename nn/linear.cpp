@@ -1,8 +1,11 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/kernels/linear.h>
+#include <tensordict/nn/kernels/operands.h>
 #include <tensordict/nn/kernels/widening.h>
 #include <tensordict/nn/linear.h>
 #include <tensordict/nn/support/blank.h>
+#include <tensordict/nn/support/eager.h>
+#include <tensordict/nn/support/one_call.h>
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linear.h>
@@ -11,6 +14,14 @@
 #include <ostream>
 
 namespace tensordict {
+
+namespace {
+
+at::Tensor linear_call(const at::Tensor& input, const at::Tensor& weight, const std::optional<at::Tensor>& bias) {
+  return fast_linear(input, weight, bias.value_or(at::Tensor()));
+}
+
+}  // namespace
 
 at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
   if (weight.dim() != 2 || input.dim() == 0 || input.size(-1) != weight.size(1)) {
@@ -22,6 +33,8 @@ at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight, const 
     sizes.back() = weight.size(0);
     return input.new_zeros(sizes);
   }
+  if (detail::is_sketching())
+    return detail::as_one_call<linear_call>("fast_linear").call(input, weight, detail::if_defined(bias));
   const std::optional<at::ScalarType> autocast = detail::autocast_dtype(weight);
   if (!autocast && input.scalar_type() == at::kFloat &&
       (weight.scalar_type() == at::kBFloat16 || weight.scalar_type() == at::kHalf)) {

@@ -48,11 +48,6 @@ struct LocatedError : E, Located {
   using E::E;
 };
 
-std::string where(const TensorDictModule& module, const std::string& path) {
-  const std::string label = detail::ModuleAccess::label(module);
-  return path.empty() ? c10::str(label, ": ") : c10::str("step ", detail::quote(path), " (", label, "): ");
-}
-
 template <class... E>
 [[noreturn]] void throw_as(const Error& error, const std::string& message) {
   ((dynamic_cast<const E*>(&error) != nullptr ? throw LocatedError<E>(message) : void()), ...);
@@ -62,7 +57,7 @@ template <class... E>
 /// Rethrows the current exception with the module's name in front, if it is this library's or LibTorch's.
 [[noreturn]] void rethrow_in(const TensorDictModule& module) {
   const auto message = [&](const std::exception& error) {
-    return where(module, Frame::path()) + detail::plain_message(error);
+    return detail::ModuleAccess::where(module, Frame::path()) + detail::plain_message(error);
   };
   try {
     throw;
@@ -91,8 +86,8 @@ template <class... E>
     path += (path.empty() ? "" : ".") + step->name;
     reader = step->module.get();
   }
-  fail<LocatedError<KeyError>>(where(*reader, Frame::path(path)), "input ", quote_key(key), " is missing",
-                               detail::suggest(key.str(), detail::dotted_names(td.keys(Scope::Leaves))));
+  fail<LocatedError<KeyError>>(detail::ModuleAccess::where(*reader, Frame::path(path)), "input ", quote_key(key),
+                               " is missing", detail::suggest(key.str(), detail::dotted_names(td.keys(Scope::Leaves))));
 }
 
 void check_inputs(const TensorDictModule& module, const TensorDict& td) {
@@ -152,6 +147,11 @@ void detail::ModuleAccess::run(TensorDictModule& module, TensorDict& td, const s
   } catch (...) {
     rethrow_in(module);
   }
+}
+
+std::string detail::ModuleAccess::where(const TensorDictModule& module, const std::string& path) {
+  const std::string label = module.label();
+  return path.empty() ? c10::str(label, ": ") : c10::str("step ", detail::quote(path), " (", label, "): ");
 }
 
 std::string detail::ModuleAccess::running() {

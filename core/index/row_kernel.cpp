@@ -3,6 +3,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -114,7 +115,11 @@ bool is_raw(const at::Tensor& tensor) {
 at::Tensor as_raw(const at::Tensor& tensor) {
   if (is_raw(tensor)) return tensor;
   const at::Tensor values = tensor.detach();
-  return is_raw(values) ? values : allocate(values.sizes(), values.scalar_type()).copy_(values);
+  if (is_raw(values)) return values;
+  // A recording must see the copy being made, to know that its values are then read.
+  return (is_recording ? at::empty(values.sizes(), values.scalar_type())
+                       : allocate(values.sizes(), values.scalar_type()))
+      .copy_(values);
 }
 
 int64_t row_bytes(const at::Tensor& tensor, std::size_t dims) {

@@ -1,6 +1,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/core/support/raw_memory.h>
 #include <tensordict/models/transformer/stack.h>
+#include <tensordict/nn/support/eager.h>
 
 #include <cmath>
 
@@ -175,6 +176,10 @@ void TransformerBlock::compute(TensorDict& td) {
 
 at::Tensor TransformerBlock::transform(const Sequence& input, const Sequence& memory, BlockCache* cache) const {
   at::Tensor x = input.values;
+  // From so many multiply-adds in a layer on, its own kernels are as fast as a plan, and need none for each length.
+  constexpr int64_t kLarge = 1 << 21;
+  if (cache != nullptr || x.numel() * options_.width >= kLarge)
+    detail::stay_eager("a Transformer of this size has kernels of its own");
   const auto add = [&](const LayerNorm& norm, const auto& sublayer) {
     x = x + at::dropout(sublayer(options_.pre_norm ? norm.forward(x) : x), options_.dropout, is_training());
     if (!options_.pre_norm) x = norm.forward(x);

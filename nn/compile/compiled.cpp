@@ -2,7 +2,8 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/core/support/raw_memory.h>
 #include <tensordict/nn/compile.h>
-#include <tensordict/nn/compile/plan.h>
+#include <tensordict/nn/compile/sized.h>
+#include <tensordict/nn/compile/witness.h>
 #include <tensordict/nn/graph/record.h>
 
 #include <ATen/EmptyTensor.h>
@@ -10,7 +11,6 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <cstring>
 
 namespace tensordict {
 
@@ -19,17 +19,6 @@ using namespace detail;
 namespace {
 
 using SymbolSizes = c10::SmallVector<int64_t, 4>;
-
-c10::DataPtr make_arena(int64_t bytes) { return c10::GetDefaultCPUAllocator()->allocate(bytes); }
-
-void write_input(const at::Tensor& tensor, const Operand& input, const Execution& execution) {
-  if (tensor.numel() == 0) return;
-  if (is_plain_memory(tensor) && tensor.is_contiguous()) {
-    std::memcpy(input.place.in<std::byte>(execution), tensor.const_data_ptr(), tensor.nbytes());
-  } else {
-    input.tensor(execution).view(tensor.sizes()).copy_(tensor.detach());
-  }
-}
 
 /// An example without a batch is recorded as a batch of one if that gives the same, so that `forward` takes batches.
 Graph record_batched(TensorDictModule& module, const TensorDict& example) {
@@ -47,15 +36,28 @@ Graph record_batched(TensorDictModule& module, const TensorDict& example) {
 
 struct CompiledModule::State {
   template <class Weights>
-  State(std::shared_ptr<const Graph> recorded, const Weights& weights, std::vector<at::Tensor> inputs)
+  State(std::shared_ptr<const Graph> recorded, const Weights& weights, std::shared_ptr<Witness> original,
+        TensorDict inputs)
       : graph(std::move(recorded)),
         snapshot(weights),
+        witness(std::move(original)),
         example(std::move(inputs)),
-        plan(make_plan(*graph, snapshot, example, graph->example_sizes())),
-        arena(make_arena(plan.arena_bytes)),
-        own{static_cast<std::byte*>(arena.get()), /*may_use_threads=*/false} {
-    std::memset(own.arena, 0, plan.arena_bytes);
-    for (std::size_t i = 0; i < example.size(); ++i) write_input(example[i], plan.inputs[i], own);
+        own(plan_at(*graph, snapshot, leaves_in(example), graph->example_sizes())),
+        arena(c10::GetDefaultCPUAllocator()->allocate(own.plan.arena_bytes())),
+        addresses(own.buffers) {
+    const auto keep = [&](const Operand& operand, const at::Tensor& tensor) {
+      addresses[operand.buffer] = memory.emplace_back(tensor).data_ptr();
+    };
+    for (std::size_t i = 0; i < own.inputs.size(); ++i) {
+      keep(own.inputs[i], example.get(graph->inputs[i].key).clone(at::MemoryFormat::Contiguous));
+    }
+    for (const Operand& output : own.outputs) keep(output, at::zeros(output.sizes, output.dtype));
+  }
+
+  std::vector<at::Tensor> leaves_in(const TensorDict& td) const {
+    std::vector<at::Tensor> found;
+    for (const Graph::Input& input : graph->inputs) found.push_back(td.get(input.key));
+    return found;
   }
 
   /// The value of each symbol. `batch` is the one that the graph sees, and `given` the one that the inputs have.
@@ -99,51 +101,49 @@ struct CompiledModule::State {
     return shaped;
   }
 
-  const Plan& plan_for(const SymbolSizes& sizes) {
+  const SizedPlan& plan_for(const SymbolSizes& sizes, const TensorDict& td, const Keys& in_keys) {
     // Enough for every batch size of a search, and a bound on what tables take.
     constexpr std::size_t kMostPlans = 1024;
     constexpr std::size_t kMostTableBytes = 64 << 20;
+    if (sizes == own_sizes) return own;
     if (const auto found = plans.find(sizes); found != plans.end()) return found->second;
     if (plans.size() >= kMostPlans || table_bytes > kMostTableBytes) {
       plans.clear();
       table_bytes = 0;
     }
-    Plan made = make_plan(*graph, snapshot, shaped_leaves(sizes), sizes);
-    for (const at::Tensor& table : made.tables) table_bytes += table.nbytes();
-    if (made.arena_bytes > shared_bytes) {
-      shared_arena = make_arena(made.arena_bytes);
-      shared_bytes = made.arena_bytes;
-    }
+    SizedPlan made = plan_at(*graph, snapshot, shaped_leaves(sizes), sizes);
+    const TensorDict inputs = td.select(in_keys).detach();
+    witness->confirm(*graph, td.dim() == graph->batch_dims ? inputs : inputs.reshape({td.numel()}), sizes);
+    table_bytes += made.table_bytes;
     return plans.emplace(sizes, std::move(made)).first->second;
   }
 
   std::shared_ptr<const Graph> graph;
   Snapshot snapshot;
-  std::vector<at::Tensor> example;
+  std::shared_ptr<Witness> witness;
+  TensorDict example;
   // For `run`.
-  Plan plan;
+  SizedPlan own;
+  SymbolSizes own_sizes{c10::ArrayRef<int64_t>(graph->example_sizes())};
   c10::DataPtr arena;
-  Execution own;
+  std::vector<void*> addresses;
+  std::vector<at::Tensor> memory;
   // For `forward`, which leaves the inputs and outputs of `run` alone.
-  std::map<SymbolSizes, Plan> plans;
+  std::map<SymbolSizes, SizedPlan> plans;
   std::size_t table_bytes = 0;
-  c10::DataPtr shared_arena;
-  int64_t shared_bytes = 0;
   std::vector<at::Tensor> leaves;
 };
 
 std::shared_ptr<CompiledModule> compile(TensorDictModule& module, const TensorDict& example) {
   const auto graph = std::make_shared<const Graph>(record_batched(module, example));
-  std::vector<at::Tensor> inputs;
-  for (const Graph::Input& input : graph->inputs) {
-    const at::Tensor given = example.get(input.key).detach().clone();
-    inputs.push_back(graph->batch_dims > example.dim() ? given.unsqueeze(0) : given);
-  }
   Keys required = module.in_keys(), absent;
   for (const Key& key : module.optional_keys()) (example.contains(key) ? required : absent).push_back(key);
+  const TensorDict inputs = example.select(required).detach().to_tensordict();
+  auto state =
+      std::make_unique<CompiledModule::State>(graph, graph, std::make_shared<Witness>(module),
+                                              graph->batch_dims > example.dim() ? inputs.reshape({1}) : inputs);
   return std::shared_ptr<CompiledModule>(
-      new CompiledModule(std::move(required), module.out_keys(), std::move(absent),
-                         std::make_unique<CompiledModule::State>(graph, graph, inputs)));
+      new CompiledModule(std::move(required), module.out_keys(), std::move(absent), std::move(state)));
 }
 
 CompiledModule::CompiledModule(Keys in_keys, Keys out_keys, Keys optional_keys, std::unique_ptr<State> state)
@@ -156,17 +156,19 @@ CompiledModule::~CompiledModule() = default;
 ModulePtr CompiledModule::rebuild(Cloner& /*cloner*/) const {
   return std::shared_ptr<CompiledModule>(
       new CompiledModule(in_keys(), out_keys(), optional_keys(),
-                         std::make_unique<State>(state_->graph, state_->snapshot, state_->example)));
+                         std::make_unique<State>(state_->graph, state_->snapshot, state_->witness, state_->example)));
 }
 
 void CompiledModule::run() {
   state_->snapshot.check_whole();
-  state_->plan.run(state_->own);
+  state_->own.plan.run(state_->addresses, state_->arena.get(), /*may_use_threads=*/false);
 }
 
-void CompiledModule::refresh() { state_->snapshot.refresh(); }
+void CompiledModule::refresh() {
+  state_->snapshot.refresh([&] { state_->witness->confirm(*state_->graph, state_->example, state_->own_sizes); });
+}
 
-const std::vector<std::string>& CompiledModule::fallbacks() const { return state_->plan.fallbacks; }
+const std::vector<std::string>& CompiledModule::fallbacks() const { return state_->own.plan.fallbacks(); }
 
 CompiledModule::Memory CompiledModule::find(const Key& key, at::ScalarType dtype, bool is_input) const {
   const auto among = [&](const auto& entries, const std::vector<Operand>& operands, const char* what) -> Memory {
@@ -181,10 +183,10 @@ CompiledModule::Memory CompiledModule::find(const Key& key, at::ScalarType dtype
     if (operand.dtype != dtype) {
       fail<TypeError>(what, ": ", quote_key(key), " holds ", dtype_name(operand.dtype), ", not ", dtype_name(dtype));
     }
-    return {operand.place.in<std::byte>(state_->own), static_cast<std::size_t>(operand.numel())};
+    return {state_->addresses[operand.buffer], static_cast<std::size_t>(operand.numel())};
   };
-  return is_input ? among(state_->graph->inputs, state_->plan.inputs, "input")
-                  : among(state_->graph->outputs, state_->plan.outputs, "output");
+  return is_input ? among(state_->graph->inputs, state_->own.inputs, "input")
+                  : among(state_->graph->outputs, state_->own.outputs, "output");
 }
 
 void CompiledModule::compute(TensorDict& td) {
@@ -222,16 +224,21 @@ void CompiledModule::compute(TensorDict& td) {
     return;
   }
 
-  const Plan& plan = state.plan_for(sizes);
-  const Execution execution{static_cast<std::byte*>(state.shared_arena.get()), /*may_use_threads=*/true};
-  for (std::size_t i = 0; i < plan.inputs.size(); ++i) write_input(state.leaves[i], plan.inputs[i], execution);
-  plan.run(execution);
-  for (std::size_t i = 0; i < plan.outputs.size(); ++i) {
-    const Operand& output = plan.outputs[i];
-    const at::Tensor tensor = at::detail::empty_cpu(shape_for(output.sizes), output.dtype);
-    if (tensor.numel() > 0) std::memcpy(tensor.data_ptr(), output.place.in<std::byte>(execution), tensor.nbytes());
-    td.set(graph.outputs[i].key, tensor);
+  const SizedPlan& sized = state.plan_for(sizes, td, in_keys());
+  c10::SmallVector<void*, 128> addresses(sized.buffers);
+  for (std::size_t i = 0; i < sized.inputs.size(); ++i) {
+    at::Tensor& leaf = state.leaves[i];
+    if (!is_plain_memory(leaf) || !leaf.is_contiguous())
+      leaf = at::empty(leaf.sizes(), leaf.dtype()).copy_(leaf.detach());
+    addresses[sized.inputs[i].buffer] = const_cast<void*>(leaf.const_data_ptr());  // NOLINT(*-const-cast): only read
   }
+  for (const Operand& output : sized.outputs) {
+    addresses[output.buffer] =
+        state.leaves.emplace_back(at::detail::empty_cpu(shape_for(output.sizes), output.dtype)).data_ptr();
+  }
+  sized.plan.run({addresses.data(), addresses.size()});
+  for (std::size_t i = 0; i < sized.outputs.size(); ++i)
+    td.set(graph.outputs[i].key, state.leaves[sized.inputs.size() + i]);
 }
 
 }  // namespace tensordict

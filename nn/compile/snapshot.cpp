@@ -9,14 +9,6 @@
 
 namespace tensordict::detail {
 
-std::optional<ValueId> viewed_operand(const at::Tensor& result, const Call& call,
-                                      const std::vector<at::Tensor>& tensors) {
-  for (const ValueId operand : call.operands()) {
-    if (result.defined() && result.is_alias_of(tensors[operand])) return operand;
-  }
-  return std::nullopt;
-}
-
 Snapshot::Snapshot(std::shared_ptr<const Graph> graph)
     : graph_(std::move(graph)), tensors_(graph_->is_constant.size()), changed_(tensors_.size()) {
   const c10::InferenceMode inference;
@@ -38,7 +30,12 @@ void Snapshot::derive() {
   for (const Call& call : graph_->calls) {
     if (!graph_->is_constant_call(call)) continue;
     evaluate(call, tensors_, {});
-    const auto is_view = [&](ValueId value) { return viewed_operand(tensors_[value], call, tensors_).has_value(); };
+    const auto is_view = [&](ValueId value) {
+      const at::Tensor& result = tensors_[value];
+      return result.defined() && std::ranges::any_of(call.operands(), [&](ValueId operand) {
+               return result.is_alias_of(tensors_[operand]);
+             });
+    };
     derived_.push_back({&call, call.operands(), !call.results.empty() && std::ranges::all_of(call.results, is_view)});
     for (const ValueId value : call.results) {
       if (tensors_[value].defined() && !is_view(value)) tensors_[value] = tensors_[value].contiguous();
@@ -46,33 +43,35 @@ void Snapshot::derive() {
   }
 }
 
-void Snapshot::pack(ValueId value, bool transposed, const at::Tensor& out) const {
-  const at::Tensor& matrix = tensors_[value];
-  const int deep = transposed ? 1 : 0;
-  dense_kernels()->pack(matrix.const_data_ptr<float>(), matrix.stride(deep), matrix.stride(1 - deep), matrix.size(deep),
-                        matrix.size(1 - deep), out.data_ptr<float>());
+void Snapshot::pack(const Packed& packed) const {
+  const Operand& matrix = packed.matrix;
+  dense_kernels()->pack(tensors_[packed.value].const_data_ptr<float>() + matrix.offset, matrix.strides[0],
+                        matrix.strides[1], matrix.sizes[0], matrix.sizes[1], packed.out.data_ptr<float>());
 }
 
-const float* Snapshot::packed(ValueId value, bool transposed) {
-  auto found = packed_.find({value, transposed});
-  if (found == packed_.end()) {
-    const int deep = transposed ? 1 : 0;
-    const int64_t size = dense_kernels()->packed_size(tensors_[value].size(deep), tensors_[value].size(1 - deep));
-    found = packed_.emplace(std::pair(value, transposed), at::empty({size}, at::kFloat)).first;
-    pack(value, transposed, found->second);
+at::Tensor Snapshot::packed(const at::Tensor& memory, const Operand& matrix) {
+  const auto own = std::ranges::find_if(tensors_, [&](const at::Tensor& tensor) { return tensor.is_same(memory); });
+  if (own == tensors_.end() || memory.scalar_type() != at::kFloat) return {};
+  Packed wanted{static_cast<ValueId>(own - tensors_.begin()), matrix, {}};
+  wanted.matrix.buffer = 0;
+  for (const Packed& known : packed_) {
+    if (known.value == wanted.value && known.matrix == wanted.matrix) return known.out;
   }
-  return found->second.const_data_ptr<float>();
+  wanted.out = at::empty({dense_kernels()->packed_size(matrix.sizes[0], matrix.sizes[1])}, at::kFloat);
+  pack(packed_.emplace_back(wanted));
+  return wanted.out;
 }
 
-void Snapshot::refresh() {
+void Snapshot::refresh(const std::function<void()>& confirm) {
   for (const auto& [value, weight] : graph_->weights) {
     const at::Tensor& copy = tensors_[value];
     if (weight.is_cpu() && weight.dtype() == copy.dtype() && weight.sizes() == copy.sizes()) continue;
     fail<TypeError>("refresh: a weight that was a ", copy.toString(), " of shape ", copy.sizes(), " is now a ",
                     weight.toString(), " of shape ", weight.sizes(), "; compile again");
   }
-  const c10::InferenceMode inference;
   const bool was_whole = std::exchange(whole_, false);
+  confirm();
+  const c10::InferenceMode inference;
   for (const auto& [value, weight] : graph_->weights) {
     // The bytes are compared, as a write through `data()` or a pointer leaves a tensor's version as it was.
     const auto source = weight.expect_contiguous();
@@ -94,8 +93,8 @@ void Snapshot::refresh() {
       if (fresh.defined() && !fresh.is_alias_of(kept[i])) kept[i].copy_(fresh);
     }
   }
-  for (const auto& [matrix, out] : packed_) {
-    if (changed_[matrix.first]) pack(matrix.first, matrix.second, out);
+  for (const Packed& packed : packed_) {
+    if (changed_[packed.value]) pack(packed);
   }
   whole_ = true;
 }

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <tensordict/nn/graph/graph.h>
+#include <tensordict/nn/plan/operand.h>
 
 #include <c10/core/InferenceMode.h>
 
-#include <map>
 #include <memory>
 
 namespace tensordict::detail {
@@ -21,11 +21,11 @@ class Snapshot {
 
   /// For each value of the graph; undefined for those that are not constant.
   const std::vector<at::Tensor>& tensors() const { return tensors_; }
-  /// The constant matrix, or its transpose, as `DenseKernels::pack` lays it out.
-  const float* packed(ValueId value, bool transposed);
+  /// A matrix in `memory` as `DenseKernels::pack` lays it out; undefined unless that is one of `tensors`.
+  at::Tensor packed(const at::Tensor& memory, const Operand& matrix);
 
-  /// Copies the weights again, and works out what follows from those that have changed.
-  void refresh();
+  /// Copies the weights again, and works out what follows from those that have changed. `confirm` may refuse them.
+  void refresh(const std::function<void()>& confirm);
   /// Throws if the last `refresh` did, as it then left old values beside new ones.
   void check_whole() const {
     if (!whole_) refuse();
@@ -33,7 +33,12 @@ class Snapshot {
 
  private:
   void derive();
-  void pack(ValueId value, bool transposed, const at::Tensor& out) const;
+  struct Packed {
+    ValueId value;
+    Operand matrix;
+    at::Tensor out;
+  };
+  void pack(const Packed& packed) const;
   [[noreturn]] static void refuse();
 
   std::shared_ptr<const Graph> graph_;
@@ -44,13 +49,9 @@ class Snapshot {
     bool is_view;  ///< Whether its results share its operands' memory, and so follow them unasked.
   };
   std::vector<Derived> derived_;
-  std::map<std::pair<ValueId, bool>, at::Tensor> packed_;
+  std::vector<Packed> packed_;
   std::vector<bool> changed_;
   bool whole_ = true;
 };
-
-/// Whether `result` shares the memory of an argument of `call`; if so, the first such.
-std::optional<ValueId> viewed_operand(const at::Tensor& result, const Call& call,
-                                      const std::vector<at::Tensor>& tensors);
 
 }  // namespace tensordict::detail

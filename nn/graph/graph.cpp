@@ -6,6 +6,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
+#include <bit>
 
 namespace tensordict::detail {
 
@@ -74,21 +75,27 @@ c10::IValue bind(const Argument& argument, const std::vector<at::Tensor>& tensor
   return list;
 }
 
-void evaluate(const Call& call, std::vector<at::Tensor>& tensors, c10::ArrayRef<int64_t> sizes) {
+void call_in(const std::string& where, const c10::OperatorHandle& op, torch::jit::Stack& stack,
+             const std::function<void(torch::jit::Stack&)>& invoke) {
+  try {
+    invoke ? invoke(stack) : op.callBoxed(stack);
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::IndexError& error) {
+    fail<IndexError>(where, plain_message(error));
+  } catch (const c10::Error& error) {
+    fail<Error>(where, plain_message(error));
+  }
+}
+
+void evaluate(const Call& call, std::vector<at::Tensor>& tensors, c10::ArrayRef<int64_t> sizes,
+              const std::function<void(torch::jit::Stack&)>& invoke) {
   const at::NoGradGuard no_grad;
   const c10::impl::ExcludeDispatchKeyGuard full_precision(c10::autocast_dispatch_keyset);
   torch::jit::Stack stack;
   stack.reserve(call.arguments.size());
   for (const Argument& argument : call.arguments) stack.push_back(detail::bind(argument, tensors, sizes));
-  try {
-    call.op.callBoxed(stack);
-  } catch (const c10::OutOfMemoryError&) {
-    throw;
-  } catch (const c10::IndexError& error) {
-    fail<IndexError>(call.where, plain_message(error));
-  } catch (const c10::Error& error) {
-    fail<Error>(call.where, plain_message(error));
-  }
+  call_in(call.where, call.op, stack, invoke);
   const std::vector<at::Tensor> results = tensors_in(stack);
   if (results.size() != call.results.size()) {
     fail<ShapeError>(call.where, call.name(), " gives ", results.size(), " tensors at this size, but gave ",
@@ -120,6 +127,18 @@ std::vector<std::size_t> last_uses(const Graph& graph) {
   }
   for (const Graph::Output& output : graph.outputs) last[output.value] = graph.calls.size();
   return last;
+}
+
+bool same_literal(const c10::IValue& a, const c10::IValue& b) {
+  if (a.isNone()) return b.isNone();
+  if (a.isInt()) return b.isInt() && a.toInt() == b.toInt();
+  if (a.isBool()) return b.isBool() && a.toBool() == b.toBool();
+  if (a.isDouble()) return b.isDouble() && std::bit_cast<int64_t>(a.toDouble()) == std::bit_cast<int64_t>(b.toDouble());
+  if (a.isList()) return b.isList() && std::ranges::equal(a.toListRef(), b.toListRef(), same_literal);
+  if (a.isGenerator()) return b.isGenerator() && a.toGenerator() == b.toGenerator();
+  if (a.isComplexDouble()) return b.isComplexDouble() && a.toComplexDouble() == b.toComplexDouble();
+  if (a.isTensor()) return b.isTensor() && a.toTensor().is_same(b.toTensor());
+  return a == b;
 }
 
 std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {

@@ -9,6 +9,7 @@
 #include <ATen/core/ivalue.h>
 #include <c10/util/ArrayRef.h>
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -97,7 +98,8 @@ struct Graph {
   bool flattens = false;
   std::vector<Input> inputs;
   std::vector<Weight> weights;
-  std::vector<Call> calls;  ///< In order. Each is needed by an output, or is a check or a random draw.
+  std::vector<Call> calls;      ///< In order. Each is needed by an output, or is a check or a random draw.
+  std::vector<Call> all_calls;  ///< With those that nothing needs.
   std::vector<Output> outputs;
   /// For each value, whether it follows from the weights alone: from no input, symbol or random draw.
   std::vector<bool> is_constant;
@@ -113,13 +115,20 @@ struct Graph {
 /// The argument as ATen takes it, given the tensor of each value and the symbols' `sizes`.
 c10::IValue bind(const Argument& argument, const std::vector<at::Tensor>& tensors, c10::ArrayRef<int64_t> sizes);
 /// Makes the call through ATen and sets its results in `tensors`. An error names the call's module.
-void evaluate(const Call& call, std::vector<at::Tensor>& tensors, c10::ArrayRef<int64_t> sizes);
+void evaluate(const Call& call, std::vector<at::Tensor>& tensors, c10::ArrayRef<int64_t> sizes,
+              const std::function<void(torch::jit::Stack&)>& invoke = {});
+/// Calls `op`, or `invoke` in its place, and begins its errors with `where`.
+void call_in(const std::string& where, const c10::OperatorHandle& op, torch::jit::Stack& stack,
+             const std::function<void(torch::jit::Stack&)>& invoke = {});
 /// The tensor of every value, given one for each of `graph.inputs`. Without `keep_all`, those of the outputs alone.
 std::vector<at::Tensor> evaluate(const Graph& graph, const std::vector<at::Tensor>& inputs,
                                  c10::ArrayRef<int64_t> sizes, bool keep_all = true);
 
 /// For each value, the index of the last call that reads or makes it; for an output, the number of calls.
 std::vector<std::size_t> last_uses(const Graph& graph);
+
+/// For arguments that hold no tensor. NaN is itself, and 0 is not -0.
+bool same_literal(const c10::IValue& a, const c10::IValue& b);
 
 /// The tensors among a call's arguments or results, with lists laid out flat.
 std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values);

@@ -4,7 +4,6 @@
 #include <tensordict/nn/graph/merge.h>
 
 #include <algorithm>
-#include <bit>
 #include <ranges>
 
 namespace tensordict::detail {
@@ -12,13 +11,6 @@ namespace {
 
 constexpr const char* kVaries =
     "its operations change with the batch size or from call to call, as in a loop over rows, which cannot be recorded";
-
-bool same_literal(const c10::IValue& a, const c10::IValue& b) {
-  if (a.isDouble() && b.isDouble()) return std::bit_cast<int64_t>(a.toDouble()) == std::bit_cast<int64_t>(b.toDouble());
-  if (a.isGenerator() && b.isGenerator()) return a.toGenerator() == b.toGenerator();
-  if (a.isComplexDouble() && b.isComplexDouble()) return a.toComplexDouble() == b.toComplexDouble();
-  return a == b;
-}
 
 /// Whether two calls differ in nothing but integers.
 bool same_form(const Call& a, const Call& b) {
@@ -148,6 +140,7 @@ std::optional<std::string> find_departure(const Graph& graph, c10::ArrayRef<int6
 }
 
 void prune(Graph& graph) {
+  graph.all_calls = graph.calls;
   std::vector<bool> needed(graph.is_constant.size());
   for (const Graph::Output& output : graph.outputs) needed[output.value] = true;
   const auto is_unused = [&](const Call& call) {

@@ -57,9 +57,29 @@ TensorDict pick_positions(const TensorDict& td, const Axis& axis, const at::Tens
   return {items, batch_size, td.device()};
 }
 
-class Recorder {
+/// Whether `graph`, on `inputs` at `sizes`, gives the outputs of `traced`, whose batch may have another shape.
+bool reproduces(const Graph& graph, const TensorDict& inputs, c10::ArrayRef<int64_t> sizes, const Trace& traced,
+                at::IntArrayRef batch_size) {
+  std::list<KeepRandomState> random_states;
+  for (const at::Generator& generator : graph.generators()) random_states.emplace_back(generator);
+  try {
+    const std::vector<at::Tensor> values = evaluate(graph, leaves_of(graph, inputs), sizes, /*keep_all=*/false);
+    return std::ranges::equal(graph.outputs, traced.outputs,
+                              [&](const Graph::Output& output, const at::Tensor& wanted) {
+                                at::DimVector shape(batch_size);
+                                const at::IntArrayRef found = values[output.value].sizes();
+                                if (std::ssize(found) < inputs.dim()) return false;
+                                shape.append(found.begin() + inputs.dim(), found.end());
+                                return agree(wanted, values[output.value].reshape(shape));
+                              });
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+class Prober {
  public:
-  Recorder(TensorDictModule& module, TensorDict example) : module_(module), example_(std::move(example)) {}
+  Prober(TensorDictModule& module, TensorDict example) : module_(module), example_(std::move(example)) {}
 
   Graph record() {
     throw_fault(trace(module_, example_));
@@ -182,26 +202,6 @@ class Recorder {
     });
   }
 
-  /// Whether `graph`, on `inputs` at `sizes`, gives the outputs of `traced`, whose batch may have another shape.
-  static bool reproduces(const Graph& graph, const TensorDict& inputs, const Sizes& sizes, const Trace& traced,
-                         at::IntArrayRef batch_size) {
-    std::list<KeepRandomState> random_states;
-    for (const at::Generator& generator : graph.generators()) random_states.emplace_back(generator);
-    try {
-      const std::vector<at::Tensor> values = evaluate(graph, leaves_of(graph, inputs), sizes, /*keep_all=*/false);
-      return std::ranges::equal(graph.outputs, traced.outputs,
-                                [&](const Graph::Output& output, const at::Tensor& wanted) {
-                                  at::DimVector shape(batch_size);
-                                  const at::IntArrayRef found = values[output.value].sizes();
-                                  if (std::ssize(found) < inputs.dim()) return false;
-                                  shape.append(found.begin() + inputs.dim(), found.end());
-                                  return agree(wanted, values[output.value].reshape(shape));
-                                });
-    } catch (const std::exception&) {
-      return false;
-    }
-  }
-
   void check(const Graph& graph, const Sizes& sizes) {
     TensorDict inputs = disturbed(resized(sizes));
     std::optional<Trace> traced = try_trace([&] { return inputs; });
@@ -263,6 +263,25 @@ class Recorder {
 
 }  // namespace
 
+void check_recording(TensorDictModule& module, const Graph& graph, const TensorDict& inputs,
+                     c10::ArrayRef<int64_t> sizes) {
+  const Evaluating evaluating(module);
+  const Trace traced = trace(module, inputs);
+  if (!traced.fault.empty()) fail<Error>(traced.fault);
+  Graph whole;
+  whole.calls = graph.all_calls;
+  const std::optional<std::string> departure = find_departure(whole, sizes, traced);
+  // At a size of 1, ATen's own calls differ: anything is contiguous, for one.
+  const bool may_depart = std::ranges::any_of(sizes, [](int64_t size) { return size <= 1; });
+  const bool has_same_outputs =
+      std::ranges::equal(graph.outputs, traced.graph.outputs, {}, &Graph::Output::value, &Graph::Output::value);
+  if ((may_depart || (!departure && has_same_outputs)) && reproduces(graph, inputs, sizes, traced, inputs.batch_size()))
+    return;
+  fail<Error>(departure.value_or(ModuleAccess::label(module) + ": "), "for a batch of ", inputs.batch_size(),
+              " it now does something else than was recorded: it branches on a size, or uses a number that it read ",
+              "from a weight; compile again, with an example of this size");
+}
+
 Graph record(TensorDictModule& module, const TensorDict& example) {
   Keys present;
   for (const Keys* keys : {&module.in_keys(), &module.optional_keys()}) {
@@ -277,7 +296,7 @@ Graph record(TensorDictModule& module, const TensorDict& example) {
                     ", but a module is recorded on the CPU; move both there");
   }
   const Evaluating evaluating(module);
-  return Recorder(module, inputs).record();
+  return Prober(module, inputs).record();
 }
 
 }  // namespace tensordict::detail

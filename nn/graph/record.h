@@ -15,4 +15,8 @@ namespace tensordict::detail {
 /// Throws Error, naming the module, for what cannot be captured.
 Graph record(TensorDictModule& module, const TensorDict& example);
 
+/// Throws Error, naming the module, unless it does to the Plain `inputs` what `graph` does at `sizes`.
+void check_recording(TensorDictModule& module, const Graph& graph, const TensorDict& inputs,
+                     c10::ArrayRef<int64_t> sizes);
+
 }  // namespace tensordict::detail

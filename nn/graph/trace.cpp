@@ -4,6 +4,7 @@
 #include <tensordict/core/support/raw_memory.h>
 #include <tensordict/nn/graph/trace.h>
 #include <tensordict/nn/graph/tracker.h>
+#include <tensordict/nn/support/attention_shortcut.h>
 #include <tensordict/nn/support/call_inputs.h>
 #include <tensordict/nn/support/module_access.h>
 #include <tensordict/nn/support/scopes.h>
@@ -46,7 +47,7 @@ std::unordered_set<const c10::StorageImpl*> registered_memory(const torch::nn::M
 class Listener {
  public:
   Listener(const torch::nn::Module& module, Trace& trace)
-      : trace_(trace), writer_(trace.graph), tracker_(trace.graph, registered_memory(module)) {}
+      : trace_(trace), writer_(trace.graph), tracker_(trace.graph, registered_memory(module)), shortcut_(module) {}
 
   void add_input(const Key& key, const at::Tensor& tensor) {
     const ValueId value = writer_.new_value();
@@ -89,6 +90,7 @@ class Listener {
     std::vector<at::Tensor> targets{};                         ///< What it writes to.
     std::vector<std::pair<at::Tensor, at::Tensor>> backups{};  ///< The weights among them, and what they held.
     bool sizes_by_value = false;
+    bool is_shortcut = false;
     int exceptions = std::uncaught_exceptions();
   };
 
@@ -126,7 +128,7 @@ class Listener {
 
   void start(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
     if (depth_++ == 0) {
-      running_ = {.tensors = defined_in(arguments)};
+      running_ = {.tensors = defined_in(arguments), .is_shortcut = shortcut_.is_asked(op, arguments)};
       seal(running_.tensors, false);
       guarded([&] { read_call(op, arguments); });
       protect(op.schema(), arguments);
@@ -192,6 +194,7 @@ class Listener {
       fail<Error>(call.name(), " failed and the module went on, which cannot be recorded");
     }
     if (!running_.targets.empty()) return add_write(call);
+    if (running_.is_shortcut && (!results[0].toBool() || running_.tensors[0].is_set_to(running_.tensors[1]))) return;
     const auto is_tensors = [](const c10::IValue& result) { return result.isTensor() || result.isTensorList(); };
     const bool gives_number = !std::ranges::all_of(results, is_tensors);
     if (gives_number || running_.sizes_by_value) pin_arguments(gives_number);
@@ -244,6 +247,7 @@ class Listener {
   Trace& trace_;
   GraphWriter writer_;
   Tracker tracker_;
+  AttentionShortcut shortcut_;
   std::list<KeepRandomState> generators_;  // The earliest state is last, and so is the one that stays.
   int depth_ = 0;
   Running running_;

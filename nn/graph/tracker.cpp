@@ -1,8 +1,8 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/graph/tracker.h>
+#include <tensordict/nn/support/seal.h>
 
 #include <c10/util/accumulate.h>
-#include <torch/version.h>
 
 #include <algorithm>
 
@@ -12,23 +12,7 @@ namespace {
 constexpr const char* kUnseen =
     "a read of a tensor's memory, as by data_ptr or accessor, cannot be recorded; use ATen's operations";
 
-#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
-// These versions have no call that lifts a seal. An explicit instantiation may name the private flag.
-bool& seal_flag(c10::StorageImpl& memory);
-template <bool c10::StorageImpl::* kFlag>
-struct SealFlag {
-  friend bool& seal_flag(c10::StorageImpl& memory) { return memory.*kFlag; }
-};
-template struct SealFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
-void lift_seal(c10::StorageImpl& memory) { seal_flag(memory) = false; }
-#else
-void lift_seal(c10::StorageImpl& memory) { memory.clear_data_ptr_access_error_msg_(); }
-#endif
-
-void set_seal(c10::StorageImpl& memory, bool sealed) {
-  if (!sealed) return lift_seal(memory);
-  memory.release_data_and_set_meta_custom_data_ptr_error_msg_(kUnseen);  // which releases nothing
-}
+void set_seal(c10::StorageImpl& memory, bool sealed) { detail::seal(memory, sealed ? kUnseen : nullptr); }
 
 std::string_view bytes_of(const at::Tensor& tensor) {
   return {static_cast<const char*>(tensor.storage().data()), tensor.storage().nbytes()};
@@ -70,8 +54,16 @@ ValueId Tracker::value_of(const at::Tensor& tensor) {
                                              .is_weight = true});
     return value;
   }
+  // `torch::tensor` and `data()` give another tensor on the whole of the same memory.
+  if (found == tensors_.end() && tensor.storage_offset() == 0 && tensor.sizes().equals(memory->second.sizes) &&
+      tensor.strides().equals(memory->second.strides)) {
+    Known& base = *memory->second.base;
+    holders_[base.value] = &base;
+    made(tensor, writer_.emit("detach", {tensor_argument(base.value)}), memory->second.source);
+    return value_of(tensor);
+  }
   if (found == tensors_.end() || memory == blocks_.end()) {
-    fail<Error>("a tensor that took another's memory outside ATen, as by data() or set_data(), cannot be recorded");
+    fail<Error>("a tensor that took another's memory outside ATen, as by set_data(), cannot be recorded");
   }
   Block& block = memory->second;
   if (block.source == Source::Numbers && block.bytes != bytes_of(tensor)) {

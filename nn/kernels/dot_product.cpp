@@ -1,5 +1,7 @@
 #include <tensordict/nn/kernels/dot_product.h>
 #include <tensordict/nn/kernels/operands.h>
+#include <tensordict/nn/support/eager.h>
+#include <tensordict/nn/support/one_call.h>
 
 #include <ATen/TensorOperators.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -53,17 +55,25 @@ struct BypassForDerivatives : torch::autograd::Function<BypassForDerivatives> {
   }
 };
 
+at::Tensor attention_call(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values,
+                          const std::optional<at::Tensor>& visible, bool causal, double dropout) {
+  return dot_product_attention({query, keys, values, visible.value_or(at::Tensor()), causal}, dropout);
+}
+
 }  // namespace
 
 at::Tensor dot_product_attention(const AttentionInputs& inputs, double dropout) {
   const auto& [query, keys, values, visible, causal] = inputs;
+  if (is_sketching() && dropout == 0) {
+    return as_one_call<attention_call>("attention").call(query, keys, values, if_defined(visible), causal, dropout);
+  }
   // The fused kernels of LibTorch 2.11 misread autograd's zero tensors. A recording keeps attention as one call.
   const bool has_zeros = !is_recording && (query._is_zerotensor() || keys._is_zerotensor() || values._is_zerotensor());
   if (dropout == 0 && (has_zeros || has_tangent(query, keys, values))) return plain_attention(inputs);
   const std::optional<at::Tensor> mask = if_defined(visible);
   at::Tensor result = at::scaled_dot_product_attention(query, keys, values, mask, dropout, causal);
   // Only the kernel knows which weights it dropped. On the CPU, dropout runs on ATen's plain path anyway.
-  if (dropout != 0 || !result.requires_grad()) return result;
+  if (dropout != 0 || is_recording || !result.requires_grad()) return result;
   return BypassForDerivatives::apply(result, query, keys, values, mask, causal);
 }
 

@@ -61,6 +61,8 @@ struct RowNorm {
   const float* bias = nullptr;    ///< [width], or null
   float eps = 0;
   bool centre = true;
+  float* means = nullptr;   ///< If not null, each row's mean,
+  float* scales = nullptr;  ///< and what it was multiplied by: written forward, and read backward.
 };
 
 /// The kernels for one instruction set. `out` may be an input, except in a product.

@@ -90,20 +90,24 @@ inline void combine(Binary function, const float* a, int64_t a_step, const float
 }
 
 inline void normalize(const RowNorm& norm, const float* in, float* out, int64_t rows) {
-  const auto [width, weight, bias, eps, centre] = norm;
-  const Floats count = all(static_cast<float>(width));
+  const auto [width, weight, bias, eps, centre, means, scales] = norm;
+  const float share = 1 / static_cast<float>(width);
   for (int64_t row = 0; row < rows; ++row, in += width, out += width) {
     Floats mean = all(0);
     if (centre) {
       for (int64_t i = 0; i < width; i += kLanes) mean += load(in + i, width - i);
-      mean = hn::SumOfLanes(kFloats, mean) / count;
+      mean = all(hn::ReduceSum(kFloats, mean) / static_cast<float>(width));
     }
     Floats squares = all(0);
     for (int64_t i = 0; i < width; i += kLanes) {
       const Floats apart = first_lanes(load(in + i, width - i) - mean, width - i, all(0));
       squares = hn::MulAdd(apart, apart, squares);
     }
-    const Floats scale = all(1) / hn::Sqrt(hn::SumOfLanes(kFloats, squares) / count + all(eps));
+    const Floats scale = all(1 / std::sqrt(hn::ReduceSum(kFloats, squares) * share + eps));
+    if (means != nullptr) {
+      means[row] = hn::GetLane(mean);
+      scales[row] = hn::GetLane(scale);
+    }
     for (int64_t i = 0; i < width; i += kLanes) {
       Floats x = (load(in + i, width - i) - mean) * scale;
       if (weight != nullptr) x *= load(weight + i, width - i);

@@ -10,14 +10,13 @@ HWY_BEFORE_NAMESPACE();
 namespace tensordict::detail::HWY_NAMESPACE {
 namespace {
 
-// A row's statistics are computed again, which takes less time than fetching the row.
 void normalize_backward(const RowNorm& norm, const float* x, const float* grad, float* x_grad, float* weight_grad,
                         float* bias_grad, int64_t rows) {
-  const auto [width, weight, bias, eps, centre] = norm;
+  const auto [width, weight, bias, eps, centre, means, scales] = norm;
   const Floats share = all(1 / static_cast<float>(width));
   for (int64_t row = 0; row < rows; ++row, x += width, grad += width, x_grad += width) {
-    Floats mean = all(0);
-    if (centre) {
+    Floats mean = all(means != nullptr ? means[row] : 0);
+    if (centre && means == nullptr) {
       for (int64_t i = 0; i < width; i += kLanes) mean += load(x + i, width - i);
       mean = hn::SumOfLanes(kFloats, mean) * share;
     }
@@ -30,7 +29,9 @@ void normalize_backward(const RowNorm& norm, const float* x, const float* grad, 
       products = hn::MulAdd(apart, weighted, products);
       grads += weighted;
     }
-    const Floats scale = all(1) / hn::Sqrt(hn::MulAdd(hn::SumOfLanes(kFloats, squares), share, all(eps)));
+    const Floats scale = means != nullptr
+                             ? all(scales[row])
+                             : all(1) / hn::Sqrt(hn::MulAdd(hn::SumOfLanes(kFloats, squares), share, all(eps)));
     const Floats slope = hn::SumOfLanes(kFloats, products) * share * scale;
     const Floats level = centre ? hn::SumOfLanes(kFloats, grads) * share : all(0);
     for (int64_t i = 0; i < width; i += kLanes) {

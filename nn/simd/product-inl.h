@@ -34,8 +34,9 @@ inline void pack(const float* b, int64_t b_row, int64_t b_column, int64_t depth,
     int64_t k = 0;
     if (b_column == 1) {
       for (; k < depth; ++k) store(to + k * to_row, load(from + k * b_row, width));
-    } else if (b_row == 1 && width == kLanes) {
-      for (; k + kLanes <= depth; k += kLanes) transpose_square(from + k, b_column, to + k * to_row, to_row);
+    } else if (b_row == 1) {
+      for (; k < depth; k += kLanes)
+        transpose_part(from + k, b_column, to + k * to_row, to_row, width, std::min(kLanes, depth - k), kLanes);
     }
     for (; k < depth; ++k) {
       store(to + k * to_row, all(0));

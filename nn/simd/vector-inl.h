@@ -46,11 +46,12 @@ HWY_INLINE Floats first_lanes(Floats value, int64_t left, Floats other) {
   return HWY_LIKELY(left >= kLanes) ? value : hn::IfThenElse(hn::FirstN(kFloats, left), value, other);
 }
 
-/// Transposes a square of `kLanes` rows.
-HWY_INLINE void transpose_square(const float* from, int64_t from_row, float* to, int64_t to_row) {
+/// Transposes the `count` rows that `read(i)` gives, and hands the first `columns` of the result to `write(i, row)`.
+template <int64_t kCount, int64_t kColumns, class Read, class Write>
+HWY_INLINE void transpose_at_most(const Read& read, int64_t count, const Write& write, int64_t columns) {
   std::array<Floats, kLanes> rows;
 #pragma GCC unroll 16
-  for (int64_t i = 0; i < kLanes; ++i) rows[i] = load(from + i * from_row);
+  for (int64_t i = 0; i < kLanes; ++i) rows[i] = i < kCount && i < count ? read(i) : all(0);
   // Each round rotates the bits of every float's place in the square by one.
 #pragma GCC unroll 4
   for (int64_t round = 1; round < kLanes; round *= 2) {
@@ -64,7 +65,32 @@ HWY_INLINE void transpose_square(const float* from, int64_t from_row, float* to,
     for (int64_t i = 0; i < kLanes; ++i) rows[i] = next[i];
   }
 #pragma GCC unroll 16
-  for (int64_t i = 0; i < kLanes; ++i) store(to + i * to_row, rows[i]);
+  for (int64_t i = 0; i < kColumns; ++i) {
+    if (i < columns) write(i, rows[i]);
+  }
+}
+
+/// The same for up to `kLanes` of each. Half as many leave the compiler part of the work to drop.
+template <class Read, class Write>
+HWY_INLINE void transpose_rows(const Read& read, int64_t count, const Write& write, int64_t columns) {
+  if (count <= kLanes / 2) return transpose_at_most<kLanes / 2, kLanes>(read, count, write, columns);
+  if (columns <= kLanes / 2) return transpose_at_most<kLanes, kLanes / 2>(read, count, write, columns);
+  transpose_at_most<kLanes, kLanes>(read, count, write, columns);
+}
+
+/// Transposes a square of `kLanes` rows.
+HWY_INLINE void transpose_square(const float* from, int64_t from_row, float* to, int64_t to_row) {
+  transpose_rows([=](int64_t i) HWY_ATTR { return load(from + i * from_row); }, kLanes,
+                 [=](int64_t i, Floats row) HWY_ATTR { store(to + i * to_row, row); }, kLanes);
+}
+
+/// Transposes up to a square. Of each row of the result it writes `written` floats, by default `rows`; the rest are 0.
+HWY_INLINE void transpose_part(const float* from, int64_t from_row, float* to, int64_t to_row, int64_t rows,
+                               int64_t columns, int64_t written = 0) {
+  if (rows == kLanes && columns == kLanes) return transpose_square(from, from_row, to, to_row);
+  transpose_rows([=](int64_t i) HWY_ATTR { return load(from + i * from_row, columns); }, rows,
+                 [=](int64_t i, Floats row) HWY_ATTR { store(to + i * to_row, row, written > 0 ? written : rows); },
+                 columns);
 }
 
 }  // namespace tensordict::detail::HWY_NAMESPACE

@@ -1,5 +1,7 @@
 // The oracle is the module itself, run by ATen.
 
+#include <tensordict/core/tree.h>
+#include <tensordict/nn/accelerate.h>
 #include <tensordict/nn/compile.h>
 #include <tensordict/nn/linear.h>
 #include <tensordict/nn/make_module.h>
@@ -9,9 +11,11 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/TensorOperators.h>
+#include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/dropout.h>
 #include <torch/nn/modules/linear.h>
+#include <torch/nn/modules/upsampling.h>
 
 #include <thread>
 
@@ -107,7 +111,21 @@ TEST_CASE("operations with a kernel give ATen's results at any batch size") {
        {"look-ups",
         [=](const Tensor& x) { return at::embedding(table, x.argmax(1)) + x.gather(1, x.argmax(1, true)); }},
        {"made tensors", [](const Tensor& x) { return x + at::arange(x.size(0)).unsqueeze(1) + at::tensor({1.5F}); }},
-       {"in place", [](const Tensor& x) { return x.clone().mul_(2).add_(x).relu_(); }}},
+       {"in place", [](const Tensor& x) { return x.clone().mul_(2).add_(x).relu_(); }},
+       {"across the batch", [](const Tensor& x) { return x - x.mean(0); }},
+       {"a list of numbers",
+        [](const Tensor& x) { return x.slice(1, 0, 2) * torch::tensor({1., 2.}) + x.data().sum(); }},
+       {"padding", [](const Tensor& x) { return at::pad(x, {1, 2}); }},
+       {"writes through views",
+        [](const Tensor& x) {
+          Tensor y = x.new_empty({x.size(0), 7});
+          const Tensor early = y.narrow(1, 1, 3);
+          y.narrow(1, 0, 6).copy_(x);
+          y.select(1, 6).fill_(2);
+          y.t()[2].mul_(x.select(1, 0));
+          at::add_out(y, y.clone(), x.narrow(1, 0, 1));
+          return at::cat({y, early}, 1);
+        }}},
       /*has_kernels=*/true);
 }
 
@@ -119,19 +137,8 @@ TEST_CASE("other operations run through ATen, and are listed") {
                   const auto [top, at] = x.topk(2);
                   return top * at;
                 }},
-               {"across the batch", [](const Tensor& x) { return x - x.mean(0); }},
                {"doubles", [](const Tensor& x) { return x.to(at::kDouble).exp(); }},
-               {"indexing", [](const Tensor& x) { return x.index({at::arange(x.size(0)), x.argmax(1)}); }},
-               {"writes through views",
-                [](const Tensor& x) {
-                  Tensor y = x.new_empty({x.size(0), 7});
-                  const Tensor early = y.narrow(1, 1, 3);
-                  y.narrow(1, 0, 6).copy_(x);
-                  y.select(1, 6).fill_(2);
-                  y.t()[2].mul_(x.select(1, 0));
-                  at::add_out(y, y.clone(), x.narrow(1, 0, 1));
-                  return at::cat({y, early}, 1);
-                }}},
+               {"indexing", [](const Tensor& x) { return x.index({at::arange(x.size(0)), x.argmax(1)}); }}},
               /*has_kernels=*/false);
   const auto compiled = compile(*with_odd_step([](const Tensor& x) { return x.sin(); }), rows({1}));
   CHECK(std::ranges::count_if(compiled->fallbacks(), [](const std::string& name) {
@@ -302,6 +309,41 @@ TEST_CASE("what a recording cannot capture is refused, with its module") {
   }
   CHECK(counter.item<float>() == 0);
   CHECK_ERROR(KeyError, "input \"x\" is missing", compile(*make_policy(), TensorDict({}, {1})));
+}
+
+TEST_CASE("a branch at a size that was not tried, or on a number read from a weight, is refused when it is met") {
+  const ModulePtr branching = wrap([](const Tensor& x) { return x.size(0) > 5000 || x.size(0) == 77 ? -x : x + 0; });
+  const auto compiled = compile(*branching, rows({1}));
+  CHECK(agrees(*compiled, *branching, rows({5000})));
+  for (const int64_t count : {6000, 77}) CHECK_ERROR(Error, "it branches on a size", compiled->forward(rows({count})));
+
+  const Tensor gain = at::ones({1});
+  const auto reading = compile(*wrap([=](const Tensor& x) { return x * gain.const_data_ptr<float>()[0]; }), rows({1}));
+  reading->refresh();
+  gain.fill_(2);
+  CHECK_ERROR(Error, "a number that it read from a weight", reading->refresh());
+}
+
+TEST_CASE("a module that gathers from a tree by its input is refused for reading memory") {
+  const Tree tree(TensorDict({{"value", at::ones({2})}}, {}), 4);
+  const ModulePtr module = wrap([&](const Tensor& id) { return tree.gather(id).get("value"); });
+  const TensorDict ids({{"x", at::full({3}, tree.root().id(), at::kLong)}}, {3});
+  CHECK_ERROR(Error, "cannot be recorded", compile(*module, ids));
+  CHECK(agrees(*accelerate(module), *module, ids));
+}
+
+TEST_CASE("LibTorch's attention and upsampling by a factor compile") {
+  at::manual_seed(0);
+  torch::nn::MultiheadAttention attention(4, 2);
+  torch::nn::Upsample larger(torch::nn::UpsampleOptions().scale_factor(std::vector{2.0}));
+  const auto holder = wrap([=](const Tensor& x) mutable {
+    const Tensor sequence = x.transpose(0, 1);
+    const Tensor own = std::get<0>(attention(sequence, sequence, sequence));
+    return larger(std::get<0>(attention(own, sequence, sequence + 1)).transpose(0, 1));
+  });
+  holder->register_module("attention", attention);
+  const auto compiled = compile(*holder, rows({2}, {3, 4}));
+  for (const int64_t count : {1, 6}) CHECK(agrees(*compiled, *holder, rows({count}, {3, 4})));
 }
 
 TEST_CASE("an index outside its table is an error, not a read") {

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <tensordict/nn/accelerate/rehearsal.h>
+#include <tensordict/nn/plan/plan.h>
+
+#include <deque>
+#include <mutex>
+
+namespace tensordict::detail {
+
+/// A script, planned for some of its results. Those that need gradients hang on one autograd node; or, with a loss,
+/// the gradients of that are added to the externals' in the same plan, and the results have no history.
+class Program : public std::enable_shared_from_this<Program> {
+ public:
+  /// Finishes `rehearsal`, which has played all of the script and kept the `outputs`.
+  Program(Script script, std::vector<Ref> outputs, Ref loss, Rehearsal& rehearsal);
+
+  const std::vector<Ref>& outputs() const { return outputs_; }
+  Ref loss() const { return loss_; }
+  /// Empty if it has a plan. Otherwise the script is to be played.
+  const std::string& refusal() const { return refusal_; }
+  const std::vector<std::string>& fallbacks() const { return fallbacks_; }
+
+  /// Whether no external that it writes shares memory with another.
+  bool can_take(const std::vector<at::Tensor>& externals) const;
+  /// Whether the gradients of these can be added to without autograd.
+  static bool can_add_to_grads(const std::vector<at::Tensor>& externals);
+
+  /// Sets one tensor for each output. `scale` multiplies the mean of the loss.
+  void run(const std::vector<at::Tensor>& externals, double scale, std::vector<at::Tensor>& results);
+
+ private:
+  class Node;
+  struct Output {
+    Operand operand;
+    int viewed;  ///< The external that it is a view of, or -1.
+    int twin;    ///< The first output that has the same memory, which may be itself.
+    int64_t bytes;
+    bool has_history;
+  };
+  /// The way back for some of the outputs and externals.
+  struct Backward {
+    std::vector<bool> wanted;  ///< For each output with history, and then for each external that needs a gradient.
+    std::optional<Plan> plan{};
+    std::size_t buffers = 0;
+    std::vector<BufferId> given{};
+    std::vector<Operand> found{};
+  };
+
+  void plan(Rehearsal& rehearsal);
+  void describe_outputs(Rehearsal& rehearsal, std::vector<bool>& is_bound);
+  void add_gradients(Rehearsal& rehearsal, std::vector<bool>& is_bound);
+  void keep_for_backward(Rehearsal& rehearsal, std::vector<bool>& is_bound);
+  Backward plan_backward(Rehearsal& rehearsal, std::vector<bool> wanted) const;
+  const Backward& backward_for(const std::vector<bool>& wanted, const std::vector<at::Tensor>& externals);
+
+  Script script_;
+  std::vector<Ref> outputs_;
+  Ref loss_;
+  std::string refusal_;
+  std::vector<std::string> fallbacks_;
+
+  std::optional<Plan> plan_;
+  std::size_t buffers_ = 0;
+  std::vector<std::pair<int, BufferId>> inputs_;  // by the externals' places
+  std::vector<int> written_;
+  std::vector<int> versioned_;  // those of them whose writes ATen counts
+  std::vector<int> trained_;    // the places of the externals that need gradients
+  std::vector<Output> made_;
+  // With a loss.
+  std::vector<std::pair<int, BufferId>> grads_;
+  BufferId seed_ = kNoBuffer;
+  int64_t loss_count_ = 1;
+  // With a node.
+  std::vector<std::pair<BufferId, int64_t>> saved_;  // by their offsets in one block
+  int64_t saved_bytes_ = 0;
+  std::vector<bool> is_read_backward_;
+  std::vector<at::Generator> generators_;
+  std::mutex backwards_mutex_;
+  std::deque<Backward> backwards_;
+};
+
+}  // namespace tensordict::detail

@@ -1,0 +1,79 @@
+#include <tensordict/nn/accelerate/rehearsal.h>
+
+#include <ATen/SequenceNumber.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/function.h>
+
+namespace tensordict::detail {
+
+Rehearsal::Rehearsal() {
+  recorder.where = [this] { return where_; };
+}
+
+void Rehearsal::take(const std::vector<at::Tensor>& externals) {
+  while (cast.externals.size() < externals.size()) {
+    const at::Tensor& real = externals[cast.externals.size()];
+    cast.externals.push_back(recorder.input(real));
+    if (real.requires_grad()) cast.externals.back().set_requires_grad(true);
+  }
+}
+
+void Rehearsal::invoke(const ScriptCall& call, torch::jit::Stack& stack) {
+  if (where_ != call.where) nodes_[at::sequence_number::peek()] = where_ = call.where;
+  // It reads the values only to check them.
+  if (call.played.schema().name() == "aten::one_hot" && stack[1].toInt() > 0) {
+    return recorder.record_whole(call.played, stack);
+  }
+  call.played.callBoxed(stack);
+}
+
+void Rehearsal::play(const Script& script, const std::function<bool(Ref)>& is_kept) {
+  recorder.record([&] { cast.play(script, {is_kept, [&](const auto& call, auto& stack) { invoke(call, stack); }}); });
+}
+
+torch::jit::Stack Rehearsal::try_out(const ScriptCall& call) {
+  torch::jit::Stack stack = cast.arguments(call);
+  recorder.record([&] {
+    const at::AutoGradMode grad_mode(call.grad_mode);
+    invoke(call, stack);
+  });
+  return stack;
+}
+
+std::vector<at::Tensor> Rehearsal::differentiate(const std::vector<Ref>& outputs,
+                                                 const std::function<std::vector<at::Tensor>()>& grads,
+                                                 const std::vector<int>& places) {
+  for (auto& [first, where] : nodes_) where = std::make_shared<const std::string>("backward of " + *where);
+  where_ = std::make_shared<const std::string>("backward: ");
+  recorder.where = [this] {
+    const auto node = torch::autograd::get_current_node();
+    const auto after = node ? nodes_.upper_bound(node->sequence_nr()) : nodes_.begin();
+    return after != nodes_.begin() ? std::prev(after)->second : where_;
+  };
+  std::vector<at::Tensor> roots, leaves, found;
+  roots.reserve(outputs.size());
+  leaves.reserve(places.size());
+  for (const Ref ref : outputs) roots.push_back(cast[ref]);
+  for (const int place : places) leaves.push_back(cast.externals[place]);
+  recorder.record([&] {
+    found = torch::autograd::grad(roots, leaves, grads(), /*retain_graph=*/false, /*create_graph=*/false,
+                                  /*allow_unused=*/true);
+  });
+  return found;
+}
+
+std::vector<int> Rehearsal::written_externals(std::size_t first) const {
+  std::vector<int> places;
+  const Tape& tape = recorder.tape;
+  for (std::size_t i = first; i < tape.operations.size(); ++i) {
+    for (const Operation::Argument& argument : tape.operations[i].arguments) {
+      for (const Operand& operand : argument.tensors) {
+        const int place = argument.is_written && operand ? tape.buffers[operand.buffer].input : -1;
+        if (place >= 0 && std::ranges::count(places, place) == 0) places.push_back(place);
+      }
+    }
+  }
+  return places;
+}
+
+}  // namespace tensordict::detail

@@ -1,0 +1,230 @@
+// Running a program, and the autograd node that it leaves behind.
+
+#include <tensordict/core/support/message.h>
+#include <tensordict/nn/accelerate/placeholder.h>
+#include <tensordict/nn/accelerate/program.h>
+#include <tensordict/nn/support/scopes.h>
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/CPUAllocator.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
+
+#include <cstring>
+#include <list>
+
+namespace tensordict::detail {
+namespace {
+
+using torch::autograd::variable_list;
+using AddressList = c10::SmallVector<void*, 256>;
+
+// NOLINTNEXTLINE(*-const-cast): a plan writes only to what it says
+void* address_to_read(const at::Tensor& tensor) { return const_cast<void*>(tensor.const_data_ptr()); }
+
+c10::Storage new_memory(int64_t bytes) {
+  return {c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true};
+}
+
+at::Tensor tensor_on(c10::Storage memory, const Operand& operand) {
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(memory), c10::DispatchKeySet(c10::DispatchKey::CPU), c10::scalarTypeToTypeMeta(operand.dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(operand.sizes, operand.strides, operand.offset);
+  return tensor;
+}
+
+}  // namespace
+
+class Program::Node final : public torch::autograd::Node {
+ public:
+  /// Before the program runs.
+  Node(std::shared_ptr<Program> program, std::vector<at::Tensor> externals, std::span<void*> addresses)
+      : program_(std::move(program)), externals_(std::move(externals)) {
+    for (const int place : program_->trained_) add_next_edge(torch::autograd::impl::gradient_edge(externals_[place]));
+    for (const int place : program_->written_) earlier_.push_back(externals_[place].detach().clone());
+    for (at::Generator generator : program_->generators_) {
+      const std::scoped_lock lock(generator.mutex());
+      random_states_.push_back(generator.get_state());
+    }
+    void* const block = memory_.emplace_back(new_memory(program_->saved_bytes_)).mutable_data();
+    for (const auto& [buffer, offset] : program_->saved_) {
+      kept_.emplace_back(buffer, addresses[buffer] = static_cast<std::byte*>(block) + offset);
+    }
+  }
+
+  /// After it has.
+  void watch(const std::vector<at::Tensor>& results) {
+    for (const auto& [place, buffer] : program_->inputs_) watch(externals_[place], buffer);
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      const Output& output = program_->made_[i];
+      if (output.viewed >= 0 || !program_->is_read_backward_[output.operand.buffer]) continue;
+      kept_.emplace_back(output.operand.buffer, memory_.emplace_back(results[i].storage()).mutable_data());
+      watch(results[i], output.operand.buffer);
+    }
+  }
+
+  std::string name() const override { return "AcceleratedBackward"; }
+
+  void release_variables() override {
+    program_.reset();
+    externals_.clear();
+    earlier_.clear();
+    memory_.clear();
+  }
+
+ private:
+  struct Watched {
+    c10::VariableVersion counter;
+    std::uint32_t version;
+    bool is_read;
+  };
+
+  void watch(const at::Tensor& tensor, BufferId buffer) {
+    const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
+    if (counter.enabled())
+      watched_.push_back({counter, counter.current_version(), program_->is_read_backward_[buffer]});
+  }
+
+  void check_versions(bool of_all) const {
+    for (const Watched& watched : watched_) {
+      if ((!of_all && !watched.is_read) || watched.counter.current_version() == watched.version) continue;
+      fail<Error>("backward: an input, a weight or an output of an accelerated module, which its gradient needs, ",
+                  "has been modified by an inplace operation since");
+    }
+  }
+
+  variable_list apply(variable_list&& grads) override {
+    if (!program_) fail<Error>("backward: this graph has been gone through already; pass retain_graph the first time");
+    std::vector<bool> wanted;
+    for (const at::Tensor& grad : grads) wanted.push_back(grad.defined());
+    const auto outputs = static_cast<int64_t>(wanted.size());
+    for (std::size_t i = 0; i < num_outputs(); ++i) wanted.push_back(task_should_compute_output(i));
+    if (std::count(wanted.begin(), wanted.begin() + outputs, true) == 0 ||
+        std::count(wanted.begin() + outputs, wanted.end(), true) == 0) {
+      return variable_list(num_outputs());
+    }
+    std::erase_if(grads, [](const at::Tensor& grad) { return !grad.defined(); });
+    const bool is_plain = !at::GradMode::is_enabled() && std::ranges::all_of(grads, suits_plans);
+    const Backward* backward = is_plain ? &program_->backward_for(wanted, externals_) : nullptr;
+    const bool is_planned = backward != nullptr && backward->plan;
+    check_versions(!is_planned);
+    const variable_list found = is_planned ? run_plan(*backward, grads) : play_again(wanted, grads);
+    variable_list all(num_outputs());
+    auto next = found.begin();
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      if (wanted[outputs + i]) all[i] = *next++;
+    }
+    return all;
+  }
+
+  variable_list run_plan(const Backward& backward, variable_list& grads) const {
+    AddressList addresses(backward.buffers);
+    for (const auto& [place, buffer] : program_->inputs_) addresses[buffer] = address_to_read(externals_[place]);
+    for (const auto& [buffer, address] : kept_) addresses[buffer] = address;
+    for (std::size_t i = 0; i < grads.size(); ++i) {
+      addresses[backward.given[i]] = address_to_read(grads[i] = grads[i].contiguous());
+    }
+    variable_list found;
+    for (const Operand& operand : backward.found) {
+      found.push_back(operand ? tensor_on(new_memory(operand.span_bytes()), operand) : at::Tensor());
+      if (operand) addresses[operand.buffer] = found.back().mutable_data_ptr();
+    }
+    backward.plan->run({addresses.data(), addresses.size()});
+    return found;
+  }
+
+  /// Through eager calls, which can be differentiated again.
+  variable_list play_again(const std::vector<bool>& wanted, const variable_list& grads) const {
+    const Program& program = *program_;
+    const bool creates_graph = at::GradMode::is_enabled();
+    const at::AutoGradMode with_grad(true);
+    Cast cast{externals_};
+    for (std::size_t i = 0; i < earlier_.size(); ++i) {
+      at::Tensor& target = cast.externals[program.written_[i]];
+      if (!target.requires_grad()) target = earlier_[i].clone();
+    }
+    // One external may follow from another, and only the way through the script counts here.
+    for (const int place : program.trained_)
+      cast.externals[place] = cast.externals[place].view_as(cast.externals[place]);
+    {
+      std::list<KeepRandomState> now;
+      for (std::size_t i = 0; i < random_states_.size(); ++i) {
+        at::Generator generator = program.generators_[i];
+        now.emplace_back(generator);
+        const std::scoped_lock lock(generator.mutex());
+        generator.set_state(random_states_[i]);
+      }
+      cast.play(program.script_, {[&](Ref ref) { return std::ranges::count(program.outputs_, ref) > 0; }});
+    }
+    auto is_wanted = wanted.begin();
+    variable_list roots, leaves;
+    for (std::size_t i = 0; i < program.made_.size(); ++i) {
+      const Output& output = program.made_[i];
+      if (output.has_history && output.viewed < 0 && *is_wanted++) roots.push_back(cast[program.outputs_[i]]);
+    }
+    for (const int place : program.trained_) {
+      if (*is_wanted++) leaves.push_back(cast.externals[place]);
+    }
+    return torch::autograd::grad(roots, leaves, grads, creates_graph, creates_graph, /*allow_unused=*/true);
+  }
+
+  std::shared_ptr<Program> program_;
+  std::vector<at::Tensor> externals_;
+  std::vector<at::Tensor> earlier_;  // what the externals that it writes held
+  std::vector<at::Tensor> random_states_;
+  std::vector<c10::Storage> memory_;
+  std::vector<std::pair<BufferId, void*>> kept_;
+  std::vector<Watched> watched_;
+};
+
+void Program::run(const std::vector<at::Tensor>& externals, double scale, std::vector<at::Tensor>& results) {
+  AddressList addresses(buffers_);
+  for (const int place : written_) externals[place].mutable_data_ptr();  // which ends a sharing until the first write
+  for (const auto& [place, buffer] : inputs_) addresses[buffer] = address_to_read(externals[place]);
+  results.clear();
+  for (const Output& output : made_) {
+    const Operand& operand = output.operand;
+    if (output.viewed >= 0) {
+      const at::AutoGradMode grad_mode(output.has_history);
+      const at::Tensor& base = externals[output.viewed];
+      const at::Tensor& source = output.has_history || !base.requires_grad() ? base : base.detach();
+      results.push_back(source.as_strided(operand.sizes, operand.strides, base.storage_offset() + operand.offset));
+    } else if (output.twin == std::ssize(results)) {
+      c10::Storage memory = new_memory(output.bytes);
+      addresses[operand.buffer] = memory.mutable_data();
+      results.push_back(tensor_on(std::move(memory), operand));
+    } else {
+      c10::TensorImpl& twin = *results[output.twin].unsafeGetTensorImpl();
+      results.push_back(tensor_on(twin.storage(), operand));
+      if (!twin.is_inference()) results.back().unsafeGetTensorImpl()->set_version_counter(twin.version_counter());
+    }
+  }
+
+  double seed = scale / static_cast<double>(loss_count_);
+  if (seed_ != kNoBuffer) addresses[seed_] = &seed;
+  for (const auto& [place, buffer] : grads_) {
+    at::Tensor& grad = externals[place].mutable_grad();
+    if (!grad.defined()) {
+      grad = at::detail::empty_cpu(externals[place].sizes(), externals[place].scalar_type());
+      if (grad.numel() > 0) std::memset(grad.mutable_data_ptr(), 0, grad.nbytes());
+    }
+    addresses[buffer] = grad.mutable_data_ptr();
+    grad.unsafeGetTensorImpl()->bump_version();
+  }
+
+  const std::span<void*> all(addresses.data(), addresses.size());
+  const auto node = is_read_backward_.empty() ? decltype(make_node<Node>(nullptr, externals, all))()
+                                              : make_node<Node>(shared_from_this(), externals, all);
+  plan_->run(all);
+  for (const int place : versioned_) {
+    if (!externals[place].is_inference()) externals[place].unsafeGetTensorImpl()->bump_version();
+  }
+  if (!node) return;
+  node->watch(results);
+  for (std::size_t i = 0; i < made_.size(); ++i) {
+    if (made_[i].has_history && made_[i].viewed < 0) torch::autograd::set_history(results[i], node);
+  }
+}
+
+}  // namespace tensordict::detail

@@ -1,0 +1,104 @@
+#include <tensordict/nn/plan/plan.h>
+
+#include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
+
+#include <chrono>
+
+namespace tensordict {
+namespace detail {
+namespace {
+
+c10::DataPtr allocate_bytes(int64_t bytes) { return c10::GetDefaultCPUAllocator()->allocate(bytes); }
+
+C10_NOINLINE void run_timed(const PlanStep& step, Addresses at, int64_t rows, bool is_first) {
+  const auto start = std::chrono::steady_clock::now();
+  step.run(at, rows);
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  PlanProfile::State::current->add(step, rows, is_first, taken.count());
+}
+
+}  // namespace
+
+void Plan::run_tile(const Pass& pass, const Bases& bases, int64_t first, int64_t count) {
+  const bool is_timed = PlanProfile::State::current != nullptr;
+  const std::array<void*, 3> fixed{nullptr, bases.arena, bases.tile};
+  c10::SmallVector<std::uintptr_t, 16> addresses;
+  for (const auto& [step, places, rows_per_unit] : pass.steps) {
+    addresses.resize_for_overwrite(places.size());
+    std::uintptr_t* to = addresses.data();
+    for (const Place& place : places) {
+      void* base = place.base == Place::Base::Bound ? bases.bound[place.buffer] : fixed[static_cast<int>(place.base)];
+      *to++ = reinterpret_cast<std::uintptr_t>(base) + place.offset + first * place.row;
+    }
+    const Addresses at(addresses.data());
+    is_timed ? run_timed(step, at, count * rows_per_unit, first == 0) : step.run(at, count * rows_per_unit);
+  }
+}
+
+void Plan::run_in_threads(const Pass& pass, const Bases& bases) {
+  // A step alone is cut only for the threads, at whole tiles of its kernel.
+  constexpr int64_t kWholeTiles = 48;
+  const int64_t share = (pass.units - 1) / at::get_num_threads() + 1;
+  const int64_t tile = std::min(pass.tile, share < kWholeTiles ? share : ((share - 1) / kWholeTiles + 1) * kWholeTiles);
+  at::parallel_for(0, (pass.units - 1) / tile + 1, 1, [&](int64_t begin, int64_t end) {
+    const c10::DataPtr own = allocate_bytes(pass.tile_bytes);
+    for (int64_t first = begin * tile; first < end * tile; first += tile) {
+      run_tile(pass, {bases.bound, bases.arena, own.get()}, first, std::min(tile, pass.units - first));
+    }
+  });
+}
+
+void Plan::run(std::span<void* const> addresses, void* arena, bool may_use_threads) const {
+  const Bases bases{addresses, arena, arena};  // The tile is the arena's start.
+  for (const Pass& pass : passes_) {
+    // A profile times this thread.
+    if (pass.suits_threads && may_use_threads && at::get_num_threads() > 1 && PlanProfile::State::current == nullptr) {
+      run_in_threads(pass, bases);
+      continue;
+    }
+    for (int64_t first = 0; first < pass.units; first += pass.tile) {
+      run_tile(pass, bases, first, std::min(pass.tile, pass.units - first));
+    }
+  }
+}
+
+void Plan::run(std::span<void* const> addresses) const {
+  // All plans share it, so it stays in the cache. One large call does not leave its memory behind.
+  constexpr int64_t kMostKept = 32 << 20;
+  thread_local c10::DataPtr kept;
+  thread_local int64_t kept_bytes = 0;
+  if (arena_bytes_ > kMostKept) return run(addresses, allocate_bytes(arena_bytes_).get(), true);
+  // Taken meanwhile, as a user's operator may run another plan.
+  const int64_t bytes = std::max(kept_bytes, arena_bytes_);
+  c10::DataPtr arena = std::exchange(kept_bytes, 0) >= arena_bytes_ ? std::move(kept) : allocate_bytes(bytes);
+  run(addresses, arena.get(), true);
+  kept = std::move(arena);
+  kept_bytes = bytes;
+}
+
+}  // namespace detail
+
+void PlanProfile::State::add(const detail::PlanStep& step, int64_t rows, bool is_first, double seconds) {
+  const auto [found, is_new] = places.try_emplace({step.name, *step.where}, kernels.size());
+  if (is_new) kernels.push_back({step.name, *step.where});
+  if (is_new && step.is_fallback) detail::add_once(fallbacks, *step.where + step.name);
+  Kernel& kernel = kernels[found->second];
+  const double share = static_cast<double>(rows) / static_cast<double>(step.rows);
+  kernel.calls += is_first ? 1 : 0;
+  kernel.seconds += seconds;
+  kernel.flops += step.flops * share;
+  kernel.bytes += step.bytes() * share;
+}
+
+PlanProfile::PlanProfile() : state_(std::make_unique<State>()) {
+  state_->outer = std::exchange(State::current, state_.get());
+}
+
+PlanProfile::~PlanProfile() { State::current = state_->outer; }
+
+std::vector<PlanProfile::Kernel> PlanProfile::kernels() const { return state_->kernels; }
+
+std::vector<std::string> PlanProfile::fallbacks() const { return state_->fallbacks; }
+
+}  // namespace tensordict
