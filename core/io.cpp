@@ -1,3 +1,4 @@
+#include <tensordict/core/io/foreign.h>
 #include <tensordict/core/io/formats.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/core/support/text.h>
@@ -23,16 +24,20 @@ TensorDict read_any(const std::filesystem::path& path, bool write_through, std::
     return type == ".npy" ? read_npy(path) : read_npz(path, skipped);
   }
   if (std::filesystem::is_regular_file(path, ignored)) refuse_pickle(path);
+  if ((type == ".csv" || type == ".tsv") && std::filesystem::exists(path, ignored)) {
+    fail<IoError>(path.string(), " is a table and no stored tensordict; read it with a data section of the type table");
+  }
   return read_memmap(path, write_through, skipped);
 }
 
 }  // namespace
 
 void detail::refuse_pickle(const std::filesystem::path& file) {
-  std::string start(4, '\0');
+  std::string start(8, '\0');
   std::ifstream(file, std::ios::binary).read(start.data(), std::ssize(start));
+  refuse_foreign_file(file, start);
   // torch.save writes a zip archive, and before PyTorch 1.6 a bare pickle.
-  if (start != "PK\3\4" && start[0] != '\x80') return;
+  if (!start.starts_with("PK\3\4") && start[0] != '\x80') return;
   fail<IoError>(file.string(),
                 " is a pickle or a zip archive, as torch.save writes, and those are never read. In Python, ",
                 "export the weights with safetensors.torch.save_file(model.state_dict(), \"weights.safetensors\")");

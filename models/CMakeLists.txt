@@ -23,6 +23,7 @@ tensordict_library(models PUBLIC_HEADERS
   mujoco.h
   network.h
   optimizer.h
+  outputs.h
   predictions.h
   profile.h
   ranks.h

@@ -15,6 +15,7 @@ struct PredictOptions {
   std::string source = "the input";  ///< What error messages call `stored`.
   bool compiled = false;             ///< Runs the model through `compile`, which needs the CPU.
   Warn warn{};                       ///< Told once of the compiled model's fallbacks, if it has any.
+  std::string encoding{};            ///< Of a table that is not UTF-8, as `data.encoding` names one.
 };
 
 /// What the model writes for every row of `stored`, on the CPU. Whatever precedes an input's shape counts as the batch.

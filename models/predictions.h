@@ -20,10 +20,13 @@ void save_table(const TensorDict& rows, const std::filesystem::path& path);
 
 /// `save_table` or `save_npz` if the name ends as theirs do and is no folder's, and otherwise `save`.
 void save_as(const TensorDict& rows, const std::filesystem::path& path);
+/// Throws the IoError that `save_as` would for a name that promises another format, such as .xlsx.
+void check_output_format(const std::filesystem::path& path);
 
 /// Runs a model whose data is a `table` on another such file, which needs only the columns that the model reads.
 /// Returns the outputs for each row that has them, its `line` in the file, and with `data.accuracy` the class as
-/// `predicted_LABEL`. Any `keys` choose among the outputs and that class.
+/// `predicted_LABEL`. Any `keys` choose among the outputs and that class. The `encoding`, `delimiter` and `decimal` of
+/// the model's data hold only for the file that it names, unless an override gave them.
 ///
 /// An `output` that is a table gets the cells of `input` and then the predictions, a class by its name. Any other is
 /// written by `save_as`, unless it is empty. Warnings go to `model.data->warn`.

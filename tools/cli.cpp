@@ -16,6 +16,7 @@
 #include <malloc.h>
 #endif
 
+#include <csignal>
 #include <iostream>
 
 namespace tensordict {
@@ -52,6 +53,8 @@ void set_up_process() {
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);
   }
+  // A limit on the size of files is then an error of the write, which cleans up after itself.
+  std::signal(SIGXFSZ, SIG_IGN);
   auto logger = std::make_shared<spdlog::logger>("tensordict", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
   logger->set_pattern("%^%v%$");
   spdlog::set_default_logger(std::move(logger));

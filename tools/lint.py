@@ -32,7 +32,7 @@ MODEL_FOLDERS = {
     "inference": ["inference.h"],
     "metrics": [],
     "data": ["predictions.h"],
-    "train": ["algorithm.h", "optimizer.h", "ranks.h", "runs.h", "train.h"],
+    "train": ["algorithm.h", "optimizer.h", "outputs.h", "ranks.h", "runs.h", "train.h"],
     "rl": ["mujoco.h", "rl.h"],
     "agents": ["agents.h", "network.h"],
     "search": ["games.h", "search.h", "tree_predictions.h"],

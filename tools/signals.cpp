@@ -35,7 +35,6 @@ Interruptions::Interruptions() {
   handle(SIGTERM, note_signal);
   handle(SIGALRM, give_up);
   handle(SIGPIPE, SIG_IGN);
-  handle(SIGXFSZ, SIG_IGN);
   handle(SIGHUP, note_signal);
   if (before_.back().second == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // under nohup
 }

@@ -9,7 +9,7 @@ namespace tensordict::detail {
 
 /// Turns the first Ctrl-C, SIGTERM or hang-up into a request to stop, for as long as it lives. A second Ctrl-C ends the
 /// program at once, and so does SIGTERM after a grace period, since a rank may wait for another for ever.
-/// A closed pipe or a file-size limit is then an error of the write, and does not end the program.
+/// A closed pipe is then an error of the write, and does not end the program.
 class Interruptions {
  public:
   Interruptions();

@@ -169,6 +169,7 @@ Scratch::Scratch(const fs::path& target, Sort sort) : sort_(sort) {
   if (target.empty()) fail<IoError>("cannot write to an empty path");
   target_ = fs::weakly_canonical(fs::absolute(target), error);
   if (error) fail_system("write", target, error.value());
+  if (fs::is_other(target, error)) fail<IoError>("cannot write ", target.string(), ": it is a device or a pipe");
   if (!target_.has_filename()) target_ = target_.parent_path();
   fs::create_directories(target_.parent_path(), error);
   if (error) fail_system("make the folder", target_.parent_path(), error.value());

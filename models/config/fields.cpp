@@ -26,25 +26,37 @@ using Sort = ConfigNode::Sort;
   place.fail(node.parent == nullptr ? message : node.path() + ": " + message);
 }
 
+constexpr const char* kMapping = "a mapping of fields";
+
+/// For "steps:100" and "steps = 100", which YAML takes for one word.
+std::string separator_advice(const std::string& text) {
+  const bool lacks_separator =
+      text.find_first_of(":=") != std::string::npos || text.find("\uFF1A") != std::string::npos;
+  return lacks_separator ? "; a plain colon and a space part a field from its value" : "";
+}
+
 [[noreturn]] void fail_expected(const ConfigNode& node, const std::string& wanted, const std::string& advice = {}) {
   constexpr std::size_t kShown = 80;
   const std::array<std::string, 4> got{"nothing", (node.quoted ? "the text " : "") + quote(node.text.substr(0, kShown)),
                                        "a list", "a mapping"};
-  fail_at(node.place, node, "expected " + wanted + ", got " + got[static_cast<std::size_t>(node.sort)] + advice);
+  fail_at(node.place, node,
+          "expected " + wanted + ", got " + got[static_cast<std::size_t>(node.sort)] +
+              (wanted == kMapping ? separator_advice(node.text) : advice));
 }
 
 /// Looks a field up, and notes that it is known.
 const ConfigNode* ask(const ConfigNode& node, const std::string& field) {
-  if (node.sort != Sort::Mapping && node.sort != Sort::Null) fail_expected(node, "a mapping of fields");
+  if (node.sort != Sort::Mapping && node.sort != Sort::Null) fail_expected(node, kMapping);
   if (!node.was_asked(field)) node.asked.push_back(field);
   return node.find(field);
 }
 
 [[noreturn]] void fail_unknown(const ConfigNode& field, const std::vector<std::string>& known) {
   const ConfigNode& holder = *field.parent;
-  fail_at(field.name_place, holder,
-          (holder.parent == nullptr ? "unknown section " : "unknown field ") + quote(field.name) +
-              detail::suggest(field.name, known));
+  fail_at(
+      field.name_place, holder,
+      (holder.parent == nullptr ? "unknown section " : "unknown field ") + quote(field.name) +
+          (separator_advice(field.name).empty() ? detail::suggest(field.name, known) : separator_advice(field.name)));
 }
 
 template <class T>
@@ -101,6 +113,41 @@ T convert(const ConfigNode& node) {
     for (const ConfigNode& child : node.children) values.push_back(convert<typename T::value_type>(child));
     return values;
   }
+}
+
+/// Whether an error says that something is too large, in the words of `check_memory`, LibTorch or the standard library.
+bool is_about_size(const std::exception& error) {
+  const std::string_view message = error.what();
+  const auto has = [&](const char* words) { return message.find(words) != std::string_view::npos; };
+  return has(" of memory") || has("overflow") || has("can't allocate") || has("negative dimension") ||
+         dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
+         dynamic_cast<const std::length_error*>(&error) != nullptr;
+}
+
+/// The whole number that is greatest so far, and where it stands.
+struct GreatestSize {
+  int64_t value = 0;
+  const ConfigNode* node = nullptr;
+
+  void search(const ConfigNode* section) {
+    if (section == nullptr || section->name == "seed" || section->name.ends_with("_limit")) return;
+    for (const ConfigNode& child : section->children) search(&child);
+    int64_t number = 0;
+    const char* const end = section->text.data() + section->text.size();
+    if (std::from_chars(section->text.data(), end, number).ptr == end && number > value) *this = {number, section};
+  }
+};
+
+/// Fails at the size that is likely to have too many digits: the greatest above `harmless` of a section, or of the data
+/// that it gets.
+void blame_size(const ConfigNode& section, int64_t harmless, const std::string& message) {
+  const ConfigNode* root = &section;
+  while (root->parent != nullptr) root = root->parent;
+  GreatestSize greatest{.value = harmless};
+  greatest.search(&section);
+  for (const char* given : {"inputs", "data"}) greatest.search(root->find(given));
+  if (greatest.node != nullptr)
+    fail_at(greatest.node->place, *greatest.node, c10::str(greatest.value, " is too large: ", message));
 }
 
 void check_below(const ConfigNode& node) {
@@ -165,7 +212,7 @@ Config Config::child(const std::string& field) const {
 Config Config::section(const std::string& field) const {
   if (has(field)) {
     const ConfigNode* found = node_->find(field);
-    if (found->sort != Sort::Mapping) fail_expected(*found, "a mapping of fields");
+    if (found->sort != Sort::Mapping) fail_expected(*found, kMapping);
     return Config({node_, found});
   }
   // The stand-in keeps the tree that it points into alive.
@@ -175,7 +222,7 @@ Config Config::section(const std::string& field) const {
 }
 
 std::vector<std::string> Config::fields() const {
-  if (node_->sort != Sort::Mapping) fail_expected(*node_, "a mapping of fields");
+  if (node_->sort != Sort::Mapping) fail_expected(*node_, kMapping);
   std::vector<std::string> names;
   names.reserve(node_->children.size());
   for (const ConfigNode& field : node_->children) names.push_back(field.name);
@@ -246,6 +293,10 @@ void detail::rethrow_at(const Config& where, const std::string& prefix) {
   } catch (const PlacedError&) {
     throw;
   } catch (const std::exception& error) {
+    // A product of sizes above this wraps around, and then fails in any way.
+    constexpr int64_t kAbsurd = int64_t{1} << 56;
+    constexpr int64_t kUsual = 1000;
+    blame_size(ConfigAccess::node(where), is_about_size(error) ? kUsual : kAbsurd, prefix + plain_message(error));
     where.fail(prefix + plain_message(error));
   }
 }

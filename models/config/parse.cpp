@@ -9,6 +9,7 @@
 #include <yaml-cpp/parser.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <optional>
 #include <sstream>
@@ -43,6 +44,40 @@ std::string show_references(std::string text) {
   return text;
 }
 
+/// A character that word processors and web pages put where YAML needs a plain one.
+struct Lookalike {
+  std::string_view text;
+  const char* name;
+  const char* remedy = "type a plain space, or delete it";
+  bool is_space = true;
+};
+
+constexpr auto kLookalikes = std::to_array<Lookalike>({
+    {"\u00A0", "a no-break space (U+00A0)"},
+    {"\u202F", "a narrow no-break space (U+202F)"},
+    {"\u2002", "an en space (U+2002)"},
+    {"\u2003", "an em space (U+2003)"},
+    {"\u2007", "a figure space (U+2007)"},
+    {"\u2009", "a thin space (U+2009)"},
+    {"\u3000", "an ideographic space (U+3000)"},
+    {"\u200B", "a zero-width space (U+200B)", "delete it"},
+    {"\uFEFF", "a byte-order mark (U+FEFF)", "delete it"},
+    {"\u201C", "a curly quote", "type a straight one", false},
+    {"\u201E", "a curly quote", "type a straight one", false},
+    {"\u2018", "a curly quote", "type a straight one", false},
+    {"\u2013", "an en dash", "type a hyphen", false},
+    {"\u2014", "an em dash", "type a hyphen", false},
+    {"\u2212", "a minus sign (U+2212)", "type a hyphen", false},
+});
+
+/// Whether `odd` stands in `word` where it was meant as syntax. Inside a name, it is part of that.
+bool is_misplaced(const Lookalike& odd, const std::string& word) {
+  if (word.starts_with(odd.text)) return true;
+  return odd.is_space &&
+         (word.ends_with(odd.text) || word.find(c10::str(':', odd.text)) != std::string::npos ||
+          word.find(c10::str(odd.text, '#')) != std::string::npos || word.starts_with(c10::str('-', odd.text)));
+}
+
 void forget_anchors(ConfigNode& node) {
   node.definition = false;
   for (ConfigNode& child : node.children) forget_anchors(child);
@@ -69,6 +104,7 @@ class Reader : public YAML::EventHandler {
 
   void OnDocumentStart(const YAML::Mark& mark) override {
     if (documents_ == 0) return;
+    check_lookalike(offset(mark));
     place(mark).fail(text_.compare(offset(mark), 3, "---") == 0
                          ? "a second document starts here; a config is one YAML document"
                          : "this lies outside the document; check its indentation and brackets");
@@ -89,7 +125,13 @@ class Reader : public YAML::EventHandler {
     ConfigNode node = make(Sort::Scalar, mark, tag);
     node.text = show_references(value);
     node.quoted = tag == "!";
-    if (node.quoted) check_quote_closes(mark);
+    if (node.quoted) {
+      check_quote_closes(mark);
+    } else if (std::ranges::any_of(value, [](char byte) { return static_cast<signed char>(byte) < 0; })) {
+      for (const Lookalike& odd : kLookalikes) {
+        if (is_misplaced(odd, value)) fail_lookalike(odd, text_.find(odd.text, offset(mark)));
+      }
+    }
     add(std::move(node), anchor);
   }
 
@@ -163,6 +205,21 @@ class Reader : public YAML::EventHandler {
     if (at < text_.size() && (text_[at] == '"' || text_[at] == '\'') && !closes(at)) fail_unclosed(place(mark));
   }
 
+  [[noreturn]] void fail_lookalike(const Lookalike& odd, std::size_t at) const {
+    const std::string_view before = std::string_view(text_).substr(0, at);
+    place(static_cast<int>(std::ranges::count(before, '\n')),
+          static_cast<int>(before.size() - (before.rfind('\n') + 1)))
+        .fail(c10::str("this is ", odd.name, ", which YAML takes for a letter; ", odd.remedy));
+  }
+
+  /// Fails if one stands at `at`, and not inside a word.
+  void check_lookalike(std::size_t at) const {
+    if (at > 0 && std::string_view(" \n[]{},:-\"'").find(text_[at - 1]) == std::string::npos) return;
+    for (const Lookalike& odd : kLookalikes) {
+      if (text_.compare(at, odd.text.size(), odd.text) == 0) fail_lookalike(odd, at);
+    }
+  }
+
   [[noreturn]] static void fail_unclosed(const Place& place) { place.fail("this quote is not closed on its line"); }
 
   /// yaml-cpp notices an unclosed quote or bracket far from where it opened, so this looks for that place.
@@ -179,8 +236,11 @@ class Reader : public YAML::EventHandler {
       } else if (starts_word && (text_[at] == '"' || text_[at] == '\'')) {
         if (!closes(at)) fail_unclosed(place(line, static_cast<int>(at - line_start)));
         at = text_.find(text_[at], at + 1);
+      } else {
+        check_lookalike(at);
       }
     }
+    check_lookalike(offset(error.mark));
     if (!open_.empty() &&
         (error.msg == YAML::ErrorMsg::END_OF_SEQ_FLOW || error.msg == YAML::ErrorMsg::END_OF_MAP_FLOW)) {
       open_.back().node.place.fail("this bracket is not closed, or a comma is missing inside it");

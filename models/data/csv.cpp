@@ -57,6 +57,7 @@ Splitter::Splitter(std::string_view text, Dialect dialect, int64_t first_line, T
 }
 
 bool Splitter::next() {
+  blanks_ = 0;
   while (at_ < text_.size() || refill()) {
     std::size_t end = split();
     if (end == text_.size() && refill()) continue;
@@ -66,6 +67,7 @@ bool Splitter::next() {
     next_line_ += problem_ != nullptr ? 1 : 1 + breaks_;
     offset_ = std::exchange(at_, std::min(end + 1, text_.size()));
     if (problem_ != nullptr || !std::ranges::all_of(cells_, is_blank_cell)) return true;
+    ++blanks_;
   }
   return false;
 }

@@ -44,7 +44,9 @@ class Splitter {
   const char* problem() const { return problem_; }
   /// Where the row starts.
   int64_t line() const { return line_; }
-  /// The same in bytes, if there is no `rest`.
+  /// How many blank rows `next` passed over.
+  int64_t blanks() const { return blanks_; }
+  /// Where it starts in bytes, if there is no `rest`.
   std::size_t offset() const { return offset_; }
 
  private:
@@ -63,6 +65,7 @@ class Splitter {
   std::size_t offset_ = 0;
   int64_t line_ = 0;
   int64_t next_line_;
+  int64_t blanks_ = 0;
   int64_t breaks_ = 0;  // inside the row's cells
   bool too_long_ = false;
   const char* problem_ = nullptr;

@@ -1,4 +1,5 @@
 #include <tensordict/core/io.h>
+#include <tensordict/core/io/foreign.h>
 #include <tensordict/core/numpy.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/core/support/text.h>
@@ -84,6 +85,20 @@ TensorDict predict_all(const Model& model, const TableRows& rows, const Choice& 
   return all;
 }
 
+/// How to read `input` for a model that was trained on `data`.
+TableFormat format_of_input(const DataConfig& data, const std::filesystem::path& input, const PredictOptions& options) {
+  TableFormat format = read_table_format(data);
+  const std::vector<std::string> others = fields_of_other_file(data, input);
+  const auto is_others = [&](const char* field) { return std::ranges::count(others, field) > 0; };
+  if (is_others("encoding")) format.encoding = "auto";
+  if (is_others("delimiter")) format.delimiter.reset();
+  if (is_others("decimal")) format.decimal.reset();
+  if (!options.encoding.empty()) format.encoding = options.encoding;
+  format.encoding_option = "--encoding";
+  format.is_lenient = false;
+  return format;
+}
+
 /// Copies the cells of `input`, and adds to each row that is on one of `lines` the next of `predictions`.
 void write_beside(const std::filesystem::path& input, const TableFormat& format, const TensorDict& predictions,
                   const std::vector<int64_t>& lines, const std::filesystem::path& output, TableStyle style) {
@@ -93,9 +108,12 @@ void write_beside(const std::filesystem::path& input, const TableFormat& format,
   style.byte_order_mark = file.has_byte_order_mark();
   TableWriter writer(output, predictions, std::move(style), file.header().names);
   int64_t next = 0;
+  const auto write = [&](Cells cells, int64_t line) {
+    writer.write(cells, next < std::ssize(lines) && lines[next] == line ? std::optional(next++) : std::nullopt);
+  };
   while (file.next()) {
-    const bool has_one = next < std::ssize(lines) && lines[next] == file.line();
-    writer.write(file.cells(), has_one ? std::optional(next++) : std::nullopt);
+    for (int64_t line = file.line() - file.gap(); line < file.line(); ++line) write({}, line);
+    write(file.cells(), file.line());
   }
   if (next < std::ssize(lines)) fail<IoError>(input.string(), " changed while it was being read");
   writer.finish();
@@ -135,12 +153,24 @@ void save_table(const TensorDict& rows, const std::filesystem::path& path) {
   writer.finish();
 }
 
+void check_output_format(const std::filesystem::path& path) {
+  if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) return;
+  refuse_foreign_name(path);
+  const std::string type = ascii_lower(path.extension().string());
+  if (type == ".npy") fail<IoError>("cannot write ", path.string(), ": an .npy file has no keys; end the name in .npz");
+  for (const char* other : {".json", ".jsonl", ".pt", ".pth", ".pkl", ".onnx"}) {
+    if (type != other) continue;
+    fail<IoError>("cannot write ", path.string(), ": tensordicts are not saved as ", type,
+                  " files; end the name in .csv, .npz or .safetensors");
+  }
+}
+
 void save_as(const TensorDict& rows, const std::filesystem::path& path) {
+  check_output_format(path);
   if (is_table_path(path)) return save_table(rows, path);
   std::error_code ignored;
-  const std::string type = std::filesystem::is_directory(path, ignored) ? "" : ascii_lower(path.extension().string());
-  if (type == ".npy") fail<IoError>("cannot write ", path.string(), ": an .npy file has no keys; end the name in .npz");
-  type == ".npz" ? save_npz(rows, path) : save(rows, path);
+  const bool is_npz = !std::filesystem::is_directory(path, ignored) && ascii_lower(path.extension().string()) == ".npz";
+  is_npz ? save_npz(rows, path) : save(rows, path);
 }
 
 TensorDict predict_table(const Model& model, const std::filesystem::path& input, const std::filesystem::path& output,
@@ -155,7 +185,7 @@ TensorDict predict_table(const Model& model, const std::filesystem::path& input,
   if (choice.class_key) needed.push_back(choice.judged->prediction);
   const Model selected = select_outputs(model, needed);
 
-  TableFormat format = read_table_format(*model.data);
+  TableFormat format = format_of_input(*model.data, input, options);
   TableStyle style;
   if (const TableEntry* label = choice.judged ? format.find(choice.judged->label) : nullptr) {
     style.names[choice.judged->prediction] = label->schema.names;

@@ -36,6 +36,20 @@ std::optional<char> read_delimiter(const Config& config) {
   return name == "tab" ? '\t' : name == "comma" ? ',' : ';';
 }
 
+std::vector<std::string> fields_of_other_file(const Config& data, const std::filesystem::path& file) {
+  const ConfigNode& section = ConfigAccess::node(data);
+  const ConfigNode* own = section.find("path");
+  // Without a path, they are meant for whichever file is given.
+  if (own == nullptr || own->sort != ConfigNode::Sort::Scalar) return {};
+  if (std::error_code ignored; std::filesystem::equivalent(path_in(*own), file, ignored)) return {};
+  std::vector<std::string> fields{"encoding", "delimiter", "decimal"};
+  std::erase_if(fields, [&](const std::string& name) {
+    const ConfigNode* field = section.find(name);
+    return field == nullptr || field->name_place.line == 0 || field->place.line == 0;
+  });
+  return fields;
+}
+
 std::optional<Judged> read_judged(const Config& config, const Specs& specs) {
   if (!config.has("accuracy")) return std::nullopt;
   const auto keys = config.get<Keys>("accuracy");

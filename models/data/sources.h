@@ -22,6 +22,10 @@ std::string read_encoding(const Config& config);
 /// The `delimiter` field; nothing if it is to be found from the file.
 std::optional<char> read_delimiter(const Config& config);
 
+/// The fields of `data` that tell how its own file is spelled, and so say nothing of `file`: `encoding`, `delimiter`
+/// and `decimal`, unless `file` is that file or an override gave them.
+std::vector<std::string> fields_of_other_file(const Config& data, const std::filesystem::path& file);
+
 struct Judged {
   Key prediction;
   Key label;

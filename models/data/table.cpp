@@ -3,7 +3,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/data/held_out.h>
 #include <tensordict/models/data/sources.h>
-#include <tensordict/models/data/table_rows.h>
+#include <tensordict/models/data/table_source.h>
 #include <tensordict/models/metrics/scores.h>
 
 #include <ATen/ATen.h>
@@ -11,12 +11,12 @@
 namespace tensordict::detail {
 namespace {
 
-class TableSource final : public FiniteSource {
+class TableSource final : public TableData {
  public:
   TableSource(TableRows rows, DataOptions::Split split, bool is_drawn)
       : rows_(std::move(rows)), split_(split), is_drawn_(is_drawn) {}
 
-  const TableRows& rows() const { return rows_; }
+  const TableRows& rows() const override { return rows_; }
   Specs specs() const override { return rows_.specs(); }
   std::string fingerprint() const override { return rows_.fingerprint() + (is_drawn_ ? "/random" : ""); }
   void recognize(const std::string& fingerprint) override {
@@ -51,6 +51,10 @@ void check_examples(const DataConfig& config, const TableRows& rows, double shar
   const int64_t held_out = rows.held_out().numel();
   if (!rows.format().has_windows()) {
     if (trained + held_out == 0) config.fail("path", "every row of " + file + " has a missing cell");
+    if (share > 0 && held_out == 0 && !rows.format().group.empty() && !rows.format().is_lenient) {
+      config.fail("group", c10::str("each value of ", quote(rows.format().group), " has only one row in ", file,
+                                    ", so none is held out; choose a column whose values repeat, or leave it out"));
+    }
   } else if ((share < 1 && trained == 0) || (share > 0 && held_out == 0)) {
     config.fail("windows", c10::str("the windows cover ", rows.span(), " rows, and the ", rows.columns().lines.size(),
                                     " of ", file, " give ", trained, " to train on and ", held_out,

@@ -3,6 +3,7 @@
 // Reads a table row by row, so that its text is never in memory as a whole.
 
 #include <tensordict/models/data/csv.h>
+#include <tensordict/models/data/rounding.h>
 #include <tensordict/models/data/table_format.h>
 #include <tensordict/models/support/encoding.h>
 
@@ -19,6 +20,7 @@ class TableFile {
   /// The header is the first row that has all the columns of `format`.
   TableFile(const std::filesystem::path& path, const TableFormat& format);
 
+  const std::string& name() const { return name_; }
   const Header& header() const { return header_; }
   /// Where each column of `format` is: those of its entries in order, and then the group's.
   const std::vector<std::size_t>& places() const { return places_; }
@@ -33,6 +35,8 @@ class TableFile {
   /// At least as many as the header has names.
   Cells cells() const { return rows_->cells(); }
   int64_t line() const { return rows_->line(); }
+  /// In a series, how many blank lines lie between this row and the one before. Each is a missing row.
+  int64_t gap() const { return gap_; }
   [[noreturn]] void fail_here(const std::string& message) const;
 
  private:
@@ -46,6 +50,9 @@ class TableFile {
   std::vector<std::size_t> places_;
   std::optional<Splitter> rows_;
   std::size_t first_width_ = 0;
+  bool is_lenient_;
+  bool is_series_;
+  int64_t gap_ = 0;
 };
 
 struct TableColumns {
@@ -55,6 +62,8 @@ struct TableColumns {
   /// Each row's group, numbered as they first appear; empty without groups.
   std::vector<int64_t> groups{};
   char decimal = '.';
+  /// For each entry and each of its columns.
+  std::vector<std::vector<Rounding>> rounding{};
 };
 
 /// Reads the entries of `format`, and completes their schemas but for the fills.

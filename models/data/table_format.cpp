@@ -67,10 +67,28 @@ void read_windows(const Config& windows, std::vector<TableEntry>& entries) {
   }
 }
 
-/// Gives each entry what `saved` has for its key, unless the config now makes it another sort of entry.
-void inherit_schema(const std::string& saved, std::vector<TableEntry>& entries) {
-  const Json all = Json::parse(saved).value("table", Json::object());
+/// Whether `key` is, or lies in, one of the `in_keys` anywhere in a section.
+bool is_read_in(const ConfigNode* section, const Key& key) {
+  return section != nullptr && std::ranges::any_of(section->children, [&](const ConfigNode& child) {
+           return section->name == "in_keys" ? (key.str() + ".").starts_with(child.text + ".")
+                                             : is_read_in(&child, key);
+         });
+}
+
+/// The data is opened before the modules are built, so this goes by the text of their sections.
+void mark_targets(const ConfigNode* root, std::vector<TableEntry>& entries) {
+  if (root == nullptr) return;
   for (TableEntry& entry : entries) {
+    entry.is_target = is_read_in(root->find("loss"), entry.key) && !is_read_in(root->find("model"), entry.key);
+  }
+}
+
+/// Gives each entry what `saved` has for its key, unless the config now makes it another sort of entry.
+void inherit_schema(const std::string& saved, TableFormat& format) {
+  const Json whole = Json::parse(saved);
+  const Json all = whole.value("table", Json::object());
+  format.is_lenient = !all.empty() && !whole.value("strict", false);
+  for (TableEntry& entry : format.entries) {
     if (!all.contains(entry.key.str())) continue;
     const Json& one = all.at(entry.key.str());
     const auto sort = std::ranges::find(kSortNames, one.at("sort").get<std::string>()) - kSortNames.begin();
@@ -105,10 +123,12 @@ TableFormat read_table_format(const DataConfig& config) {
   if (const std::string mark = config.get_choice("decimal", {"auto", "point", "comma"}); mark != "auto") {
     format.decimal = mark == "point" ? '.' : ',';
   }
+  format.keeps_totals = config.get_choice("totals", {"error", "keep"}) == "keep";
+  mark_targets(ConfigAccess::node(config).parent, format.entries);
   read_categories(config, format.entries);
   read_windows(config.section("windows"), format.entries);
   try {
-    if (!config.schema.empty()) inherit_schema(config.schema, format.entries);
+    if (!config.schema.empty()) inherit_schema(config.schema, format);
   } catch (const Json::exception& error) {
     fail<IoError>("the checkpoint's record of the table is damaged: ", error.what());
   }
@@ -123,7 +143,7 @@ std::string write_schema(const TableFormat& format) {
                             {"classes", entry.schema.classes},
                             {"fills", entry.schema.fills}};
   }
-  return dump_json({{"table", all}});
+  return dump_json({{"table", all}, {"strict", !format.is_lenient}});
 }
 
 std::string schema_of_entries(const std::string& schema, const std::function<bool(const std::string& key)>& kept) {

@@ -29,6 +29,7 @@ struct TableEntry {
   std::optional<Window> window{};
   EntrySchema schema{};
   bool is_inherited = false;  // whether `schema` is a trained model's
+  bool is_target = false;     // whether only the loss reads it
 };
 
 struct TableFormat {
@@ -41,7 +42,16 @@ struct TableFormat {
   std::optional<char> delimiter{};
   std::optional<char> decimal{};
   std::string encoding = "auto";
+  std::string encoding_option = "data.encoding";  // what messages call it
+  bool keeps_totals = false;
+  /// For a run whose schema has no `strict`, which must find the rows that it began with: blank rows and totals are
+  /// not looked for, and targets are filled in.
+  bool is_lenient = false;
 
+  /// No target is ever made up: where others get the mean, its row is dropped.
+  Missing missing_in(const TableEntry& entry) const {
+    return missing == Missing::Mean && entry.is_target && !is_lenient ? Missing::Drop : missing;
+  }
   bool has_windows() const;
   /// Null if there is none.
   const TableEntry* find(const Key& key) const;

@@ -35,12 +35,14 @@ std::vector<bool> find_gaps(const at::Tensor& values) {
 
 TableRows::TableRows(const std::filesystem::path& path, TableFormat format, double share, const Warn& warn,
                      std::optional<int64_t> seed)
-    : format_(std::move(format)), columns_(read_columns(path, format_)) {
+    : file_(path.string()), format_(std::move(format)), columns_(read_columns(path, format_)) {
   std::vector<std::vector<bool>> gaps;  // for each entry, where rows are dropped
   for (std::size_t i = 0; i < format_.entries.size(); ++i) {
     const Window window = format_.entries[i].window.value_or(Window());
     reach_ = {std::min(reach_.first, window.first), std::max(reach_.last, window.last)};
-    if (format_.missing == TableFormat::Missing::Drop) gaps.push_back(find_gaps(columns_.values[i]));
+    if (format_.missing == TableFormat::Missing::Error) continue;
+    const bool drops = format_.missing_in(format_.entries[i]) == TableFormat::Missing::Drop;
+    gaps.push_back(drops ? find_gaps(columns_.values[i]) : std::vector<bool>(columns_.lines.size()));
   }
   const std::vector<Group> groups = arrange(share, gaps);
   for (std::size_t i = 0; seed && i < groups.size(); ++i) {
@@ -60,8 +62,10 @@ TableRows::TableRows(const std::filesystem::path& path, TableFormat format, doub
     warn(c10::str(path.string(), ": left out ", dropped, " of ", columns_.lines.size(),
                   " rows for a missing cell, the first on line ", first));
   }
-  for (std::size_t i = 0; i < format_.entries.size() && format_.missing == TableFormat::Missing::Mean; ++i) {
+  for (std::size_t i = 0; i < format_.entries.size(); ++i) {
+    if (format_.missing_in(format_.entries[i]) != TableFormat::Missing::Mean) continue;
     if (const int64_t filled = fill(i, groups, path.string())) {
+      filled_.push_back(i);
       warn(c10::str(path.string(), ": filled ", filled, filled == 1 ? " missing cell" : " missing cells", " of ",
                     quote_key(format_.entries[i].key), " with the training mean"));
     }

@@ -18,6 +18,9 @@ class TableRows {
   /// With the schemas complete.
   const TableFormat& format() const { return format_; }
   const TableColumns& columns() const { return columns_; }
+  const std::string& file() const { return file_; }
+  /// Whether entry `index` had cells that got the mean.
+  bool was_filled(std::size_t index) const { return std::ranges::count(filled_, index) > 0; }
   Specs specs() const;
   /// How many rows an example covers.
   int64_t span() const { return reach_.last - reach_.first + 1; }
@@ -45,6 +48,8 @@ class TableRows {
   /// Returns how many cells of entry `index` were missing.
   int64_t fill(std::size_t index, const std::vector<Group>& groups, const std::string& file);
 
+  std::string file_;
+  std::vector<std::size_t> filled_;
   TableFormat format_;
   TableColumns columns_;
   Window reach_;      // of all windows and the row itself

@@ -4,6 +4,7 @@
 #include <tensordict/models/inference/compiled.h>
 #include <tensordict/models/pipeline/steps.h>
 #include <tensordict/models/support/device_name.h>
+#include <tensordict/models/support/memory_guard.h>
 #include <tensordict/nn/compile.h>
 #include <tensordict/nn/support/scopes.h>
 
@@ -128,6 +129,8 @@ TensorDict predict(const Model& given, const TensorDict& stored, const PredictOp
   const Evaluating evaluating(*model.module);
   const int64_t count = input.numel();
   const TensorDict rows = input.reshape({count});
+  const MemoryGuard guard(
+      c10::str("predicting ", std::min(count, options.batch_size), " rows at a time (--batch-size)"));
   if (count <= options.batch_size) return run_batch(rows, model, options.device).reshape(input.batch_size());
   TensorDict output({}, {count});
   for (int64_t start = 0; start < count; start += options.batch_size) {

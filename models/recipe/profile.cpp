@@ -2,6 +2,7 @@
 #include <tensordict/core/support/device.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/recipe/trained.h>
+#include <tensordict/models/support/memory_guard.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/nn/state.h>
@@ -127,6 +128,7 @@ Profile Recipe::profile(ProfileOptions options, const std::filesystem::path& tra
   std::erase_if(learning, [](const at::Tensor& weight) { return !weight.requires_grad(); });
   if (options.loss && !options.compiled) options.update = update_of_copies(weights, options_.optimizer);
   options.bfloat16 = options_.bfloat16;
+  const char* sized_by = options.batch_sizes.empty() ? "train.batch_size" : "--batch-sizes";
   if (options.batch_sizes.empty() && root_.has("train")) {
     const int64_t size = options_.batch_size;
     options.batch_sizes = {size, 4 * size};
@@ -151,6 +153,17 @@ Profile Recipe::profile(ProfileOptions options, const std::filesystem::path& tra
   };
   const Tree tree = choose_tree();
 
+  // A guard would disturb the times, so a batch that may not fit is tried first.
+  constexpr int64_t kManyRows = 1024;
+  constexpr int64_t kMostRows = 1 << 24;  // More are refused anyway.
+  if (const int64_t size = std::ranges::max(options.batch_sizes); size > kManyRows && size <= kMostRows) {
+    const MemoryGuard guard(c10::str("a batch of ", size, " rows (", sized_by, ")"));
+    const KeepRandomState random_state;
+    const Evaluating evaluating(*model);
+    const at::AutoGradMode with_grad(!options.compiled);
+    model->forward(
+        (data != nullptr ? data->sample(size, generator) : random_rows(assembler.inputs(), size)).to(device));
+  }
   Profile result = tensordict::profile(tree, *model, options);
   // Last, since these steps change the weights.
   if (!options.compiled && (algorithm || options.update || (has_algorithm && !root_.has("data")))) {

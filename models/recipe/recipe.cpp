@@ -3,7 +3,9 @@
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/data/fingerprint.h>
+#include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/table_format.h>
+#include <tensordict/models/data/usage.h>
 #include <tensordict/models/pipeline/assembler.h>
 #include <tensordict/models/pipeline/outline.h>
 #include <tensordict/models/recipe.h>
@@ -83,6 +85,23 @@ std::string schema_of_inputs(const std::string& schema, const Config& model) {
   return schema_of_entries(schema, [&](const std::string& key) {
     return std::ranges::any_of(fields, [&](const auto& field) { return field.second == key; });
   });
+}
+
+/// `overrides`, and if they name another data file, those that unset how the first one was spelled.
+std::vector<std::string> unsetting_spelling(const Origin& origin, const Config& root,
+                                            std::vector<std::string> overrides) {
+  const Config data = root.section("data");
+  // `has` would let these pass for known fields of any type.
+  const auto has = [&](const char* field) { return ConfigAccess::node(data).find(field) != nullptr; };
+  if (!overrides_field(overrides, "data.path") || !(has("encoding") || has("delimiter") || has("decimal")))
+    return overrides;
+  std::vector<std::string> others = overrides;
+  std::erase_if(others, [](const std::string& one) { return one.starts_with("data.path="); });
+  const std::filesystem::path file = path_in(*ConfigAccess::node(data).find("path"));
+  for (const std::string& field : fields_of_other_file(origin.config(others).section("data"), file)) {
+    overrides.push_back("data." + field + "=null");
+  }
+  return overrides;
 }
 
 /// How to build a model that goes on from the first of `paths` that is there, with its vocabulary and its schema.
@@ -201,6 +220,9 @@ Trainer Recipe::trainer(const Run& run) const {
     how.schema = schema_of_inputs(how.schema, root_.child("model"));
     algorithm = build_algorithm(assembler.emplace(assemble(how)), options);
   }
+  // What a run has begun with, it goes on with.
+  const bool begins = run.ranks.is_leader() && (run.out.empty() || !is_there(run.out / kRunCheckpoint));
+  if (run.ranks.any(begins) && assembler->has_data()) check_usage(assembler->data(), assembler->builder().steps());
   Trainer trainer = placing_errors(
       root_, [&] { return Trainer(std::make_unique<TrainingLoop>(algorithm, options, assembler->resolved_yaml())); });
   if (run.ranks.is_leader()) assembler->warn_of_lost_keys();
@@ -208,6 +230,12 @@ Trainer Recipe::trainer(const Run& run) const {
 }
 
 Metrics Recipe::evaluate() const {
+  if (const auto overrides = unsetting_spelling(*origin_, root_, open_.overrides); overrides != open_.overrides) {
+    Recipe other = *this;
+    other.open_.overrides = overrides;
+    other.root_ = origin_->config(overrides);
+    return other.evaluate();
+  }
   const bool own_weights = open_.weights.empty() && origin_->sort() != Origin::Sort::Config;
   const std::optional<Origin> trained = own_weights              ? *origin_
                                         : !options_.init.empty() ? std::optional(Origin(options_.init))
@@ -295,6 +323,7 @@ Recipe::Outline Recipe::check() const {
       if (!fault.empty()) throw ConfigError(fault);
     });
   }
+  if (whole && assembler.has_data()) check_usage(assembler.data(), assembler.builder().steps());
   assembler.warn_of_lost_keys();
   return {outline_table(assembler.builder().steps()), outline_dot(assembler.inputs(), assembler.builder().steps())};
 }

@@ -1,4 +1,5 @@
 #include <tensordict/core/io/files.h>
+#include <tensordict/core/io/foreign.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/core/support/text.h>
 #include <tensordict/models/support/encoding.h>
@@ -132,13 +133,18 @@ struct TextReader::State {
   bool ended = false;
 };
 
-TextReader::TextReader(const std::filesystem::path& path, std::size_t limit, const std::string& encoding)
+TextReader::TextReader(const std::filesystem::path& path, std::size_t limit, const std::string& encoding,
+                       std::string_view option)
     : state_(std::make_unique<State>(path, limit)) {
   State& state = *state_;
   std::error_code error;
   if (const std::uintmax_t size = std::filesystem::file_size(path, error); !error) state.size = size;
   state.check_size(state.size);
   while (state.bytes.size() < 4 && state.fetch()) {
+  }
+  refuse_foreign_file(path, state.bytes);
+  if (state.bytes.starts_with("PK\3\4")) {
+    fail<IoError>(path.string(), " is a workbook or another zip archive, not text; save the sheet as \"CSV UTF-8\"");
   }
   const auto* mark = std::ranges::find_if(kMarks, [&](const auto& one) { return state.bytes.starts_with(one.bytes); });
   state.marked = mark != kMarks.end();
@@ -147,14 +153,14 @@ TextReader::TextReader(const std::filesystem::path& path, std::size_t limit, con
   if (state.marked) state.bytes.erase(0, mark->bytes.size());
   // Each iconv would assume another order.
   if (const std::string lower = ascii_lower(used); lower == "utf-16" || lower == "utf-32") {
-    fail<IoError>(path.string(), ": the file has no byte-order mark, so set data.encoding to ", lower, "le or ", lower,
+    fail<IoError>(path.string(), ": the file has no byte-order mark, so set ", option, " to ", lower, "le or ", lower,
                   "be");
   }
   state.converter.emplace(used.c_str(), kUtf8);
   state.is_utf8 = ascii_lower(used) == "utf-8";
   state.complaint =
       c10::str(": this line is not ", used == kUtf8 && !named ? "UTF-8 or UTF-16" : used, " text; save it as UTF-8",
-               encoding.empty() || state.marked ? "" : ", or name its encoding with data.encoding");
+               encoding.empty() || state.marked ? "" : c10::str(", or name its encoding with ", option));
 }
 
 TextReader::~TextReader() = default;

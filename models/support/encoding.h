@@ -12,9 +12,10 @@ namespace tensordict::detail {
 class TextReader {
  public:
   /// `encoding` is the value of `data.encoding`: "auto" for UTF-8 or UTF-16, or a name that iconv knows. A byte-order
-  /// mark overrides it. Leave it empty for a file whose encoding no field can name.
+  /// mark overrides it. Leave it empty for a file whose encoding no field can name. Messages call that field `option`.
   /// Throws IoError if the file has more than `limit` bytes, or if the encoding is unknown.
-  TextReader(const std::filesystem::path& path, std::size_t limit, const std::string& encoding = {});
+  TextReader(const std::filesystem::path& path, std::size_t limit, const std::string& encoding = {},
+             std::string_view option = "data.encoding");
   TextReader(const TextReader&) = delete;
   TextReader& operator=(const TextReader&) = delete;
   ~TextReader();

@@ -92,6 +92,11 @@ std::map<std::string, Json> tokenizer_files(const Tokenizer& tokenizer) {
   Json& config = files["tokenizer_config.json"] = source.value("config", Json::object());
   config["tokenizer_class"] = "PreTrainedTokenizerFast";
   config["clean_up_tokenization_spaces"] = false;
+  // Otherwise transformers 4 adds token_type_ids, which GPT-2 embeds as tokens, and turns the prefix space off.
+  config["model_input_names"] = Json::array({"input_ids", "attention_mask"});
+  if (const Json& step = file["pre_tokenizer"]; step.contains("add_prefix_space")) {
+    config["add_prefix_space"] = step["add_prefix_space"];
+  }
   if (std::ranges::count(source["added"], Json(kEndOfText)) > 0) config.emplace("eos_token", kEndOfText);
   if (std::ranges::count(source["refused"], Json("split_special_tokens")) > 0) config["split_special_tokens"] = true;
 

@@ -229,7 +229,8 @@ Metrics TrainingLoop::take_step() {
   const auto start = std::chrono::steady_clock::now();
   // The first step shows whether a batch fits.
   std::optional<MemoryGuard> guard;
-  if (run_.step == first_step_) guard.emplace("a step of " + std::to_string(options_.batch_size) + " rows");
+  if (run_.step == first_step_)
+    guard.emplace("a step of " + std::to_string(options_.batch_size) + " rows (train.batch_size)");
   const c10::DeviceGuard on_device(device_);
   const at::AutoGradMode with_grad(true);
   if (!model()->is_training()) model()->train();

@@ -26,15 +26,21 @@ TokenPredictor::TokenPredictor(TensorDictModule& model, TensorDict prompt, int64
     output_ = whole->keys().output;
     mask_ = whole->keys().tokens_mask;
   }
-  constexpr int64_t kLongestTrial = 128;
+  constexpr int64_t kFirstTrial = 128;
   constexpr int64_t kPassesOfTrial = 2;
-  const int64_t length = std::min({prompt_.get("tokens").size(1) + std::min(most, context_), context_, kLongestTrial});
-  if (last_only_ || (attends && most > kPassesOfTrial && length > 1 && agrees_with_cache(length))) {
+  longest_ = std::min(prompt_.get("tokens").size(1) + std::min(most, context_), context_);
+  tried_ = last_only_ ? longest_ : std::min(longest_, prompt_.get("tokens").size(1) + kFirstTrial);
+  if (last_only_ || (attends && most > kPassesOfTrial && tried_ > 1 && agrees_with_cache(tried_))) {
     cache_.emplace(last_only_);
   }
 }
 
 at::Tensor TokenPredictor::next(const at::Tensor& tokens) {
+  // A module may mix positions only in a longer text.
+  if (cache_ && tried_ < std::min(tokens.size(1), longest_)) {
+    tried_ = std::min(2 * tokens.size(1), longest_);
+    if (!agrees_with_cache(tried_)) cache_.reset();
+  }
   return logits_of(prompt_, tokens, cache_ ? &*cache_ : nullptr).select(1, -1);
 }
 

@@ -26,6 +26,8 @@ class TokenPredictor {
   int64_t context_ = std::numeric_limits<int32_t>::max();
   std::optional<Key> mask_;
   bool last_only_ = false;
+  int64_t longest_ = 0;  // of the texts that the model will see
+  int64_t tried_ = 0;    // the length up to which the cache is known to be right
   std::optional<DecodingCache> cache_;
 };
 

@@ -94,8 +94,12 @@ std::string pretrained_model_yaml(const fs::path& folder) {
 
 TensorDict pretrained_weights(const fs::path& folder, bool mapped) {
   const Architecture architecture = architecture_in(folder);
-  const std::map<std::string, at::Tensor> stored = read_stored_weights(folder, body_prefix(architecture));
+  std::map<std::string, at::Tensor> stored = read_stored_weights(folder, body_prefix(architecture));
   const std::vector<WeightLink> links = weight_links(architecture);
+  // Of two tied tensors, a file may keep either.
+  if (architecture.model.at("tie_head") == true && stored.contains(kTheirHead)) {
+    stored.emplace(links.front().parts.front().name, stored.at(kTheirHead));
+  }
   check_stored(stored, links, quote(folder.string()));
   TensorDict state({}, {});
   for (const WeightLink& link : links) state.set(Key::from_dotted(link.name), join_parts(link, stored, mapped));

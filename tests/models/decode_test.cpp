@@ -94,6 +94,19 @@ TEST_CASE("a pipeline with a step that looks at other positions gets no cache, a
   }
 }
 
+TEST_CASE("a module that mixes positions only in a long text ends the use of the cache") {
+  at::manual_seed(0);
+  const ModulePtr body = parse_module(R"({type: sequential, modules: [
+      {type: sequence_embedding, in_keys: [tokens], out_keys: [h], width: 8, context: 200},
+      {type: decoder_block, in_keys: [h], out_keys: [h], heads: 2},
+      {type: linear, in_keys: [h], out_keys: [logits], out_features: 13}]})",
+                                      {{"tokens", {{2}, at::kLong, 13}}});
+  const auto late = [](const at::Tensor& logits) { return logits.size(1) > 140 ? -logits : logits; };
+  SequentialTensorDict model(body, make_module(late, {"logits"}, {"logits"}));
+  const TensorDict prompt = three_prompts();
+  CHECK(decode(model, prompt, {.max_tokens = 145}).equal(by_whole_passes(model, prompt, 200, 145)));
+}
+
 TEST_CASE("the cache grows with the text, and starts anew where the window slides") {
   std::vector<int64_t> lengths;
   const ModulePtr model = pipeline(kEmbedding + kBlock, lengths);

@@ -1,3 +1,4 @@
+#include <tensordict/models/outputs.h>
 #include <tensordict/models/runs.h>
 #include <tensordict/tools/commands/command.h>
 
@@ -24,6 +25,7 @@ Command compare_command() {
             if (std::filesystem::path(arguments->output).extension() != ".svg") {
               throw ConfigError("--output must end in .svg, got " + arguments->output);
             }
+            check_output(arguments->output, {arguments->runs.begin(), arguments->runs.end()});
             std::vector<RunRecord> runs;
             runs.reserve(arguments->runs.size());
             for (const std::string& folder : arguments->runs) runs.push_back(read_run(folder));

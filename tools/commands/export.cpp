@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/outputs.h>
 #include <tensordict/models/predictions.h>
 #include <tensordict/nn/onnx.h>
 #include <tensordict/tools/commands/weight_arguments.h>
@@ -42,14 +43,16 @@ void write_onnx_file(const ExportArguments& arguments, const Model& whole) {
 void export_model(const ExportArguments& arguments, const Registry& registry) {
   // A folder's name may have a dot too, as in Llama-3.2.
   const std::string ending = std::filesystem::path(arguments.output).extension().string();
-  for (const char* other : {".pt", ".pth", ".bin", ".safetensors", ".gguf"}) {
+  for (const char* other : {".pt", ".pth", ".bin", ".safetensors", ".gguf", ".pt2", ".npz", ".csv", ".xlsx", ".zip"}) {
     if (ending != other) continue;
     fail<ConfigError>("--output must be a folder, or a file whose name ends in .onnx, got ", arguments.output);
   }
   const bool is_onnx = ending == ".onnx";
   if (!is_onnx && !arguments.keys.empty()) fail<ConfigError>("--keys needs an --output whose name ends in .onnx");
+  const std::filesystem::path given = find_config(arguments.model);
+  check_output(arguments.output, {given, arguments.weights.path}, arguments.overrides);
   at::manual_seed(0);  // so that a config has the same weights as under `run`
-  const Model model = arguments.weights.open(find_config(arguments.model), arguments.overrides, registry);
+  const Model model = arguments.weights.open(given, arguments.overrides, registry);
   if (is_onnx) {
     write_onnx_file(arguments, model);
     return;

@@ -3,6 +3,7 @@
 #include <tensordict/core/describe.h>
 #include <tensordict/core/io.h>
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/outputs.h>
 #include <tensordict/models/predictions.h>
 #include <tensordict/tools/commands/weight_arguments.h>
 
@@ -60,6 +61,7 @@ Command convert_command() {
             if (std::error_code ignored; std::filesystem::equivalent(options->source, options->target, ignored)) {
               fail<IoError>("convert: the source and the target are both ", options->source);
             }
+            check_output(options->target, {options->source});
             std::vector<std::string> skipped;
             save_as(edit_weights(load_and_warn(options->source, skipped), options->weights.edits()), options->target);
           }};

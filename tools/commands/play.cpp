@@ -1,6 +1,8 @@
 #include <tensordict/models/arena.h>
+#include <tensordict/models/outputs.h>
 #include <tensordict/tools/commands/command.h>
 #include <tensordict/tools/commands/game_agents.h>
+#include <tensordict/tools/samples.h>
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
@@ -52,6 +54,7 @@ int64_t answer(const GameAgent& agent, const TensorDict& state, const PlayArgume
 }
 
 void play_person(const PlayArguments& arguments, const Registry& registry) {
+  check_output(arguments.dot, {find_config(arguments.model)});
   const GameAgent agent = open_agent(arguments.model, registry, /*plays=*/true);
   const TurnBasedGame& game = *agent.game;
   if (arguments.seat < 0 || arguments.seat >= game.players()) {

@@ -1,3 +1,4 @@
+#include <tensordict/models/outputs.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/tools/commands/command.h>
 #include <tensordict/tools/progress.h>
@@ -28,8 +29,9 @@ Command profile_command() {
            {"--json", &arguments->json, "Print JSON in place of tables"},
            {"--trace", &arguments->trace, "Write the samples and their parts to this file as a Chrome trace"}},
           [arguments](const Registry& registry) {
-            const Recipe recipe(find_config(arguments->config),
-                                {.overrides = arguments->overrides, .warn = log_warning}, registry);
+            const std::filesystem::path given = find_config(arguments->config);
+            check_output(arguments->trace, {given}, arguments->overrides);
+            const Recipe recipe(given, {.overrides = arguments->overrides, .warn = log_warning}, registry);
             use_threads(recipe.threads());
             const Profile result = recipe.profile(arguments->options, arguments->trace);
             std::cout << (arguments->json ? to_json(result) : to_table(result));

@@ -1,5 +1,6 @@
 #include <tensordict/core/io.h>
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/outputs.h>
 #include <tensordict/models/predictions.h>
 #include <tensordict/models/tree_predictions.h>
 #include <tensordict/tools/commands/weight_arguments.h>
@@ -19,22 +20,13 @@ struct RunArguments {
   WeightArguments weights;
   std::string input;
   std::string output;
+  std::string encoding;
   std::vector<std::string> keys;
   std::string device = "cpu";
   int64_t batch_size = 64;
   int64_t seed = 0;
   bool compiled = false;
 };
-
-/// Neither `source` nor, if it is a model's folder, the weights in it.
-void refuse_to_replace(const fs::path& output, const fs::path& source) {
-  for (const fs::path& read :
-       {source, source / "checkpoint.safetensors", source / "best.safetensors", source / "model.safetensors"}) {
-    if (std::error_code ignored; !source.empty() && fs::equivalent(output, read, ignored)) {
-      fail<IoError>("--output would replace ", read.string(), ", which is being read; choose another path");
-    }
-  }
-}
 
 TensorDict run_stored(const Model& model, const RunArguments& arguments, const PredictOptions& options) {
   std::vector<std::string> skipped;  // What is not a tensor cannot be an input, and a missing input is an error.
@@ -64,16 +56,16 @@ void run_model(const RunArguments& arguments, const Registry& registry) {
   if (arguments.batch_size < 1) fail<ConfigError>("--batch-size must be at least 1, got ", arguments.batch_size);
   const at::Device device = find_device(arguments.device);
   const fs::path given = find_config(arguments.config);
-  for (const fs::path& source : {fs::path(arguments.input), fs::path(arguments.weights.path), given}) {
-    refuse_to_replace(arguments.output, source);
-  }
-  if (given.filename() == "config.yaml") refuse_to_replace(arguments.output, fs::absolute(given).parent_path());
+  check_output_format(arguments.output);
+  check_output(arguments.output, {given, arguments.input, arguments.weights.path}, arguments.overrides);
+  const bool from_table = is_table_path(arguments.input);
+  if (!from_table && !arguments.encoding.empty()) fail<ConfigError>("--encoding needs an --input that is a table");
 
   at::manual_seed(arguments.seed);
   const Model model = arguments.weights.open(given, arguments.overrides, registry);
   const Keys keys = read_keys(arguments.keys);
-  const PredictOptions options{arguments.batch_size, device, arguments.input, arguments.compiled, log_warning};
-  const bool from_table = is_table_path(arguments.input);
+  const PredictOptions options{arguments.batch_size, device,      arguments.input,
+                               arguments.compiled,   log_warning, arguments.encoding};
   TensorDict output = from_table ? predict_table(model, arguments.input, arguments.output, keys, options)
                                  : run_stored(keys.empty() ? model : select_outputs(model, keys), arguments, options);
   warn_of_nan(output, from_table);
@@ -94,6 +86,7 @@ Command run_command() {
            {"overrides", &arguments->overrides, "Fields to set, such as model.dropout=0"},
            {"--input", &arguments->input, "A stored tensordict or tree, a NumPy file, or a .csv or .tsv table", true},
            {"--output", &arguments->output, "A .safetensors, .npz, .csv or .tsv file, or else a memmap folder", true},
+           {"--encoding", &arguments->encoding, "Of an input table, such as windows-1252 (default UTF-8)"},
            {"--keys", &arguments->keys, "The outputs to save (default all)"},
            {"--batch-size", &arguments->batch_size, "Rows at a time (default 64)"},
            {"--device", &arguments->device, "cpu (default), cuda or cuda:N"},

@@ -1,3 +1,4 @@
+#include <tensordict/models/outputs.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/tools/commands/weight_arguments.h>
 #include <tensordict/tools/progress.h>
@@ -79,6 +80,8 @@ void train(const TrainArguments& arguments, const Registry& registry) {
                         .resume = arguments.resume,
                         .extend = arguments.extend.value_or(0),
                         .ranks = ranks};
+  // A folder that holds anything else is refused, but a new one could take the name of another run's file.
+  check_output(run.out, {});
   // Until there is a step to lose, a signal ends the program as usual.
   const auto on_closed_pipe = std::signal(SIGPIPE, SIG_IGN);
   const auto restore = c10::make_scope_exit([&] { std::signal(SIGPIPE, on_closed_pipe); });

@@ -1,5 +1,6 @@
 // Layers that act on the last dimension.
 
+#include <tensordict/core/support/memory.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/modules/layers/layers.h>
 #include <tensordict/nn/linear.h>
@@ -77,7 +78,22 @@ ModulePtr build_embedding(const ModuleConfig& config) {
   const UnaryKeys keys = unary_keys(config);
   const Spec& input = config.input(0);
   if (!at::isIntegralType(input.dtype, /*includeBool=*/true)) {
-    config.fail("in_keys", quote_key(keys.in[0]) + " must hold integers");
+    config.fail("in_keys", quote_key(keys.in[0]) + " must hold integers; list a table's column in data.categories");
+  }
+  if (!config.has("num_embeddings")) {
+    constexpr const char* kRemedy = "; list a table's column of codes in data.categories";
+    if (input.classes == 0) {
+      config.fail(c10::str("missing field \"num_embeddings\", since ", quote_key(keys.in[0]),
+                           " is not known to count from 0", kRemedy));
+    }
+    constexpr int64_t kMany = 1 << 20;
+    const auto row_bytes = static_cast<double>(config.get_count("embedding_dim")) * sizeof(float);
+    try {
+      if (input.classes > kMany) check_memory(static_cast<double>(input.classes) * row_bytes);
+    } catch (const ConfigError& error) {
+      config.fail("in_keys", c10::str(quote_key(keys.in[0]), " has numbers up to ", input.classes - 1,
+                                      ", and with a vector for each ", error.what(), kRemedy));
+    }
   }
   const int64_t count = input.classes > 0 ? config.get_count("num_embeddings", input.classes, input.classes)
                                           : config.get_count("num_embeddings");

@@ -46,7 +46,8 @@ void check_labels(const Key& key, const at::Tensor& labels, int64_t classes) {
   const auto [least, most] = labels.aminmax();
   const int64_t worst = least.item<int64_t>() < 0 ? least.item<int64_t>() : most.item<int64_t>();
   if (worst < 0 || worst >= classes) {
-    fail<IndexError>(detail::quote_key(key), " holds the label ", worst, ", but there are ", classes, " classes");
+    fail<IndexError>(detail::quote_key(key), " holds the label ", worst, ", but there are ", classes,
+                     " classes; labels count from 0, so list a table's column of other labels in data.categories");
   }
 }
 

@@ -89,7 +89,14 @@ ModulePtr build_cross_entropy(const ModuleConfig& config, bool normalize) {
   if (shape.empty()) config.fail("in_keys", quote_key(in[0]) + " has no dimension for the classes");
   if (config.input(1).classes > shape.back()) {
     config.fail("in_keys", c10::str(quote_key(in[1]), " has ", config.input(1).classes, " classes, but ",
-                                    quote_key(in[0]), " scores only ", shape.back()));
+                                    quote_key(in[0]), " scores only ", shape.back(),
+                                    "; labels that are numbers count from 0, so list a table's column of other labels "
+                                    "in data.categories, or widen the scores"));
+  }
+  if (at::isFloatingType(config.input(1).dtype) && config.input(1).shape.size() < shape.size() && shape.back() > 1) {
+    config.fail("in_keys", quote_key(in[1]) +
+                               " holds neither whole numbers nor a probability for each class; list a table's column "
+                               "of labels in data.categories, or cast them");
   }
   const double smoothing = normalize ? config.get_within("label_smoothing", 0, 0, 1) : 0.0;
   CrossEntropyOptions all{options.mask, options.out_key, smoothing, normalize};

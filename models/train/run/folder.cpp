@@ -50,11 +50,6 @@ bool has_file(const fs::path& folder, const std::function<bool(const std::string
   return std::ranges::any_of(entries, [&](const fs::directory_entry& entry) { return fits(entry.path().filename()); });
 }
 
-bool holds_run(const fs::path& folder) {
-  return is_there(folder / kRunCheckpoint) ||
-         (is_there(folder / kRunConfig) && read_file(folder / kRunConfig, kAnySize).starts_with(kConfigMark));
-}
-
 ParsedLines read_lines(const fs::path& folder, int64_t steps) {
   return is_there(folder / kRunMetrics) ? parse_lines(read_file(folder / kRunMetrics, kAnySize), steps) : ParsedLines();
 }
@@ -65,6 +60,16 @@ std::optional<Metrics> read_summary(const fs::path& folder) {
 }
 
 }  // namespace
+
+bool RunFolder::holds_run(const fs::path& folder) {
+  return is_there(folder / kRunCheckpoint) ||
+         (is_there(folder / kRunConfig) && read_file(folder / kRunConfig, kAnySize).starts_with(kConfigMark));
+}
+
+bool RunFolder::keeps_file(const std::string& name) {
+  constexpr std::array kNames{kRunConfig, kRunCheckpoint, kRunBest, kRunMetrics, kRunSummary, kRunPlot, kLockFile};
+  return std::ranges::count(kNames, name) > 0 || name.starts_with(kEventFilePrefix);
+}
 
 void RunFolder::check_usable(const fs::path& path, bool resume) {
   if (!is_there(path)) return;
@@ -236,7 +241,7 @@ void RunFolder::remove_summary() {
 RunRecord read_run(const std::filesystem::path& folder) {
   using namespace detail;
   if (!is_there(folder)) fail_on("open", folder, ENOENT);
-  if (!holds_run(folder)) fail<IoError>(folder.string(), " is not a run folder");
+  if (!RunFolder::holds_run(folder)) fail<IoError>(folder.string(), " is not a run folder");
   ParsedLines lines = read_lines(folder, std::numeric_limits<int32_t>::max());
   RunRecord run{.name = folder.string(),
                 .config = flatten_config(load_config(folder / kRunConfig)),

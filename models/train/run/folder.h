@@ -12,6 +12,9 @@ class RunFolder {
  public:
   /// Throws IoError unless `path` is missing or empty or, with `resume`, holds a run. Writes nothing.
   static void check_usable(const std::filesystem::path& path, bool resume);
+  static bool holds_run(const std::filesystem::path& folder);
+  /// Whether a run writes a file of this name.
+  static bool keeps_file(const std::string& name);
 
   /// Holds the folder if it exists. A new one is made only by `open`.
   RunFolder(std::filesystem::path path, bool resume, Warn warn);

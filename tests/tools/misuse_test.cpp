@@ -1,0 +1,374 @@
+// Tables, configs and command lines that could be taken for something else.
+
+#include <tensordict/models/inference.h>
+#include <tensordict/nn/make_module.h>
+
+#include <sys/stat.h>
+
+#include <random>
+
+#include "tools/process.h"
+#include "tools/training.h"
+
+using namespace tensordict;
+using namespace tensordict::testing;
+using Catch::Matchers::ContainsSubstring;
+using nlohmann::json;
+namespace fs = std::filesystem;
+
+namespace {
+
+const std::string kLine = "{type: linear, in_keys: [x], out_keys: [guess], out_features: 1}";
+const std::string kMse = "{type: mse, in_keys: [guess, y]}";
+const std::string kCrossEntropy = "{type: cross_entropy, in_keys: [guess, y]}";
+
+std::string table_of(const std::string& header, int rows, const std::function<std::string(int)>& row) {
+  std::string text = header + "\n";
+  for (int i = 0; i < rows; ++i) text += row(i) + "\n";
+  return text;
+}
+
+std::string in_turn(const std::string& a, const std::string& b) {
+  return "{type: sequential, modules: [" + a + ", " + b + "]}";
+}
+
+std::string scores(const std::string& key, int classes) {
+  return c10::str("{type: embedding, in_keys: [", key, "], out_keys: [guess], embedding_dim: ", classes, "}");
+}
+
+struct Sheet {
+  /// Trains into `run`, in place of any earlier one.
+  CliResult train(const std::string& table, const std::string& fields, const std::string& model = kLine,
+                  const std::string& loss = kMse, const Registry& registry = Registry::builtin()) const {
+    dir.write("t.csv", table);
+    if (fs::exists(run)) fs::rename(run, dir / c10::str("earlier", ++runs));
+    const fs::path config =
+        dir.write("c.yaml", c10::str("data: {type: table, path: t.csv, ", fields, "}\nmodel: ", model, "\nloss: ", loss,
+                                     "\noptimizer: {lr: 0.2}\ntrain: {steps: 60, threads: 1}\n"));
+    return cli({"train", config, "--out", run}, registry);
+  }
+
+  CliResult predict(const std::string& table, const Arguments& more = {}) const {
+    return cli(Arguments{"run", run, "--input", dir.write("new.csv", table), "--output", dir / "out.csv"} + more);
+  }
+  std::string output() const { return read_text(dir / "out.csv"); }
+
+  TempDir dir;
+  std::string run = dir / "run";
+  mutable int runs = 0;
+};
+
+/// The contents of every file below `folder`.
+std::map<fs::path, std::string> files_in(const fs::path& folder) {
+  std::map<fs::path, std::string> files;
+  for (const auto& entry : fs::recursive_directory_iterator(folder)) {
+    if (entry.is_regular_file()) files[entry.path()] = read_text(entry.path());
+  }
+  return files;
+}
+
+fs::path copy_gpt2(const TempDir& dir) {
+  for (const char* part : {"gpt2", "gpt2_vocab"}) fs::copy(fs::path("tests/fixtures/transformer") / part, dir / "gpt2");
+  return dir / "gpt2";
+}
+
+}  // namespace
+
+TEST_CASE_METHOD(Sheet, "categories are never used as amounts") {
+  const std::string table = table_of("a,rate,flag,site", 30, [](int i) {
+    return c10::str(i, ",", 5 << (i % 3), "%,", i % 2 == 0 ? "keep" : "skip", ",", i % 4 == 0 ? "yes" : "no");
+  });
+  const std::string cell = "t.csv:2: column \"rate\" of ";
+  for (const std::string& loss :
+       {kMse, std::string("{type: mae, in_keys: [guess, y]}"), "{type: weighted_sum, terms: [" + kMse + "]}"}) {
+    const CliResult result = train(table, "columns: {x: [a], y: rate}", kLine, loss);
+    check_refused(result, cell);
+    CHECK_THAT(result.err, ContainsSubstring("\"5%\" is a category"));
+  }
+  check_refused(cli({"check", dir / "c.yaml"}), cell);
+
+  Registry registry = Registry::builtin();
+  registry.add_module("halve", [](const ModuleConfig& config) {
+    return make_module([](const at::Tensor& x) { return x.unsqueeze(-1) / 2; }, config.in_keys(), config.out_keys());
+  });
+  const std::string flatten = "{type: flatten, in_keys: [c], out_keys: [f]}";
+  const std::string cast = in_turn(flatten, "{type: cast, in_keys: [f], out_keys: [x]}");
+  for (const std::string& step : {cast, in_turn(flatten, "{type: standardize, in_keys: [f], out_keys: [x]}"),
+                                  std::string("{type: concat, in_keys: [y, c], out_keys: [x]}"),
+                                  std::string("{type: halve, in_keys: [c], out_keys: [x]}")}) {
+    INFO(step);
+    check_refused(train(table, "columns: {c: rate, y: [a]}", in_turn(step, kLine), kMse, registry), cell);
+  }
+  const std::string masked = "{type: mse, in_keys: [guess, y, m]}";
+  check_refused(train(table, "columns: {x: [a], y: [a], m: flag}", kLine, masked), "takes it as a mask");
+  CHECK(train(table, "columns: {x: [a], y: [a], m: site}", kLine, masked).status == 0);
+  CHECK(train(table, "columns: {c: flag, y: [a]}", in_turn(cast, kLine)).status == 0);
+  CHECK(train(table, "columns: {c: rate, y: rate}", scores("c", 3), kCrossEntropy).status == 0);
+}
+
+TEST_CASE_METHOD(Sheet, "labels with leading zeros are classes of their own, and are written as they came") {
+  const Arguments labels{"1", "01", "001"};
+  const std::string table = table_of("k,label", 30, [&](int i) { return c10::str(i % 3, ",", labels[i % 3]); });
+  REQUIRE(train(table, "columns: {c: k, y: label}, accuracy: [guess, y]", scores("c", 3), kCrossEntropy).status == 0);
+  REQUIRE(predict("k\n2\n0\n1\n", {"--keys", "predicted_y"}).status == 0);
+  CHECK(output() == "k,predicted_y\n2,001\n0,1\n1,01\n");
+  CHECK(cli({"train", run, "--extend", "1"}).status == 0);
+}
+
+TEST_CASE_METHOD(Sheet, "numbers that float32 cannot tell apart are refused by their column") {
+  const auto times = [](int64_t start, int step, int rows) {
+    return table_of("time,b", rows, [&](int i) { return c10::str(start + int64_t{step} * i, ",", i % 7); });
+  };
+  const std::string model = in_turn("{type: standardize, in_keys: [x]}", kLine);
+  const std::string list = "columns: {x: [b, time], y: [b]}";
+  check_refused(train(times(1'700'000'000, 1, 60), list, model), "column \"time\" of \"x\"");
+  check_refused(train(times(1'700'000'000, 1, 500) + "0,1\n", list, model), "column \"time\" of \"x\"");
+  check_refused(train(times(1'700'000'000, 1, 60), "columns: {x: [b], y: time}"), "column \"time\" of \"y\"");
+  check_refused(
+      train(times(1'700'000'000, 1, 60), "columns: {x: time, y: [b]}", in_turn("{type: flatten, in_keys: [x]}", model)),
+      "column \"time\" of \"x\"");
+  CHECK(train(times(0, 1, 60), list, model).status == 0);
+  CHECK(train(times(1'700'000'000, 3600, 60), list, model).status == 0);
+
+  for (const at::ScalarType dtype : {at::kDouble, at::kLong}) {
+    save(TensorDict({{"x", (at::arange(60, dtype) + 1'700'000'000).unsqueeze(1)}, {"y", at::rand({60, 1})}}, {60}),
+         dir / "rows.safetensors");
+    const std::string data = c10::str("data={type: tensordict, path: ", (dir / "rows.safetensors").string(), "}");
+    check_refused(cli({"check", dir / "c.yaml", data}), "float32 rounds");
+  }
+}
+
+TEST_CASE_METHOD(Sheet, "an empty row inside a series is a missing row") {
+  const std::string series = "columns: {x: v, y: [v]}, windows: {x: [-1, 0]}, validation: 0";
+  const std::string twice = in_turn("{type: cast, in_keys: [x]}", kLine);
+  for (const std::string gap : {"", "\"\"", ","}) {
+    const std::string table = "v,w\n\n1,a\n2,a\n" + gap + "\n4,a\n5,a\n\n";
+    check_refused(train(table, series, twice), "t.csv:5: the row is empty");
+    REQUIRE(train(table, series + ", missing: drop", twice).status == 0);
+    REQUIRE(predict(table).status == 0);
+    CHECK_THAT(output(), Catch::Matchers::Matches("v,w,guess\n1,a,\n2,a,.+\n,,\n4,a,\n5,a,.+\n"));
+  }
+  CHECK(train("v,w\n1,a\n2,a\n\n4,b\n5,b\n", series + ", group: w", twice).status == 0);
+  check_refused(train("v,w\n1,a\n2,b\n\n4,a\n5,b\n", series + ", group: w, missing: drop", twice), "t.csv:4:");
+}
+
+TEST_CASE_METHOD(Sheet, "the mean is never filled in for a target or a code") {
+  const std::string table = table_of("a,b", 20, [](int i) {
+    return c10::str(i % 2, ",", i < 8 ? "" : i % 2 == 0 ? "0" : "10");
+  });
+  REQUIRE(train(table, "columns: {c: a, y: [b]}, missing: mean", scores("c", 1)).status == 0);
+  CHECK(json::parse(cli({"eval", run, "data.validation=1", "--json"}).out)["rows"] == 12);
+  check_refused(train(table, "columns: {c: b, y: [a]}, missing: mean", scores("c", 1)), "takes it as a code");
+}
+
+TEST_CASE_METHOD(Sheet, "a file's encoding, delimiter and decimal mark say nothing of other files") {
+  const std::string old =
+      table_of("name;a;b", 20, [](int i) { return i % 2 == 0 ? "M\xFCller;1,5;1" : "Meier;2,5;2"; });
+  REQUIRE(train(old, "columns: {x: [a], y: [b], n: name}, encoding: windows-1252, delimiter: semicolon, decimal: comma")
+              .status == 0);
+  const std::string fresh = "name,a,b\nMüller,1.500,1\n";
+  REQUIRE(predict(fresh).status == 0);
+  const std::string first = output();
+  CHECK(first.starts_with("name,a,b,guess\nMüller,1.500,1,"));
+  CHECK(cli({"eval", run, "data.path=" + (dir / "new.csv").string()}).status == 0);
+  CHECK(predict("name,a\nMüller,1.500\n").status == 0);
+
+  const std::string other = "name,a,b\nM\xFCller,1.500,1\n";
+  check_refused(predict(other), "--encoding");
+  for (const Arguments& named : {Arguments{"--encoding", "windows-1252"}, Arguments{"data.encoding=windows-1252"}}) {
+    REQUIRE(predict(other, named).status == 0);
+    CHECK(output() == first);
+  }
+  CHECK(cli({"run", run, "--input", dir / "t.csv", "--output", dir / "out.csv"}).status == 0);
+  CHECK(cli({"eval", run, "data.path=" + (dir / "t.csv").string()}).status == 0);
+}
+
+TEST_CASE_METHOD(Sheet, "a row of totals, a second header and a group that holds out nothing are named") {
+  const std::string table = table_of("id,a,b", 30, [](int i) { return c10::str("r", i, ",", i, ",", 2 * i); });
+  const std::string fields = "columns: {x: [a], y: [b]}";
+  for (const char* last :
+       {"Total,435,870\n", ",435,870\n", "Σύνολο,435,870\n", "Average:,14.5,29\n", "North Total,3,6\nr,1,2\n"}) {
+    check_refused(train(table + last, fields), "t.csv:32: this row looks like a total");
+    CHECK(train(table + last, fields + ", totals: keep").status == 0);
+  }
+  REQUIRE(train(table, fields).status == 0);
+  check_refused(predict(table + "Total,435,870\n"), "new.csv:32:");
+  check_refused(train(table + "id,a,b\nr,1,2\n", fields), "t.csv:32: the header is repeated");
+  check_refused(train(table, fields + ", group: id"), "data.group");
+  CHECK(train("kind,b\ntotal,1\npartial,2\ntotal,1\n", "columns: {c: kind, y: [b]}", scores("c", 1)).status == 0);
+}
+
+TEST_CASE_METHOD(Sheet, "a workbook, a look-alike in YAML and labels from 1 are named with their remedy") {
+  const std::string table =
+      table_of("a,b,c", 20, [](int i) { return c10::str(i % 2, ",", 1 + i % 2, ",", 2 * (i % 2) - 1); });
+  check_refused(train(table, "columns: {c: a, y: b}", scores("c", 2), kCrossEntropy), "data.categories");
+  check_refused(train(table, "columns: {c: a, y: c}", scores("c", 2), kCrossEntropy), "data.categories");
+  check_refused(train(table, "columns: {c: c, y: a}", scores("c", 2), kCrossEntropy), "data.categories");
+  REQUIRE(train(table, "columns: {x: [a], y: [b]}").status == 0);
+
+  const std::string book = dir.write("book.xlsx", std::string("PK\3\4\x14\0\6\0\x08\0", 10));
+  for (const Arguments& command : {Arguments{"check", dir / "c.yaml", "data.path=" + book}, Arguments{"inspect", book},
+                                   Arguments{"run", run, "--input", book, "--output", dir / "out.csv"}}) {
+    check_refused(cli(command), "save the sheet as \"CSV UTF-8\"");
+  }
+  for (const char* name : {"out.xlsx", "out.ods", "out.parquet", "out.json"}) {
+    check_refused(cli({"run", run, "--input", dir / "t.csv", "--output", dir / name}), "end the name in .csv");
+    CHECK_FALSE(fs::exists(dir / name));
+  }
+
+  const auto check = [&](const std::string& text) {
+    return cli({"check", dir.write("odd.yaml", "inputs: {x: {shape: [1]}}\nmodel:\n  type: tanh\n" + text)});
+  };
+  check_refused(check("\u00A0\u00A0in_keys: [x]\n"), "odd.yaml:4:1: this is a no-break space");
+  check_refused(check("  in_keys:\u00A0[x]\n"), "odd.yaml:4:11: this is a no-break space");
+  check_refused(check("  in_keys: [x]\u00A0\n"), "odd.yaml:4:15: this is a no-break space");
+  check_refused(check("  in_keys: [x\u200B]\n"), "zero-width space");
+  check_refused(check("  in_keys: [“x”]\n"), "curly quote");
+  check_refused(check("  in_keys: [x]\ntrain: {steps:5}\n"), "a plain colon and a space");
+  CHECK(check("  in_keys: [x]  # a\u00A0 “note”\n  out_keys: [a\u00A0b]\n").status == 0);
+}
+
+TEST_CASE_METHOD(Sheet, "a size that cannot be met is refused by its field") {
+  const auto check = [&](const std::string& shape, const std::string& model) {
+    return cli(
+        {"check", dir.write("c.yaml", "inputs: {x: {shape: " + shape + "}}\nmodel: {in_keys: [x], " + model + "}")});
+  };
+  for (const std::string size : {"3000000000000", "4611686018427387904"}) {
+    check_refused(check("[4]", "type: linear, out_features: " + size), "model.out_features: ");
+    check_refused(check("[4]", "type: mlp, out_features: 2, hidden: [8, " + size + "]"), "model.hidden.1: ");
+    check_refused(check("[4]", "type: gru, out_keys: [y], hidden_size: " + size), "model.hidden_size: ");
+    check_refused(check("[1, 4]", "type: conv, out_channels: " + size), "model.out_channels: ");
+    check_refused(check("[" + size + "]", "type: tanh"), "inputs.x.shape.0: ");
+    check_refused(cli({"check", "configs/transformer.yaml", "model.width=" + size}), "model.width: ");
+    check_refused(cli({"check", "configs/transformer.yaml", "model.head_width=" + size}), "model.head_width: ");
+    check_refused(cli({"check", "configs/tree_transformer.yaml", "data.max_path=" + size}), "data.max_path: ");
+  }
+  check_refused(train("id,b\n3000000000000,1\n7,2\n", "columns: {c: id, y: [b]}", scores("c", 1)), "data.categories");
+}
+
+TEST_CASE_METHOD(Sheet, "under a limit on the size of files, a command fails with a message and leaves nothing") {
+  REQUIRE(
+      train(table_of("a,b", 300, [](int i) { return c10::str(i % 9, ",1"); }), "columns: {x: [a], y: [b]}").status ==
+      0);
+  save(TensorDict({{"x", at::zeros({1000, 1})}}, {1000}), dir / "x.safetensors");
+  const Arguments capped{"/bin/sh", "-c", R"(ulimit -f 1 && exec "$@")", "sh", TENSORDICT_PROGRAM};
+  for (const Arguments& command : {Arguments{"run", run, "--input", dir / "t.csv", "--output", dir / "out/p.csv"},
+                                   Arguments{"convert", dir / "x.safetensors", dir / "out/folder"}}) {
+    CHECK(Process(capped + command, dir / "log").end(0) == 2);
+    CHECK_THAT(read_text(dir / "log"), ContainsSubstring("File too large"));
+    CHECK(fs::is_empty(dir / "out"));
+  }
+}
+
+TEST_CASE_METHOD(Sheet, "no command overwrites one of its inputs or a run's files, however the path is spelled") {
+  const std::string table = table_of("a,b", 20, [](int i) { return c10::str(i % 9, ",1"); });
+  REQUIRE(train(table, "columns: {x: [a], y: [b]}").status == 0);
+  const fs::path other_run = dir / "other";
+  fs::copy(run, other_run);
+  const fs::path config = dir / "c.yaml";
+  const fs::path input = dir.write("new.csv", table);
+  const fs::path weights = dir / "w.safetensors";
+  save(read_model(run), weights);
+  const fs::path folder = dir / "memmap";
+  save(TensorDict({{"x", at::zeros({4, 1})}, {{"next", "x"}, at::ones({4, 1})}}, {4}), folder);
+  const fs::path gpt2 = copy_gpt2(dir);
+  const fs::path robot = dir.write("robot.yaml", "env: {type: hopper, path: robot/main.xml}\nmodel: " + kLine);
+  dir.write("robot/main.xml", "<mujoco><include file = 'parts/leg.xml'/></mujoco>");
+  dir.write("robot/parts/leg.xml", "<mujoco/>");
+  const fs::path game = dir / "game.yaml";
+  fs::copy("configs/self_play.yaml", game);
+  const fs::path data = dir / "t.csv";
+
+  struct Case {
+    Arguments command;  // The output follows.
+    std::vector<fs::path> inputs;
+    std::string ending{};
+  };
+  const std::vector<Case> cases{
+      {{"run", run, "--input", input, "--output"}, {input, data, run}, ".csv"},
+      {{"run", fs::path(run) / "checkpoint.safetensors", "--input", input, "--output"}, {data}},
+      {{"run", config, "data.path=" + input.string(), "--weights", weights, "--input", folder, "--output"},
+       {config, data, input, weights, folder, folder / "next", folder / "x.memmap"}},
+      {{"convert", folder / "next"}, {folder, folder / "next"}},
+      {{"convert", weights}, {weights}},
+      {{"export", config, "--weights", weights, "--output"}, {config, data, weights}, ".onnx"},
+      {{"export", gpt2, "--output"}, {gpt2, gpt2 / "model.safetensors", gpt2 / "merges.txt"}, ".onnx"},
+      {{"profile", run, "--repeats", "1", "--trace"}, {data}},
+      {{"profile", robot, "--trace"}, {robot, dir / "robot/main.xml", dir / "robot/parts/leg.xml"}},
+      {{"compare", run, "--output"}, {data}, ".svg"},
+      {{"play", game, "--seat", "9", "--dot"}, {game}},
+      {{"train", config, "--out"}, {config, data, folder, run}}};
+  const auto before = files_in(dir.path());
+  const TempDir links;
+  std::mt19937 random(22);
+  int count = 0;
+  for (Case one : cases) {
+    for (const auto& entry : fs::directory_iterator(other_run)) one.inputs.push_back(entry.path());
+    one.inputs.push_back(other_run / "best.safetensors");
+    for (const fs::path& kept : one.inputs) {
+      fs::path path = kept;
+      for (auto steps = random() % 4; steps > 0; --steps) {
+        const fs::path link = links / c10::str(++count, one.ending);
+        switch (random() % 4) {
+          case 0:
+            path = fs::absolute(path).lexically_relative(fs::current_path());
+            break;
+          case 1:
+            path = path.parent_path() / "." / path.filename();
+            break;
+          case 2:
+            fs::create_directory_symlink(fs::absolute(path).parent_path(), link);
+            path = link / path.filename();
+            break;
+          default:
+            fs::create_symlink(fs::absolute(path), link);
+            path = link;
+        }
+      }
+      // Some commands take one ending only.
+      if (!one.ending.empty() && path.extension() != one.ending) {
+        fs::create_symlink(fs::absolute(path), links / c10::str(++count, one.ending));
+        path = links / c10::str(count, one.ending);
+      }
+      const CliResult result = cli(one.command + Arguments{path});
+      CAPTURE(one.command, kept, path);
+      CHECK(result.status == 2);
+      CHECK_THAT(result.err, ContainsSubstring("would replace") || ContainsSubstring("choose another folder") ||
+                                 ContainsSubstring("are both") || ContainsSubstring("not saved as .json"));
+      REQUIRE((files_in(dir.path()) == before));
+    }
+  }
+
+  for (int again = 0; again < 2; ++again) {
+    CHECK(cli({"run", run, "--input", input, "--output", fs::path(run) / "predictions.csv"}).status == 0);
+  }
+  REQUIRE(mkfifo((dir / "pipe.csv").c_str(), 0600) == 0);
+  check_refused(cli({"run", run, "--input", input, "--output", dir / "pipe.csv"}), "a device or a pipe");
+}
+
+TEST_CASE("an exported tokenizer states what transformers 4 would assume otherwise") {
+  const TempDir dir;
+  const fs::path folder = copy_gpt2(dir);
+  dir.write(folder / "tokenizer_config.json", R"({"add_prefix_space": true})");
+  REQUIRE(cli({"export", folder, "--output", dir / "out"}).status == 0);
+  json config = json::parse(read_text(dir / "out/tokenizer_config.json"));
+  CHECK(config["model_input_names"] == json::array({"input_ids", "attention_mask"}));
+  CHECK(config["add_prefix_space"] == true);
+}
+
+TEST_CASE("a tied model that stores only its head gives the same logits") {
+  const TempDir dir;
+  const auto logits = [](const fs::path& folder, bool mapped) {
+    const TensorDict tokens({{"tokens", at::arange(5, at::kLong).unsqueeze(0)}}, {1});
+    return open_model(folder, {.map_weights = mapped}).module->forward(tokens).get("logits");
+  };
+  const fs::path folder = copy_gpt2(dir);
+  const at::Tensor wanted = logits(folder, false);
+  TensorDict renamed({}, {});
+  for (const auto& [key, value] : load(folder / "model.safetensors").items(Scope::Leaves)) {
+    renamed.set(key.str().ends_with("wte.weight") ? Key{"lm_head", "weight"} : key, value.tensor());
+  }
+  save(renamed, folder / "model.safetensors");
+  const at::NoGradGuard no_grad;
+  for (const bool mapped : {false, true}) CHECK(logits(folder, mapped).allclose(wanted, 1e-4, 1e-5));
+}
