@@ -1,4 +1,5 @@
 #include <tensordict/nn/accelerate/rehearsal.h>
+#include <tensordict/nn/plan/plan.h>
 
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -7,6 +8,7 @@
 namespace tensordict::detail {
 
 Rehearsal::Rehearsal() {
+  release_arena();  // so that the two do not add up
   recorder.where = [this] { return where_; };
 }
 

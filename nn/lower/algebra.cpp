@@ -123,6 +123,11 @@ decltype(PlanStep::run) reducing_kernel(Reduce reduce, const Reducing& how) {
 /// From a contiguous [blocks, count, width] to [blocks, width].
 void add_reduction(Planner& planner, const Reducing& how, const Operand& in, const Operand& out) {
   const int64_t blocks = out.numel() / how.width;
+  if (const int64_t parts = blocks == 1 ? parts_of_sum(how.count, how.width) : 1; parts > 1) {
+    const Operand partial = planner.scratch(in.dtype, {parts, how.width});
+    add_reduction(planner, {how.kind, how.count / parts, how.width, 1}, in, partial);
+    return add_reduction(planner, {how.kind, parts, how.width, how.scale}, partial, out);
+  }
   const ElementKernels* kernels = element_kernels();
   const std::array names{"sum", "largest", "smallest"};
   planner.add(
@@ -137,6 +142,13 @@ void add_reduction(Planner& planner, const Reducing& how, const Operand& in, con
 }
 
 }  // namespace
+
+int64_t parts_of_sum(int64_t rows, int64_t width) {
+  constexpr int64_t kLargeSum = 1 << 18, kMostParts = 32, kFewestRows = 32;
+  int64_t parts = rows * width < kLargeSum ? 1 : std::clamp<int64_t>(rows / kFewestRows, 1, kMostParts);
+  while (rows % parts != 0) --parts;
+  return parts;
+}
 
 std::optional<at::ScalarType> working_dtype(at::ScalarType dtype, int64_t numel) {
   if (dtype == at::kBool) dtype = at::kFloat;
@@ -192,6 +204,11 @@ void Algebra::Term::into(const Operand& out) const {
   }
   collapse(present);
   const int64_t last = all[0].dim() - 1;
+  // A call of the kernel takes two dimensions, so the second is the longest that there is.
+  for (int64_t dim = 1; dim + 1 < last; ++dim) {
+    if (all[0].sizes[dim] <= all[0].sizes[last - 1]) continue;
+    for (Operand* operand : present) *operand = operand->transposed(dim, last - 1);
+  }
   const auto row_of = [&](const Operand& operand) { return operand && last > 0 ? operand.strides[last - 1] : 0; };
   const auto input = [&](const Operand& operand) {
     return ElementRows::Input{row_of(operand), operand && operand.strides[last] == 0};
@@ -218,14 +235,14 @@ Operand Algebra::reduce(Reduction kind, const Factor& x, at::IntArrayRef dims, d
   for (const int64_t dim : dims) kept.sizes[dim] = 1;
   const Operand target = out && out.can_view(kept.sizes) ? out.viewed(kept.sizes) : Operand();
   bool is_scaled = scale == 1;
-  for (int64_t first = 0; first < in.dim(); ++first) {
-    if (!is_reduced(first) || in.sizes[order[first]] == 1) continue;
+  for (int64_t place = in.dim() - 1; place >= 0; --place) {
+    if (!is_reduced(place) || in.sizes[order[place]] == 1) continue;
     Reducing how{kind, 1, 1, 1};
+    for (int64_t inner = place + 1; inner < in.dim(); ++inner) how.width *= in.sizes[order[inner]];
     Operand less = in;
-    for (; first < in.dim() && (is_reduced(first) || in.sizes[order[first]] == 1); ++first) {
-      how.count *= std::exchange(less.sizes[order[first]], 1);
+    for (; place >= 0 && (is_reduced(place) || in.sizes[order[place]] == 1); --place) {
+      how.count *= std::exchange(less.sizes[order[place]], 1);
     }
-    for (int64_t place = first; place < in.dim(); ++place) how.width *= in.sizes[order[place]];
     const bool is_last = less.sizes == kept.sizes;
     if (is_last && !std::exchange(is_scaled, true)) how.scale = scale;
     const bool is_direct = is_last && target && target.dtype == dtype_ && target.permuted(order).is_contiguous();

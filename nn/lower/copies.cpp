@@ -177,7 +177,7 @@ bool lower_repeat(Planner& planner) {
 bool can_copy(at::ScalarType from, at::ScalarType to) { return find_copy(from, to) != nullptr; }
 
 void copy(Planner& planner, const Operand& from, const Operand& to) {
-  if (to.numel() == 0 || from == to) return;
+  if (to.numel() == 0) return;
   if (const Operand floats =
           from.dtype == at::kBool && to.dtype == at::kFloat ? planner.truth_as_floats(from) : Operand()) {
     return copy(planner, floats, to);
@@ -185,6 +185,7 @@ void copy(Planner& planner, const Operand& from, const Operand& to) {
   const at::DimVector order = to.memory_order();
   Operand in = from.expanded(to.sizes).permuted(order), out = to.permuted(order);
   collapse({&in, &out});
+  if (in == out) return;
   const int64_t last = out.dim() - 1;
   if (in.dtype == at::kFloat && out.dtype == at::kFloat && element_kernels() != nullptr && out.strides[last] == 1) {
     if (in.strides[last] <= 1) return Algebra(planner).of(Formula::Copy, in).into(out);

@@ -104,6 +104,9 @@ class Algebra {
   at::ScalarType dtype_;
 };
 
+/// Into how many equal parts a sum down so many rows is cut, for threads and tiles. It does not depend on the threads.
+int64_t parts_of_sum(int64_t rows, int64_t width);
+
 /// The dtype in which Algebra computes a result of `dtype` and `numel`, if there is one.
 std::optional<at::ScalarType> working_dtype(at::ScalarType dtype, int64_t numel);
 

@@ -8,6 +8,8 @@ namespace {
 
 // Rows that keep a product's tiles whole, and repay fetching b.
 constexpr int64_t kProductRows = 24;
+// A larger b is packed part by part as the product goes, since a whole copy would not stay in the cache.
+constexpr int64_t kMostCached = 1 << 16;
 
 bool has_contiguous_rows(const Operand& matrix) { return matrix.sizes.back() == 1 || matrix.strides.back() == 1; }
 
@@ -45,21 +47,30 @@ void add_product(Planner& planner, const Operand& a, const Operand& b, const Ope
                            .a_row = a.strides[0],
                            .a_column = a.strides[1],
                            .b_row = packed_b ? DenseProduct::kPacked : b.strides[0],
+                           .b_column = has_contiguous_rows(b) ? 1 : b.strides[1],
                            .c_row = out.strides[0],
                            .accumulate = extras.adds,
                            .activation = {extras.relu ? Unary::Kind::Relu : Unary::Kind::Identity}};
-  planner.add({.name = step_name(extras.relu ? "product + relu" : "product", {a.sizes[0], shape.depth, shape.columns}),
-               .rows = a.sizes[0],
-               .uses = {by_rows(a), whole(packed_b ? packed_b : b), whole(extras.bias), by_rows(out, kWrites)},
-               .run =
-                   [multiply = dense_kernels()->multiply, shape](Addresses at, int64_t rows) {
-                     DenseProduct product = shape;
-                     std::tie(product.rows, product.a, product.b, product.bias, product.c) =
-                         std::tuple(rows, at[0], at[1], at[2], at[3]);
-                     multiply(product);
-                   },
-               .flops = 2 * static_cast<double>(a.numel() * shape.columns),
-               .least_rows = kProductRows});
+  const int64_t height = a.sizes[0];
+  PlanStep step{.name = step_name(extras.relu ? "product + relu" : "product", {height, shape.depth, shape.columns}),
+                .rows = height,
+                .uses = {by_rows(a), whole(packed_b ? packed_b : b), whole(extras.bias), by_rows(out, kWrites)},
+                .flops = 2 * static_cast<double>(a.numel() * shape.columns),
+                .least_rows = kProductRows};
+  // Threads then read a part of b each, rather than all of it.
+  const bool by_columns = !packed_b && b.numel() > kMostCached && shape.columns > height;
+  if (by_columns) {
+    step.rows = step.least_rows = shape.columns;
+    step.uses = {whole(a), by_rows(b.transposed()), by_rows(extras.bias), by_rows(out.transposed(), kWrites)};
+  }
+  step.run = [multiply = dense_kernels()->multiply, shape, height, by_columns](Addresses at, int64_t rows) {
+    DenseProduct product = shape;
+    std::tie(product.rows, product.a, product.b, product.bias, product.c) =
+        std::tuple(rows, at[0], at[1], at[2], at[3]);
+    if (by_columns) std::tie(product.rows, product.columns) = std::pair(height, rows);
+    multiply(product);
+  };
+  planner.add(std::move(step));
 }
 
 /// `mm`, `mv`, `dot` and those that add to them. The arguments are the addend if there is one, the factors, and then
@@ -129,7 +140,8 @@ bool lower_batched_product(Planner& planner) {
 void multiply(Planner& planner, Operand a, Operand b, const Operand& out, const ProductExtras& extras) {
   if (const Operand kept = planner.packed_constant(b)) return add_product(planner, a, b, kept, out, extras);
   if (!is_faster_swapped(a, b)) {
-    return add_product(planner, a, b, has_contiguous_rows(b) ? Operand() : packed(planner, b), out, extras);
+    return add_product(planner, a, b,
+                       has_contiguous_rows(b) || b.numel() > kMostCached ? Operand() : packed(planner, b), out, extras);
   }
   const Operand turned = planner.scratch(at::kFloat, {out.sizes[1], out.sizes[0]});
   add_product(planner, b.transposed(), a.transposed(), {}, turned, {});

@@ -41,22 +41,41 @@ bool lower_layer_norm_backward(Planner& planner) {
   const int64_t width = c10::multiply_integers(planner.literal(2).toIntVector());
   const Operand in = as_rows(planner, planner.tensor(1), width);
   const Operand out = planner.result() ? planner.result().viewed(in.sizes) : planner.scratch(at::kFloat, in.sizes);
-  for (const std::size_t sum : {1, 2}) {
-    if (planner.result(sum)) copy(planner, planner.constant(0), planner.result(sum));
+  // Each part of the rows has sums of its own. With one part, they are the results, and the step's rows are the rows.
+  const int64_t parts = parts_of_sum(in.sizes[0], width), each = parts > 1 ? in.sizes[0] / parts : 1;
+  const auto by_part = [&](const Operand& x, bool writes = false) {
+    return by_rows(x.viewed({in.sizes[0] / each, x.numel() / in.sizes[0] * each}), writes);
+  };
+  std::array<Operand, 2> sums;
+  std::array<Use, 2> sum_uses;
+  for (const std::size_t i : {0, 1}) {
+    if (!planner.result(i + 1)) continue;
+    sums[i] = parts > 1 ? planner.scratch(at::kFloat, {parts, width}) : planner.result(i + 1);
+    sum_uses[i] = parts > 1 ? by_rows(sums[i], kWrites) : whole(sums[i], kWrites);
+    copy(planner, planner.constant(0), sums[i]);
   }
-  planner.add({.name = step_name("layer_norm_back", in.sizes),
-               .rows = in.sizes[0],
-               .uses = {by_rows(in), by_rows(as_rows(planner, planner.tensor(0), width)),
-                        whole(contiguous(planner, planner.tensor(5))), by_rows(as_rows(planner, planner.tensor(3), 1)),
-                        by_rows(as_rows(planner, planner.tensor(4), 1)), by_rows(out, kWrites),
-                        whole(planner.result(1), planner.result(1).buffer != kNoBuffer),
-                        whole(planner.result(2), planner.result(2).buffer != kNoBuffer)},
-               .run =
-                   [backward = norm_kernels()->normalize_backward, width](Addresses at, int64_t rows) {
-                     backward({width, at[2], nullptr, 0, true, at[3], at[4]}, at[0], at[1], at[5], at[6], at[7], rows);
-                   },
-               .flops = 12 * static_cast<double>(in.numel()),
-               .is_serial = planner.result(1) || planner.result(2)});
+  planner.add(
+      {.name = step_name("layer_norm_back", in.sizes),
+       .rows = in.sizes[0] / each,
+       .uses = {by_part(in), by_part(as_rows(planner, planner.tensor(0), width)),
+                whole(contiguous(planner, planner.tensor(5))), by_part(as_rows(planner, planner.tensor(3), 1)),
+                by_part(as_rows(planner, planner.tensor(4), 1)), by_part(out, kWrites), sum_uses[0], sum_uses[1]},
+       .run =
+           [backward = norm_kernels()->normalize_backward, width, each](Addresses at, int64_t rows) {
+             for (int64_t part = 0; part < (each > 1 ? rows : 1); ++part) {
+               const auto sum = [&](std::size_t place) {
+                 return at[place] != nullptr ? at[place] + part * width : nullptr;
+               };
+               const int64_t row = part * each, first = row * width;
+               backward({width, at[2], nullptr, 0, true, at[3] + row, at[4] + row}, at[0] + first, at[1] + first,
+                        at[5] + first, sum(6), sum(7), each > 1 ? each : rows);
+             }
+           },
+       .flops = 12 * static_cast<double>(in.numel()),
+       .is_serial = parts == 1 && (sums[0] || sums[1])});
+  for (const std::size_t i : {0, 1}) {
+    if (sums[i] && parts > 1) Algebra(planner).sum(sums[i], 0, planner.result(i + 1));
+  }
   return true;
 }
 

@@ -111,6 +111,9 @@ class Plan {
   double share_of_fallbacks_ = 0;
 };
 
+/// Frees the arena that this thread keeps.
+void release_arena();
+
 constexpr int64_t aligned(int64_t bytes) { return (bytes + 63) / 64 * 64; }
 
 /// Adds `text` unless the list has it.

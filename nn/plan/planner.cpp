@@ -14,14 +14,6 @@ namespace {
 
 constexpr std::string_view kTruth = "truth";
 
-template <class Visit>
-void for_each_operand(Operation& operation, const Visit& visit) {
-  for (Operation::Argument& argument : operation.arguments) {
-    for (Operand& operand : argument.tensors) visit(operand);
-  }
-  for (Operand& operand : operation.results) visit(operand);
-}
-
 at::Tensor tensor_at(void* address, const Operand& operand) {
   at::Tensor tensor = at::from_blob(address, operand.sizes, operand.strides, at::TensorOptions(operand.dtype));
   if (operand.is_number) tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
@@ -101,8 +93,9 @@ Planner::Planner(const Tape& tape, std::size_t begin, std::size_t end, std::vect
       is_done_(operations_.size()),
       touching_(buffers_.size()) {
   is_bound_.resize(buffers_.size());
+  choose_layouts(operations_, buffers_, is_bound_);
   for (std::size_t i = 0; i < operations_.size(); ++i) {
-    for_each_operand(operations_[i], [&](const Operand& operand) {
+    operations_[i].for_each_operand([&](const Operand& operand) {
       if (!operand) return;
       std::vector<std::size_t>& list = touching_[operand.buffer];
       if (list.empty() || list.back() != i) list.push_back(i);
@@ -243,7 +236,7 @@ Operand Planner::fuse_sum() {
     for (const std::size_t later : touching_[target]) {
       if (later <= *reader) continue;
       touching_[sum.buffer].push_back(later);
-      for_each_operand(operations_[later], [&](Operand& operand) {
+      operations_[later].for_each_operand([&](Operand& operand) {
         if (operand.buffer == target) operand.buffer = sum.buffer;
       });
     }

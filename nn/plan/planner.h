@@ -14,6 +14,10 @@ using Packer = std::function<at::Tensor(const at::Tensor& memory, const Operand&
 Plan make_plan(const Tape& tape, std::size_t begin, std::size_t end, std::vector<bool> is_bound,
                const Packer& packer = {});
 
+/// Gives buffers that are not bound the layouts that save copies.
+void choose_layouts(std::vector<Operation>& operations, const std::vector<Buffer>& buffers,
+                    const std::vector<bool>& is_bound);
+
 /// All of an operand, which each row of a step uses; and one whose first dimension is the step's rows.
 Use whole(const Operand& operand, bool writes = false);
 Use by_rows(const Operand& operand, bool writes = false);

@@ -9,6 +9,14 @@ namespace tensordict {
 namespace detail {
 namespace {
 
+/// All plans of a thread share it, so it stays in the cache.
+struct KeptArena {
+  c10::DataPtr memory{};
+  int64_t bytes = 0;
+  int64_t idle_runs = 0;
+};
+thread_local KeptArena kept_arena;
+
 c10::DataPtr allocate_bytes(int64_t bytes) { return c10::GetDefaultCPUAllocator()->allocate(bytes); }
 
 C10_NOINLINE void run_timed(const PlanStep& step, Addresses at, int64_t rows, bool is_first) {
@@ -64,18 +72,20 @@ void Plan::run(std::span<void* const> addresses, void* arena, bool may_use_threa
 }
 
 void Plan::run(std::span<void* const> addresses) const {
-  // All plans share it, so it stays in the cache. One large call does not leave its memory behind.
-  constexpr int64_t kMostKept = 32 << 20;
-  thread_local c10::DataPtr kept;
-  thread_local int64_t kept_bytes = 0;
-  if (arena_bytes_ > kMostKept) return run(addresses, allocate_bytes(arena_bytes_).get(), true);
   // Taken meanwhile, as a user's operator may run another plan.
-  const int64_t bytes = std::max(kept_bytes, arena_bytes_);
-  c10::DataPtr arena = std::exchange(kept_bytes, 0) >= arena_bytes_ ? std::move(kept) : allocate_bytes(bytes);
-  run(addresses, arena.get(), true);
-  kept = std::move(arena);
-  kept_bytes = bytes;
+  KeptArena arena = std::exchange(kept_arena, {});
+  // One large call does not leave its memory behind for good.
+  constexpr int64_t kSmall = 16 << 20, kPatience = 4096;
+  arena.idle_runs = arena.bytes > kSmall && arena.bytes > 4 * arena_bytes_ ? arena.idle_runs + 1 : 0;
+  if (arena.bytes < arena_bytes_ || arena.idle_runs > kPatience) {
+    arena = {};
+    arena = {allocate_bytes(arena_bytes_), arena_bytes_};
+  }
+  run(addresses, arena.memory.get(), true);
+  kept_arena = std::move(arena);
 }
+
+void release_arena() { kept_arena = {}; }
 
 }  // namespace detail
 

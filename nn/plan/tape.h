@@ -44,6 +44,14 @@ struct Operation {
   std::string_view name() const;
   /// Whether an argument is in the buffer.
   bool touches(BufferId buffer) const;
+
+  template <class Visit>
+  void for_each_operand(const Visit& visit) {
+    for (Argument& argument : arguments) {
+      for (Operand& operand : argument.tensors) visit(operand);
+    }
+    for (Operand& operand : results) visit(operand);
+  }
 };
 
 struct Buffer {

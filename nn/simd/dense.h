@@ -43,8 +43,9 @@ struct DenseProduct {
   const float* a = nullptr;  ///< [rows, depth], with any strides, so a transpose costs nothing
   int64_t a_row = 0;
   int64_t a_column = 1;
-  const float* b = nullptr;  ///< [depth, columns], with rows `b_row` apart; or from `pack`, if that is `kPacked`
+  const float* b = nullptr;  ///< [depth, columns], with any strides; or from `pack`, if `b_row` is `kPacked`
   int64_t b_row = 0;
+  int64_t b_column = 1;
   float* c = nullptr;  ///< [rows, columns], with rows `c_row` apart
   int64_t c_row = 0;
   const float* bias = nullptr;  ///< [columns], or null

@@ -178,6 +178,14 @@ struct Joining {
   static void reduce(const Reducing& how, const float* in, float* out, int64_t blocks) {
     const int64_t count = how.count, width = how.width;
     const auto scale = static_cast<float>(how.scale);
+    if (kKind == Reduction::Sum && width == 1 && count > 2 && count <= kPart && blocks >= kLanes / 2) {
+      for (int64_t first = 0; first < blocks; first += kLanes, in += kLanes * count) {
+        const auto value = [=](int64_t row, int64_t i, int64_t left)
+                               HWY_ATTR { return load(in + row * count + i, left); };
+        store(out + first, sum_rows(blocks - first, count, value) * all(scale), blocks - first);
+      }
+      return;
+    }
     for (int64_t block = 0; block < blocks; ++block, in += count * width, out += width) {
       if (width == 1 && count <= 4) {
         float total = in[0];

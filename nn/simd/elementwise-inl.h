@@ -10,6 +10,7 @@
 #include <tensordict/nn/simd/dense.h>
 #include <tensordict/nn/simd/math-inl.h>
 
+#include <algorithm>
 #include <cmath>
 
 HWY_BEFORE_NAMESPACE();
@@ -89,30 +90,41 @@ inline void combine(Binary function, const float* a, int64_t a_step, const float
   }
 }
 
+struct RowStatistics {
+  RowNumbers means;
+  RowNumbers scales;
+};
+
+/// Of up to `kLanes` rows.
+HWY_INLINE RowStatistics row_statistics(const RowNorm& norm, const float* in, int64_t rows) {
+  const int64_t width = norm.width;
+  const Floats count = all(static_cast<float>(width));
+  const auto value = [=](int64_t row, int64_t i, int64_t left) HWY_ATTR { return load(in + row * width + i, left); };
+  const RowNumbers means(norm.centre ? sum_rows(rows, width, value) / count : all(0));
+  const Floats squares = sum_rows(rows, width, [&](int64_t row, int64_t i, int64_t left) HWY_ATTR {
+    const Floats apart = value(row, i, left) - means[row];
+    return apart * apart;
+  });
+  return {means, RowNumbers(all(1) / hn::Sqrt(squares / count + all(norm.eps)))};
+}
+
 inline void normalize(const RowNorm& norm, const float* in, float* out, int64_t rows) {
   const auto [width, weight, bias, eps, centre, means, scales] = norm;
-  const float share = 1 / static_cast<float>(width);
-  for (int64_t row = 0; row < rows; ++row, in += width, out += width) {
-    Floats mean = all(0);
-    if (centre) {
-      for (int64_t i = 0; i < width; i += kLanes) mean += load(in + i, width - i);
-      mean = all(hn::ReduceSum(kFloats, mean) / static_cast<float>(width));
-    }
-    Floats squares = all(0);
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const Floats apart = first_lanes(load(in + i, width - i) - mean, width - i, all(0));
-      squares = hn::MulAdd(apart, apart, squares);
-    }
-    const Floats scale = all(1 / std::sqrt(hn::ReduceSum(kFloats, squares) * share + eps));
+  for (int64_t first = 0; first < rows; first += kLanes, in += kLanes * width) {
+    const int64_t count = std::min(kLanes, rows - first);
+    const RowStatistics statistics = row_statistics(norm, in, count);
     if (means != nullptr) {
-      means[row] = hn::GetLane(mean);
-      scales[row] = hn::GetLane(scale);
+      std::copy_n(statistics.means.numbers.data(), count, means + first);
+      std::copy_n(statistics.scales.numbers.data(), count, scales + first);
     }
-    for (int64_t i = 0; i < width; i += kLanes) {
-      Floats x = (load(in + i, width - i) - mean) * scale;
-      if (weight != nullptr) x *= load(weight + i, width - i);
-      if (bias != nullptr) x += load(bias + i, width - i);
-      store(out + i, x, width - i);
+    for (int64_t row = 0; row < count; ++row, out += width) {
+      const Floats mean = statistics.means[row], scale = statistics.scales[row];
+      for (int64_t i = 0; i < width; i += kLanes) {
+        Floats x = (load(in + row * width + i, width - i) - mean) * scale;
+        if (weight != nullptr) x *= load(weight + i, width - i);
+        if (bias != nullptr) x += load(bias + i, width - i);
+        store(out + i, x, width - i);
+      }
     }
   }
 }

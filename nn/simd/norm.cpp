@@ -4,7 +4,7 @@
 #define HWY_TARGET_INCLUDE "tensordict/nn/simd/norm.cpp"
 #include <hwy/foreach_target.h>
 // This must follow it.
-#include <tensordict/nn/simd/vector-inl.h>
+#include <tensordict/nn/simd/elementwise-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace tensordict::detail::HWY_NAMESPACE {
@@ -12,37 +12,42 @@ namespace {
 
 void normalize_backward(const RowNorm& norm, const float* x, const float* grad, float* x_grad, float* weight_grad,
                         float* bias_grad, int64_t rows) {
-  const auto [width, weight, bias, eps, centre, means, scales] = norm;
+  const int64_t width = norm.width;
+  const float* const weight = norm.weight;
   const Floats share = all(1 / static_cast<float>(width));
-  for (int64_t row = 0; row < rows; ++row, x += width, grad += width, x_grad += width) {
-    Floats mean = all(means != nullptr ? means[row] : 0);
-    if (centre && means == nullptr) {
-      for (int64_t i = 0; i < width; i += kLanes) mean += load(x + i, width - i);
-      mean = hn::SumOfLanes(kFloats, mean) * share;
-    }
-    Floats squares = all(0), grads = all(0), products = all(0);
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const Floats apart = first_lanes(load(x + i, width - i) - mean, width - i, all(0));
-      Floats weighted = load(grad + i, width - i);
-      if (weight != nullptr) weighted *= load(weight + i, width - i);
-      squares = hn::MulAdd(apart, apart, squares);
-      products = hn::MulAdd(apart, weighted, products);
-      grads += weighted;
-    }
-    const Floats scale = means != nullptr
-                             ? all(scales[row])
-                             : all(1) / hn::Sqrt(hn::MulAdd(hn::SumOfLanes(kFloats, squares), share, all(eps)));
-    const Floats slope = hn::SumOfLanes(kFloats, products) * share * scale;
-    const Floats level = centre ? hn::SumOfLanes(kFloats, grads) * share : all(0);
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const int64_t left = width - i;
-      const Floats normal = (load(x + i, left) - mean) * scale;
-      Floats given = load(grad + i, left);
-      if (weight_grad != nullptr) store(weight_grad + i, hn::MulAdd(given, normal, load(weight_grad + i, left)), left);
-      if (bias_grad != nullptr) store(bias_grad + i, given + load(bias_grad + i, left), left);
-      if (weight != nullptr) given *= load(weight + i, left);
-      store(x_grad + i, hn::NegMulAdd(normal, slope, given - level) * scale, left);
-    }
+  for (int64_t first = 0; first < rows;
+       first += kLanes, x += kLanes * width, grad += kLanes * width, x_grad += kLanes * width) {
+    const int64_t count = std::min(kLanes, rows - first);
+    const RowStatistics statistics = norm.means != nullptr ? RowStatistics{RowNumbers(load(norm.means + first, count)),
+                                                                           RowNumbers(load(norm.scales + first, count))}
+                                                           : row_statistics(norm, x, count);
+    const auto normal = [&](int64_t row, int64_t i, int64_t left) HWY_ATTR {
+      return (load(x + row * width + i, left) - statistics.means[row]) * statistics.scales[row];
+    };
+    const auto pull = [&](int64_t row, int64_t i, int64_t left) HWY_ATTR {
+      return weight != nullptr ? load(grad + row * width + i, left) * load(weight + i, left)
+                               : load(grad + row * width + i, left);
+    };
+    const RowNumbers levels(norm.centre ? sum_rows(count, width, pull) * share : all(0));
+    const RowNumbers slopes(share * sum_rows(count, width, [&](int64_t row, int64_t i, int64_t left) HWY_ATTR {
+                              return pull(row, i, left) * normal(row, i, left);
+                            }));
+    const auto finish_columns = [&](int64_t i, int64_t left) HWY_ATTR {
+      const Floats factor = weight != nullptr ? load(weight + i, left) : all(1);
+      Floats products = all(0), grads = all(0);
+      for (int64_t row = 0; row < count; ++row) {
+        const Floats given = load(grad + row * width + i, left), own = normal(row, i, left);
+        products = hn::MulAdd(given, own, products);
+        grads += given;
+        store(x_grad + row * width + i,
+              hn::NegMulAdd(own, slopes[row], given * factor - levels[row]) * statistics.scales[row], left);
+      }
+      if (weight_grad != nullptr) store(weight_grad + i, products + load(weight_grad + i, left), left);
+      if (bias_grad != nullptr) store(bias_grad + i, grads + load(bias_grad + i, left), left);
+    };
+    int64_t i = 0;
+    for (; i + kLanes <= width; i += kLanes) finish_columns(i, kLanes);
+    if (i < width) finish_columns(i, width - i);
   }
 }
 

@@ -62,14 +62,7 @@ HWY_INLINE Floats dot_products(const float* a, int64_t a_row, const float* colum
 #pragma GCC unroll 16
     for (int64_t r = 0; r < kLanes; ++r) sums[r] = hn::MulAdd(load(a + r * a_row + k, depth - k), factor, sums[r]);
   }
-#pragma GCC unroll 4
-  for (int64_t count = kLanes / 2; count > 0; count /= 2) {
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < count; ++i)
-      sums[i] =
-          hn::ConcatEven(kFloats, sums[2 * i + 1], sums[2 * i]) + hn::ConcatOdd(kFloats, sums[2 * i + 1], sums[2 * i]);
-  }
-  return sums[0];
+  return sum_each(sums);
 }
 
 // A few columns would leave most lanes of a tile idle. These products put the rows of c in the lanes instead.
@@ -118,15 +111,15 @@ inline void multiply_block(const DenseProduct& p, int64_t first, int64_t depth) 
   HWY_ALIGN std::array<float, kBlockDepth * kPanel> copy;
   for (int64_t column = 0; column < p.columns; column += kPanel) {
     const int64_t b_row = packed ? panel_row(p.columns - column) : p.b_row;
-    const float* b = p.b + (packed ? column * depth : column) + first * b_row;
-    if (is_narrow(p)) return multiply_narrow(p, b, b_row);
-    if (b_row > kNearColumns && p.rows >= kManyRows) {
-      // Rows that lie far apart compete for the same few lines of the cache.
-      pack(b, b_row, 1, p.depth, std::min(kPanel, p.columns - column), copy.data());
-      multiply_panel(p, column, copy.data(), panel_row(p.columns - column));
-    } else {
-      multiply_panel(p, column, b, b_row);
-    }
+    const float* b = p.b + (packed ? column * depth : column * p.b_column) + first * b_row;
+    const bool is_turned = !packed && p.b_column != 1;
+    // Rows that lie far apart compete for the same few lines of the cache.
+    const bool is_copied = is_turned || (b_row > kNearColumns && p.rows >= kManyRows);
+    if (is_copied)
+      pack(b, b_row, is_turned ? p.b_column : 1, p.depth, std::min(kPanel, p.columns - column), copy.data());
+    const int64_t row = is_copied ? panel_row(p.columns - column) : b_row;
+    if (is_narrow(p)) return multiply_narrow(p, is_copied ? copy.data() : b, row);
+    multiply_panel(p, column, is_copied ? copy.data() : b, row);
   }
   activate(p, true);
 }

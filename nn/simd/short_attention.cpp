@@ -126,10 +126,13 @@ class LaneWorker {
 
   // Fetches the heads from `first`, and sets `weights_`. Lanes beyond the last head repeat it.
   void weigh(int64_t first) {
+    int64_t sequence = first / p_.heads, head = first % p_.heads;
     for (int64_t lane = 0; lane < kLanes; ++lane) {
-      const int64_t task = std::min(first + lane, p_.sequences * p_.heads - 1);
-      sequence_[lane] = task / p_.heads;
-      head_[lane] = task % p_.heads;
+      sequence_[lane] = sequence;
+      head_[lane] = head;
+      if (first + lane + 1 >= p_.sequences * p_.heads || ++head < p_.heads) continue;
+      head = 0;
+      ++sequence;
     }
     gather(p_.queries, queries_, p_.length, p_.width);
     gather(p_.keys, keys_, p_.key_length, p_.width);

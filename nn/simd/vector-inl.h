@@ -46,6 +46,44 @@ HWY_INLINE Floats first_lanes(Floats value, int64_t left, Floats other) {
   return HWY_LIKELY(left >= kLanes) ? value : hn::IfThenElse(hn::FirstN(kFloats, left), value, other);
 }
 
+/// Lane i of the result is the sum of the lanes of `rows[i]`.
+HWY_INLINE Floats sum_each(std::array<Floats, kLanes>& rows) {
+#pragma GCC unroll 4
+  for (int64_t count = kLanes / 2; count > 0; count /= 2) {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < count; ++i)
+      rows[i] =
+          hn::ConcatEven(kFloats, rows[2 * i + 1], rows[2 * i]) + hn::ConcatOdd(kFloats, rows[2 * i + 1], rows[2 * i]);
+  }
+  return rows[0];
+}
+
+/// A number for each of `kLanes` rows.
+struct RowNumbers {
+  RowNumbers() = default;
+  HWY_INLINE explicit RowNumbers(Floats lanes) { store(numbers.data(), lanes); }
+  HWY_INLINE Floats operator[](int64_t row) const { return all(numbers[row]); }
+
+  std::array<float, kLanes> numbers{};
+};
+
+/// For each of up to `kLanes` rows, the sum of `term(row, i, left)` over its vectors. Together, the rows share the work
+/// of adding across lanes, and none waits for its own sum.
+template <class Term>
+HWY_INLINE Floats sum_rows(int64_t rows, int64_t width, const Term& term) {
+  std::array<Floats, kLanes> sums;
+  const int64_t whole = width / kLanes * kLanes;
+  for (int64_t row = 0; row < kLanes; ++row) {
+    Floats sum = all(0);
+    if (row < rows) {
+      for (int64_t i = 0; i < whole; i += kLanes) sum += term(row, i, kLanes);
+      if (whole < width) sum += first_lanes(term(row, whole, width - whole), width - whole, all(0));
+    }
+    sums[row] = sum;
+  }
+  return sum_each(sums);
+}
+
 /// Transposes the `count` rows that `read(i)` gives, and hands the first `columns` of the result to `write(i, row)`.
 template <int64_t kCount, int64_t kColumns, class Read, class Write>
 HWY_INLINE void transpose_at_most(const Read& read, int64_t count, const Write& write, int64_t columns) {

@@ -235,6 +235,23 @@ const std::vector<Layer>& layers() {
        {200, 600},
        {{90, 600}, {90}},
        [](X x, S s) { return at::layer_norm(at::linear(x, s.w[0]), {90}, s.w[1]).softmax(1).square(); }},
+      {"a wide layer",
+       {20, 300},
+       {{333, 300}, {333}, {270, 333}},
+       [](X x, S s) { return at::linear(at::linear(x, s.w[0] / 8, s.w[1]).relu(), s.w[2]); }},
+      {"a norm of many rows",
+       {4200, 64},
+       {{64}, {64}},
+       [](X x, S s) { return at::layer_norm(x, {64}, s.w[0], s.w[1]).square().mean(0).unsqueeze(0).expand_as(x); }},
+      {"a residual block",
+       {12, 6, 7, 5},
+       {{6, 6, 3, 3}, {6}, {6}},
+       [](X x, S s) {
+         const Tensor h = at::conv2d(x, s.w[0], {}, 1, at::IntArrayRef{1}).tanh();
+         const Tensor normal = at::batch_norm(at::conv2d(h, s.w[0], {}, 1, at::IntArrayRef{1}), s.w[1], s.w[2], s.mean,
+                                              s.variance, true, 0.1, 1e-5, false);
+         return at::avg_pool2d(at::max_pool2d((h + normal).relu_(), 2), 2).flatten(1);
+       }},
       {"conv1d",
        {9, 3, 7},
        {{20, 3, 3}, {20}},
