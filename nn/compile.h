@@ -10,8 +10,9 @@
 namespace tensordict {
 
 /// A module's evaluation, recorded once and planned: one arena, packed weights, and no dispatch. Made by `compile`.
-/// It has the original's keys and a snapshot of its weights, and needs the original no longer. It has no parameters,
-/// and its results have no gradient. `forward` takes any batch size and sequence length.
+/// It has the original's keys and a snapshot of its weights, and may outlive the caller's handle on the original. It
+/// has no parameters, and its results have no gradient. `forward` takes any batch size and sequence length, and throws
+/// Error at one for which the original does something else.
 /// One serves one thread at a time; `deep_copy` makes another.
 class CompiledModule final : public TensorDictModule {
  public:
@@ -33,7 +34,8 @@ class CompiledModule final : public TensorDictModule {
     return {static_cast<const T*>(memory.data), memory.count};
   }
 
-  /// Takes a new snapshot of the original's parameters and buffers. It costs about as much as copying them.
+  /// Takes a new snapshot of the original's parameters and buffers. Throws Error if the original no longer does
+  /// what was recorded.
   void refresh();
 
   /// The operations that have no kernel and run through ATen, each with its module.

@@ -48,6 +48,11 @@ class FunctionModule : public TensorDictModule {
   Keys targets_;
 };
 
+/// Null for any other layer, and for a subclass.
+const Linear* as_linear(const torch::nn::Module& layer) {
+  return typeid(layer) == typeid(Linear) ? dynamic_cast<const Linear*>(&layer) : nullptr;
+}
+
 /// Registers the layer's weights and children as its own, so that wrapping adds no level to their names.
 class LayerModule final : public FunctionModule {
  public:
@@ -60,7 +65,10 @@ class LayerModule final : public FunctionModule {
     for (const auto& item : layer_->named_children()) register_module(item.key(), item.value());
   }
 
-  bool pure() const override { return typeid(*layer_) == typeid(Linear); }
+  // A weight that has been replaced, as to tie it, is no longer the one that a recording knows.
+  bool pure() const override {
+    return linear_ != nullptr && linear_->weight.is_same(weight_) && linear_->bias.is_same(bias_);
+  }
   void train(bool on) override {
     Module::train(on);
     layer_->train(on);
@@ -83,6 +91,9 @@ class LayerModule final : public FunctionModule {
 
   std::shared_ptr<torch::nn::Module> layer_;
   BindLayer bind_;
+  const Linear* linear_ = as_linear(*layer_);
+  at::Tensor weight_ = linear_ != nullptr ? linear_->weight : at::Tensor();
+  at::Tensor bias_ = linear_ != nullptr ? linear_->bias : at::Tensor();
 };
 
 }  // namespace

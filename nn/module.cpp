@@ -49,9 +49,14 @@ struct LocatedError : E, Located {
 };
 
 template <class... E>
-[[noreturn]] void throw_as(const Error& error, const std::string& message) {
+[[noreturn]] void throw_as_one_of(const Error& error, const std::string& message) {
   ((dynamic_cast<const E*>(&error) != nullptr ? throw LocatedError<E>(message) : void()), ...);
   throw LocatedError<Error>(message);
+}
+
+[[noreturn]] void throw_as(const Error& error, const std::string& message) {
+  throw_as_one_of<KeyError, ShapeError, IndexError, TypeError, LockedError, TreeError, IoError, ConfigError>(error,
+                                                                                                             message);
 }
 
 /// Rethrows the current exception with the module's name in front, if it is this library's or LibTorch's.
@@ -64,8 +69,7 @@ template <class... E>
   } catch (const Located&) {
     throw;
   } catch (const Error& error) {
-    throw_as<KeyError, ShapeError, IndexError, TypeError, LockedError, TreeError, IoError, ConfigError>(error,
-                                                                                                        message(error));
+    throw_as(error, message(error));
   } catch (const c10::OutOfMemoryError&) {
     throw;
   } catch (const c10::IndexError& error) {
@@ -152,6 +156,14 @@ void detail::ModuleAccess::run(TensorDictModule& module, TensorDict& td, const s
 std::string detail::ModuleAccess::where(const TensorDictModule& module, const std::string& path) {
   const std::string label = module.label();
   return path.empty() ? c10::str(label, ": ") : c10::str("step ", detail::quote(path), " (", label, "): ");
+}
+
+void detail::ModuleAccess::rethrow_as_named() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    throw_as(error, plain_message(error));
+  }
 }
 
 std::string detail::ModuleAccess::running() {

@@ -40,44 +40,8 @@ std::size_t hash_of(const Signature& signature) {
   return hash;
 }
 
-/// Tells whether the addresses of a module's weights are asked for, where LibTorch can.
-class WatchedWeights {
- public:
-  explicit WatchedWeights(const torch::nn::Module& module) {
-    for (const auto& tensors : {module.parameters(), module.buffers()}) {
-      for (const at::Tensor& tensor : tensors) {
-        if (tensor.has_storage() && watch(*tensor.storage().unsafeGetStorageImpl()))
-          watched_.push_back(tensor.storage());
-      }
-    }
-    was_read = false;
-  }
-  WatchedWeights(const WatchedWeights&) = delete;
-  WatchedWeights& operator=(const WatchedWeights&) = delete;
-  ~WatchedWeights() {
-    for (const c10::Storage& memory : watched_) stop_watching(*memory.unsafeGetStorageImpl());
-  }
-
-  static inline thread_local bool was_read = false;
-
- private:
-  static inline std::mutex mutex;
-
-  static bool watch(auto& memory) {
-    if constexpr (requires { memory.has_materializer(); }) {
-      const std::scoped_lock lock(mutex);
-      if (memory.has_materializer()) return false;
-      memory.set_materializer([](c10::StorageImpl*) { was_read = true; });
-      return true;
-    }
-    return false;
-  }
-  static void stop_watching(auto& memory) {
-    if constexpr (requires { memory.clear_materializer(); }) memory.clear_materializer();
-  }
-
-  std::vector<c10::Storage> watched_;
-};
+thread_local bool weight_was_read = false;
+void note_read_of_weight() { weight_was_read = true; }
 
 }  // namespace
 
@@ -184,8 +148,11 @@ class Accelerator {
       return sketch_.settle(td, sketch_.last().effects, loss, scale);
     } catch (const Error&) {
       // The modules' own checks say more than a plan's.
-      if (is_all_pure_) run_eagerly(td, first_step_, end);
-      throw;
+      if (is_all_pure_ && !sketch_.writes()) run_eagerly(td, first_step_, end);
+      for (const Item& item : td.items(Scope::Leaves)) {
+        if (Placeholder::in(item.value.tensor()) != nullptr) td.erase(item.key);
+      }
+      ModuleAccess::rethrow_as_named();
     }
   }
 
@@ -275,9 +242,13 @@ class Accelerator {
                                const std::vector<at::Tensor>& inputs) {
     TensorDict own = td.empty();
     for (std::size_t i = 0; i < present.size(); ++i) own.set(present[i], inputs[i]);
-    const WatchedWeights weights(*step.module);
+    WatchedMemory<note_read_of_weight> weights;
+    for (const auto& tensors : {step.module->parameters(), step.module->buffers()}) {
+      for (const at::Tensor& tensor : tensors) weights.add(tensor);
+    }
+    weight_was_read = false;
     compute(step, own);
-    if (WatchedWeights::was_read) sketch_.refuse("it reads a weight's memory");
+    if (weight_was_read) sketch_.refuse("it reads a weight's memory");
     const Keys& written = step.module->out_keys();
     std::vector<Ref> outputs;
     for (const Key& key : written) {

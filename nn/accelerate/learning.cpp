@@ -14,6 +14,7 @@ using ArgumentKind = ScriptCall::Argument::Kind;
 
 constexpr int64_t kMostCopiedBytes = 64 << 10;
 constexpr std::size_t kMostBranches = 12;
+constexpr const char* kBorrowsMemory = "it uses memory that no tensor owns, as from from_blob";
 
 int64_t span_of(const at::Tensor& tensor) {
   return Operand{0, 0, tensor.scalar_type(), at::DimVector(tensor.sizes()), at::DimVector(tensor.strides())}
@@ -59,7 +60,11 @@ bool Sketch::may_run_at_once(const c10::OperatorHandle& op, c10::ArrayRef<c10::I
     return Placeholder::in(tensor) == nullptr &&
            std::ranges::none_of(written_, [&](int place) { return shares_memory(externals_[place], tensor); });
   };
-  const bool only_reads = !returns_only_tensors(op.schema()) && !op.schema().is_mutable();
+  // `set_data` asks about the types just before it changes a tensor.
+  const bool only_reads =
+      !returns_only_tensors(op.schema()) && !op.schema().is_mutable() &&
+      (op.schema().name() != "aten::_has_compatible_shallow_copy_type" ||
+       std::ranges::none_of(externals_, [&](const at::Tensor& used) { return used.is_same(tensors[0]); }));
   return only_reads ? std::ranges::all_of(tensors, is_final)
                     : std::ranges::all_of(tensors, [&](const at::Tensor& tensor) { return is_loose(tensor); });
 }
@@ -83,7 +88,7 @@ Ref Sketch::write_tensor(ScriptCall& call, const at::Tensor& tensor, bool is_wri
   }
   const bool owns_memory = tensor.storage().resizable();
   const bool is_copied = loose && !is_written && span_of(tensor) <= kMostCopiedBytes;
-  if (loose && !is_copied && !owns_memory) fail<Unrecordable>("it uses memory that no tensor owns, as from from_blob");
+  if (loose && !is_copied && !owns_memory) fail<Unrecordable>(kBorrowsMemory);
   call.intakes.push_back({TensorLayout(tensor), owns_memory, is_copied});
   return ref;
 }
@@ -229,8 +234,20 @@ const ScriptCall& Sketch::learn(const c10::OperatorHandle& op, c10::ArrayRef<c10
   find_changing_numbers(*call, arguments);
   auto passage = std::make_unique<Passage>();
   passage->first_result = static_cast<Ref>(held_.size());
+  const std::vector<at::Tensor> taken(externals_.begin() + static_cast<int64_t>(taken_from_), externals_.end());
   copy_intakes(*call);
   if (!call->runs_at_once) try_out(*call, *passage);
+  // A view must be of the tensor itself.
+  for (std::size_t i = 0; i < call->intakes.size(); ++i) {
+    const auto is_view = [&](const ScriptCall::Result& result) {
+      return result.ref >= 0 &&
+             shares_memory(rehearsal_->cast[result.ref], rehearsal_->cast.externals[taken_from_ + i]);
+    };
+    if (!call->intakes[i].is_copied || std::ranges::none_of(call->results, is_view)) continue;
+    if (!call->intakes[i].owns_memory) fail<Unrecordable>(kBorrowsMemory);
+    call->intakes[i].is_copied = false;
+    externals_[taken_from_ + i] = taken[i];
+  }
   passage->calls.push_back(call);
   std::vector<std::unique_ptr<Passage>>& next = last().next_calls;
   enter(**next.insert(next.begin(), std::move(passage)));

@@ -21,6 +21,8 @@ void Sketch::hear(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, t
 
 /// False if the call is to be made as it is.
 bool Sketch::take_call(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const std::scoped_lock lock(providing_);
+  if (state_ == State::Idle) return false;  // Another thread has just read a placeholder.
   const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, op.schema().arguments().size());
   const c10::DispatchKeySet excluded = c10::impl::tls_local_dispatch_key_set().excluded_;
   const bool grad_mode = at::GradMode::is_enabled() && !excluded.has(c10::DispatchKey::AutogradFunctionality);
@@ -57,6 +59,11 @@ bool Sketch::take_call(const c10::OperatorHandle& op, torch::jit::Stack& stack) 
   }
   if (call == nullptr || call->runs_at_once) return false;
   if (call->generator.defined() && state_ == State::Following) note_draw(call->generator);
+  for (std::size_t i = 0; state_ == State::Following && !is_proven_ && i < arguments.size(); ++i) {
+    for (const Ref ref : call->arguments[i].refs) {
+      if (is_external(ref)) used_.add(externals_[external(ref)]);
+    }
+  }
   answer(*call, last(), stack);
   return true;
 }

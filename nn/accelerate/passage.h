@@ -24,6 +24,11 @@ struct Passage {
     TensorLayout layout;
     at::Tensor constant{};  ///< If the step made it, and nothing else holds it.
   };
+  /// One that was an external already.
+  struct Shared {
+    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+    std::size_t place;
+  };
   struct Effect {
     Key key;
     Ref ref;
@@ -43,11 +48,13 @@ struct Passage {
   // At the start of a step.
   std::vector<int64_t> signature;
   std::vector<Captured> captured;
+  std::vector<Shared> shared;
   /// The entries that this step and the pure ones just before it have set.
   std::vector<Effect> effects;
   std::string refusal;            ///< Why the step last ran eagerly.
   bool refuses_the_rest = false;  ///< Whether the steps after it do too.
   bool needs_following = false;   ///< Whether a pure step must be treated as any other.
+  bool is_proven = false;         ///< Whether a call has been followed to its end.
   int refusals = 0;               ///< In a row.
   int rests = 0;                  ///< Calls that run eagerly before the next try.
 

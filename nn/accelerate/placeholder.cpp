@@ -46,7 +46,7 @@ c10::Storage missing_memory() {
 
 Placeholder::Placeholder(const TensorLayout& layout, Ref ref)
     : TensorImpl(missing_memory(), c10::DispatchKeySet(c10::DispatchKey::CPU), layout.dtype), ref_(ref) {
-  set_sizes_and_strides(layout.sizes, layout.strides);
+  set_sizes_and_strides(layout.sizes, layout.strides, layout.offset);
 }
 
 Placeholder* Placeholder::in(const at::Tensor& tensor) {

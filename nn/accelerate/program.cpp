@@ -31,7 +31,7 @@ Program::Program(Script script, std::vector<Ref> outputs, Ref loss, Rehearsal& r
     throw;
   } catch (const std::exception& error) {
     refusal_ = plain_message(error);
-    fallbacks_ = {*rehearsal.recorder.where() + "runs eagerly, as " + refusal_};
+    fallbacks_ = {*rehearsal.recorder.latest + "runs eagerly, as " + refusal_};
   }
 }
 
@@ -54,7 +54,7 @@ void Program::plan(Rehearsal& rehearsal) {
   if (loss_ != kNoRef) {
     add_gradients(rehearsal, is_bound);
     std::tie(end, buffers_) = std::pair(tape.operations.size(), tape.buffers.size());
-  } else if (std::ranges::any_of(made_, [](const Output& output) { return output.has_history && output.viewed < 0; })) {
+  } else if (std::ranges::any_of(made_, &Output::hangs)) {
     keep_for_backward(rehearsal, is_bound);
   }
   bind_inputs(is_bound, tape);
@@ -80,6 +80,16 @@ void Program::describe_outputs(Rehearsal& rehearsal, std::vector<bool>& is_bound
     made_.push_back({operand, buffer.input, static_cast<int>(twin - made_.begin()), buffer.bytes,
                      loss_ == kNoRef && tensor.requires_grad() && tensor.grad_fn()});
     mark_bound(is_bound, operand.buffer);
+    if (buffer.input >= 0 && made_.back().has_history &&
+        !rehearsal.cast.externals[buffer.input].is_non_overlapping_and_dense()) {
+      fail<Unrecordable>("an output is a view of an input whose elements overlap or lie apart");
+    }
+  }
+  for (std::size_t i = 0; i < made_.size(); ++i) {
+    const at::Tensor& tensor = rehearsal.cast[outputs_[i]];
+    for (std::size_t k = 0; made_[i].hangs() && tensor.is_view() && k < made_.size(); ++k) {
+      if (tensor._base().is_same(rehearsal.cast[outputs_[k]])) made_[i].base = static_cast<int>(k);
+    }
   }
 }
 
@@ -116,7 +126,7 @@ Program::Backward Program::plan_backward(Rehearsal& rehearsal, std::vector<bool>
   std::vector<Ref> roots;
   std::vector<at::Tensor> given;
   for (std::size_t i = 0; i < made_.size(); ++i) {
-    if (!made_[i].has_history || made_[i].viewed >= 0 || !*is_wanted++) continue;
+    if (!made_[i].hangs() || !*is_wanted++) continue;
     roots.push_back(outputs_[i]);
     given.push_back(recorder.input(at::zeros(made_[i].operand.sizes, made_[i].operand.dtype)));
     backward.given.push_back(recorder.describe(given.back()).buffer);
@@ -148,9 +158,38 @@ Program::Backward Program::plan_backward(Rehearsal& rehearsal, std::vector<bool>
   return backward;
 }
 
+void Program::find_kin(Rehearsal& rehearsal) {
+  using torch::autograd::Edge;
+  std::vector<Edge> starts;
+  for (std::size_t i = 0; i < made_.size(); ++i) {
+    if (made_[i].hangs()) starts.push_back(torch::autograd::impl::gradient_edge(rehearsal.cast[outputs_[i]]));
+  }
+  std::unordered_map<const torch::autograd::Node*, std::size_t> first_seen_by;
+  for (std::size_t i = 0; i < starts.size(); ++i) kin_.emplace_back(i, false);
+  for (std::size_t i = 0; i < starts.size(); ++i) {
+    for (std::vector<const torch::autograd::Node*> open{starts[i].function.get()}; !open.empty();) {
+      const torch::autograd::Node& node = *open.back();
+      open.pop_back();
+      if (node.num_outputs() == 0) continue;  // a weight's
+      const auto [seen, is_new] = first_seen_by.try_emplace(&node, i);
+      const std::size_t own = kin_[i].first, other = kin_[seen->second].first;
+      for (auto& kin : kin_) kin.first = kin.first == std::max(own, other) ? std::min(own, other) : kin.first;
+      for (const Edge& edge : is_new ? node.next_edges() : torch::autograd::edge_list()) {
+        if (const auto fed = std::ranges::find(starts, edge); fed != starts.end())
+          kin_[fed - starts.begin()].second = true;
+        if (edge.is_valid()) open.push_back(edge.function.get());
+      }
+    }
+  }
+}
+
 void Program::keep_for_backward(Rehearsal& rehearsal, std::vector<bool>& is_bound) {
-  const auto hangs = [](const Output& output) { return output.has_history && output.viewed < 0; };
-  const std::vector<bool> all(std::ranges::count_if(made_, hangs) + trained_.size(), true);
+  for (const at::Tensor& tensor : rehearsal.cast.externals) {
+    layouts_.emplace_back(tensor);
+    is_number_.push_back(tensor.unsafeGetTensorImpl()->is_wrapped_number());
+  }
+  find_kin(rehearsal);
+  const std::vector<bool> all(kin_.size() + trained_.size(), true);
   const Plan& plan = *backwards_.emplace_back(plan_backward(rehearsal, all)).plan;
   fallbacks_ = plan.fallbacks();
   is_bound.resize(buffers_);
@@ -172,12 +211,12 @@ void Program::keep_for_backward(Rehearsal& rehearsal, std::vector<bool>& is_boun
 }
 
 const Program::Backward& Program::backward_for(const std::vector<bool>& wanted,
-                                               const std::vector<at::Tensor>& externals) {
+                                               const std::function<std::vector<at::Tensor>()>& externals) {
   const std::scoped_lock lock(backwards_mutex_);
   if (const auto found = std::ranges::find(backwards_, wanted, &Backward::wanted); found != backwards_.end())
     return *found;
   Rehearsal rehearsal;
-  rehearsal.take(externals);
+  rehearsal.take(externals());
   rehearsal.play(script_, [&](Ref ref) { return std::ranges::count(outputs_, ref) > 0; });
   for (const Ref ref : outputs_) rehearsal.recorder.describe(rehearsal.cast[ref]);
   Backward& made = backwards_.emplace_back(plan_backward(rehearsal, wanted));

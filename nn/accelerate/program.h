@@ -37,6 +37,9 @@ class Program : public std::enable_shared_from_this<Program> {
     int twin;    ///< The first output that has the same memory, which may be itself.
     int64_t bytes;
     bool has_history;
+    int base = -1;  ///< The output that it is a view of, with its history.
+
+    bool hangs() const { return has_history && viewed < 0 && base < 0; }
   };
   /// The way back for some of the outputs and externals.
   struct Backward {
@@ -50,9 +53,11 @@ class Program : public std::enable_shared_from_this<Program> {
   void plan(Rehearsal& rehearsal);
   void describe_outputs(Rehearsal& rehearsal, std::vector<bool>& is_bound);
   void add_gradients(Rehearsal& rehearsal, std::vector<bool>& is_bound);
+  void find_kin(Rehearsal& rehearsal);
   void keep_for_backward(Rehearsal& rehearsal, std::vector<bool>& is_bound);
   Backward plan_backward(Rehearsal& rehearsal, std::vector<bool> wanted) const;
-  const Backward& backward_for(const std::vector<bool>& wanted, const std::vector<at::Tensor>& externals);
+  const Backward& backward_for(const std::vector<bool>& wanted,
+                               const std::function<std::vector<at::Tensor>()>& externals);
 
   Script script_;
   std::vector<Ref> outputs_;
@@ -75,6 +80,11 @@ class Program : public std::enable_shared_from_this<Program> {
   std::vector<std::pair<BufferId, int64_t>> saved_;  // by their offsets in one block
   int64_t saved_bytes_ = 0;
   std::vector<bool> is_read_backward_;
+  std::vector<TensorLayout> layouts_;  // of the externals
+  std::vector<bool> is_number_;
+  /// For each output that hangs on the node: the first that shares some of its history, and whether another follows
+  /// from it.
+  std::vector<std::pair<std::size_t, bool>> kin_;
   std::vector<at::Generator> generators_;
   std::mutex backwards_mutex_;
   std::deque<Backward> backwards_;

@@ -26,6 +26,12 @@ void Rehearsal::invoke(const ScriptCall& call, torch::jit::Stack& stack) {
   if (call.played.schema().name() == "aten::one_hot" && stack[1].toInt() > 0) {
     return recorder.record_whole(call.played, stack);
   }
+  // Their derivatives read values, and these give the same.
+  const std::string& name = call.played.schema().name();
+  if ((name == "aten::max" || name == "aten::min") && stack.size() == 1) {
+    stack[0] = name == "aten::max" ? stack[0].toTensor().amax() : stack[0].toTensor().amin();
+    return;
+  }
   call.played.callBoxed(stack);
 }
 

@@ -8,6 +8,7 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/cpp_hook.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
@@ -39,10 +40,12 @@ at::Tensor tensor_on(c10::Storage memory, const Operand& operand) {
 class Program::Node final : public torch::autograd::Node {
  public:
   /// Before the program runs.
-  Node(std::shared_ptr<Program> program, std::vector<at::Tensor> externals, std::span<void*> addresses)
-      : program_(std::move(program)), externals_(std::move(externals)) {
-    for (const int place : program_->trained_) add_next_edge(torch::autograd::impl::gradient_edge(externals_[place]));
-    for (const int place : program_->written_) earlier_.push_back(externals_[place].detach().clone());
+  Node(std::shared_ptr<Program> program, const std::vector<at::Tensor>& externals, std::span<void*> addresses)
+      : program_(std::move(program)) {
+    for (const int place : program_->trained_) add_next_edge(torch::autograd::impl::gradient_edge(externals[place]));
+    for (const at::Tensor& tensor : externals) places_.emplace_back(tensor.storage(), tensor.storage_offset());
+    for (const auto& [place, buffer] : program_->inputs_) kept_.emplace_back(buffer, addresses[buffer]);
+    for (const int place : program_->written_) earlier_.push_back(externals[place].detach().clone());
     for (at::Generator generator : program_->generators_) {
       const std::scoped_lock lock(generator.mutex());
       random_states_.push_back(generator.get_state());
@@ -54,21 +57,29 @@ class Program::Node final : public torch::autograd::Node {
   }
 
   /// After it has.
-  void watch(const std::vector<at::Tensor>& results) {
-    for (const auto& [place, buffer] : program_->inputs_) watch(externals_[place], buffer);
+  void watch(const std::vector<at::Tensor>& externals, const std::vector<at::Tensor>& results) {
+    for (const auto& [place, buffer] : program_->inputs_) {
+      watch(externals[place], buffer, std::ranges::count(program_->written_, place) > 0);
+    }
     for (std::size_t i = 0; i < results.size(); ++i) {
       const Output& output = program_->made_[i];
       if (output.viewed >= 0 || !program_->is_read_backward_[output.operand.buffer]) continue;
       kept_.emplace_back(output.operand.buffer, memory_.emplace_back(results[i].storage()).mutable_data());
-      watch(results[i], output.operand.buffer);
+      watch(results[i], output.operand.buffer, true);
     }
   }
 
   std::string name() const override { return "AcceleratedBackward"; }
 
+  /// Outputs that share no history can each have a backward pass of their own.
   void release_variables() override {
+    if (!program_) return;
+    for (const std::size_t output : std::exchange(taken_, {})) spent_.push_back(program_->kin_[output].first);
+    if (!std::ranges::all_of(program_->kin_,
+                             [&](const auto& kin) { return std::ranges::count(spent_, kin.first) > 0; }))
+      return;
     program_.reset();
-    externals_.clear();
+    places_.clear();
     earlier_.clear();
     memory_.clear();
   }
@@ -77,27 +88,63 @@ class Program::Node final : public torch::autograd::Node {
   struct Watched {
     c10::VariableVersion counter;
     std::uint32_t version;
-    bool is_read;
+    BufferId buffer;
+    bool is_made_again;  // by `play_again`
   };
 
-  void watch(const at::Tensor& tensor, BufferId buffer) {
+  void watch(const at::Tensor& tensor, BufferId buffer, bool is_made_again) {
     const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
-    if (counter.enabled())
-      watched_.push_back({counter, counter.current_version(), program_->is_read_backward_[buffer]});
+    if (counter.enabled()) watched_.push_back({counter, counter.current_version(), buffer, is_made_again});
   }
 
-  void check_versions(bool of_all) const {
+  /// For what `plan` reads, or without one `play_again`.
+  void check_versions(const Plan* plan) const {
     for (const Watched& watched : watched_) {
-      if ((!of_all && !watched.is_read) || watched.counter.current_version() == watched.version) continue;
+      if (watched.counter.current_version() == watched.version) continue;
+      if (plan != nullptr ? std::ranges::count(plan->bound(), watched.buffer, &Plan::Bound::buffer) == 0
+                          : watched.is_made_again)
+        continue;
       fail<Error>("backward: an input, a weight or an output of an accelerated module, which its gradient needs, ",
                   "has been modified by an inplace operation since");
     }
   }
 
+  void refuse_hooks_on_the_way() {
+    std::vector<std::size_t> hooked;
+    for (const auto& entry : retains_grad_hooks()) hooked.push_back(entry.first);
+    for (const auto& hook : tensor_pre_hooks()) {
+      // LibTorch does not export this class, so it is told by its name.
+      const torch::autograd::FunctionPreHook& any = *hook;
+      if (std::string_view(typeid(any).name()).find("CppFunctionTensorPreHook") == std::string_view::npos) continue;
+      hooked.push_back(static_cast<const torch::autograd::CppFunctionTensorPreHook&>(any).value_idx_);
+    }
+    if (std::ranges::none_of(hooked, [&](std::size_t output) { return program_->kin_[output].second; })) return;
+    fail<Error>("backward: an output of an accelerated module has a hook or retains its gradient, but other outputs ",
+                "follow from it inside the plan; end the accelerated module at that entry");
+  }
+
+  /// As they were, whatever has been done to their flags or with `set_data` since.
+  std::vector<at::Tensor> externals_then() const {
+    std::vector<at::Tensor> all;
+    for (std::size_t i = 0; i < places_.size(); ++i) {
+      const TensorLayout& layout = program_->layouts_[i];
+      all.push_back(tensor_on(places_[i].first,
+                              {0, places_[i].second, layout.dtype.toScalarType(), layout.sizes, layout.strides}));
+      if (program_->is_number_[i]) all.back().unsafeGetTensorImpl()->set_wrapped_number(true);
+      all.back().set_requires_grad(layout.requires_grad);
+    }
+    return all;
+  }
+
   variable_list apply(variable_list&& grads) override {
     if (!program_) fail<Error>("backward: this graph has been gone through already; pass retain_graph the first time");
+    refuse_hooks_on_the_way();
     std::vector<bool> wanted;
-    for (const at::Tensor& grad : grads) wanted.push_back(grad.defined());
+    taken_.clear();
+    for (const at::Tensor& grad : grads) {
+      if (grad.defined()) taken_.push_back(wanted.size());
+      wanted.push_back(grad.defined());
+    }
     const auto outputs = static_cast<int64_t>(wanted.size());
     for (std::size_t i = 0; i < num_outputs(); ++i) wanted.push_back(task_should_compute_output(i));
     if (std::count(wanted.begin(), wanted.begin() + outputs, true) == 0 ||
@@ -106,9 +153,9 @@ class Program::Node final : public torch::autograd::Node {
     }
     std::erase_if(grads, [](const at::Tensor& grad) { return !grad.defined(); });
     const bool is_plain = !at::GradMode::is_enabled() && std::ranges::all_of(grads, suits_plans);
-    const Backward* backward = is_plain ? &program_->backward_for(wanted, externals_) : nullptr;
+    const Backward* backward = is_plain ? &program_->backward_for(wanted, [&] { return externals_then(); }) : nullptr;
     const bool is_planned = backward != nullptr && backward->plan;
-    check_versions(!is_planned);
+    check_versions(is_planned ? &*backward->plan : nullptr);
     const variable_list found = is_planned ? run_plan(*backward, grads) : play_again(wanted, grads);
     variable_list all(num_outputs());
     auto next = found.begin();
@@ -120,7 +167,6 @@ class Program::Node final : public torch::autograd::Node {
 
   variable_list run_plan(const Backward& backward, variable_list& grads) const {
     AddressList addresses(backward.buffers);
-    for (const auto& [place, buffer] : program_->inputs_) addresses[buffer] = address_to_read(externals_[place]);
     for (const auto& [buffer, address] : kept_) addresses[buffer] = address;
     for (std::size_t i = 0; i < grads.size(); ++i) {
       addresses[backward.given[i]] = address_to_read(grads[i] = grads[i].contiguous());
@@ -139,14 +185,18 @@ class Program::Node final : public torch::autograd::Node {
     const Program& program = *program_;
     const bool creates_graph = at::GradMode::is_enabled();
     const at::AutoGradMode with_grad(true);
-    Cast cast{externals_};
+    Cast cast{externals_then()};
     for (std::size_t i = 0; i < earlier_.size(); ++i) {
       at::Tensor& target = cast.externals[program.written_[i]];
       if (!target.requires_grad()) target = earlier_[i].clone();
     }
     // One external may follow from another, and only the way through the script counts here.
-    for (const int place : program.trained_)
-      cast.externals[place] = cast.externals[place].view_as(cast.externals[place]);
+    for (std::size_t i = 0; i < program.trained_.size(); ++i) {
+      at::Tensor& tensor = cast.externals[program.trained_[i]];
+      tensor = tensor.detach();
+      torch::autograd::impl::set_gradient_edge(tensor, next_edge(i));
+      tensor = tensor.view_as(tensor);
+    }
     {
       std::list<KeepRandomState> now;
       for (std::size_t i = 0; i < random_states_.size(); ++i) {
@@ -160,8 +210,7 @@ class Program::Node final : public torch::autograd::Node {
     auto is_wanted = wanted.begin();
     variable_list roots, leaves;
     for (std::size_t i = 0; i < program.made_.size(); ++i) {
-      const Output& output = program.made_[i];
-      if (output.has_history && output.viewed < 0 && *is_wanted++) roots.push_back(cast[program.outputs_[i]]);
+      if (program.made_[i].hangs() && *is_wanted++) roots.push_back(cast[program.outputs_[i]]);
     }
     for (const int place : program.trained_) {
       if (*is_wanted++) leaves.push_back(cast.externals[place]);
@@ -170,8 +219,10 @@ class Program::Node final : public torch::autograd::Node {
   }
 
   std::shared_ptr<Program> program_;
-  std::vector<at::Tensor> externals_;
-  std::vector<at::Tensor> earlier_;  // what the externals that it writes held
+  std::vector<std::pair<c10::Storage, int64_t>> places_;  // of the externals
+  std::vector<std::size_t> taken_;                        // the outputs of the last pass
+  std::vector<std::size_t> spent_;                        // the first of each group that has had its last
+  std::vector<at::Tensor> earlier_;                       // what the externals that it writes held
   std::vector<at::Tensor> random_states_;
   std::vector<c10::Storage> memory_;
   std::vector<std::pair<BufferId, void*>> kept_;
@@ -221,9 +272,14 @@ void Program::run(const std::vector<at::Tensor>& externals, double scale, std::v
     if (!externals[place].is_inference()) externals[place].unsafeGetTensorImpl()->bump_version();
   }
   if (!node) return;
-  node->watch(results);
+  node->watch(externals, results);
   for (std::size_t i = 0; i < made_.size(); ++i) {
-    if (made_[i].has_history && made_[i].viewed < 0) torch::autograd::set_history(results[i], node);
+    if (made_[i].hangs()) torch::autograd::set_history(results[i], node);
+  }
+  const at::AutoGradMode with_grad(true);
+  for (std::size_t i = 0; i < made_.size(); ++i) {
+    const Operand& view = made_[i].operand;
+    if (made_[i].base >= 0) results[i] = results[made_[i].base].as_strided(view.sizes, view.strides, view.offset);
   }
 }
 

@@ -27,7 +27,8 @@ TensorLayout::TensorLayout(const at::Tensor& tensor)
       strides(tensor.strides()),
       dtype(tensor.dtype()),
       keys(tensor.key_set()),
-      requires_grad(tensor.requires_grad()) {}
+      requires_grad(tensor.requires_grad()),
+      offset(tensor.storage_offset()) {}
 
 bool TensorLayout::matches(const at::Tensor& tensor) const {
   return tensor.key_set() == keys && tensor.dtype() == dtype && same_numbers(tensor.sizes(), sizes) &&
@@ -83,28 +84,6 @@ void Cast::play(std::span<const std::shared_ptr<const ScriptCall>> calls, const 
       if (last_user[ref] == call.get() && !how.is_kept(ref)) results[ref].reset();
     });
   }
-}
-
-std::optional<c10::OperatorHandle> tensor_overload(const c10::OperatorHandle& op, std::size_t place) {
-  const auto bare = [](const c10::Argument& argument) {
-    const auto optional = argument.type()->cast<c10::OptionalType>();
-    return (optional ? optional->getElementType() : argument.type())->kind();
-  };
-  const auto widens = [&](const c10::Argument& own, const c10::Argument& other) {
-    return bare(own) == c10::TypeKind::NumberType && bare(other) == c10::TypeKind::TensorType;
-  };
-  const auto fits = [&](const c10::Argument& own, const c10::Argument& other) {
-    return *own.type() == *other.type() || widens(own, other);
-  };
-  const std::vector<c10::Argument>& own = op.schema().arguments();
-  for (const char* overload : {"Tensor", "Tensor_Tensor", "Tensor_mode", "self"}) {
-    const auto other = c10::Dispatcher::singleton().findSchema({op.schema().name(), overload});
-    if (other && std::ranges::equal(own, other->schema().arguments(), fits) &&
-        widens(own[place], other->schema().arguments()[place])) {
-      return other;
-    }
-  }
-  return std::nullopt;
 }
 
 }  // namespace tensordict::detail

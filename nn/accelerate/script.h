@@ -27,6 +27,7 @@ struct TensorLayout {
   caffe2::TypeMeta dtype;
   c10::DispatchKeySet keys;
   bool requires_grad;
+  int64_t offset;  ///< Only for a placeholder to report.
 };
 
 /// Whether a plan can take the tensor: it is dense, on the CPU, and has no forward-mode derivative.

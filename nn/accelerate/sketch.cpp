@@ -109,7 +109,11 @@ Ref Sketch::ref_of(const at::Tensor& tensor) {
   }
   const auto known = std::ranges::find_if(externals_, [&](const at::Tensor& other) { return other.is_same(tensor); });
   const Ref ref = external(static_cast<int>(known - externals_.begin()));
-  if (known == externals_.end()) add_external(tensor);
+  if (known == externals_.end()) {
+    add_external(tensor);
+  } else if (const std::size_t place = external(ref); state_ == State::LearningPure && place < mark_.externals) {
+    last().shared.push_back({decltype(Passage::Shared::tensor)(tensor.getIntrusivePtr()), place});
+  }
   return ref;
 }
 
@@ -154,6 +158,9 @@ at::Tensor Sketch::make_real(Ref ref, at::Tensor real) {
 }
 
 bool Sketch::capture(const Passage& step) {
+  for (const auto& [tensor, place] : step.shared) {
+    if (tensor._unsafe_get_target() != externals_[place].unsafeGetTensorImpl()) return false;
+  }
   const std::size_t known = externals_.size();
   for (const Passage::Captured& captured : step.captured) {
     const at::Tensor& tensor = add_external(at::Tensor(captured.tensor.lock()));
@@ -220,7 +227,11 @@ std::optional<std::string> Sketch::follow(Passage& start, const Where& where, co
   where_ = where;
   td_ = &td;
   state_ = State::Following;
-  const auto stop = c10::make_scope_exit([&] { state_ = State::Idle; });
+  is_proven_ = start.is_proven;
+  const auto stop = c10::make_scope_exit([&] {
+    state_ = State::Idle;
+    used_.clear();
+  });
   for (auto passage = path_.rbegin(); passage != path_.rend() && !(*passage)->effects.empty(); ++passage) {
     for (const auto& call : (*passage)->calls) {
       if (call->generator.defined()) note_draw(call->generator);
@@ -235,6 +246,7 @@ std::optional<std::string> Sketch::follow(Passage& start, const Where& where, co
     throw;
   }
   if (state_ == State::Following) check_history_and_draws();
+  start.is_proven = !refusal_;
   return refusal_;
 }
 
@@ -315,6 +327,11 @@ void Sketch::refuse(const std::string& reason, bool the_rest) {
   surface();
 }
 
+void Sketch::refuse_write_by_hand() {
+  if (Sketch* const sketch = current())
+    sketch->refuse("it takes the address of a tensor that it has used, as to write to it");
+}
+
 void Sketch::provide(Placeholder& placeholder) {
   const std::scoped_lock lock(providing_);
   if (placeholder.is_real() || state_ == State::Idle) return;
@@ -338,15 +355,17 @@ void Sketch::provide(Placeholder& placeholder) {
 }
 
 at::Tensor Sketch::detached(Placeholder& placeholder) {
-  if (current() != this || placeholder.is_touched()) {
+  // What `data()` gives can be changed without autograd's knowing, which no call can stand for.
+  if (current() != this || placeholder.is_touched() || placeholder.requires_grad()) {
     const std::scoped_lock lock(providing_);
-    if (state_ != State::Idle) refuse(kUsesHistory);
+    if (state_ != State::Idle)
+      refuse(placeholder.is_touched() ? kUsesHistory : "it takes data() of a result; use detach()");
     return {};
   }
   // torch's factories ask this of what ATen's have just made, as it seems to them to be shared.
   const ScriptCall* const maker = last().calls.empty() ? nullptr : last().calls.back().get();
   const bool is_new = maker != nullptr && maker->results.size() == 1 && maker->results[0].ref == placeholder.ref() &&
-                      placeholder.ref() >= 0 && holders(placeholder) == 2 && !placeholder.requires_grad() &&
+                      placeholder.ref() >= 0 && holders(placeholder) == 2 &&
                       maker->op.schema().argumentIndexWithName("pin_memory");
   return is_new ? as_tensor(placeholder) : as_tensor(placeholder).detach();
 }
@@ -400,13 +419,27 @@ Program* Sketch::program_for(std::size_t passages, Ref loss) {
   return known.back().get();
 }
 
+void Sketch::play(std::size_t passages) {
+  Cast cast{externals_};
+  cast.play(script(0, passages), {.is_kept = [&](Ref ref) { return std::ranges::count(outputs_, ref) > 0; },
+                                  .adopt = [&](Ref ref, at::Tensor real) { return make_real(ref, std::move(real)); }});
+  results_.clear();
+  for (const Ref ref : outputs_) results_.push_back(cast[ref]);
+}
+
 /// Sets `results_` to the `outputs_` of the first `passages`, and says whether it has added the loss's gradients.
 bool Sketch::carry_out(std::size_t passages, Ref loss, double scale) {
   if (loss != kNoRef && !Program::can_add_to_grads(externals_)) loss = kNoRef;
   Program* const program = program_for(passages, loss);
   rehearsal_.reset();
   if (program != nullptr && program->refusal().empty() && program->can_take(externals_)) {
-    program->run(externals_, scale, results_);
+    try {
+      program->run(externals_, scale, results_);
+    } catch (const Error&) {
+      // Eager calls fail in the same place, and give values to what came before it.
+      if (written_.empty() && !issued_.empty()) play(passages);
+      throw;
+    }
     for (std::size_t i = 0; i < outputs_.size(); ++i) results_[i] = make_real(outputs_[i], std::move(results_[i]));
     return loss != kNoRef;
   }
@@ -415,11 +448,7 @@ bool Sketch::carry_out(std::size_t passages, Ref loss, double scale) {
                                                       "runs eagerly, as it writes to memory that two tensors share"
                                                 : program->fallbacks()[0]);
   }
-  Cast cast{externals_};
-  cast.play(script(0, passages), {.is_kept = [&](Ref ref) { return std::ranges::count(outputs_, ref) > 0; },
-                                  .adopt = [&](Ref ref, at::Tensor real) { return make_real(ref, std::move(real)); }});
-  results_.clear();
-  for (const Ref ref : outputs_) results_.push_back(cast[ref]);
+  play(passages);
   return false;
 }
 
@@ -427,6 +456,16 @@ bool Sketch::settle(TensorDict& td, const std::vector<Passage::Effect>& effects,
   seal_written(false);
   rewind_generators();
   list_held(outputs_);
+  // A result that a module has kept must keep its history too.
+  if (loss != kNoRef && !outputs_.empty()) {
+    const std::vector<Value> entries = td.values(Scope::Leaves);
+    for (const Ref ref : outputs_) {
+      Placeholder& placeholder = *held_[ref].placeholder;
+      const auto is_it = [&](const Value& entry) { return entry.tensor().unsafeGetTensorImpl() == &placeholder; };
+      if (placeholder.requires_grad() && holders(placeholder) > 1 + 2 * std::ranges::count_if(entries, is_it))
+        loss = kNoRef;
+    }
+  }
   for (const Passage::Effect& effect : effects) {
     if (effect.ref >= 0 && std::ranges::count(outputs_, effect.ref) == 0) outputs_.push_back(effect.ref);
   }

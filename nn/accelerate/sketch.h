@@ -3,6 +3,7 @@
 #include <tensordict/nn/accelerate/passage.h>
 #include <tensordict/nn/module.h>
 #include <tensordict/nn/support/attention_shortcut.h>
+#include <tensordict/nn/support/watched_memory.h>
 
 #include <ATen/core/MT19937RNGEngine.h>
 #include <c10/core/AutogradState.h>
@@ -41,6 +42,7 @@ class Sketch final : Placeholder::Owner {
   void clear();
 
   Passage& last() const { return *path_.back(); }
+  bool writes() const { return !written_.empty(); }
   bool has_calls() const { return calls_ > 0; }
 
   std::size_t externals() const { return externals_.size(); }
@@ -93,6 +95,7 @@ class Sketch final : Placeholder::Owner {
   class Pause;
 
   // sketch.cpp
+  static void refuse_write_by_hand();
   void provide(Placeholder& placeholder) override;
   at::Tensor detached(Placeholder& placeholder) override;
   const at::Tensor& add_external(at::Tensor tensor);
@@ -107,6 +110,7 @@ class Sketch final : Placeholder::Owner {
   void seal_written(bool sealed);
   Script script(std::size_t begin, std::size_t end) const;
   Program* program_for(std::size_t passages, Ref loss);
+  void play(std::size_t passages);
   bool carry_out(std::size_t passages, Ref loss, double scale);
   void surface();
   void rehearse();
@@ -159,6 +163,8 @@ class Sketch final : Placeholder::Owner {
   // The running step.
   State state_ = State::Idle;
   Mark mark_;
+  bool is_proven_ = false;
+  WatchedMemory<refuse_write_by_hand> used_;  // until then, what its waiting calls read
   Where where_;
   const TensorDict* td_ = nullptr;
   const Passage* twin_ = nullptr;  // where a path is that differed from this one in a number

@@ -139,7 +139,7 @@ bool lower_distance_loss(Planner& planner) {
   const Operand apart = a.sub(planner.tensor(first), planner.tensor(first + 1)).value();
   const int64_t reduction = planner.literal(first + 2).toInt();
   double scale = name.starts_with("smooth") ? 1 / edge : is_squared ? 2 : 1;
-  if (reduction == at::Reduction::Mean) scale /= static_cast<double>(apart.numel());
+  if (reduction == at::Reduction::Mean) scale /= static_cast<double>((first == 1 ? planner.tensor(1) : apart).numel());
   const Operand slope = is_squared ? apart : a.of(Formula::Clamp, apart, -edge, edge).value();
   if (first == 1) {
     a.mul(slope, a.mul(planner.tensor(0), scale)).into(planner.result());

@@ -122,12 +122,16 @@ class Convolution {
 
   void forward(const Operand& bias) const {
     const Operand pictures = window_.padded(planner_, in_);
-    const Operand weights = contiguous(planner_, channels_last(weight_).permuted(outputs_last()));
+    // A window is read in the order of its memory.
+    const bool by_channel = pictures.strides[1] > pictures.strides.back();
+    const Operand taps = by_channel ? window_.taps(pictures) : channels_last(window_.taps(pictures));
+    const Operand weights =
+        contiguous(planner_, (by_channel ? weight_ : channels_last(weight_)).permuted(outputs_last()));
     fill_contiguous(planner_, channels_last(out_), [&](const Operand& out) {
       add("convolution", {.depth = depth(), .columns = outputs(), .b_row = outputs()}, positions(),
           {by_rows(pictures),
            whole(corner_offsets(pictures)),
-           whole(tap_offsets(pictures)),
+           whole(offsets(planner_, taps.sizes, taps.strides)),
            whole(weights),
            by_rows(out, kWrites),
            {},

@@ -41,7 +41,8 @@ void refuse_dependence_on_values(const c10::OperatorHandle& op, c10::ArrayRef<c1
   const auto is_mask = [](const at::Tensor& index) {
     return index.defined() && (index.scalar_type() == at::kBool || index.scalar_type() == at::kByte);
   };
-  if (op.hasTag(at::Tag::dynamic_output_shape) &&
+  if (name == "aten::_linalg_check_errors") fail<Unrecordable>("it may catch the failure of a factorisation");
+  if ((op.hasTag(at::Tag::dynamic_output_shape) || name == "aten::_pack_padded_sequence") &&
       (name != "aten::index" || std::ranges::any_of(tensors_in(arguments[1]), is_mask))) {
     fail<Unrecordable>("the size of what ", name, " gives depends on values");
   }
@@ -203,6 +204,7 @@ void Recorder::hear(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
   };
   if (current_recorder == nullptr) return pass_on();
   if (is_made_of_others(op)) return op.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack);
+  current_recorder->latest = current_recorder->where();
   refuse_dependence_on_values(op, torch::jit::last(*stack, op.schema().arguments().size()));
   current_recorder->note(op, *stack, pass_on);
 }

@@ -88,6 +88,7 @@ class Recorder {
   Tape tape;
   /// Gives the module of the call that is being noted.
   std::function<Where()> where;
+  Where latest = std::make_shared<const std::string>();  ///< That of the last call that was heard.
 
  private:
   struct Memory {

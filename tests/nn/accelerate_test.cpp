@@ -76,6 +76,18 @@ TEST_CASE("a module with state in C++ is planned, and called as often as eager c
        [](X x, S s) {
          return dense(x, s) * torch::full({6}, 0.1 * s.calls) + torch::tensor({1.0 * s.calls, 2.0}).sum();
        }},
+      {"a changing bound that is met",
+       [](X x, S s) {
+         const Tensor y = dense(x, s);
+         return y + (y - y.detach()).clamp(0., 1. * s.calls) + (y - y.detach()).clamp_min(s.calls % 2 * -1.);
+       }},
+      {"a write through a view of a buffer",
+       [](X x, S s) {
+         const Tensor y = dense(x, s);
+         s.mean.view_as(s.w[1]).add_(y.detach().sum(0));
+         return y / y.abs().max();
+       }},
+      {"a loss that broadcasts", [](X x, S s) { return x * at::mse_loss(dense(x, s).slice(1, 0, 1), x); }},
       {"a branch",
        [](X x, S s) { return s.calls % 3 == 0 ? dense(x, s).exp()
                              : s.calls > 12   ? dense(-x, s)
@@ -145,6 +157,25 @@ const std::vector<Habit>& unplannable() {
          return y + torch::autograd::grad({y.sum()}, {x}, {}, true, true)[0];
        },
        true},
+      {"a derivative from given numbers",
+       [](X x, S s) {
+         const Tensor y = dense(x, s);
+         return y + torch::autograd::grad({y}, {x}, {torch::ones_like(y)}, true, true)[0];
+       },
+       true},
+      {"a write through data()",
+       [](X x, S s) {
+         const Tensor y = dense(x, s);
+         y.data().mul_(0.5);
+         return y.mm(s.w[0]);
+       },
+       true},
+      {"memory that is replaced after its use",
+       [](X x, S s) {
+         Tensor y = x + s.w[0].sum(0);
+         s.w[0].set_data(s.w[0].detach().t());
+         return y;
+       }},
       {"a view that is written later",
        [](X x, S s) {
          Tensor y = dense(x, s) * 2;
@@ -215,7 +246,7 @@ TEST_CASE("a pure module is called once for each size, unless it reads a weight 
 
 TEST_CASE("the first call gives the bits of any later one, so that a run can resume") {
   std::vector<Habit> habits = unplannable();
-  habits.pop_back();
+  std::erase_if(habits, [](const Habit& habit) { return !habit.may_be_pure; });
   habits.push_back({"planned", [](X x, S s) { return at::dropout(dense(x, s), 0.5, true); }});
   const Tensor x = at::randn({40, 6});
   for (const Habit& habit : habits) {
@@ -287,6 +318,41 @@ TEST_CASE("the outputs' autograd node has second derivatives, hooks on weights, 
   const Tensor stale = twins.fast->forward(TensorDict({{"x", x}}, {4})).get("y");
   twins.fast->parameters()[0].detach().add_(1);
   CHECK_THROWS_WITH(stale.sum().backward(), Catch::Matchers::ContainsSubstring("inplace"));
+}
+
+TEST_CASE("heads have backward passes of their own, also after a weight has been frozen") {
+  Twins twins([] {
+    return std::make_shared<SequentialTensorDict>(std::make_shared<Custom>(dense, kWeights, true, "x", "p"),
+                                                  std::make_shared<Custom>(dense, kWeights, true, "x", "h"),
+                                                  std::make_shared<Custom>(dense, kWeights, false, "h", "y"));
+  });
+  const Tensor x = at::randn({4, 6}).requires_grad_();
+  for (TensorDictModule* module : std::initializer_list<TensorDictModule*>{twins.plain.get(), twins.fast.get()}) {
+    const TensorDict td = module->forward(TensorDict({{"x", x}}, {4}));
+    td.get("p").sum().backward();
+    module->parameters()[0].detach().add_(1);
+    module->parameters()[4].requires_grad_(false);
+    td.get("y").sum().backward();
+  }
+  twins.check_all_ways(x);
+
+  const TensorDict td = twins.fast->forward(TensorDict({{"x", x}}, {4}));
+  td.get("h").retain_grad();
+  CHECK_THROWS_WITH(td.get("y").sum().backward(), Catch::Matchers::ContainsSubstring("end the accelerated module at"));
+}
+
+TEST_CASE("a pure module's own tensor stays its own after it has been given as an input, or tied") {
+  const auto module = std::make_shared<Custom>([](X x, S s) { return x + s.variance; }, Shapes{}, true);
+  const auto fast = accelerate(module);
+  fast->forward(TensorDict({{"x", module->variance}}, {6}));
+  CHECK(fast->forward(TensorDict({{"x", at::full({6}, 5.)}}, {6})).get("y").eq(6).all().item<bool>());
+
+  const auto layer = std::make_shared<Linear>(6, 6);
+  const auto tied = accelerate(make_module(layer, {"x"}, {"y"}));
+  const TensorDict td({{"x", at::ones({2, 6})}}, {2});
+  tied->forward(td);
+  layer->weight = at::randn({6, 6});
+  check_near(tied->forward(td).get("y"), layer->forward(td.get("x")));
 }
 
 TEST_CASE("an input that is changed in place, handed on or given twice behaves as in eager code") {
