@@ -75,7 +75,7 @@ endif()
 include(${PROJECT_SOURCE_DIR}/cmake/Mujoco.cmake)
 find_path(TENSORDICT_MUJOCO_INCLUDE_DIR mujoco/mujoco.h)
 if(TENSORDICT_USE_MUJOCO AND TARGET TensorDictDependency::mujoco AND TENSORDICT_MUJOCO_INCLUDE_DIR)
-  target_link_libraries(tensordict_models PRIVATE TensorDictDependency::mujoco)
+  target_link_libraries(tensordict_models PRIVATE TensorDictDependency::mujoco ${CMAKE_DL_LIBS})
   set_source_files_properties(rl/mujoco.cpp PROPERTIES
     SKIP_PRECOMPILE_HEADERS ON
     COMPILE_DEFINITIONS TENSORDICT_HAS_MUJOCO

@@ -14,8 +14,9 @@ struct StandardizeOptions {
 };
 
 /// Subtracts the mean and divides by the standard deviation of all that it has observed, leaving out NaN and infinity.
-/// A constant feature is only shifted, and until it has observed anything it changes no value. Integers become float32.
-/// Its buffers are `mean`, `variance` and `count`, in float64.
+/// A constant feature is only shifted, and a value over 1,000 deviations from the mean is never magnified. Until it has
+/// observed anything it changes no value. Integers become float32. Its buffers are `mean`, `variance` and `count`, in
+/// float64.
 class Standardize : public FittedModule {
  public:
   /// Throws ConfigError if `features` is negative.
@@ -28,7 +29,7 @@ class Standardize : public FittedModule {
   Keys observed_keys() const override;
 
   const StandardizeOptions& options() const { return options_; }
-  /// What it subtracts and what it divides by at present.
+  /// What it subtracts at present, and what it divides all but such values by.
   std::pair<at::Tensor, at::Tensor> mean_and_scale(at::ScalarType dtype = at::kFloat) const;
 
  protected:

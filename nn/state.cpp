@@ -1,5 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/state.h>
+#include <tensordict/nn/support/later_buffers.h>
 
 #include <map>
 #include <unordered_set>
@@ -49,6 +50,13 @@ void load_state_dict(torch::nn::Module& module, const TensorDict& state) {
           c10::str(item.key(), " (dtype ", source.scalar_type(), ", expected ", item->scalar_type(), ")"));
     } else if (!first.is_same(source) && !first.equal(source)) {
       unexpected.push_back(item.key() + " (differs from the weight it is tied to)");
+    }
+  }
+  for (const auto& part : module.modules(/*include_self=*/false)) {
+    const auto* later = dynamic_cast<const detail::LaterBuffers*>(part.get());
+    if (later == nullptr) continue;
+    for (const auto& buffer : part->named_buffers()) {
+      sources.emplace(buffer->unsafeGetTensorImpl(), later->neutral_buffers().get(buffer.key()));
     }
   }
   for (const auto& item : weights) {

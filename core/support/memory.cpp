@@ -23,7 +23,13 @@ double memory_limit() {
   return least;
 }
 
-/// Without mapped files, which the system can drop. Zero where there is no /proc.
+std::string gigabytes(double bytes) {
+  const auto tenths = std::llround(std::min(bytes / 1e8, 1e18));
+  return std::to_string(tenths / 10) + "." + std::to_string(tenths % 10) + " GB";
+}
+
+}  // namespace
+
 double memory_in_use() {
   double size = 0;
   double resident = 0;
@@ -31,13 +37,6 @@ double memory_in_use() {
   std::ifstream("/proc/self/statm") >> size >> resident >> files;
   return (resident - files) * page_size();
 }
-
-std::string gigabytes(double bytes) {
-  const auto tenths = std::llround(std::min(bytes / 1e8, 1e18));
-  return std::to_string(tenths / 10) + "." + std::to_string(tenths % 10) + " GB";
-}
-
-}  // namespace
 
 void check_memory(double bytes, std::string_view subject) {
   constexpr double kUsable = 0.9;

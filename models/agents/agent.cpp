@@ -1,10 +1,15 @@
 #include <tensordict/core/ops.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/agents/agent.h>
+#include <tensordict/models/rl/column.h>
+#include <tensordict/models/support/memory_guard.h>
 #include <tensordict/models/support/raw.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/seeding.h>
 #include <tensordict/nn/state.h>
+#include <tensordict/nn/support/scopes.h>
+
+#include <c10/util/accumulate.h>
 
 #include <cmath>
 
@@ -20,9 +25,19 @@ TensorDict rows_of_all(const TensorDict& own, const Ranks& ranks) {
   return cat(parts);
 }
 
+void check_fits(const char* section, const char* field, double bytes, const std::string& subject) {
+  try {
+    rl::internal::check_room(bytes, subject);
+  } catch (const ConfigError& error) {
+    throw OptionError(section, field, error.what());
+  }
+}
+
 /// Checks the options that every agent has, and moves the model to its device.
-ModulePtr ready_to_act(ModulePtr model, const AgentSetup& setup, int64_t instances, const TrainOptions& train) {
+ModulePtr ready_to_act(ModulePtr model, const AgentSetup& setup, const rl::Environment& environment,
+                       const TrainOptions& train) {
   constexpr int64_t kMostFrames = 1 << 30;
+  const int64_t instances = environment.count();
   check_options(train);
   if (train.accumulate != 1) throw OptionError("train", "accumulate", "agents do not use it; raise batch_size");
   if (train.bfloat16) throw OptionError("train", "precision", "agents learn in float32");
@@ -31,18 +46,42 @@ ModulePtr ready_to_act(ModulePtr model, const AgentSetup& setup, int64_t instanc
   check.count("rollout", setup.rollout, 1);
   check.within("gamma", setup.gamma, 0, 1);
   check.count("eval_episodes", setup.eval_episodes, 1);
+  const auto episodes = static_cast<double>(setup.eval_episodes);
+  check.within("eval_episodes", episodes, 1, rl::EvaluationOptions::kMostEpisodes);
+  check_fits(kAlgorithmSection, "eval_episodes", episodes * sizeof(rl::Episode), "an evaluation of so many episodes");
+  const std::string rollout = c10::str("a rollout of ", setup.rollout, " for an env.count of ", instances);
   if (setup.rollout > kMostFrames / instances / setup.rollouts_per_step) {
-    throw OptionError(kAlgorithmSection, "rollout", c10::str("a step has at most ", kMostFrames, " frames"));
+    throw OptionError(kAlgorithmSection, setup.rollout > kMostFrames / instances ? "rollout" : "rounds",
+                      c10::str("a step has at most ", kMostFrames, " frames, and each of its rounds is ", rollout));
   }
+  // Learning from a rollout takes about as much again.
+  check_frames_fit(kAlgorithmSection, "rollout", environment, 2 * static_cast<double>(instances * setup.rollout),
+                   rollout);
   if (model != nullptr && train.device) model->to(device_for(train));
   return model;
 }
 
-Keys kept_outputs(const AgentSetup& setup, const rl::ActionSpace& actions) {
-  return setup.keeps_raw_action && !actions.is_discrete() ? Keys{"raw_action"} : Keys{};
+rl::Collector make_collector(const std::shared_ptr<rl::Environment>& environment, const ModulePtr& model,
+                             const AgentSetup& setup, const TrainOptions& train) {
+  const MemoryGuard guard(c10::str("acting for an env.count of ", environment->count()));
+  return {environment,
+          model,
+          {.seed = seed_of(train.seed, -1, kFirstRankStream + static_cast<std::uint64_t>(train.ranks.rank())),
+           .explore = setup.samples,
+           .keys = setup.on_policy && !environment->actions().is_discrete() ? Keys{"raw_action"} : Keys{}}};
 }
 
 }  // namespace
+
+void check_frames_fit(const char* section, const char* field, const rl::Environment& environment, double frames,
+                      const std::string& subject) {
+  const auto bytes_of = [](const Spec& spec) {
+    return static_cast<double>(c10::multiply_integers(spec.shape)) * static_cast<double>(at::elementSize(spec.dtype));
+  };
+  double bytes = bytes_of(environment.actions().spec()) + 8;  // with the reward and the flags
+  for (const auto& entry : environment.specs()) bytes += 2 * bytes_of(entry.second);
+  check_fits(section, field, bytes * frames, subject);
+}
 
 RewardScale::RewardScale(int64_t instances, double gamma) : gamma_(gamma), sums_(at::zeros({instances}, at::kDouble)) {}
 
@@ -81,19 +120,19 @@ Agent::Environments::Environments(const rl::EnvironmentFactory& make) : training
 }
 
 Agent::Agent(ModulePtr model, const Environments& environments, const AgentSetup& setup, const TrainOptions& train)
-    : Algorithm(ready_to_act(std::move(model), setup, environments.training->count(), train)),
+    : Algorithm(ready_to_act(std::move(model), setup, *environments.training, train)),
       policy_(this->model(), *environments.training),
-      collector_(environments.training, this->model(),
-                 {.seed = seed_of(train.seed, -1, kFirstRankStream + static_cast<std::uint64_t>(train.ranks.rank())),
-                  .explore = setup.samples,
-                  .keys = kept_outputs(setup, policy_.actions())}),
+      collector_(make_collector(environments.training, this->model(), setup, train)),
       evaluation_(environments.evaluation),
       setup_(setup),
       instances_(environments.training->count()),
       ranks_(train.ranks),
-      device_(device_for(train, this->model().get())) {
+      device_(device_for(train, this->model().get())),
+      optimizer_options_(train.optimizer) {
   for (const auto& part : this->model()->modules()) {
     if (auto fitted = std::dynamic_pointer_cast<FittedModule>(part)) fitted_.push_back(std::move(fitted));
+    if (setup.on_policy && part->named_buffers(/*recurse=*/false).contains("running_mean"))
+      batch_norms_.push_back(part);
   }
   if (setup.normalize_reward) reward_scale_.emplace(instances_, setup.gamma);
   for (const Key& key : this->model()->optional_keys()) {
@@ -104,23 +143,46 @@ Agent::Agent(ModulePtr model, const Environments& environments, const AgentSetup
   }
 }
 
+void Agent::optimize(Optimizer::Weights weights) {
+  OptimizerOptions options = optimizer_options_;
+  if (!options.weight_decay && !has_first_format_) options.weight_decay = 0;
+  optimizer_ = std::make_unique<Optimizer>(weights, options);
+  weights_ = std::move(weights);
+}
+
 Metrics Agent::step(TrainStep& step) {
   if (step.ranks().size() != ranks_.size())
     fail<ConfigError>("the algorithm and its Trainer were given different ranks");
   if (waiting_) take_up_experience();
+  const TensorDict acting = acting_state();
+  const int64_t updates = updates_;
+  before_step_.take(learnt().set("model", state_dict(*model())).set("optimizer", optimizer_->state()));
+  mark_memory();
+  try {
+    return take_step(step);
+  } catch (...) {
+    before_step_.put_back();
+    rewind_memory();
+    unobserved_.clear();
+    updates_ = updates;
+    waiting_ = experience(acting);
+    throw;
+  }
+}
+
+Metrics Agent::take_step(TrainStep& step) {
   episodes_.clear();
   Metrics metrics = learn(step);
   observe();
   log_episodes(metrics);
   metrics["frames"] = static_cast<double>(collector_.frames() * ranks_.size());
   for (int rank = 1; rank < ranks_.size(); ++rank) {
-    others_.set(std::to_string(rank), ranks_.broadcast(own_experience(), rank));
+    others_.set(std::to_string(rank), ranks_.broadcast(acting_state().set("memory", memory()), rank));
   }
   return metrics;
 }
 
 const TensorDict& Agent::collect() {
-  collector_.refresh();
   if (steps_) {
     collector_.collect_out(*steps_);
   } else {
@@ -128,7 +190,7 @@ const TensorDict& Agent::collect() {
   }
   episodes_.insert(episodes_.end(), collector_.episodes().begin(), collector_.episodes().end());
   if (reward_scale_) reward_scale_->observe(*steps_, ranks_);
-  if (!fitted_.empty()) unobserved_.push_back(policy_.inputs(*steps_).clone());
+  if (!fitted_.empty() || !batch_norms_.empty()) unobserved_.push_back(policy_.inputs(*steps_).clone());
   return *steps_;
 }
 
@@ -136,7 +198,16 @@ bool Agent::is_fitted() const { return std::ranges::all_of(fitted_, &FittedModul
 
 void Agent::observe() {
   if (unobserved_.empty()) return;
-  tensordict::observe(model(), rows_of_all(cat(std::exchange(unobserved_, {})).flatten(), ranks_).to(device_));
+  const TensorDict rows = rows_of_all(cat(std::exchange(unobserved_, {})).flatten(), ranks_).to(device_);
+  tensordict::observe(model(), rows);
+  if (!batch_norms_.empty() && rows.size(0) > 1) track_batch_statistics(rows);
+}
+
+void Agent::track_batch_statistics(const TensorDict& rows) {
+  constexpr int64_t kMostRows = 1024;
+  const Evaluating evaluating(*model());
+  for (const auto& part : batch_norms_) part->train();
+  model()->forward(rows.index({at::indexing::Slice(0, rows.size(0), (rows.size(0) - 1) / kMostRows + 1)}).copy());
 }
 
 void Agent::normalize(const at::Tensor& rewards) const {
@@ -166,21 +237,28 @@ Metrics Agent::evaluate() {
   return metrics;
 }
 
-TensorDict Agent::own_experience() const {
-  TensorDict own({{"collector", collector_.state()}, {"memory", memory()}}, {});
-  if (reward_scale_) own.set("reward_scale", reward_scale_->state());
+TensorDict Agent::acting_state() const {
+  TensorDict own({{"collector", collector_.state()}}, {});
+  if (reward_scale_) own.set("reward_scale", reward_scale_->state().clone());
   return own;
 }
 
+TensorDict Agent::experience(TensorDict own) const {
+  TensorDict all = others_.copy().set("ranks", at::scalar_tensor(ranks_.size(), at::kLong));
+  return all.set(std::to_string(ranks_.rank()), own.set("memory", memory()));
+}
+
 TensorDict Agent::state() const {
-  TensorDict state = learnt();
+  TensorDict state = learnt().set("optimizer", optimizer_->state());
+  if (!has_first_format_) state.set("format", at::scalar_tensor(2, at::kLong));
   state.set("updates", at::scalar_tensor(updates_, at::kLong));
-  if (waiting_) return state.set("experience", *waiting_);
-  state.set("experience", others_).set({"experience", "ranks"}, at::scalar_tensor(ranks_.size(), at::kLong));
-  return state.set(Key("experience") / std::to_string(ranks_.rank()), own_experience());
+  return state.set("experience", waiting_ ? *waiting_ : experience(acting_state()));
 }
 
 void Agent::load_state(const TensorDict& state) {
+  has_first_format_ = !state.contains("format");
+  optimize(weights_);
+  optimizer_->load_state(state.get_tensordict("optimizer"));
   load_learnt(state);
   unobserved_.clear();
   updates_ = state.get("updates").item<int64_t>();
@@ -199,11 +277,13 @@ void Agent::take_up_experience() {
     load_memory(own.get_tensordict("memory"));
     if (reward_scale_) reward_scale_->load_state(own.get_tensordict("reward_scale"));
   }
+  others_ = waiting_->exclude({"0", "ranks"});
   waiting_.reset();
 }
 
 AlgorithmTraits Agent::traits() const {
-  return {.summary = {{"updates", static_cast<double>(updates_)}},
+  return {.saves_after_failed_step = true,
+          .summary = {{"updates", static_cast<double>(updates_)}},
           .frames_per_step = instances_ * setup_.rollout * setup_.rollouts_per_step * ranks_.size()};
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tensordict/models/agents.h>
+#include <tensordict/models/agents/backup.h>
 #include <tensordict/models/agents/policy.h>
 #include <tensordict/models/rl/collector.h>
 #include <tensordict/models/standardize.h>
@@ -9,6 +10,10 @@ namespace tensordict::detail {
 
 /// Where a config has an algorithm's options, as an OptionError names it.
 constexpr const char* kAlgorithmSection = "train.algorithm";
+
+/// Throws OptionError at that field unless there is memory for `frames` collected steps of `environment`.
+void check_frames_fit(const char* section, const char* field, const rl::Environment& environment, double frames,
+                      const std::string& subject);
 
 /// Scales rewards by the spread of the discounted sums of those so far, as Gymnasium's NormalizeReward does, and keeps
 /// them within 10 of zero.
@@ -39,11 +44,12 @@ struct AgentSetup {
   double gamma;
   bool normalize_reward;
   int64_t eval_episodes;
-  bool samples;  // or else takes the mode, but for `Collector::set_epsilon`
-  bool keeps_raw_action = false;
+  bool samples;            // or else takes the mode, but for `Collector::set_epsilon`
+  bool on_policy = false;  // It learns in evaluation mode, from samples as they were drawn.
 };
 
-/// What the algorithms share: acting, the statistics of what is seen, evaluating, and resuming all of that.
+/// What the algorithms share: acting, the statistics of what is seen, the optimizer, evaluating, and resuming all of
+/// that. A step that throws is undone.
 class Agent : public Algorithm {
  public:
   Metrics step(TrainStep& step) final;
@@ -65,12 +71,22 @@ class Agent : public Algorithm {
 
   /// One step, with `rollouts_per_step` calls of `collect`. An `observe` follows it.
   virtual Metrics learn(TrainStep& step) = 0;
-  /// The optimizer's state and the like, which is the same on every rank.
-  virtual TensorDict learnt() const = 0;
-  virtual void load_learnt(const TensorDict& state) = 0;
+  /// What it has learnt besides the model and the optimizer's state: the same on every rank, and shared, not copied.
+  virtual TensorDict learnt() const { return TensorDict({}, {}); }
+  virtual void load_learnt(const TensorDict& /*state*/) {}
   /// What this rank has kept of its steps.
   virtual TensorDict memory() const { return TensorDict({}, {}); }
   virtual void load_memory(const TensorDict& /*state*/) {}
+  /// As ReplayBuffer's `mark` and `rewind`.
+  virtual void mark_memory() {}
+  virtual void rewind_memory() {}
+
+  /// Makes the optimizer. A subclass's constructor calls it.
+  void optimize(Optimizer::Weights weights);
+  Optimizer& optimizer() const { return *optimizer_; }
+  /// Whether the state that was loaded is of the first format. Such a run goes on as it began: with the weight decay
+  /// of supervised training, and with critics that read actions in the environment's units.
+  bool has_first_format() const { return has_first_format_; }
 
   /// A rollout with the present weights: [instances, rollout], in the same tensors each time.
   const TensorDict& collect();
@@ -88,7 +104,12 @@ class Agent : public Algorithm {
   int64_t updates_ = 0;
 
  private:
-  TensorDict own_experience() const;
+  Metrics take_step(TrainStep& step);
+  void track_batch_statistics(const TensorDict& rows);
+  /// This rank's, without its `memory`.
+  TensorDict acting_state() const;
+  /// Every rank's, given the `acting_state`.
+  TensorDict experience(TensorDict own) const;
   void take_up_experience();
   void log_episodes(Metrics& metrics);
 
@@ -98,6 +119,12 @@ class Agent : public Algorithm {
   Ranks ranks_;
   at::Device device_;
   std::vector<std::shared_ptr<FittedModule>> fitted_;
+  std::vector<std::shared_ptr<torch::nn::Module>> batch_norms_;  // if the updates do not run them in training mode
+  Optimizer::Weights weights_;
+  OptimizerOptions optimizer_options_;
+  std::unique_ptr<Optimizer> optimizer_;
+  bool has_first_format_ = false;
+  Backup before_step_;
   std::optional<RewardScale> reward_scale_;
   std::optional<TensorDict> steps_;
   std::vector<TensorDict> unobserved_;

@@ -26,8 +26,9 @@ class Dqn final : public OffPolicyAgent {
       : OffPolicyAgent(std::move(model), discrete(Environments(make)), /*samples=*/false, options.off_policy, train),
         options_(options),
         values_(this->model(), policy_.parameters(), {.fuse = options.off_policy.fuse}),
-        target_(this->model(), policy_.parameters(), {.fuse = options.off_policy.fuse}),
-        optimizer_(*this->model(), train.optimizer) {}
+        target_(this->model(), policy_.parameters(), {.fuse = options.off_policy.fuse}) {
+    optimize(this->model()->named_parameters());
+  }
 
  private:
   static Environments discrete(Environments environments) {
@@ -71,30 +72,24 @@ class Dqn final : public OffPolicyAgent {
       loss += slope * (error - slope / 2) * batch.share[i];
       mean_value += value[taken] / static_cast<double>(rows);
     }
-    optimizer_.zero_grad();
+    optimizer().zero_grad();
     values_.backward();
-    sums["grad_norm"] += optimizer_.update(step);
+    sums["grad_norm"] += optimizer().update(step);
     sums["value_loss"] += loss;
     sums["q_value"] += mean_value;
     sums["epsilon"] += epsilon(static_cast<double>(step.index()) / static_cast<double>(step.steps()));
-    sums["lr"] += optimizer_.rate(step.index(), step.steps());
+    sums["lr"] += optimizer().rate(step.index(), step.steps());
   }
 
   void move_targets(double share) override { target_.follow(share); }
 
-  TensorDict learnt() const override {
-    return TensorDict({{"optimizer", optimizer_.state()}, {"target", target_.state()}}, {});
-  }
+  TensorDict learnt() const override { return TensorDict({{"target", target_.state()}}, {}); }
 
-  void load_learnt(const TensorDict& state) override {
-    optimizer_.load_state(state.get_tensordict("optimizer"));
-    target_.load_state(state.get_tensordict("target"));
-  }
+  void load_learnt(const TensorDict& state) override { target_.load_state(state.get_tensordict("target")); }
 
   rl::DqnOptions options_;
   Network values_;
   TargetNetwork target_;
-  Optimizer optimizer_;
   std::vector<float> goal_;
 };
 

@@ -121,7 +121,7 @@ class FusedPasses final : public Passes {
 }  // namespace
 
 std::unique_ptr<Passes> fused_passes(const NetworkPlan& plan) {
-  if (learning_kernels() == nullptr) return nullptr;
+  if (learning_kernels() == nullptr || !std::ranges::all_of(plan.parameters, &at::Tensor::is_cpu)) return nullptr;
   const std::vector<ModulePtr> modules = flat_steps(plan.module);
   std::vector<std::unique_ptr<FusedStep>> steps;
   for (const ModulePtr& module : std::views::reverse(modules)) {

@@ -198,7 +198,10 @@ class FusedStandardize final : public FusedStep {
     const float* const scale = scale_.const_data_ptr<float>();
     float* const y = out[0]->fill(rows, width);
     for (int64_t row = 0; row < rows * width; row += width) {
-      for (int64_t i = 0; i < width; ++i) y[row + i] = (in[0]->values[row + i] - mean[i]) / scale[i];
+      for (int64_t i = 0; i < width; ++i) {
+        const float shifted = in[0]->values[row + i] - mean[i];
+        y[row + i] = shifted / (std::abs(shifted) > scale[i] * 1000 ? std::max(scale[i], 1.F) : scale[i]);
+      }
     }
     return true;
   }

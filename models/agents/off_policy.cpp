@@ -1,4 +1,5 @@
 #include <tensordict/models/agents/off_policy.h>
+#include <tensordict/models/rl/column.h>
 #include <tensordict/models/support/raw.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/seeding.h>
@@ -7,19 +8,27 @@ namespace tensordict::detail {
 namespace {
 
 /// Checks the options, and returns how many rounds a step has.
-int64_t checked_rounds(const rl::OffPolicyOptions& options, int64_t instances) {
+int64_t checked_rounds(const rl::OffPolicyOptions& options, const rl::Environment& environment, int64_t batch_size) {
+  const int64_t instances = environment.count();
   constexpr int64_t kFrames = 250;  // enough that logging a step costs nothing beside it
   const Ranges check{kAlgorithmSection};
   check.count("rollout", options.rollout, 1);
   check.count("updates", options.updates, 1);
   check.count("rounds", options.rounds, 0);
   check.count("warmup", options.warmup, 0);
-  check.count("capacity", options.capacity, instances);
+  if (options.capacity < instances) {
+    throw OptionError(kAlgorithmSection, "capacity",
+                      c10::str("must be at least ", instances, ", which is env.count, got ", options.capacity));
+  }
   check.count("n_step", options.n_step, 1);
   check.within("priority_alpha", options.priority_alpha, 0, 1);
   check.within("priority_beta", options.priority_beta, 0, 1);
   check.within("tau", options.tau, 0, 1);
   check.count("target_every", options.target_every, 1);
+  check_frames_fit(kAlgorithmSection, "capacity", environment, static_cast<double>(options.capacity),
+                   c10::str("a replay buffer of ", options.capacity, " rows"));
+  check_frames_fit("train", "batch_size", environment, static_cast<double>(batch_size),
+                   c10::str("a batch of ", batch_size, " rows"));
   return options.rounds > 0 ? options.rounds : std::max<int64_t>(kFrames / instances / options.rollout, 1);
 }
 
@@ -29,14 +38,14 @@ OffPolicyAgent::OffPolicyAgent(ModulePtr model, const Environments& environments
                                const rl::OffPolicyOptions& options, const TrainOptions& train)
     : Agent(std::move(model), environments,
             {.rollout = options.rollout,
-             .rollouts_per_step = checked_rounds(options, environments.training->count()),
+             .rollouts_per_step = checked_rounds(options, *environments.training, train.batch_size),
              .gamma = options.gamma,
              .normalize_reward = options.normalize_reward,
              .eval_episodes = options.eval_episodes,
              .samples = samples},
             train),
       options_(options),
-      rounds_(checked_rounds(options, environments.training->count())),
+      rounds_(checked_rounds(options, *environments.training, train.batch_size)),
       batch_size_(train.batch_size),
       buffer_({.capacity = options.capacity,
                .seed = seed_of(train.seed, -1, kDataStream),
@@ -53,7 +62,9 @@ Metrics OffPolicyAgent::learn(TrainStep& step) {
         static_cast<double>(step.index()) + static_cast<double>(round) / static_cast<double>(rounds_);
     const double done = std::min(steps_done / static_cast<double>(step.steps()), 1.0);
     collector_.set_epsilon(collector_.frames() < options_.warmup ? 1 : epsilon(done));
-    buffer_.extend(collect());
+    const TensorDict& steps = collect();
+    if (!stored_) stored_ = steps.exclude(Keys{rl::internal::instance_key()[0]});
+    buffer_.extend(*stored_);
     // New statistics cost as much as an update, so within a step they wait until they may have moved.
     if (unobserved_frames() * 8 >= collector_.frames()) observe();
     if (collector_.frames() <= options_.warmup) continue;

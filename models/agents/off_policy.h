@@ -33,12 +33,15 @@ class OffPolicyAgent : public Agent {
   Metrics learn(TrainStep& step) final;
   TensorDict memory() const final { return buffer_.state(); }
   void load_memory(const TensorDict& state) final { buffer_.load_state(state); }
+  void mark_memory() final { buffer_.mark(); }
+  void rewind_memory() final { buffer_.rewind(); }
   const Replayed& replay();
 
   rl::OffPolicyOptions options_;
   int64_t rounds_;
   int64_t batch_size_;
   rl::ReplayBuffer buffer_;
+  std::optional<TensorDict> stored_;  // what the buffer takes of the collected steps
   std::optional<TensorDict> sample_;
   std::optional<Replayed> batch_;  // views of it
 };

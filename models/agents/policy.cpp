@@ -46,7 +46,6 @@ PolicyLayout::PolicyLayout(const ModulePtr& model, const rl::Environment& enviro
   const bool discrete = actions_.is_discrete();
   if (sampler_ == nullptr) {
     parameters_ = discrete ? Keys{"logits"} : Keys{"loc", "scale"};
-    if (discrete && specs_.contains("legal")) mask_ = "legal";
   } else if (discrete != (sampler_->options().family == Family::Categorical)) {
     fail<ConfigError>("the environment's actions are ", discrete ? "discrete" : "continuous",
                       ", and the model's are not; use a ", discrete ? "discrete_actor" : "continuous_actor");
@@ -102,12 +101,14 @@ TensorDict PolicyLayout::example() const {
 }
 
 at::Tensor PolicyLayout::mask(const TensorDict& inputs) {
-  if (!mask_) return {};
+  const at::Tensor legal = specs_.contains("legal") ? readable(inputs.get("legal"), at::kBool) : at::Tensor();
+  if (!mask_) return legal;
   if (masking_) masking_->predict(inputs);
   const at::Tensor allowed = masking_
                                  ? at::tensor(at::ArrayRef<float>(masking_->output().data(), masking_->output().size()))
                                  : inputs.get(*mask_);
-  return readable(allowed.reshape({inputs.numel(), -1}).expand({-1, width()}), at::kBool);
+  const at::Tensor own = readable(allowed.reshape({inputs.numel(), -1}).expand({-1, width()}), at::kBool);
+  return legal.defined() ? own & legal.view_as(own) : own;
 }
 
 }  // namespace tensordict::detail

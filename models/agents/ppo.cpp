@@ -6,6 +6,7 @@
 #include <tensordict/models/rl/gae.h>
 #include <tensordict/models/support/raw.h>
 #include <tensordict/models/train/options.h>
+#include <tensordict/nn/support/scopes.h>
 
 #include <cmath>
 #include <numeric>
@@ -34,7 +35,7 @@ class Ppo final : public Agent {
                .normalize_reward = options.normalize_reward,
                .eval_episodes = options.eval_episodes,
                .samples = true,
-               .keeps_raw_action = true},
+               .on_policy = true},
               train),
         options_(options),
         length_(is_recurrent() ? std::min(options.sequence_length, options.rollout) : 1),
@@ -42,8 +43,8 @@ class Ppo final : public Agent {
         outputs_(outputs()),
         scorer_(this->model(), outputs_, {.fuse = options.fuse}),
         learner_(is_recurrent() ? make_unrolled(this->model(), outputs_, policy_.state()) : this->model(), outputs_,
-                 {.fuse = options.fuse}),
-        optimizer_(*this->model(), train.optimizer) {
+                 {.fuse = options.fuse}) {
+    optimize(this->model()->named_parameters());
     if (options.rollout % length_ != 0) {
       throw OptionError(kAlgorithmSection, "sequence_length",
                         c10::str("it must divide the rollout, ", options.rollout));
@@ -86,6 +87,9 @@ class Ppo final : public Agent {
     if (!is_fitted()) observe();
     Rollout rollout = assess(steps);
 
+    // A ratio must measure the change of the weights alone, and not that of a mode.
+    const Evaluating as_when_acting(*model());
+    const at::AutoGradMode with_grad(true);
     Sums sums;
     for (int64_t epoch = 0; epoch < options_.epochs; ++epoch) {
       const at::Tensor order = at::randperm(rollout.inputs.size(0), at::kLong);
@@ -174,9 +178,9 @@ class Ppo final : public Agent {
     }
     now.differentiate(learner_, rows_, by_log_prob_, -static_cast<float>(options_.entropy_weight) * share);
 
-    optimizer_.zero_grad();
+    optimizer().zero_grad();
     learner_.backward();
-    sums.grad_norm += optimizer_.update(step) * static_cast<double>(rows_.size());
+    sums.grad_norm += optimizer().update(step) * static_cast<double>(rows_.size());
     sums.rows += static_cast<double>(rows_.size());
     ++updates_;
   }
@@ -194,12 +198,9 @@ class Ppo final : public Agent {
     for (auto& [name, value] : metrics) {
       value = step.ranks().sum(at::scalar_tensor(value, at::kDouble)).item<double>() / step.ranks().size();
     }
-    metrics["lr"] = optimizer_.rate(step.index(), step.steps());
+    metrics["lr"] = optimizer().rate(step.index(), step.steps());
     return metrics;
   }
-
-  TensorDict learnt() const override { return TensorDict({{"optimizer", optimizer_.state()}}, {}); }
-  void load_learnt(const TensorDict& state) override { optimizer_.load_state(state.get_tensordict("optimizer")); }
 
   rl::PpoOptions options_;
   int64_t length_;  // of a sequence
@@ -207,7 +208,6 @@ class Ppo final : public Agent {
   Keys outputs_;  // the action's parameters, and then the value
   Network scorer_;
   Network learner_;
-  Optimizer optimizer_;
   // Of the present batch.
   std::vector<int64_t> rows_;
   std::vector<float> advantages_;

@@ -39,8 +39,9 @@ class Sac final : public OffPolicyAgent {
         critics_(make_critics(critics, options.off_policy.fuse, device_for(train, this->model().get()))),
         log_temperature_(
             at::full({1}, std::log(options.temperature), at::kFloat).requires_grad_(options.learn_temperature)),
-        by_log_temperature_(at::zeros({1}, at::kFloat)),
-        optimizer_(weights(), train.optimizer) {}
+        by_log_temperature_(at::zeros({1}, at::kFloat)) {
+    optimize(weights());
+  }
 
  private:
   struct Critic {
@@ -84,15 +85,15 @@ class Sac final : public OffPolicyAgent {
     sums["policy_loss"] += update_actor(step, batch, temperature);
     const double entropy = -mean_of(sample_.log_prob);
     if (log_temperature_.requires_grad()) {
-      optimizer_.zero_grad();
+      optimizer().zero_grad();
       floats_in(by_log_temperature_)[0] = static_cast<float>(entropy - target_entropy_);
       log_temperature_.mutable_grad() = by_log_temperature_;
-      optimizer_.update(step);
+      optimizer().update(step);
     }
     sums["q_value"] += mean_of(least_);
     sums["entropy"] += entropy;
     sums["temperature"] += temperature;
-    sums["lr"] += optimizer_.rate(step.index(), step.steps());
+    sums["lr"] += optimizer().rate(step.index(), step.steps());
   }
 
   /// Toward the reward and the soft value of what followed. The loss is half the sum of the mean squared errors.
@@ -107,12 +108,22 @@ class Sac final : public OffPolicyAgent {
       std::ranges::transform(critic.target.output(), least_, least_.begin(), std::ranges::min);
     }
 
+    TensorDict taken = batch.now.copy();
+    if (!has_first_format()) {
+      const std::span<const float> given = floats_in(batch.now.get("action"));
+      for (std::size_t i = 0; i < given.size(); ++i) {
+        const float low = policy_.low()[i % policy_.width()];
+        const float high = policy_.high()[i % policy_.width()];
+        floats_in(taken_)[i] = (given[i] - (high + low) / 2) / ((high - low) / 2);
+      }
+      taken.set("action", taken_);
+    }
     const std::span<float> errors = floats_in(batch.error);
     std::ranges::fill(errors, 0.F);
     double loss = 0;
-    optimizer_.zero_grad();
+    optimizer().zero_grad();
     for (Critic& critic : critics_) {
-      critic.network.forward(batch.now);
+      critic.network.forward(taken);
       const std::span<const float> value = critic.network.output();
       const std::span<float> by_value = critic.network.gradient();
       for (std::size_t i = 0; i < rows; ++i) {
@@ -124,7 +135,7 @@ class Sac final : public OffPolicyAgent {
       }
       critic.network.backward();
     }
-    optimizer_.update(step);
+    optimizer().update(step);
     return loss;
   }
 
@@ -153,9 +164,9 @@ class Sac final : public OffPolicyAgent {
       std::ranges::transform(critic.network.backward_to_input(), by_action_, by_action_.begin(), std::plus());
     }
     sample_.differentiate(actor_, by_action_, temperature * share);
-    optimizer_.zero_grad();
+    optimizer().zero_grad();
     actor_.backward();
-    optimizer_.update(step);
+    optimizer().update(step);
     return temperature * mean_of(sample_.log_prob) - mean_of(least_);
   }
 
@@ -168,7 +179,7 @@ class Sac final : public OffPolicyAgent {
   }
 
   TensorDict learnt() const override {
-    TensorDict state({{"optimizer", optimizer_.state()}, {"log_temperature", log_temperature_.detach()}}, {});
+    TensorDict state({{"log_temperature", log_temperature_.detach()}}, {});
     for (std::size_t i = 0; i < critics_.size(); ++i) {
       state.set({"critics", std::to_string(i)}, state_dict(*critics_[i].module));
       state.set({"targets", std::to_string(i)}, critics_[i].target.state());
@@ -177,7 +188,7 @@ class Sac final : public OffPolicyAgent {
   }
 
   void load_learnt(const TensorDict& state) override {
-    optimizer_.load_state(state.get_tensordict("optimizer"));
+    sample_.use_units(has_first_format() ? &policy_ : nullptr);
     log_temperature_.detach().copy_(state.get("log_temperature"));
     for (std::size_t i = 0; i < critics_.size(); ++i) {
       load_state_dict(*critics_[i].module, state.get_tensordict({"critics", std::to_string(i)}));
@@ -187,11 +198,11 @@ class Sac final : public OffPolicyAgent {
 
   double target_entropy_;
   SquashedSample sample_;
+  at::Tensor taken_ = at::empty_like(sample_.action);  // from -1 to 1
   Network actor_;
   std::vector<Critic> critics_;
   at::Tensor log_temperature_;  // on the CPU
   at::Tensor by_log_temperature_;
-  Optimizer optimizer_;
   // For each row of the present batch: the least of the critics' values, and whose that is.
   std::vector<float> least_;
   std::vector<const Critic*> doubter_;

@@ -11,8 +11,8 @@ namespace tensordict::detail {
 SquashedSample::SquashedSample(const PolicyLayout& policy, int64_t rows)
     : action(at::empty({rows, policy.width()}, at::kFloat)),
       log_prob(rows),
-      low_(policy.low()),
-      high_(policy.high()),
+      low_(policy.width(), -1),
+      high_(policy.width(), 1),
       noise_(at::empty_like(action)),
       unit_(action.numel()) {
   if (policy.sampler() == nullptr) return;
@@ -21,6 +21,11 @@ SquashedSample::SquashedSample(const PolicyLayout& policy, int64_t rows)
   if (options.family != Family::TanhNormal || (!policy.tail().empty() && bounds == nullptr)) {
     fail<ConfigError>("SAC needs the action to be the sample of a tanh_normal, as it is");
   }
+}
+
+void SquashedSample::use_units(const PolicyLayout* policy) {
+  low_ = policy != nullptr ? policy->low() : std::vector(low_.size(), -1.F);
+  high_ = policy != nullptr ? policy->high() : std::vector(low_.size(), 1.F);
 }
 
 void SquashedSample::draw(const Network& actor) {

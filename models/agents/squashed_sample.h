@@ -10,6 +10,8 @@ class SquashedSample {
   /// Throws ConfigError unless that is how the model picks its action.
   SquashedSample(const PolicyLayout& policy, int64_t rows);
 
+  /// Has `action` lie within the bounds of `policy`, or else from -1 to 1, as at first.
+  void use_units(const PolicyLayout* policy);
   /// Sets `action` and `log_prob`, with noise from LibTorch's default generator.
   void draw(const Network& actor);
   /// Then sets the actor's gradients, given the loss's by each action and by any log-probability.

@@ -18,6 +18,24 @@ void SharedScale::compute(TensorDict& td) {
   td.set(out_keys()[0], log_scale_.exp().expand(td.get(in_keys()[0]).sizes()));
 }
 
+ActionUnits::ActionUnits(const Key& loc, const Key& scale, const at::Tensor& low, const at::Tensor& high)
+    : TensorDictModule(Keys{loc, scale}, Keys{loc, scale}),
+      centre_(register_buffer("centre", ((high + low) / 2).to(at::kFloat))),
+      radius_(register_buffer("radius", ((high - low) / 2).to(at::kFloat))) {}
+
+TensorDict ActionUnits::neutral_buffers() const {
+  return TensorDict({{"centre", at::zeros_like(centre_)}, {"radius", at::ones_like(radius_)}}, {});
+}
+
+void ActionUnits::compute(TensorDict& td) {
+  td.set(out_keys()[0], td.get(in_keys()[0]) * radius_ + centre_);
+  td.set(out_keys()[1], td.get(in_keys()[1]) * radius_);
+}
+
+void MaskOrAll::compute(TensorDict& td) {
+  if (!td.contains(out_keys()[0])) td.set(out_keys()[0], at::ones_like(td.get(in_keys()[0]), at::kBool));
+}
+
 ActionBounds::ActionBounds(const Key& action, const std::vector<double>& low, const std::vector<double>& high,
                            bool stretches)
     : TensorDictModule(Keys{action}, Keys{action}),

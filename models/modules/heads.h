@@ -1,8 +1,9 @@
 #pragma once
 
-// The steps of a continuous actor on either side of its sampler.
+// The steps of an actor on either side of its sampler.
 
 #include <tensordict/nn/module.h>
+#include <tensordict/nn/support/later_buffers.h>
 
 namespace tensordict::detail {
 
@@ -31,6 +32,33 @@ class SharedScale final : public TensorDictModule {
   void compute(TensorDict& td) override;
 
   at::Tensor log_scale_;
+};
+
+/// Stretches a normal distribution that a network describes from -1 to 1 to the action's bounds, so that learning does
+/// not depend on their units.
+class ActionUnits final : public TensorDictModule, public LaterBuffers {
+ public:
+  /// Each bound has one number for each element.
+  ActionUnits(const Key& loc, const Key& scale, const at::Tensor& low, const at::Tensor& high);
+
+  TensorDict neutral_buffers() const override;
+  bool pure() const override { return true; }
+
+ private:
+  void compute(TensorDict& td) override;
+
+  at::Tensor centre_;
+  at::Tensor radius_;
+};
+
+/// Passes the `mask` on, or writes one that allows all of the `logits` if there is none.
+class MaskOrAll final : public TensorDictModule {
+ public:
+  MaskOrAll(const Key& logits, const Key& mask) : TensorDictModule(Keys{logits}, Keys{mask}, Keys{mask}) {}
+  bool pure() const override { return true; }
+
+ private:
+  void compute(TensorDict& td) override;
 };
 
 /// Keeps an action from `low` to `high`, which have one number or one for each element.

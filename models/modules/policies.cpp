@@ -36,7 +36,7 @@ std::vector<double> get_bound(const ModuleConfig& config, const std::string& fie
   return bound;
 }
 
-/// Adds the steps that pick an action of `width` elements.
+/// Adds the steps that pick an action of `width` elements, after those of an actor's network if there are any.
 void add_sampler(Steps& steps, const ModuleConfig& config, const std::string& family, const Keys& in, const Keys& out,
                  int64_t width = 0) {
   ProbabilisticOptions options{.family = family_named(family)};
@@ -56,6 +56,10 @@ void add_sampler(Steps& steps, const ModuleConfig& config, const std::string& fa
       options.high = high[0];
     } else if (count > 0) {
       bounds = make_cloneable<ActionBounds>(out[0], low, high, squashed);
+      if (!squashed && !steps.empty()) {
+        const auto each = [&](const std::vector<double>& bound) { return at::tensor(bound).expand(width); };
+        steps.emplace_back("units", make_cloneable<ActionUnits>(in[0], in[1], each(low), each(high)));
+      }
     }
   }
   steps.emplace_back("sample", std::make_shared<ProbabilisticModule>(in, out, std::move(options)));
@@ -95,6 +99,15 @@ ModulePtr build_probabilistic(const ModuleConfig& config) {
   return steps.size() == 1 ? steps[0].module : std::make_shared<SequentialTensorDict>(std::move(steps));
 }
 
+/// Whether the config has an environment that says which of the `actions` are allowed.
+bool is_shown_legal(const ModuleConfig& config, int64_t actions) {
+  const ConfigNode* root = &ConfigAccess::node(config);
+  while (root->parent != nullptr) root = root->parent;
+  const Spec* legal = config.find_input("legal");
+  return root->find("env") != nullptr && legal != nullptr && legal->dtype == at::kBool &&
+         legal->shape == std::vector{actions};
+}
+
 ModulePtr build_discrete_actor(const ModuleConfig& config) {
   Keys in = expect_keys(config, "in_keys", config.in_keys(), {1, 2}, "[input] or [input, mask]");
   const Keys out = expect_keys(config, "out_keys", config.out_keys({"action", "log_prob", "logits"}), {3},
@@ -102,6 +115,9 @@ ModulePtr build_discrete_actor(const ModuleConfig& config) {
   const int64_t actions = inferring(config, "actions").get_count("actions");
   Steps steps{{"net", initialized(make_mlp(config, in[0], out[2], actions), config, kActorGain)}};
   in[0] = out[2];
+  if (in.size() == 1 && out[0] == Key("action") && is_shown_legal(config, actions)) {
+    steps.emplace_back("mask", make_cloneable<MaskOrAll>(out[2], in.emplace_back("legal")));
+  }
   add_sampler(steps, config, "categorical", in, Keys{out[0], out[1]});
   return std::make_shared<SequentialTensorDict>(std::move(steps));
 }

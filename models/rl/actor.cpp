@@ -41,12 +41,9 @@ const Column& written_at(const Visible& visible, const Key& key) {
   return found->second;
 }
 
-void check_choices(const ProbabilisticModule& sampler, const Visible& visible, const ActionSpace& actions) {
-  const bool picks_action = sampler.out_keys()[0] == Key("action") && sampler.options().family == Family::Categorical;
-  const int64_t choices = visible.at(sampler.in_keys()[0]).tensor.size(1);
-  if (picks_action && actions.is_discrete() && choices != actions.choices) {
-    fail<ShapeError>("the policy picks among ", choices, " actions, but the environment has ", actions.choices);
-  }
+bool picks_choice(const ProbabilisticModule& sampler, const ActionSpace& actions) {
+  return sampler.out_keys()[0] == Key("action") && sampler.options().family == Family::Categorical &&
+         actions.is_discrete();
 }
 
 }  // namespace
@@ -96,9 +93,10 @@ Actor::Actor(const ModulePtr& policy, const std::vector<Column>& inputs, ActionS
     };
     const auto& module = static_cast<const ProbabilisticModule&>(*sampler->module);
     add_stage(head_, {whole->steps().begin(), sampler});
+    sampler_.emplace(module, options.explore, count_, visible);
+    if (picks_choice(module, actions_)) sampler_->choose_among(actions_.choices, legal_);
     Random for_example(0);
-    sampler_.emplace(module, options.explore, count_, visible).run(for_example);
-    check_choices(module, visible, actions_);
+    sampler_->run(for_example);
     add_stage(tail_, {sampler + 1, whole->steps().end()});
   } else {
     head_.emplace(whole, options.explore ? Stage::Mode::Training : evaluating, count_, visible);
@@ -135,12 +133,22 @@ void Actor::act(Random& random, double epsilon) {
   if (tail_) tail_->run(seed + 1);
   for (int64_t i = 0; i < count_; ++i) {
     if (epsilon > 0 && random.uniform() < epsilon) act_at_random(i, random);
+    if (actions_.is_discrete()) check_choice(i);
     for (std::size_t k = 0; k < actions_.low.size(); ++k) {
       float& x = outputs_[0].row<float>(i)[k];
       if (std::isnan(x)) fail<Error>("instance ", i, ": the policy gave an action that is NaN");
       x = std::clamp(x, actions_.low[k], actions_.high[k]);
     }
   }
+}
+
+void Actor::check_choice(int64_t i) const {
+  const int64_t choice = outputs_[0].all<int64_t>()[i];
+  if (choice < 0 || choice >= actions_.choices) {
+    fail<Error>("instance ", i, ": the action ", choice, " is none of the ", actions_.choices, " choices");
+  }
+  if (!legal_ || legal_->row<bool>(i)[choice]) return;
+  fail<Error>("instance ", i, ": the action ", choice, " is not allowed now; let the policy read \"legal\"");
 }
 
 void Actor::act_at_random(int64_t i, Random& random) const {
@@ -154,7 +162,9 @@ void Actor::act_at_random(int64_t i, Random& random) const {
     return;
   }
   const std::span<const bool> allowed = legal_->row<bool>(i);
-  int64_t left = random.below(std::ranges::count(allowed, true));
+  const int64_t count = std::ranges::count(allowed, true);
+  if (count == 0) fail<Error>("instance ", i, ": no choice is allowed");
+  int64_t left = random.below(count);
   for (int64_t k = 0; k < actions_.choices; ++k) {
     if (allowed[k] && left-- == 0) choice = k;
   }

@@ -29,6 +29,7 @@ class Actor {
 
  private:
   void find_outputs(const Visible& visible, const std::vector<Column>& inputs, const std::optional<Keys>& keys);
+  void check_choice(int64_t i) const;
   void act_at_random(int64_t i, Random& random) const;
 
   ActionSpace actions_;

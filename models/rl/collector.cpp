@@ -93,6 +93,7 @@ void Collector::collect_out(const TensorDict& out) {
   for (int64_t i = 0; i < count; ++i) s.first_rows[i] = i * steps;
   s.episodes.clear();
   s.episodes.reserve(count * steps);
+  s.stepper.actor().refresh();
   try {
     for (int64_t time = 0; time < steps; ++time) s.step_into(time);
   } catch (const std::exception& error) {
@@ -100,8 +101,6 @@ void Collector::collect_out(const TensorDict& out) {
     fail<Error>("collect: at frame ", s.frames, ", ", detail::plain_message(error));
   }
 }
-
-void Collector::refresh() { state_->stepper.actor().refresh(); }
 
 void Collector::set_epsilon(double epsilon) {
   if (std::isnan(epsilon) || epsilon < 0 || epsilon > 1) {
@@ -130,7 +129,7 @@ TensorDict Collector::state() const {
                     {"lengths", at::tensor(lengths)}},
                    {});
   for (const Column& column : s.stepper.inputs()) state.set(Key("inputs") / column.key, column.tensor.clone());
-  if (const TensorDict own = s.environment->state(); !own.is_empty()) state.set("environment", own);
+  if (const TensorDict own = s.environment->state(); !own.is_empty()) state.set("environment", own.clone());
   return state;
 }
 
@@ -157,7 +156,6 @@ void Collector::load_state(const TensorDict& state) {
     s.stepper.advance(start_all(*s.environment, s.random));
   }
   s.failed = false;
-  refresh();
 }
 
 std::map<Key, Key> recurrent_state(const TensorDictModule& policy, const Specs& observations) {
@@ -175,11 +173,13 @@ std::map<Key, Key> recurrent_state(const TensorDictModule& policy, const Specs& 
 }
 
 std::vector<Episode> evaluate(Environment& environment, const ModulePtr& policy, const EvaluationOptions& options) {
-  constexpr int64_t kMostEpisodes = 100'000'000;
-  if (options.episodes < 1 || options.episodes > kMostEpisodes) {
-    fail<ConfigError>("evaluate: episodes must be from 1 to ", kMostEpisodes, ", got ", options.episodes);
+  if (options.episodes < 1 || options.episodes > EvaluationOptions::kMostEpisodes) {
+    fail<ConfigError>("evaluate: episodes must be from 1 to ", EvaluationOptions::kMostEpisodes, ", got ",
+                      options.episodes);
   }
   if (options.max_steps < 1) fail<ConfigError>("evaluate: max_steps must be at least 1, got ", options.max_steps);
+
+  internal::check_room(static_cast<double>(options.episodes) * sizeof(Episode), "evaluate: that many episodes");
 
   // Once all episodes have begun, an instance that is free plays further ones, which do not count.
   int64_t begun = 0;

@@ -25,16 +25,17 @@ struct Episode {
   int64_t length = 0;
 };
 
-/// Lets a policy act in an environment, and begins a new episode wherever one ends.
+/// Lets a policy act in an environment with its present weights, and begins a new episode wherever one ends.
 ///
 /// A step holds the observations as the environment gave them, what the policy wrote, `is_init`, and under `next` the
 /// observations that followed, `reward`, `terminated`, `truncated` and `done`. At the end of an episode, `next` has its
-/// true last observation.
+/// true last observation. `collector.instance` (int32) keeps the instances apart when steps are flattened.
 ///
 /// The policy reads observations and perhaps `is_init`, and writes `action`. If that comes from a ProbabilisticModule
 /// among the steps of a sequence, the other steps run in evaluation mode and the collector draws the sample itself. A
 /// continuous sample, before any tanh or clipping, is then kept as `raw_action`. Any other policy explores by its own
-/// `forward` in training mode. A vector `action` is clipped to the environment's bounds.
+/// `forward` in training mode. A vector `action` is clipped to the environment's bounds. A choice that `legal` forbids
+/// is never sent: the collector does not draw it, and throws if the policy picks it itself.
 ///
 /// An optional key K that the policy also writes, as `next.K` or K, is recurrent state: zero where `is_init` is true,
 /// and otherwise what the last step wrote. A step holds the state before it as K, and after it as `next.K`.
@@ -52,8 +53,6 @@ class Collector {
   /// As `collect`, into what an earlier `collect` returned. With simulators and a compiled policy it allocates nothing.
   void collect_out(const TensorDict& out);
 
-  /// Call this after the policy's weights or statistics have changed: a compiled policy acts on a snapshot.
-  void refresh();
   /// From now on, this share of the actions is uniformly random among those allowed: 1 for a warm-up. The other
   /// entries of such a step, `log_prob` among them, still describe the policy's own pick.
   void set_epsilon(double epsilon);
@@ -67,7 +66,6 @@ class Collector {
 
   /// All that an equal collector needs to go on exactly as this one does, the environment's state included.
   TensorDict state() const;
-  /// Also calls `refresh`, so load the policy's weights first.
   void load_state(const TensorDict& state);
 
  private:
@@ -80,6 +78,8 @@ class Collector {
 std::map<Key, Key> recurrent_state(const TensorDictModule& policy, const Specs& observations);
 
 struct EvaluationOptions {
+  static constexpr int64_t kMostEpisodes = 100'000'000;
+
   int64_t episodes = 100;
   /// Episode i begins from the seed `seed + i`, however many instances there are.
   std::uint64_t seed = 0;

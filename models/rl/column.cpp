@@ -67,6 +67,11 @@ std::byte* Column::target_in(std::string_view op, const TensorDict& out) const {
   return detail::bytes_for_writing(entry);
 }
 
+const Key& instance_key() {
+  static const Key kKey{"collector", "instance"};
+  return kKey;
+}
+
 const Column* find_column(const std::vector<Column>& columns, const Key& key) {
   const auto found = std::ranges::find(columns, key, &Column::key);
   return found == columns.end() ? nullptr : &*found;

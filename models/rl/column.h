@@ -43,6 +43,9 @@ struct Column {
   int64_t width;  // of a row, in bytes
 };
 
+/// Where collected steps say which instance took them.
+const Key& instance_key();
+
 /// Null if none has that key.
 const Column* find_column(const std::vector<Column>& columns, const Key& key);
 /// A tensordict of batch size [count] that shares the columns.

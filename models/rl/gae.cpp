@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/rl/column.h>
 #include <tensordict/models/rl/gae.h>
 #include <tensordict/models/support/raw.h>
 
@@ -24,6 +25,8 @@ void gae(TensorDict steps, const GaeOptions& options) {
   const at::Tensor rewards = read({"next", "reward"}, at::kFloat);
   const at::Tensor terminations = read({"next", "terminated"}, at::kBool);
   const at::Tensor ends = read({"next", "done"}, at::kBool);
+  const at::Tensor instances =
+      steps.contains(internal::instance_key()) ? read(internal::instance_key(), at::kInt) : at::Tensor();
   const at::Tensor advantages = at::empty(steps.batch_size(), at::kFloat);
 
   const auto* value = values.const_data_ptr<float>();
@@ -31,12 +34,14 @@ void gae(TensorDict steps, const GaeOptions& options) {
   const auto* reward = rewards.const_data_ptr<float>();
   const auto* terminated = terminations.const_data_ptr<bool>();
   const auto* done = ends.const_data_ptr<bool>();
+  const int* instance = instances.defined() ? instances.const_data_ptr<int>() : nullptr;
   auto* advantage = advantages.mutable_data_ptr<float>();
   const int64_t length = steps.size(-1);
   const int64_t total = steps.numel();
   for (int64_t first = 0; first < total; first += length) {
     double later = 0;
     for (int64_t t = first + length - 1; t >= first; --t) {
+      if (instance != nullptr && t + 1 < total && instance[t] != instance[t + 1]) later = 0;
       const double surprise = reward[t] + (terminated[t] ? 0 : options.gamma * next_value[t]) - value[t];
       later = surprise + (done[t] || terminated[t] ? 0 : options.gamma * options.lambda * later);
       advantage[t] = static_cast<float>(later);

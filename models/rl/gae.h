@@ -13,6 +13,7 @@ struct GaeOptions {
 /// Reads `value` and, under `next`, `value`, `reward`, `terminated` and `done`; each may end in a dimension of 1.
 /// Sets `advantage` and `return` (their sum with `value`) as float32 of the batch's shape, without gradient.
 /// `next.value` counts at a truncation and at the last step, and never at a termination.
+/// No sum goes on from one `collector.instance` to another.
 void gae(TensorDict steps, const GaeOptions& options = {});
 
 }  // namespace tensordict::rl

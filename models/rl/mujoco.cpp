@@ -6,6 +6,7 @@
 #include <c10/util/Exception.h>
 
 #ifdef TENSORDICT_HAS_MUJOCO
+#include <dlfcn.h>
 #include <mujoco/mujoco.h>
 #endif
 
@@ -32,12 +33,23 @@ struct PhysicalState {
 #ifdef TENSORDICT_HAS_MUJOCO
 constexpr bool kHasMujoco = true;
 
-/// MuJoCo's own handlers end the process, and write a log file into the working directory.
-void take_messages() {
+/// Those that come with MuJoCo: beside its programs in a release or a conda package, and beside the library in a wheel.
+void load_plugins() {
+  Dl_info library{};
+  if (dladdr(mj_versionString(), &library) == 0) return;
+  const std::filesystem::path folder = std::filesystem::path(library.dli_fname).parent_path();
+  for (const char* place : {"../bin/mujoco_plugin", "plugin"}) {
+    if (std::filesystem::is_directory(folder / place)) mj_loadAllPluginLibraries((folder / place).c_str(), nullptr);
+  }
+}
+
+void set_up_mujoco() {
   static std::once_flag once;
   std::call_once(once, [] {
+    // Its own handlers end the process, and write a log file into the working directory.
     if (mju_user_error == nullptr) mju_user_error = [](const char* text) { fail<Error>("MuJoCo: ", text); };
     if (mju_user_warning == nullptr) mju_user_warning = [](const char* text) { TORCH_WARN("MuJoCo: ", text); };
+    load_plugins();
   });
 }
 
@@ -45,7 +57,7 @@ class Engine : public PhysicalState {
  public:
   explicit Engine(const std::filesystem::path& path) {
     if (!std::filesystem::is_regular_file(path)) fail<IoError>(path.string(), ": there is no such model file");
-    take_messages();
+    set_up_mujoco();
     std::array<char, 1024> error{};
     model_.reset(mj_loadXML(path.c_str(), nullptr, error.data(), error.size()));
     if (model_ == nullptr) {

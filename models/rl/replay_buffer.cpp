@@ -7,6 +7,7 @@
 
 #include <cmath>
 #include <limits>
+#include <ranges>
 
 namespace tensordict::rl {
 namespace {
@@ -52,6 +53,7 @@ struct ReplayBuffer::State {
                      ", so the rows cannot have that key");
     }
     internal::Ring made(options.capacity);
+    if (ring.is_marked()) made.mark();
     made.allocate(rows, streams);
     const auto require = [&](const Key& key, at::ScalarType dtype, const char* what) {
       const Column* column = internal::find_column(made.columns(), key);
@@ -151,6 +153,17 @@ struct ReplayBuffer::State {
     return starts[random.below(std::ssize(starts))];
   }
 
+  /// Call this before the priority at `slot` changes.
+  void keep_priority(int64_t slot) {
+    if (mark) old_priorities.emplace_back(slot, tree.weights()[slot]);
+  }
+
+  struct Mark {
+    Random random;
+    float highest;
+    double beta;
+  };
+
   ReplayOptions options;
   Random random;
   internal::Ring ring;
@@ -158,6 +171,8 @@ struct ReplayBuffer::State {
   float highest = 1;       // of those, so far
   std::span<const float> reward;
   std::span<const bool> terminated;
+  std::optional<Mark> mark;
+  std::vector<std::pair<int64_t, float>> old_priorities;  // by slot, since then
 
   // What samples get besides the rows. These columns have no rows: they only give the keys and the dtypes.
   Column index{"index", 0, {.dtype = at::kLong}};
@@ -200,6 +215,7 @@ void ReplayBuffer::extend(const TensorDict& rows) {
   for (int64_t left = std::min(rows.numel(), capacity()); left > 0;) {
     const int64_t slot = (s.ring.written() - left) % capacity();
     const int64_t count = std::min(left, capacity() - slot);
+    for (int64_t i = 0; s.mark && i < count; ++i) s.keep_priority(slot + i);
     std::ranges::fill(s.tree.weights().subspan(slot, count), s.highest);
     s.tree.update(slot, slot + count);
     left -= count;
@@ -279,10 +295,32 @@ void ReplayBuffer::update_priorities(const at::Tensor& index, const at::Tensor& 
   for (std::size_t i = 0; i < positions.size(); ++i) {
     if (!s.ring.holds(positions[i])) continue;
     const int64_t slot = positions[i] % capacity();
+    s.keep_priority(slot);
     s.tree.weights()[slot] = static_cast<float>(std::pow(std::clamp(given[i], kLeast, kMost), s.options.alpha));
     s.tree.update(slot, slot + 1);
     s.highest = std::max(s.highest, s.tree.weights()[slot]);
   }
+}
+
+void ReplayBuffer::mark() {
+  State& s = *state_;
+  s.ring.mark();
+  s.mark = {s.random, s.highest, s.options.beta};
+  s.old_priorities.clear();
+}
+
+void ReplayBuffer::rewind() {
+  State& s = *state_;
+  if (!s.mark) fail<Error>("rewind: the replay buffer has no mark");
+  s.ring.rewind();
+  for (const auto& [slot, priority] : std::views::reverse(s.old_priorities)) {
+    s.tree.weights()[slot] = priority;
+    s.tree.update(slot, slot + 1);
+  }
+  s.old_priorities.clear();
+  s.random = s.mark->random;
+  s.highest = s.mark->highest;
+  s.options.beta = s.mark->beta;
 }
 
 TensorDict ReplayBuffer::state() const {
@@ -290,7 +328,7 @@ TensorDict ReplayBuffer::state() const {
   TensorDict state({{"generator", internal::save_random(s.random)},
                     {"capacity", at::scalar_tensor(capacity(), at::kLong)},
                     {"written", at::scalar_tensor(s.ring.written(), at::kLong)},
-                    {"streams", at::scalar_tensor(s.ring.streams(), at::kLong)}},
+                    {"streams", at::scalar_tensor(size() > 0 ? s.ring.streams() : 1, at::kLong)}},
                    {});
   if (size() > 0) state.set("rows", rows());
   if (s.is_prioritised()) {

@@ -27,7 +27,8 @@ struct ReplayOptions {
 /// Rows of any keys in one tensordict on the CPU, which the first `extend` allocates.
 ///
 /// Slices and n-step rows follow one stream of steps. They cross neither the newest row nor the end of an episode,
-/// which is after a true `next.done` and before a true `is_init`.
+/// which is after a true `next.done` and before a true `is_init`. Nor do they go on to a row of another
+/// `collector.instance`, or to one whose `obs` is not the `next.obs` before it.
 class ReplayBuffer {
  public:
   /// Throws ConfigError for an option that is out of range.
@@ -57,6 +58,11 @@ class ReplayBuffer {
   void set_beta(double beta);
   /// Starts the random draws anew.
   void seed(std::uint64_t seed);
+
+  /// Remembers how the buffer is now, at the cost of keeping what is replaced until the next `mark`.
+  void mark();
+  /// Undoes all that has happened since the last `mark`. Throws Error if there has been none since `load_state`.
+  void rewind();
 
   /// The rows held, in no particular order. It shares the buffer's memory.
   TensorDict rows() const;

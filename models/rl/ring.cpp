@@ -5,6 +5,9 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <cstring>
+#include <ranges>
+
 namespace tensordict::rl::internal {
 namespace {
 
@@ -53,6 +56,11 @@ void Ring::allocate(const TensorDict& steps, int64_t streams) {
   streams_ = streams;
   done_ = flags_at(columns_, {"next", "done"});
   is_init_ = flags_at(columns_, "is_init");
+  for (const Column& column : columns_) {
+    if (column.key == instance_key() && column.width == sizeof(int)) instance_ = column.all<int>().data();
+    const Column* next = column.key[0] == "obs" ? find_column(columns_, Key("next") / column.key) : nullptr;
+    if (next != nullptr && next->spec() == column.spec()) observations_.emplace_back(column, *next);
+  }
 }
 
 void Ring::write(const TensorDict& steps) {
@@ -69,7 +77,9 @@ void Ring::write(const TensorDict& steps) {
   }
   if (count_leaves(detail::storage_of(steps)) != columns_.size()) {
     for (const Key& key : steps.keys(Scope::Leaves)) {
-      if (!storage_->contains(key)) fail<KeyError>("extend: the first rows had no ", detail::quote_key(key));
+      // Rows that were stored without their instances are told apart by their observations.
+      if (storage_->contains(key) || key == instance_key()) continue;
+      fail<KeyError>("extend: the first rows had no ", detail::quote_key(key));
     }
   }
 
@@ -82,6 +92,7 @@ void Ring::write(const TensorDict& steps) {
     for (int64_t i = 0; i < std::ssize(source_rows_); ++i) {
       source_rows_[i] = (first + i) % streams * length + (first + i) / streams;
     }
+    if (mark_ && slot < *mark_) keep_replaced(slot, std::ssize(source_rows_));
     for (std::size_t k = 0; k < columns_.size(); ++k) {
       const Column& column = columns_[k];
       detail::gather_rows(detail::bytes_for_writing(column.tensor) + slot * column.width, detail::bytes_of(sources_[k]),
@@ -89,6 +100,32 @@ void Ring::write(const TensorDict& steps) {
     }
   }
   written_ += count;
+}
+
+void Ring::mark() {
+  mark_ = written_;
+  replaced_.clear();
+  replaced_bytes_.clear();
+}
+
+void Ring::keep_replaced(int64_t slot, int64_t count) {
+  for (const Column& column : columns_) {
+    const std::byte* first = column.data + slot * column.width;
+    replaced_bytes_.insert(replaced_bytes_.end(), first, first + count * column.width);
+  }
+  replaced_.emplace_back(slot, count);
+}
+
+void Ring::rewind() {
+  const std::byte* next = replaced_bytes_.data() + replaced_bytes_.size();
+  for (const auto& [slot, count] : std::views::reverse(replaced_)) {
+    for (const Column& column : std::views::reverse(columns_)) {
+      next -= count * column.width;
+      std::copy_n(next, count * column.width, column.data + slot * column.width);
+    }
+  }
+  written_ = mark_.value_or(written_);
+  mark();
 }
 
 void Ring::restore(const TensorDict& rows, int64_t written) {
@@ -105,7 +142,12 @@ TensorDict Ring::empty_rows(at::IntArrayRef batch) const { return allocate_like(
 int64_t Ring::next_slot(int64_t slot) const {
   if ((done_ != nullptr && done_[slot]) || position_of(slot) + streams_ >= written_) return -1;
   const int64_t next = (slot + streams_) % capacity_;
-  return is_init_ != nullptr && is_init_[next] ? -1 : next;
+  if ((is_init_ != nullptr && is_init_[next]) || (instance_ != nullptr && instance_[next] != instance_[slot]))
+    return -1;
+  for (const auto& [before, after] : observations_) {
+    if (std::memcmp(after.data + slot * after.width, before.data + next * after.width, after.width) != 0) return -1;
+  }
+  return next;
 }
 
 }  // namespace tensordict::rl::internal

@@ -22,6 +22,11 @@ class Ring {
   /// Takes `rows`, which `held` gave, as the result of writing `written` rows.
   void restore(const TensorDict& rows, int64_t written);
 
+  /// From now on, `write` keeps the rows that it replaces, so that `rewind` can go back to here.
+  void mark();
+  void rewind();
+  bool is_marked() const { return mark_.has_value(); }
+
   /// The slots in use, which it shares.
   TensorDict held() const;
   /// Uninitialised rows under another batch size.
@@ -35,6 +40,8 @@ class Ring {
   bool knows_episodes() const { return done_ != nullptr || is_init_ != nullptr; }
 
  private:
+  void keep_replaced(int64_t slot, int64_t count);
+
   int64_t capacity_;
   int64_t written_ = 0;
   int64_t streams_ = 1;
@@ -42,6 +49,11 @@ class Ring {
   std::vector<Column> columns_;
   const bool* done_ = nullptr;
   const bool* is_init_ = nullptr;
+  const int* instance_ = nullptr;
+  std::vector<std::pair<Column, Column>> observations_;  // before and after a step
+  std::optional<int64_t> mark_;                          // what had been written by then
+  std::vector<std::pair<int64_t, int64_t>> replaced_;    // since then: the first slot and the count
+  std::vector<std::byte> replaced_bytes_;
   std::vector<at::Tensor> sources_;  // these two only spare `write` an allocation
   std::vector<int64_t> source_rows_;
 };

@@ -51,6 +51,13 @@ Sampler::Sampler(const ProbabilisticModule& module, bool explore, int64_t count,
   }
 }
 
+void Sampler::choose_among(int64_t choices, const std::optional<Column>& legal) {
+  if (first_.tensor.size(1) != choices) {
+    fail<ShapeError>("the policy picks among ", first_.tensor.size(1), " actions, but the environment has ", choices);
+  }
+  legal_ = legal;
+}
+
 void Sampler::run(Random& random) const {
   for (int64_t i = 0; i < count_; ++i) {
     const double log_prob = options_.family == Family::Categorical ? pick_choice(i, random) : pick_vector(i, random);
@@ -60,7 +67,9 @@ void Sampler::run(Random& random) const {
 
 double Sampler::pick_choice(int64_t i, Random& random) const {
   const std::span<const float> logits = first_.row<float>(i);
-  const auto is_allowed = [&](std::size_t k) { return !second_ || at_or_only(second_->row<bool>(i), k); };
+  const auto is_allowed = [&](std::size_t k) {
+    return (!second_ || at_or_only(second_->row<bool>(i), k)) && (!legal_ || legal_->row<bool>(i)[k]);
+  };
   float highest = -INFINITY;
   std::size_t pick = 0;
   for (std::size_t k = 0; k < logits.size(); ++k) {

@@ -11,6 +11,8 @@ class Sampler {
   /// Adds the module's outputs to `visible`, and `raw_action` for a continuous family.
   Sampler(const ProbabilisticModule& module, bool explore, int64_t count, Visible& visible);
 
+  /// For the sampler of an environment's choice: it keeps to `legal` too. Throws unless there are so many logits.
+  void choose_among(int64_t choices, const std::optional<Column>& legal);
   /// Throws Error for parameters that make no distribution.
   void run(Random& random) const;
 
@@ -23,6 +25,7 @@ class Sampler {
   int64_t count_;
   Column first_;                  // the logits or the loc
   std::optional<Column> second_;  // the mask or the scale
+  std::optional<Column> legal_;
   Column action_;
   Column raw_;
   std::optional<Column> log_prob_;

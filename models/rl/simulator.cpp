@@ -1,5 +1,6 @@
 // A batch of simulators as an Environment.
 
+#include <tensordict/core/support/memory.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/rl/column.h>
 #include <tensordict/models/rl/simulator.h>
@@ -7,6 +8,7 @@
 #include <ATen/Functions.h>
 #include <ATen/Parallel.h>
 
+#include <bit>
 #include <chrono>
 #include <cmath>
 
@@ -66,10 +68,11 @@ class SimulatorBatch final : public Environment {
         truncated_("truncated", count(), {.dtype = at::kBool}),
         shown_(internal::share_columns({obs_, reward_, terminated_, truncated_}, count())) {
     if (spaces.masked) shown_.set("legal", legal_.emplace("legal", count(), specs().at("legal")).tensor);
-    constexpr int64_t kMostReserved = 1 << 12;
+    const int64_t reserved = std::min({options.max_steps, int64_t{1} << 12, (int64_t{1} << 22) / count()});
+    instances_.reserve(simulators.size());
     for (std::unique_ptr<Simulator>& simulator : simulators) {
       instances_.push_back({std::move(simulator)});
-      instances_.back().taken.reserve(std::min(options.max_steps, kMostReserved) * action_width_);
+      instances_.back().taken.reserve(reserved * action_width_);
     }
   }
 
@@ -99,15 +102,17 @@ class SimulatorBatch final : public Environment {
   TensorDict state() const override {
     std::vector<int64_t> seeds;
     std::vector<int64_t> lengths;
-    std::vector<float> taken;
+    int64_t total = 0;
     for (const Instance& instance : instances_) {
       seeds.push_back(static_cast<int64_t>(instance.seed));
-      lengths.push_back(length_of(instance));
-      taken.insert(taken.end(), instance.taken.begin(), instance.taken.end());
+      total += lengths.emplace_back(length_of(instance));
     }
+    const at::Tensor taken = at::empty({total, action_width_}, at::kFloat);
+    auto* next = taken.data_ptr<float>();
+    for (const Instance& instance : instances_) next = std::ranges::copy(instance.taken, next).out;
     return TensorDict({{"seeds", at::tensor(seeds)},
                        {"lengths", at::tensor(lengths)},
-                       {"actions", at::tensor(taken).view({-1, action_width_})},
+                       {"actions", taken},
                        {"obs", obs_.tensor.clone()}},
                       {});
   }
@@ -188,8 +193,7 @@ class SimulatorBatch final : public Environment {
       if (!is_allowed(i, static_cast<double>(choice))) {
         const bool exists = choice >= 0 && choice < actions().choices;
         fail<Error>("the action ", choice,
-                    exists ? " is not allowed now; let the policy read \"legal\""
-                           : c10::str(" is none of the ", actions().choices, " choices"));
+                    exists ? " is not allowed now" : c10::str(" is none of the ", actions().choices, " choices"));
       }
       taken.push_back(static_cast<float>(choice));
     } else {
@@ -238,19 +242,33 @@ std::shared_ptr<Environment> make_environment(const std::function<std::unique_pt
   }
   if (options.max_steps < 0) refuse("max_steps must be at least 0, got ", options.max_steps);
 
+  const std::string subject = c10::str("a count of ", options.count, " instances");
   std::vector<std::unique_ptr<Simulator>> simulators;
   Spaces spaces;
+  double with_one = 0;  // the memory in use; the first may have loaded what all of them share
   for (int64_t i = 0; i < options.count; ++i) {
-    if (simulators.emplace_back(make()) == nullptr) refuse("the simulator is null");
+    if (i == 1) with_one = detail::memory_in_use();
+    if (i > 1 && std::has_single_bit(static_cast<std::uint64_t>(i))) {
+      const double grown = detail::memory_in_use() - with_one;
+      const double to_come = grown / static_cast<double>(i - 1) * static_cast<double>(options.count - i);
+      if (grown > detail::kBytesWorthChecking) detail::check_memory(to_come, subject);
+    }
+    try {
+      if (simulators.emplace_back(make()) == nullptr) refuse("the simulator is null");
+    } catch (const std::bad_alloc&) {
+      simulators.clear();
+      refuse(subject, " needs more memory than there is, which ran out after ", i);
+    }
     const Spaces own = simulators.back()->spaces();
     if (i == 0) spaces = own;
     if (own.observations < 1) refuse("a simulator needs at least 1 observation, got ", own.observations);
     if (own.choices > kMostChoices) refuse("a simulator has at most ", kMostChoices, " choices, got ", own.choices);
     const auto parts = [](const Spaces& s) { return std::tie(s.observations, s.choices, s.low, s.high, s.masked); };
     if (i > 0 && parts(own) != parts(spaces)) refuse("the spaces of instance ", i, " differ from the first one's");
+    if (i > 0) continue;
+    internal::check_room(static_cast<double>(options.count) * static_cast<double>(own.observations) * sizeof(float),
+                         subject);
   }
-  internal::check_room(static_cast<double>(options.count) * static_cast<double>(spaces.observations) * sizeof(float),
-                       "make_environment: the observations");
   return std::make_shared<SimulatorBatch>(std::move(simulators), spaces, options);
 }
 

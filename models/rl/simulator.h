@@ -23,7 +23,7 @@ struct Outcome {
 };
 
 /// One instance of a task, over plain floats. The same seed and actions must give the same episode, which is how a run
-/// is resumed. Different instances may be called at the same time, on different threads.
+/// is resumed.
 class Simulator {
  public:
   virtual ~Simulator() = default;
@@ -41,12 +41,13 @@ struct EnvironmentOptions {
   int64_t count = 1;
   /// An episode is truncated after this many steps; 0 for never.
   int64_t max_steps = 1000;
-  /// Whether simulators that are slow enough step on LibTorch's threads. The results are the same.
-  bool parallel = true;
+  /// Says that the simulators share nothing, so that they may step on LibTorch's threads whenever that is quicker.
+  bool parallel = false;
 };
 
 /// A batch of the simulators that `make` returns. It shows `obs`, and `legal` if they are masked. It clips a vector
 /// to the bounds, and refuses a choice that does not exist or is not allowed. Its errors name the instance.
+/// Throws ConfigError if so many do not fit in memory, which it tells from the first few.
 std::shared_ptr<Environment> make_environment(const std::function<std::unique_ptr<Simulator>()>& make,
                                               const EnvironmentOptions& options = {});
 

@@ -1,6 +1,8 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/modules/flat.h>
 #include <tensordict/models/rl/stage.h>
 #include <tensordict/models/train/seeding.h>
+#include <tensordict/nn/probabilistic.h>
 #include <tensordict/nn/support/key_set.h>
 #include <tensordict/nn/support/scopes.h>
 
@@ -16,6 +18,18 @@ at::Device device_of(const TensorDictModule& module) {
     if (!tensors.empty()) return tensors[0].device();
   }
   return at::kCPU;
+}
+
+/// Training mode for the steps that write the action, but not for LibTorch's own layers in them, such as dropout.
+void let_explore(const ModulePtr& policy) {
+  for (const ModulePtr& step : detail::flat_steps(policy)) {
+    const bool samples = dynamic_cast<const ProbabilisticModule*>(step.get()) != nullptr;
+    if (!samples && !detail::KeySet(step->out_keys()).covers("action")) continue;
+    step->train();
+    for (const auto& part : step->modules(/*include_self=*/false)) {
+      if (part->name().starts_with("torch::nn::") && part->children().empty()) part->eval();
+    }
+  }
 }
 
 void* compiled_input(CompiledModule& compiled, const Column& column) {
@@ -69,7 +83,7 @@ void Stage::try_compiling() {
 TensorDict Stage::forward(std::uint64_t seed, bool training) const {
   const detail::SeededGenerators seeded(seed, device_);
   const detail::Evaluating evaluating(*module_);
-  if (training) module_->train();
+  if (training) let_explore(module_);
   TensorDict td({}, {count_});
   // Copies, which the module is free to change or to keep.
   for (const Column& column : inputs_) {

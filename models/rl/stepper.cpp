@@ -49,6 +49,7 @@ Stepper::Stepper(Environment& environment, const ModulePtr& policy, const Collec
   acted_ = share_columns(columns_, environment.count());
   acted_.lock_();
   columns_.insert(columns_.end(), next.begin(), next.end());
+  columns_.emplace_back(instance_key(), at::arange(environment.count(), at::kInt));
 }
 
 Actor Stepper::first_actor(const ModulePtr& policy, const CollectorOptions& options, std::span<const Start> starts) {

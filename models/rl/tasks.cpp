@@ -6,7 +6,9 @@ namespace tensordict::detail {
 namespace {
 
 rl::EnvironmentOptions get_batching(const Config& config, int64_t max_steps) {
-  return {.count = config.get_count("count", 1), .max_steps = config.get_count("max_steps", max_steps, 0)};
+  return {.count = config.get_count("count", 1),
+          .max_steps = config.get_count("max_steps", max_steps, 0),
+          .parallel = true};
 }
 
 }  // namespace

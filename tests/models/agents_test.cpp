@@ -84,7 +84,7 @@ class OwnPolicy : public TensorDictModule {
 };
 
 // With so large an eps, Adam's move shows the size of each gradient.
-const OptimizerOptions kAdam{.lr = 0.05, .clip = 2, .eps = 0.05};
+const OptimizerOptions kAdam{.lr = 0.05, .weight_decay = 0.01, .clip = 2, .eps = 0.05};
 
 void descend(Optimizer& optimizer, const at::Tensor& loss, const TrainStep& step) {
   optimizer.zero_grad();
@@ -308,17 +308,20 @@ TEST_CASE("SAC's updates are those of its three losses") {
   const auto value = [](const ModulePtr& critic, const TensorDict& td) {
     return critic->forward(td.copy()).get("value").flatten();
   };
+  const auto in_units = [](TensorDict td) {
+    return td.set("action", (td.get("action") - at::tensor({1.F, 0.25F})) / at::tensor({2.F, 0.25F}));
+  };
   const TrainStep step(1, 4);  // and so the same noise
   for (int update = 0; update < 2; ++update) {
     const TensorDict batch = buffer.sample(32);
     const at::Tensor temperature = log_temperature.exp().detach();
     // The actor's own log-probability is that of an action from -1 to 1.
-    const TensorDict next = plain->forward(batch.get_tensordict("next").copy());
+    const TensorDict next = in_units(plain->forward(batch.get_tensordict("next").copy()));
     const at::Tensor soft_value =
         at::min(value(targets[0], next), value(targets[1], next)) - temperature * next.get("log_prob");
     const at::Tensor goal = (next.get("reward") + batch.get("discount") * soft_value).detach();
-    const TensorDict now = plain->forward(batch.copy());
-    const TensorDict taken = now.detach().set("action", batch.get("action"));
+    const TensorDict now = in_units(plain->forward(batch.copy()));
+    const TensorDict taken = in_units(now.detach().set("action", batch.get("action")));
     const at::Tensor errors = at::stack({value(own[0], taken), value(own[1], taken)}) - goal;
     descend(of_critics, (errors.square().sum(0) * batch.get("weight")).mean() / 2, step);
     descend(of_actor, (temperature * now.get("log_prob") - at::min(value(own[0], now), value(own[1], now))).mean(),

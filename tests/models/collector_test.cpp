@@ -173,7 +173,6 @@ TEST_CASE("steps hold the raw observation, and what the policy writes for it, co
     if (auto* standardize = part->as<Standardize>()) standardize->observe(before);
   }
   for (const at::Tensor& weight : policy->parameters()) weight.detach().mul_(0.5);
-  collector.refresh();
 
   const TensorDict steps = collector.collect(20);
   CHECK(steps.get("obs").select(1, 0).equal(before.get({"next", "obs"}).select(1, -1)));
@@ -182,7 +181,7 @@ TEST_CASE("steps hold the raw observation, and what the policy writes for it, co
   CHECK(policy->is_training());
 
   const TensorDict lean = rl::Collector(environment, policy, {.keys = Keys{"raw_action"}}).collect(1);
-  CHECK(lean.exclude({"next"}).keys() == Keys{"obs", "is_init", "action", "raw_action"});
+  CHECK(lean.exclude({"next", "collector"}).keys() == Keys{"obs", "is_init", "action", "raw_action"});
 }
 
 TEST_CASE("steps after the sampler see the sample, and a policy that cannot be compiled still acts") {

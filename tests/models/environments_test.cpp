@@ -155,17 +155,23 @@ TEST_CASE("a MuJoCo simulator follows Newton's laws") {
 TEST_CASE("hopper earns its speed until it falls, and resumes exactly") {
   if (!rl::has_mujoco()) SKIP("built without MuJoCo");
   const testing::TempDir folder;
-  const std::string yaml =
-      "{type: hopper, count: 2, path: '" + folder.write("block.xml", block_model()).string() + "'}";
-  rl::Collector collector(builtin_environment(yaml), always(at::tensor({1.F})));
+  // Three weightless wheels and two idle motors make the block a hopper.
+  std::string model = block_model();
+  for (int wheel = 0; wheel < 3; ++wheel) {
+    model.insert(model.find("</body>"),
+                 R"(<body><joint armature="1"/><geom size="0.1" mass="1e-6" contype="0" conaffinity="0"/></body>)");
+    if (wheel > 0) model.insert(model.find("</actuator>"), R"(<motor joint="x" gear="0" ctrlrange="-1 1"/>)");
+  }
+  const std::string yaml = "{type: hopper, count: 2, path: '" + folder.write("block.xml", model).string() + "'}";
+  rl::Collector collector(builtin_environment(yaml), always(at::tensor({1.F, 0.F, 0.F})));
   const TensorDict steps = collector.collect(12);
   // It has fallen the 0.55 m after 0.33 s, in the ninth step of 0.04 s, in which it is 2 * 0.34 m/s fast.
   CHECK(steps.get({"next", "terminated"}).equal(at::arange(12).eq(8).expand({2, 12})));
   const at::Tensor expected = (at::arange(9.F) + 0.5) * 0.08 + at::arange(9).lt(8) - 1e-3;
   CHECK(steps.get({"next", "reward"}).slice(1, 0, 9).allclose(expected, 0, 6e-3));
-  CHECK(steps.get("obs").size(2) == 5);
+  CHECK(steps.get("obs").size(2) == 11);
 
-  rl::Collector resumed(builtin_environment(yaml), always(at::tensor({1.F})), {.seed = 1});
+  rl::Collector resumed(builtin_environment(yaml), always(at::tensor({1.F, 0.F, 0.F})), {.seed = 1});
   resumed.load_state(testing::through_file(collector.state()));
   CHECK(equal(resumed.collect(12), collector.collect(12)));
 }

@@ -3,6 +3,7 @@
 #include <tensordict/core/ops.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/rl.h>
+#include <tensordict/nn/state.h>
 
 #include <catch2/catch_approx.hpp>
 #include <catch2/generators/catch_generators.hpp>
@@ -56,8 +57,7 @@ Registry with_lever(const std::shared_ptr<int>& fuse, const std::vector<float>& 
                     const std::vector<float>& high = {0.5, 20}) {
   const rl::Spaces spaces{.observations = 1, .low = low, .high = high};
   return Registry::builtin().add<rl::Environment>("lever", [=](const Config& /*config*/) {
-    return rl::make_environment([=] { return std::make_unique<Lever>(fuse, spaces); },
-                                {.count = 2, .max_steps = 5, .parallel = false});
+    return rl::make_environment([=] { return std::make_unique<Lever>(fuse, spaces); }, {.count = 2, .max_steps = 5});
   });
 }
 
@@ -109,6 +109,16 @@ TEST_CASE("a run opens without its environment, and keeps its actions within eac
   CHECK((action.eq(-3) | action.eq(0.5)).any().item<bool>());
 }
 
+TEST_CASE("weights from before an actor had units give the actions that they gave") {
+  const ModulePtr model = load_pipeline("configs/ppo_pendulum.yaml");
+  const TensorDict rows({{"obs", at::randn({5, 3})}}, {5});
+  const TensorDict stretched = model->forward(rows.copy());
+  load_state_dict(*model, state_dict(*model).exclude({{"actor", "units"}}));
+  const Keys normal{"loc", "scale"};
+  CHECK(allclose(model->forward(rows.copy()).select(normal),
+                 stretched.select(normal).apply([](const at::Tensor& x) { return x / 2; })));
+}
+
 TEST_CASE("an agent's config opens with the inputs and the actions of its environment") {
   const Model model = open_model("configs/sac_pendulum.yaml");
   CHECK((model.inputs == Specs{{"obs", {{3}}}}));
@@ -118,14 +128,14 @@ TEST_CASE("an agent's config opens with the inputs and the actions of its enviro
   CHECK(action.abs().max().item<float>() == 2);
 }
 
-TEST_CASE("a simulator's NaN is named, and the last checkpoint resumes") {
+TEST_CASE("a simulator's NaN is named, and the steps before it resume") {
   const TempDir dir;
   const Arguments train = short_run("ppo_pendulum") + Arguments{"env={type: lever}", "--resume", "--out"};
   const Registry registry = with_lever(std::make_shared<int>(202));
   const CliResult failed = cli(train + Arguments{dir / "broken"}, registry);
   check_refused(failed, "frame 200");
   CHECK_THAT(failed.err, ContainsSubstring("instance 1"));
-  CHECK(saved_step(dir / "broken") == 2);
+  CHECK(saved_step(dir / "broken") == 3);
   for (const char* run : {"broken", "whole"}) REQUIRE(cli(train + Arguments{dir / run}, registry).err.empty());
   check_same_run(dir / "whole", dir / "broken");
 }

@@ -56,7 +56,14 @@ void Standardize::transform(TensorDict& td) {
   // Half precision cannot hold a value that is far from 0 beside its spread.
   const at::Tensor x = given.scalar_type() == at::kDouble ? given : given.to(at::kFloat);
   const auto [mean, scale] = mean_and_scale(x.scalar_type());
-  td.set(out_keys()[0], options_.restore ? x * scale + mean : (x - mean) / scale);
+  if (options_.restore) {
+    td.set(out_keys()[0], x * scale + mean);
+    return;
+  }
+  // Beside a value so many spreads away, all that was observed is a constant, and the spread only its noise.
+  constexpr double kFar = 1000;
+  const at::Tensor shifted = x - mean;
+  td.set(out_keys()[0], shifted / at::where(shifted.abs() > scale * kFar, scale.clamp_min(1), scale));
 }
 
 ModulePtr Standardize::rebuild(Cloner& /*cloner*/) const {
