@@ -7,6 +7,7 @@ import json
 import statistics
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,8 @@ ROOT = Path(__file__).resolve().parent.parent
 Summary = dict[str, float]
 
 
-def train_here(program: Path, sample: str, frames: int | None, seed: int) -> Summary:
-    overrides = [f"train.seed={seed}", "train.threads=1", *([f"train.frames={frames}"] if frames else [])]
+def train_here(program: Path, sample: str, frames: int | None, seed: int, more: Sequence[str] = ()) -> Summary:
+    overrides = [f"train.seed={seed}", "train.threads=1", *([f"train.frames={frames}"] if frames else []), *more]
     with tempfile.TemporaryDirectory() as run:
         cost = cost_of(program, "train", ROOT / f"configs/{sample}.yaml", *overrides, "--out", run)
         return {**json.loads((Path(run) / "summary.json").read_text()), "process": cost.seconds}

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from agents import measure_agent
+from networks import measure_networks, measure_pixels
 from steps import measure_steps
 from table import table
 from text import measure_text
@@ -172,6 +173,14 @@ def agent(sample: str, args: argparse.Namespace) -> None:
     print_tables(measure_agent(args.bin / "tensordict", sample, args.frames, args.rounds))
 
 
+def networks(args: argparse.Namespace) -> None:
+    print_tables(measure_networks(args.bin / "networks_bench", args.frames, args.rounds))
+
+
+def pixels(args: argparse.Namespace) -> None:
+    print_tables(measure_pixels(args.bin / "networks_bench", args.frames, args.rounds))
+
+
 def torchrl_python() -> Path:
     """TorchRL asks for an older tensordict than the other peers, so it gets a thin environment on top of theirs."""
     folder = Path(sys.prefix) / "torchrl"
@@ -240,6 +249,7 @@ def main() -> None:
         for run in (char_gpt, time_to_loss, connect_four, ranks, record, replay, search, steps, table, text)
     }
     benchmarks |= {sample: partial(agent, sample) for sample in ("ppo_pendulum", "sac_pendulum")}
+    benchmarks |= {"networks": networks, "pixels": pixels}
     for source in sorted(ROOT.glob("bench/*/*_bench.cpp")):
         name = source.stem.removesuffix("_bench")
         benchmarks.setdefault(name, partial(run_program, name))

@@ -6,6 +6,7 @@ if(NOT TARGET ${yaml_cpp})
 endif()
 
 tensordict_library(models PUBLIC_HEADERS
+  agent_losses.h
   agents.h
   algorithm.h
   arena.h

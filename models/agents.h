@@ -4,10 +4,14 @@
 // option.
 //
 // Each takes a model that reads the environment's observations and writes `action`. It uses the `optimizer`,
-// `batch_size`, `seed`, `device` and `ranks` of the TrainOptions, which must be those that its Trainer gets, and moves
-// the modules to the device. Each throws ConfigError for an option that is out of range and for a model that does not
-// fit the environment. An evaluation gives `return`, the mean of whole episodes in evaluation mode.
+// `batch_size`, `seed`, `device`, `accelerate` and `ranks` of the TrainOptions, which must be those that its Trainer
+// gets, and moves the modules to the device. Each throws ConfigError for an option that is out of range and for a model
+// that does not fit the environment. An evaluation gives `return`, the mean of whole episodes in evaluation mode.
+//
+// A loss of your own stands in for one of agent_losses.h. It may also read what the model reads and writes. The
+// optimizer knows its weights by the name of its option, as `loss.NAME`.
 
+#include <tensordict/models/agent_losses.h>
 #include <tensordict/models/rl/environment.h>
 #include <tensordict/models/train.h>
 
@@ -24,14 +28,14 @@ struct PpoOptions {
   int64_t epochs = 10;    ///< Passes over a rollout.
   double gamma = 0.99;
   double lambda = 0.95;
-  double clip = 0.2;  ///< How far from 1 a ratio of probabilities is still rewarded.
+  double clip = 0.2;  ///< These three are those of the PpoLoss.
   double value_weight = 0.5;
   double entropy_weight = 0;
   bool normalize_advantage = true;  ///< In each batch.
   bool normalize_reward = false;    ///< Divides rewards by the spread of the discounted returns so far.
   int64_t sequence_length = 16;     ///< Through how many steps a recurrent policy's gradient goes.
   int64_t eval_episodes = 100;
-  bool fuse = true;  ///< As in NetworkOptions.
+  ModulePtr loss{};  ///< In place of the PpoLoss.
 };
 
 /// Proximal policy optimisation (Schulman et al., 2017). The model also writes `value`. A step is a rollout and its
@@ -54,7 +58,6 @@ struct OffPolicyOptions {
   int64_t target_every = 1;    ///< after this many updates.
   bool normalize_reward = false;
   int64_t eval_episodes = 100;
-  bool fuse = true;
 };
 
 struct SacOptions {
@@ -63,11 +66,14 @@ struct SacOptions {
   bool learn_temperature = true;
   /// Of the action as it lies between -1 and 1. Minus the action's width, unless given.
   std::optional<double> target_entropy{};
+  ModulePtr critic_loss{};  ///< In place of the SacCriticLoss,
+  ModulePtr actor_loss{};   ///< and of the SacActorLoss.
 };
 
 /// Soft actor-critic (Haarnoja et al., 2018), for a model whose action is a TanhNormal's. Each critic, of which there
-/// are usually two, reads `action`, observations and perhaps what the model makes of them, and writes `value`.
-/// The optimizer knows their weights as `critics.0.NAME` and so on, and the temperature as `log_temperature`.
+/// are usually two, reads `action` as it lies from -1 to 1, observations and perhaps what the model makes of them, and
+/// writes `value`. The optimizer knows their weights as `critics.0.NAME` and so on, and the temperature as
+/// `log_temperature`.
 std::shared_ptr<Algorithm> make_sac(ModulePtr model, const std::vector<ModulePtr>& critics,
                                     const EnvironmentFactory& make_environment, const SacOptions& options,
                                     const TrainOptions& train);
@@ -76,6 +82,7 @@ struct DqnOptions {
   OffPolicyOptions off_policy{};
   double final_epsilon = 0.05;  ///< The share of random actions falls from 1 to this,
   double exploration = 0.1;     ///< over this share of the run.
+  ModulePtr loss{};             ///< In place of the DqnLoss.
 };
 
 /// Double DQN (van Hasselt et al., 2016) with Huber's loss. The model's logits are the values of the actions.

@@ -114,7 +114,8 @@ class AlgorithmConfig : public Config {
   ModulePtr loss() const;
   std::vector<ModulePtr> metrics() const;
   /// A further module or loss, such as a critic. It sees the inputs, and what the modules built before it write.
-  ModulePtr build(const Config& section) const;
+  /// `given` are further entries that the algorithm has for it.
+  ModulePtr build(const Config& section, const Specs& given = {}) const;
 
  private:
   friend class Recipe;

@@ -34,7 +34,7 @@ MODEL_FOLDERS = {
     "data": ["predictions.h"],
     "train": ["algorithm.h", "optimizer.h", "outputs.h", "ranks.h", "runs.h", "train.h"],
     "rl": ["mujoco.h", "rl.h"],
-    "agents": ["agents.h", "network.h"],
+    "agents": ["agent_losses.h", "agents.h", "network.h"],
     "search": ["games.h", "search.h", "tree_predictions.h"],
     "self_play": ["arena.h", "self_play.h"],
     "profile": ["profile.h"],

@@ -1,4 +1,4 @@
-// What a collector gains from compiling its policy, and from stepping slow simulators on two threads.
+// What a collector gains from accelerating its policy, and from stepping slow simulators on two threads.
 // A call collects 8 steps of 8 instances.
 
 #include <tensordict/models/modules.h>
@@ -46,15 +46,15 @@ class Swing : public rl::Simulator {
   float spin_ = 0;
 };
 
-/// The baseline is a collector without `compile`, or else without `parallel`.
-void compare_collectors(benchmark::State& state, int64_t substeps, bool baseline_compiles) {
+/// The baseline is a collector without `accelerate`, or else without `parallel`.
+void compare_collectors(benchmark::State& state, int64_t substeps, bool baseline_accelerates) {
   const auto swings = [&](bool parallel) {
     return rl::make_environment([&] { return std::make_unique<Swing>(substeps); },
                                 {.count = kInstances, .max_steps = 200, .parallel = parallel});
   };
   const ModulePtr policy =
       parse_module("{type: continuous_actor, in_keys: [obs], hidden: [64, 64], actions: 1}", swings(false)->specs());
-  rl::Collector theirs(swings(false), policy, {.compile = baseline_compiles});
+  rl::Collector theirs(swings(false), policy, {.accelerate = baseline_accelerates});
   rl::Collector ours(swings(true), policy);
   const TensorDict their_steps = theirs.collect(kSteps);
   const TensorDict our_steps = ours.collect(kSteps);
@@ -65,17 +65,17 @@ void compare_collectors(benchmark::State& state, int64_t substeps, bool baseline
   state.counters["frames_a_second"] = 1e6 * kInstances * kSteps / state.counters["tensordict_us"];
 }
 
-void compiled(benchmark::State& state) {
+void accelerated(benchmark::State& state) {
   at::set_num_threads(1);
-  compare_collectors(state, 1, /*baseline_compiles=*/false);
+  compare_collectors(state, 1, /*baseline_accelerates=*/false);
 }
 
 void two_threads(benchmark::State& state) {
   at::set_num_threads(2);
-  compare_collectors(state, state.range(0), /*baseline_compiles=*/true);
+  compare_collectors(state, state.range(0), /*baseline_accelerates=*/true);
 }
 
-BENCHMARK(compiled)->Iterations(31);
+BENCHMARK(accelerated)->Iterations(31);
 BENCHMARK(two_threads)->ArgName("substeps")->Arg(1)->Arg(100)->Arg(300)->Arg(3000)->Iterations(11);
 
 }  // namespace

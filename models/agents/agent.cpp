@@ -68,7 +68,8 @@ rl::Collector make_collector(const std::shared_ptr<rl::Environment>& environment
           model,
           {.seed = seed_of(train.seed, -1, kFirstRankStream + static_cast<std::uint64_t>(train.ranks.rank())),
            .explore = setup.samples,
-           .keys = setup.on_policy && !environment->actions().is_discrete() ? Keys{"raw_action"} : Keys{}}};
+           .keys = setup.on_policy && !environment->actions().is_discrete() ? Keys{"raw_action"} : Keys{},
+           .accelerate = train.accelerate}};
 }
 
 }  // namespace
@@ -123,12 +124,14 @@ Agent::Agent(ModulePtr model, const Environments& environments, const AgentSetup
     : Algorithm(ready_to_act(std::move(model), setup, *environments.training, train)),
       policy_(this->model(), *environments.training),
       collector_(make_collector(environments.training, this->model(), setup, train)),
+      device_(device_for(train, this->model().get())),
+      accelerated_(train.accelerate),
       evaluation_(environments.evaluation),
       setup_(setup),
       instances_(environments.training->count()),
       ranks_(train.ranks),
-      device_(device_for(train, this->model().get())),
-      optimizer_options_(train.optimizer) {
+      optimizer_options_(train.optimizer),
+      warn_(ranks_.is_leader() ? train.warn : Warn()) {
   for (const auto& part : this->model()->modules()) {
     if (auto fitted = std::dynamic_pointer_cast<FittedModule>(part)) fitted_.push_back(std::move(fitted));
     if (setup.on_policy && part->named_buffers(/*recurse=*/false).contains("running_mean"))
@@ -143,11 +146,34 @@ Agent::Agent(ModulePtr model, const Environments& environments, const AgentSetup
   }
 }
 
-void Agent::optimize(Optimizer::Weights weights) {
+ModulePtr Agent::adopt_loss(const std::string& name, const ModulePtr& given, ModulePtr fallback) {
+  if (given == nullptr) return fallback;
+  if (given->out_keys().empty())
+    throw OptionError(kAlgorithmSection, name, "a loss must write one number for each row");
+  given->to(device_);
+  return losses_[name] = given;
+}
+
+void Agent::optimize(const Optimizer::Weights& weights) {
+  weights_ = weights;
+  for (const auto& [name, loss] : losses_) {
+    for (const auto& item : loss->named_parameters()) weights_.insert(name + "." + item.key(), *item);
+  }
+  make_optimizer();
+}
+
+void Agent::make_optimizer() {
   OptimizerOptions options = optimizer_options_;
   if (!options.weight_decay && !has_first_format_) options.weight_decay = 0;
-  optimizer_ = std::make_unique<Optimizer>(weights, options);
-  weights_ = std::move(weights);
+  optimizer_ = std::make_unique<Optimizer>(weights_, options);
+}
+
+TensorDict Agent::shared_state() const {
+  TensorDict state = learnt().set("optimizer", optimizer_->state());
+  for (const auto& [name, loss] : losses_) {
+    if (const TensorDict weights = state_dict(*loss); !weights.is_empty()) state.set(name, weights);
+  }
+  return state;
 }
 
 Metrics Agent::step(TrainStep& step) {
@@ -156,12 +182,15 @@ Metrics Agent::step(TrainStep& step) {
   if (waiting_) take_up_experience();
   const TensorDict acting = acting_state();
   const int64_t updates = updates_;
-  before_step_.take(learnt().set("model", state_dict(*model())).set("optimizer", optimizer_->state()));
+  std::vector<at::Tensor> changing;
+  const TensorDict state = shared_state().set("model", state_dict(*model()));
+  for (const Value& leaf : state.values(Scope::Leaves)) changing.push_back(leaf.tensor());
+  before_step_.take(changing);
   mark_memory();
   try {
     return take_step(step);
   } catch (...) {
-    before_step_.put_back();
+    before_step_.restore();
     rewind_memory();
     unobserved_.clear();
     updates_ = updates;
@@ -179,6 +208,11 @@ Metrics Agent::take_step(TrainStep& step) {
   for (int rank = 1; rank < ranks_.size(); ++rank) {
     others_.set(std::to_string(rank), ranks_.broadcast(acting_state().set("memory", memory()), rank));
   }
+  news_.tell(warn_, [&] {
+    std::vector<std::string> all = collector_.fallbacks();
+    for (const std::vector<std::string>& some : fallbacks()) all.insert(all.end(), some.begin(), some.end());
+    return all;
+  });
   return metrics;
 }
 
@@ -229,7 +263,8 @@ void Agent::log_episodes(Metrics& metrics) {
 
 Metrics Agent::evaluate() {
   Metrics metrics;
-  for (const rl::Episode& episode : rl::evaluate(*evaluation_, model(), {.episodes = setup_.eval_episodes})) {
+  for (const rl::Episode& episode :
+       rl::evaluate(*evaluation_, model(), {.episodes = setup_.eval_episodes, .accelerate = accelerated_})) {
     metrics["return"] += episode.total_reward;
     metrics["episode_length"] += static_cast<double>(episode.length);
   }
@@ -249,7 +284,7 @@ TensorDict Agent::experience(TensorDict own) const {
 }
 
 TensorDict Agent::state() const {
-  TensorDict state = learnt().set("optimizer", optimizer_->state());
+  TensorDict state = shared_state();
   if (!has_first_format_) state.set("format", at::scalar_tensor(2, at::kLong));
   state.set("updates", at::scalar_tensor(updates_, at::kLong));
   return state.set("experience", waiting_ ? *waiting_ : experience(acting_state()));
@@ -257,8 +292,11 @@ TensorDict Agent::state() const {
 
 void Agent::load_state(const TensorDict& state) {
   has_first_format_ = !state.contains("format");
-  optimize(weights_);
+  make_optimizer();
   optimizer_->load_state(state.get_tensordict("optimizer"));
+  for (const auto& [name, loss] : losses_) {
+    load_state_dict(*loss, state.contains(name) ? state.get_tensordict(name) : TensorDict({}, {}));
+  }
   load_learnt(state);
   unobserved_.clear();
   updates_ = state.get("updates").item<int64_t>();

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <tensordict/models/agents.h>
-#include <tensordict/models/agents/backup.h>
+#include <tensordict/models/agents/pass.h>
 #include <tensordict/models/agents/policy.h>
 #include <tensordict/models/rl/collector.h>
 #include <tensordict/models/standardize.h>
+#include <tensordict/models/train/copies.h>
+#include <tensordict/models/train/fallback_news.h>
 
 namespace tensordict::detail {
 
@@ -71,6 +73,8 @@ class Agent : public Algorithm {
 
   /// One step, with `rollouts_per_step` calls of `collect`. An `observe` follows it.
   virtual Metrics learn(TrainStep& step) = 0;
+  /// Those of each accelerated module of the updates.
+  virtual std::vector<std::vector<std::string>> fallbacks() const = 0;
   /// What it has learnt besides the model and the optimizer's state: the same on every rank, and shared, not copied.
   virtual TensorDict learnt() const { return TensorDict({}, {}); }
   virtual void load_learnt(const TensorDict& /*state*/) {}
@@ -81,8 +85,11 @@ class Agent : public Algorithm {
   virtual void mark_memory() {}
   virtual void rewind_memory() {}
 
-  /// Makes the optimizer. A subclass's constructor calls it.
-  void optimize(Optimizer::Weights weights);
+  /// `given`, or else `fallback`, on the device. Its weights are trained and saved under `name`. Call it before
+  /// `optimize`.
+  ModulePtr adopt_loss(const std::string& name, const ModulePtr& given, ModulePtr fallback);
+  /// Makes the optimizer, for these weights and those of the losses. A subclass's constructor calls it.
+  void optimize(const Optimizer::Weights& weights);
   Optimizer& optimizer() const { return *optimizer_; }
   /// Whether the state that was loaded is of the first format. Such a run goes on as it began: with the weight decay
   /// of supervised training, and with critics that read actions in the environment's units.
@@ -102,8 +109,13 @@ class Agent : public Algorithm {
   PolicyLayout policy_;
   rl::Collector collector_;
   int64_t updates_ = 0;
+  at::Device device_;
+  bool accelerated_;
 
  private:
+  void make_optimizer();
+  /// All that is the same on every rank and changes in place, but for the model.
+  TensorDict shared_state() const;
   Metrics take_step(TrainStep& step);
   void track_batch_statistics(const TensorDict& rows);
   /// This rank's, without its `memory`.
@@ -117,14 +129,16 @@ class Agent : public Algorithm {
   AgentSetup setup_;
   int64_t instances_;
   Ranks ranks_;
-  at::Device device_;
+  std::map<std::string, ModulePtr> losses_;
   std::vector<std::shared_ptr<FittedModule>> fitted_;
   std::vector<std::shared_ptr<torch::nn::Module>> batch_norms_;  // if the updates do not run them in training mode
   Optimizer::Weights weights_;
   OptimizerOptions optimizer_options_;
   std::unique_ptr<Optimizer> optimizer_;
   bool has_first_format_ = false;
-  Backup before_step_;
+  TensorCopies before_step_;
+  Warn warn_;
+  FallbackNews news_;
   std::optional<RewardScale> reward_scale_;
   std::optional<TensorDict> steps_;
   std::vector<TensorDict> unobserved_;

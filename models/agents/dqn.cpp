@@ -2,7 +2,7 @@
 
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/agents/off_policy.h>
-#include <tensordict/models/support/raw.h>
+#include <tensordict/models/network.h>
 #include <tensordict/models/train/options.h>
 
 #include <cmath>
@@ -11,13 +11,8 @@ namespace tensordict {
 namespace detail {
 namespace {
 
-/// The place of the highest of `values` that is `allowed`, if that is given. Nothing if none is.
-std::optional<std::size_t> best_choice(std::span<const float> values, const bool* allowed) {
-  std::optional<std::size_t> best;
-  for (std::size_t k = 0; k < values.size(); ++k) {
-    if ((allowed == nullptr || allowed[k]) && (!best || values[k] > values[*best])) best = k;
-  }
-  return best;
+at::Tensor value_of(const at::Tensor& values, const at::Tensor& choice) {
+  return values.gather(-1, choice.unsqueeze(-1)).squeeze(-1);
 }
 
 class Dqn final : public OffPolicyAgent {
@@ -25,8 +20,9 @@ class Dqn final : public OffPolicyAgent {
   Dqn(ModulePtr model, const rl::EnvironmentFactory& make, const rl::DqnOptions& options, const TrainOptions& train)
       : OffPolicyAgent(std::move(model), discrete(Environments(make)), /*samples=*/false, options.off_policy, train),
         options_(options),
-        values_(this->model(), policy_.parameters(), {.fuse = options.off_policy.fuse}),
-        target_(this->model(), policy_.parameters(), {.fuse = options.off_policy.fuse}) {
+        chooser_(make_chooser(), accelerated_),
+        target_(make_target(), accelerated_),
+        objective_(make_objective(adopt_loss("loss", options.loss, std::make_shared<rl::DqnLoss>()))) {
     optimize(this->model()->named_parameters());
   }
 
@@ -41,44 +37,67 @@ class Dqn final : public OffPolicyAgent {
                                        : options_.final_epsilon;
   }
 
-  void update(const TrainStep& step, const Replayed& batch, Metrics& sums) override {
-    const std::size_t rows = batch.reward.size();
-    const auto choices = static_cast<std::size_t>(policy_.width());
+  const Key& values_key() const { return policy_.parameters()[0]; }
 
-    // The network picks the next action, and the target says what that is worth.
-    values_.predict(batch.next);
-    target_.predict(batch.next);
-    const at::Tensor mask = policy_.mask(batch.next);
-    goal_.assign(batch.reward.begin(), batch.reward.end());
-    for (std::size_t i = 0; i < rows; ++i) {
-      const auto best = best_choice(values_.output().subspan(i * choices, choices),
-                                    mask.defined() ? mask.const_data_ptr<bool>() + i * choices : nullptr);
-      if (best && batch.discount[i] > 0) goal_[i] += batch.discount[i] * target_.output()[i * choices + *best];
-    }
+  /// Writes the best `action` that is allowed, and the `discount` again: 0 if there is none.
+  ModulePtr make_chooser() const {
+    Keys read = policy_.masks();
+    read.push_back(values_key());
+    const ModulePtr part = part_for(model(), read, {"discount"});
+    read.emplace_back("discount");
+    const Keys written{Key("action"), Key("discount")};
+    const auto choose = [key = values_key(), masks = policy_.masks()](TensorDict& td) {
+      const at::Tensor values = masked(td.get(key), td, masks);
+      td.set("action", values.argmax(-1));
+      if (!masks.empty()) td.set("discount", at::where(values.amax(-1) > -INFINITY, td.get("discount"), 0));
+    };
+    return chained({part, pure_step("BestAction", read, written, choose)}, written);
+  }
 
-    values_.forward(batch.now);
-    const std::span<const float> value = values_.output();
-    const std::span<float> by_value = values_.gradient();
-    const std::span<float> errors = floats_in(batch.error);
-    const auto* const actions = batch.now.get("action").const_data_ptr<int64_t>();
-    double loss = 0;
-    double mean_value = 0;
-    for (std::size_t i = 0; i < rows; ++i) {
-      const std::size_t taken = i * choices + actions[i];
-      const float error = value[taken] - goal_[i];
-      const float slope = std::clamp(error, -1.F, 1.F);
-      by_value[taken] = slope * batch.share[i];
-      errors[i] = std::abs(error);
-      loss += slope * (error - slope / 2) * batch.share[i];
-      mean_value += value[taken] / static_cast<double>(rows);
-    }
+  ModulePtr make_target() const {
+    const Keys given{"action", "reward", "discount"};
+    Keys read = given;
+    read.push_back(values_key());
+    const auto aim = [key = values_key()](TensorDict& td) {
+      td.set("q_target", bootstrapped(td, value_of(td.get(key), td.get("action"))));
+    };
+    return chained({part_for(model(), policy_.parameters(), given), pure_step("QTarget", read, {"q_target"}, aim)},
+                   {"q_target"});
+  }
+
+  Objective make_objective(const ModulePtr& loss) const {
+    Keys provided = replayed_keys();
+    provided.emplace_back("q_value");
+    const auto take = [key = values_key()](TensorDict& td) {
+      td.set("q_value", value_of(td.get(key), td.get("action")));
+    };
+    return make_value_objective(
+        {part_for(model(), with_keys_of(*loss, provided, policy_.parameters()), replayed_keys()),
+         pure_step("QValue", Keys{values_key(), Key("action")}, {"q_value"}, take)},
+        "q_value", loss, {{"q_value", "q_value"}});
+  }
+
+  // The network picks the next action, and the target says what that is worth.
+  TensorDict update(const TrainStep& step, const Replayed& batch) override {
+    const TensorDict best = chooser_.predict(batch.next);
+    const TensorDict next = batch.next.copy().set("action", best.get("action")).set("discount", best.get("discount"));
     optimizer().zero_grad();
-    values_.backward();
-    sums["grad_norm"] += optimizer().update(step);
-    sums["value_loss"] += loss;
-    sums["q_value"] += mean_value;
-    sums["epsilon"] += epsilon(static_cast<double>(step.index()) / static_cast<double>(step.steps()));
-    sums["lr"] += optimizer().rate(step.index(), step.steps());
+    const TensorDict outputs =
+        objective_.backward(batch.now.copy().set("q_target", target_.forward(next).get("q_target")));
+    norms_.push_back(optimizer().update(step));
+    return outputs;
+  }
+
+  Metrics take_means(const TrainStep& step) override {
+    Metrics metrics = objective_.take_means();
+    for (const double norm : norms_) metrics["grad_norm"] += norm / static_cast<double>(norms_.size());
+    norms_.clear();
+    metrics["epsilon"] = epsilon(static_cast<double>(step.index()) / static_cast<double>(step.steps()));
+    return metrics;
+  }
+
+  std::vector<std::vector<std::string>> fallbacks() const override {
+    return {chooser_.fallbacks(), target_.fallbacks(), objective_.fallbacks()};
   }
 
   void move_targets(double share) override { target_.follow(share); }
@@ -88,9 +107,10 @@ class Dqn final : public OffPolicyAgent {
   void load_learnt(const TensorDict& state) override { target_.load_state(state.get_tensordict("target")); }
 
   rl::DqnOptions options_;
-  Network values_;
+  Pass chooser_;
   TargetNetwork target_;
-  std::vector<float> goal_;
+  Objective objective_;
+  std::vector<double> norms_;  // of the gradients of this step
 };
 
 }  // namespace

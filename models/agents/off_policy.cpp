@@ -1,6 +1,5 @@
 #include <tensordict/models/agents/off_policy.h>
 #include <tensordict/models/rl/column.h>
-#include <tensordict/models/support/raw.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/seeding.h>
 
@@ -55,7 +54,7 @@ OffPolicyAgent::OffPolicyAgent(ModulePtr model, const Environments& environments
                .n_step = options.n_step}) {}
 
 Metrics OffPolicyAgent::learn(TrainStep& step) {
-  Metrics sums;
+  take_means(step);
   const int64_t before = updates_;
   for (int64_t round = 0; round < rounds_; ++round) {
     const double steps_done =
@@ -73,13 +72,15 @@ Metrics OffPolicyAgent::learn(TrainStep& step) {
     // Not earlier, since the weights may have been loaded since the targets were made.
     if (updates_ == 0) move_targets(1);
     for (int64_t i = 0; i < options_.updates; ++i) {
-      update(step, replay(), sums);
-      if (options_.priority_alpha > 0) buffer_.update_priorities(sample_->get("index"), batch_->error);
+      const TensorDict outputs = update(step, replay());
+      if (options_.priority_alpha > 0) buffer_.update_priorities(sample_->get("index"), outputs.get("priority"));
       if (++updates_ % options_.target_every == 0) move_targets(options_.tau);
     }
   }
-  for (auto& entry : sums) entry.second /= static_cast<double>(updates_ - before);
-  return sums;
+  if (updates_ == before) return {};
+  Metrics metrics = take_means(step);
+  metrics["lr"] = optimizer().rate(step.index(), step.steps());
+  return metrics;
 }
 
 const OffPolicyAgent::Replayed& OffPolicyAgent::replay() {
@@ -88,18 +89,40 @@ const OffPolicyAgent::Replayed& OffPolicyAgent::replay() {
   } else {
     const TensorDict& rows = sample_.emplace(buffer_.sample(batch_size_));
     batch_ = {.now = policy_.inputs(rows).set("action", rows.get("action")),
-              .next = policy_.next_inputs(rows),
-              .reward = floats_in(rows.get({"next", "reward"})),
-              .discount = floats_in(rows.get("discount")),
-              .share = std::vector(batch_size_, 1 / static_cast<float>(batch_size_)),
-              .error = at::zeros({batch_size_}, at::kFloat)};
+              .next = policy_.next_inputs(rows)
+                          .set("reward", rows.get({"next", "reward"}))
+                          .set("discount", rows.get("discount"))};
+    if (options_.priority_alpha > 0) batch_->now.set("weight", rows.get("weight"));
   }
-  normalize(sample_->get({"next", "reward"}));
-  if (options_.priority_alpha > 0) {
-    std::ranges::transform(floats_in(sample_->get("weight")), batch_->share.begin(),
-                           [&](float weight) { return weight / static_cast<float>(batch_size_); });
-  }
+  normalize(batch_->next.get("reward"));
   return *batch_;
+}
+
+Objective OffPolicyAgent::make_value_objective(ModuleList steps, const Key& estimates, const ModulePtr& loss,
+                                               std::map<std::string, Key> logged) const {
+  Objective::Options options{
+      .minimized = loss->out_keys()[0], .logged = std::move(logged), .accelerated = accelerated_};
+  Keys given = policy_.input_keys();
+  given.insert(given.end(), {Key("action"), Key("q_target")});
+  steps.push_back(loss);
+  if (options_.priority_alpha > 0) {
+    const Key key = options.minimized;
+    steps.push_back(pure_step(
+        "Priorities", {key, estimates, "q_target", "weight"}, Keys{key, Key("priority")}, [=](TensorDict& td) {
+          const at::Tensor errors =
+              td.get(estimates).detach().reshape({td.size(0), -1}) - td.get("q_target").unsqueeze(-1);
+          td.set("priority", errors.abs().amax(-1)).set(key, td.get(key).reshape({td.size(0)}) * td.get("weight"));
+        }));
+    given.emplace_back("weight");
+    options.outputs = {"priority"};
+  }
+  options.logged.emplace("value_loss", options.minimized);
+  return {steps, *loss, given, options};
+}
+
+at::Tensor bootstrapped(const TensorDict& next, const at::Tensor& worth) {
+  const at::Tensor discount = next.get("discount");
+  return next.get("reward") + at::where(discount > 0, discount * worth, discount);
 }
 
 }  // namespace tensordict::detail

@@ -3,7 +3,8 @@
 #include <tensordict/models/modules/flat.h>
 #include <tensordict/models/modules/heads.h>
 #include <tensordict/models/rl/collector.h>
-#include <tensordict/models/support/raw.h>
+#include <tensordict/models/train/options.h>
+#include <tensordict/nn/support/key_set.h>
 #include <tensordict/nn/support/scopes.h>
 
 namespace tensordict::detail {
@@ -20,15 +21,39 @@ bool writes(const TensorDictModule& module, const Key& key) {
   return std::ranges::any_of(module.out_keys(), [&](const Key& out) { return key.starts_with(out); });
 }
 
-void check_writes(const char* who, const ModulePtr& module, const Key& key, int64_t width, const TensorDict& example) {
-  require_written(who, *module, key);
+ModulePtr part_for(const ModulePtr& model, Keys wanted, const Keys& given) {
+  std::erase_if(wanted, [&, written = KeySet(model->out_keys())](const Key& key) { return !written.overlaps(key); });
+  const ModulePtr part = part_that_writes(model, wanted);
+  const auto is_lost = [&, kept = KeySet(given), asked = KeySet(wanted)](const Key& key) {
+    return kept.overlaps(key) && !asked.overlaps(key);
+  };
+  return std::ranges::any_of(part->out_keys(), is_lost) ? with_outputs(part, wanted) : part;
+}
+
+Keys with_keys_of(const TensorDictModule& module, const Keys& provided, Keys keys) {
+  for (const Key& key : keys_read_by(module)) {
+    if (std::ranges::count(provided, key) == 0) keys.push_back(key);
+  }
+  return keys;
+}
+
+at::Tensor masked(at::Tensor logits, const TensorDict& td, const Keys& masks) {
+  for (const Key& mask : masks) logits = at::where(td.get(mask).reshape({logits.size(0), -1}), logits, -INFINITY);
+  return logits;
+}
+
+TensorDict try_on(const ModulePtr& module, const TensorDict& example) {
   const KeepRandomState random_state;
   const LenientDistributions lenient;
-  Network network(module, Keys{key}, {.fuse = false});
-  network.predict(example);
-  if (std::ssize(network.output()) == width) return;
-  fail<ConfigError>(who, "'s ", quote_key(key), " has a width of ", network.output().size(), ", but ", width,
-                    " is needed");
+  const Evaluating evaluating(*module);
+  return module->forward(example.to(device_for({}, module.get())).copy());
+}
+
+void check_writes(const char* who, const ModulePtr& module, const Key& key, int64_t width, const TensorDict& example) {
+  require_written(who, *module, key);
+  const int64_t written = try_on(part_that_writes(module, Keys{key}), example).get(key).numel();
+  if (written == width) return;
+  fail<ConfigError>(who, "'s ", quote_key(key), " has a width of ", written, ", but ", width, " is needed");
 }
 
 PolicyLayout::PolicyLayout(const ModulePtr& model, const rl::Environment& environment)
@@ -54,11 +79,11 @@ PolicyLayout::PolicyLayout(const ModulePtr& model, const rl::Environment& enviro
   } else {
     parameters_ = sampler_->in_keys();
     if (discrete && parameters_.size() == 2) {
-      mask_ = parameters_.back();
+      masks_.push_back(parameters_.back());
       parameters_.pop_back();
     }
   }
-  if (mask_ && writes(*model, *mask_)) masking_.emplace(model, Keys{*mask_});
+  if (specs_.contains("legal") && std::ranges::count(masks_, Key("legal")) == 0) masks_.emplace_back("legal");
   for (const auto& entry : specs_) seen_.push_back(entry.first);
   for (const auto& entry : state_) seen_.push_back(entry.first);
   for (const Key& key : parameters_) check_writes("the model", model, key, width(), example());
@@ -100,15 +125,10 @@ TensorDict PolicyLayout::example() const {
   return row.reshape({1});
 }
 
-at::Tensor PolicyLayout::mask(const TensorDict& inputs) {
-  const at::Tensor legal = specs_.contains("legal") ? readable(inputs.get("legal"), at::kBool) : at::Tensor();
-  if (!mask_) return legal;
-  if (masking_) masking_->predict(inputs);
-  const at::Tensor allowed = masking_
-                                 ? at::tensor(at::ArrayRef<float>(masking_->output().data(), masking_->output().size()))
-                                 : inputs.get(*mask_);
-  const at::Tensor own = readable(allowed.reshape({inputs.numel(), -1}).expand({-1, width()}), at::kBool);
-  return legal.defined() ? own & legal.view_as(own) : own;
+Keys PolicyLayout::input_keys() const {
+  Keys keys = seen_;
+  keys.emplace_back("is_init");
+  return keys;
 }
 
 }  // namespace tensordict::detail

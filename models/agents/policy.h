@@ -1,10 +1,11 @@
 #pragma once
 
-#include <tensordict/models/network.h>
 #include <tensordict/models/rl/environment.h>
 #include <tensordict/nn/probabilistic.h>
 
 namespace tensordict::detail {
+
+constexpr double kHalfLogTwoPi = 0.91893853320467274178;
 
 /// What an algorithm must know of a model that acts: which entries it reads, and which describe its action.
 ///
@@ -35,8 +36,10 @@ class PolicyLayout {
   TensorDict next_inputs(const TensorDict& steps) const;
   /// One row of such inputs, all zero or true, and without a state.
   TensorDict example() const;
-  /// Which choices each row of `inputs` allows: contiguous bool on the CPU, or undefined if all are.
-  at::Tensor mask(const TensorDict& inputs);
+  /// The keys of `inputs`.
+  Keys input_keys() const;
+  /// The masks that a choice must pass: the model's own, and the environment's.
+  const Keys& masks() const { return masks_; }
 
  private:
   void find_bounds();
@@ -50,11 +53,23 @@ class PolicyLayout {
   std::vector<ModulePtr> tail_;
   std::map<Key, Key> state_;
   Keys seen_;  // the observations and the state
-  std::optional<Key> mask_;
-  std::optional<Network> masking_;  // if the model makes its own mask
+  Keys masks_;
 };
 
 bool writes(const TensorDictModule& module, const Key& key);
+
+/// The part of `model` that writes what it can of the `wanted` keys, and leaves the others that are `given` alone.
+/// It is an empty sequence if there is nothing to write.
+ModulePtr part_for(const ModulePtr& model, Keys wanted, const Keys& given);
+
+/// `keys`, and those that `module` reads but for the `provided` ones.
+Keys with_keys_of(const TensorDictModule& module, const Keys& provided, Keys keys = {});
+
+/// `logits`, with minus infinity wherever one of the `masks` in `td` is false.
+at::Tensor masked(at::Tensor logits, const TensorDict& td, const Keys& masks);
+
+/// What `module` writes for made-up rows, in evaluation mode and without moving the random state.
+TensorDict try_on(const ModulePtr& module, const TensorDict& example);
 
 /// Throws ConfigError unless `module` writes `width` numbers at `key` for the one row of `example`.
 void check_writes(const char* who, const ModulePtr& module, const Key& key, int64_t width, const TensorDict& example);

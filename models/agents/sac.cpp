@@ -1,31 +1,57 @@
 // Soft actor-critic, with a temperature that is learnt.
 
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/agents/critics.h>
 #include <tensordict/models/agents/off_policy.h>
-#include <tensordict/models/agents/squashed_sample.h>
 #include <tensordict/models/modules/flat.h>
-#include <tensordict/models/support/raw.h>
+#include <tensordict/models/modules/heads.h>
+#include <tensordict/models/network.h>
 #include <tensordict/models/train/options.h>
+#include <tensordict/nn/optim/state.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/state.h>
 
+#include <c10/util/ScopeExit.h>
+
 #include <cmath>
-#include <numeric>
+#include <numbers>
 
 namespace tensordict {
 namespace detail {
 namespace {
 
-/// `critic`, after the steps of `model` that it reads from, such as a normalisation.
-ModulePtr fed_by(const ModulePtr& model, const ModulePtr& critic) {
-  Keys fed = keys_read_by(*critic);
-  if (std::erase(fed, Key("action")) == 0) fail<ConfigError>("a critic must read \"action\"");
-  std::erase_if(fed, [&](const Key& key) { return !writes(*model, key); });
-  for (const auto& part : critic->modules()) {
-    if (dynamic_cast<const FittedModule*>(part.get()) == nullptr) continue;
-    fail<ConfigError>("a critic keeps no statistics; standardize in the model, and have the critic read the result");
+/// Writes the weight of the entropy for each row: `temperature`, without a gradient, and `log_temperature`, with one.
+class Temperature final : public TensorDictModule {
+ public:
+  Temperature(double initial, bool learns, at::Device device)
+      : TensorDictModule({}, Keys{Key("temperature"), Key("log_temperature")}),
+        logarithm(register_parameter("logarithm",
+                                     at::full({1}, std::log(initial), at::dtype(at::kFloat).device(device)), learns)) {}
+  bool pure() const override { return true; }
+
+  at::Tensor logarithm;
+
+ private:
+  void compute(TensorDict& td) override {
+    td.set("temperature", logarithm.detach().exp().expand(td.batch_size()));
+    td.set("log_temperature", logarithm.expand(td.batch_size()));
   }
-  return fed.empty() ? critic : std::make_shared<SequentialTensorDict>(part_that_writes(model, fed), critic);
+};
+
+/// Writes a reparameterised `action` from -1 to 1, and its `log_prob`.
+ModulePtr make_squashed_sample(const Keys& loc_and_scale) {
+  return pure_step("SquashedSample", loc_and_scale, Keys{Key("action"), Key("log_prob")},
+                   [keys = loc_and_scale](TensorDict& td) {
+                     const at::Tensor loc = td.get(keys[0]);
+                     const at::Tensor scale = td.get(keys[1]);
+                     const at::Tensor noise = at::randn(loc.sizes(), loc.options());
+                     const at::Tensor raw = loc + scale * noise;
+                     // The tanh's slope is exp(2 (log 2 - raw - softplus(-2 raw))), in which nothing cancels far from
+                     // 0.
+                     const at::Tensor constant = noise.square() * -0.5 - (kHalfLogTwoPi + 2 * std::numbers::ln2);
+                     td.set("log_prob", (constant - scale.log() + (raw + at::softplus(raw * -2)) * 2).sum(-1));
+                     td.set("action", raw.tanh());
+                   });
 }
 
 class Sac final : public OffPolicyAgent {
@@ -34,20 +60,34 @@ class Sac final : public OffPolicyAgent {
       const rl::SacOptions& options, const TrainOptions& train)
       : OffPolicyAgent(std::move(model), continuous(Environments(make)), /*samples=*/true, options.off_policy, train),
         target_entropy_(options.target_entropy.value_or(-static_cast<double>(policy_.width()))),
-        sample_(policy_, train.batch_size),
-        actor_(this->model(), policy_.parameters(), {.fuse = options.off_policy.fuse}),
-        critics_(make_critics(critics, options.off_policy.fuse, device_for(train, this->model().get()))),
-        log_temperature_(
-            at::full({1}, std::log(options.temperature), at::kFloat).requires_grad_(options.learn_temperature)),
-        by_log_temperature_(at::zeros({1}, at::kFloat)) {
-    optimize(weights());
+        clips_(train.optimizer.clip > 0),
+        centre_(((at::tensor(policy_.high()) + at::tensor(policy_.low())) / 2).to(device_)),
+        radius_(((at::tensor(policy_.high()) - at::tensor(policy_.low())) / 2).to(device_)),
+        critics_(checked(critics)),
+        temperature_(std::make_shared<Temperature>(options.temperature, options.learn_temperature, device_)),
+        critic_loss_(adopt_loss("critic_loss", options.critic_loss, std::make_shared<rl::SacCriticLoss>())),
+        actor_loss_(adopt_loss("actor_loss", options.actor_loss, std::make_shared<rl::SacActorLoss>())),
+        lagged_(make_target()),
+        target_(lagged_, accelerated_),
+        passes_(make_passes()) {
+    // One optimizer serves all three losses, since it passes over the weights that have no gradient.
+    Optimizer::Weights weights = this->model()->named_parameters();
+    const std::vector<at::Tensor> of_model = weights.values();
+    for (std::size_t i = 0; i < critics_.size(); ++i) {
+      for (const auto& item : critics_[i]->named_parameters()) {
+        weights.insert(c10::str("critics.", i, ".", item.key()), *item);
+        if (item->requires_grad() && place_of(*item, of_model) == of_model.size()) of_critics_.push_back(*item);
+      }
+    }
+    weights.insert("log_temperature", temperature_->logarithm);
+    optimize(weights);
   }
 
  private:
-  struct Critic {
-    ModulePtr module;
-    Network network;
-    TargetNetwork target;
+  struct Passes {
+    Pass explorer;  // what the actor would do next
+    Objective critics;
+    Objective actor;  // and the temperature
   };
 
   static Environments continuous(Environments environments) {
@@ -55,158 +95,207 @@ class Sac final : public OffPolicyAgent {
     fail<ConfigError>("SAC needs continuous actions, and this environment's are discrete; use DQN or PPO");
   }
 
-  std::vector<Critic> make_critics(const std::vector<ModulePtr>& modules, bool fuse, at::Device device) const {
-    std::vector<Critic> critics;
-    for (const ModulePtr& module : modules) {
-      module->to(device);
-      const ModulePtr whole = fed_by(model(), module);
-      check_writes("a critic", whole, "value", 1, policy_.example().set("action", at::zeros({1, policy_.width()})));
-      critics.push_back({module, Network(whole, {"value"}, {.input = "action", .fuse = fuse}),
-                         TargetNetwork(whole, {"value"}, {.fuse = fuse})});
+  static std::size_t place_of(const at::Tensor& weight, const std::vector<at::Tensor>& weights) {
+    return std::ranges::find_if(weights, [&](const at::Tensor& other) { return other.is_same(weight); }) -
+           weights.begin();
+  }
+
+  void check_actor() const {
+    if (policy_.sampler() == nullptr) {
+      const TensorDict mode = try_on(model(), policy_.example());
+      const at::Tensor unit = (mode.get("action") - centre_) / radius_;
+      if (unit.allclose(mode.get("loc").tanh(), 0, 1e-2, /*equal_nan=*/true)) return;
+      fail<ConfigError>(
+          "SAC needs the model's action to be the tanh of its sample, stretched to the environment's bounds");
+    }
+    const ModuleList& tail = policy_.tail();
+    const bool only_bounds =
+        tail.empty() || (tail.size() == 1 && dynamic_cast<const ActionBounds*>(tail[0].get()) != nullptr);
+    if (policy_.sampler()->options().family == Family::TanhNormal && only_bounds) return;
+    fail<ConfigError>("SAC needs the action to be the sample of a tanh_normal, as it is");
+  }
+
+  ModuleList checked(const ModuleList& critics) const {
+    check_actor();
+    for (const ModulePtr& critic : critics) {
+      if (std::ranges::count(keys_read_by(*critic), Key("action")) == 0)
+        fail<ConfigError>("a critic must read \"action\"");
+      for (const auto& part : critic->modules()) {
+        if (dynamic_cast<const FittedModule*>(part.get()) == nullptr) continue;
+        fail<ConfigError>(
+            "a critic keeps no statistics; standardize in the model, and have the critic read the result");
+      }
+      critic->to(device_);
+      check_writes("a critic", fed_by_model(critic), "value", 1,
+                   policy_.example().set("action", at::zeros({1, policy_.width()})));
     }
     return critics;
   }
 
-  /// One optimizer serves all three losses, since it passes over the weights that have no gradient.
-  Optimizer::Weights weights() const {
-    Optimizer::Weights weights = model()->named_parameters();
-    for (std::size_t i = 0; i < critics_.size(); ++i) {
-      for (const auto& item : critics_[i].module->named_parameters()) {
-        weights.insert(c10::str("critics.", i, ".", item.key()), *item);
-      }
-    }
-    weights.insert("log_temperature", log_temperature_);
-    return weights;
+  /// `critic`, after the steps of the model that it reads from, such as a normalisation.
+  ModulePtr fed_by_model(const ModulePtr& critic, const Keys& given = {"action"}) const {
+    return std::make_shared<SequentialTensorDict>(part_for(model(), with_keys_of(*critic, {"action"}), given), critic);
   }
 
-  void update(const TrainStep& step, const Replayed& batch, Metrics& sums) override {
-    const float temperature = std::exp(floats_in(log_temperature_)[0]);
-    sums["value_loss"] += update_critics(step, batch, temperature);
-    sums["policy_loss"] += update_actor(step, batch, temperature);
-    const double entropy = -mean_of(sample_.log_prob);
-    if (log_temperature_.requires_grad()) {
-      optimizer().zero_grad();
-      floats_in(by_log_temperature_)[0] = static_cast<float>(entropy - target_entropy_);
-      log_temperature_.mutable_grad() = by_log_temperature_;
-      optimizer().update(step);
-    }
-    sums["q_value"] += mean_of(least_);
-    sums["entropy"] += entropy;
-    sums["temperature"] += temperature;
-    sums["lr"] += optimizer().rate(step.index(), step.steps());
+  /// Toward the reward and the soft value of what followed.
+  ModulePtr make_target() const {
+    const auto aim = [](TensorDict& td) { td.set("q_target", bootstrapped(td, td.get("q_value") + td.get("bonus"))); };
+    return chained(
+        {fed_by_model(std::make_shared<Critics>(critics_, /*judges=*/false), {"action", "bonus", "reward", "discount"}),
+         pure_step("QTarget", {"q_value", "bonus", "reward", "discount"}, {"q_target"}, aim)},
+        {"q_target"});
   }
 
-  /// Toward the reward and the soft value of what followed. The loss is half the sum of the mean squared errors.
-  double update_critics(const TrainStep& step, const Replayed& batch, float temperature) {
-    const std::size_t rows = batch.reward.size();
-    actor_.predict(batch.next);
-    sample_.draw(actor_);
-    const TensorDict next = batch.next.copy().set("action", sample_.action);
-    least_.assign(rows, INFINITY);
-    for (Critic& critic : critics_) {
-      critic.target.predict(next);
-      std::ranges::transform(critic.target.output(), least_, least_.begin(), std::ranges::min);
-    }
+  /// `part` of the model, and then a sample in the units that the critics read.
+  ModuleList sampling(const ModulePtr& part) const {
+    ModuleList steps{part, make_squashed_sample(policy_.parameters()), temperature_};
+    if (!has_first_format()) return steps;
+    steps.push_back(pure_step("Stretch", {"action"}, {"action"},
+                              [this](TensorDict& td) { td.set("action", td.get("action") * radius_ + centre_); }));
+    return steps;
+  }
 
-    TensorDict taken = batch.now.copy();
+  Pass make_explorer() const {
+    ModuleList steps = sampling(part_for(model(), policy_.parameters(), {}));
+    steps.push_back(pure_step("EntropyBonus", Keys{Key("temperature"), Key("log_prob")}, {"bonus"},
+                              [](TensorDict& td) { td.set("bonus", -(td.get("temperature") * td.get("log_prob"))); }));
+    return {chained(steps, Keys{Key("action"), Key("bonus")}), accelerated_};
+  }
+
+  Objective make_critic_objective() const {
+    const auto critics = std::make_shared<Critics>(critics_, /*judges=*/false);
+    Keys provided = replayed_keys();
+    provided.insert(provided.end(), critics->out_keys().begin(), critics->out_keys().end());
+    ModuleList steps{
+        part_for(model(), with_keys_of(*critic_loss_, provided, with_keys_of(*critics, {"action"})), replayed_keys())};
     if (!has_first_format()) {
-      const std::span<const float> given = floats_in(batch.now.get("action"));
-      for (std::size_t i = 0; i < given.size(); ++i) {
-        const float low = policy_.low()[i % policy_.width()];
-        const float high = policy_.high()[i % policy_.width()];
-        floats_in(taken_)[i] = (given[i] - (high + low) / 2) / ((high - low) / 2);
-      }
-      taken.set("action", taken_);
+      steps.push_back(pure_step("Shrink", {"action"}, {"action"},
+                                [this](TensorDict& td) { td.set("action", (td.get("action") - centre_) / radius_); }));
     }
-    const std::span<float> errors = floats_in(batch.error);
-    std::ranges::fill(errors, 0.F);
-    double loss = 0;
+    steps.push_back(critics);
+    return make_value_objective(steps, "q_values", critic_loss_, {});
+  }
+
+  /// Toward actions that even the most doubtful critic values, and toward the entropy that is wanted.
+  Objective make_actor_objective() const {
+    const auto critics = std::make_shared<Critics>(critics_, /*judges=*/true);
+    const Keys provided{"action", "log_prob", "temperature", "q_value", "q_values"};
+    const Keys wanted = with_keys_of(*actor_loss_, provided, with_keys_of(*critics, {"action"}, policy_.parameters()));
+    ModuleList steps = sampling(part_for(model(), wanted, {}));
+    const Key key = actor_loss_->out_keys()[0];
+    const auto add_temperature = [key, target = target_entropy_](TensorDict& td) {
+      const at::Tensor entropy = -td.get("log_prob").detach();
+      td.set("both_losses", td.get(key).reshape(entropy.sizes()) + td.get("log_temperature") * (entropy - target))
+          .set("entropy", entropy);
+    };
+    steps.insert(steps.end(), {critics, actor_loss_,
+                               pure_step("TemperatureLoss", {key, "log_prob", "log_temperature"},
+                                         Keys{Key("both_losses"), Key("entropy")}, add_temperature)});
+    return {steps,
+            *actor_loss_,
+            policy_.input_keys(),
+            {.minimized = "both_losses",
+             .logged =
+                 {{"policy_loss", key}, {"q_value", "q_value"}, {"entropy", "entropy"}, {"temperature", "temperature"}},
+             .accelerated = accelerated_}};
+  }
+
+  Passes make_passes() const { return {make_explorer(), make_critic_objective(), make_actor_objective()}; }
+
+  TensorDict update(const TrainStep& step, const Replayed& batch) override {
+    const TensorDict tried = passes_.explorer.predict(batch.next);
+    const TensorDict next = batch.next.copy().set("action", tried.get("action")).set("bonus", tried.get("bonus"));
     optimizer().zero_grad();
-    for (Critic& critic : critics_) {
-      critic.network.forward(taken);
-      const std::span<const float> value = critic.network.output();
-      const std::span<float> by_value = critic.network.gradient();
-      for (std::size_t i = 0; i < rows; ++i) {
-        const float goal = batch.reward[i] + batch.discount[i] * (least_[i] - temperature * sample_.log_prob[i]);
-        const float error = value[i] - goal;
-        by_value[i] = error * batch.share[i];
-        loss += error * by_value[i] / 2;
-        errors[i] = std::max(errors[i], std::abs(error));
-      }
-      critic.network.backward();
-    }
+    const TensorDict outputs =
+        passes_.critics.backward(batch.now.copy().set("q_target", target_.forward(next).get("q_target")));
     optimizer().update(step);
-    return loss;
+    swap_gradients();
+    update_actor(step, batch.now);
+    swap_gradients();
+    return outputs;
   }
 
-  /// Toward actions that even the most doubtful critic values, and toward entropy.
-  double update_actor(const TrainStep& step, const Replayed& batch, float temperature) {
-    const std::size_t rows = batch.reward.size();
-    const float share = 1 / static_cast<float>(rows);
-    actor_.forward(batch.now);
-    sample_.draw(actor_);
-    const TensorDict tried = batch.now.copy().set("action", sample_.action);
-    doubter_.resize(rows);
-    for (Critic& critic : critics_) {
-      critic.network.forward(tried);
-      const std::span<const float> value = critic.network.output();
-      for (std::size_t i = 0; i < rows; ++i) {
-        if (&critic != critics_.data() && value[i] >= least_[i]) continue;
-        least_[i] = value[i];
-        doubter_[i] = &critic;
-      }
-    }
+  /// The critics' gradients and the actor's take turns, so that neither's memory is dropped for being unused.
+  void swap_gradients() {
+    const std::vector<at::Tensor>& weights = optimizer().parameters();
+    idle_gradients_.resize(weights.size());
+    for (std::size_t i = 0; i < weights.size(); ++i) std::swap(weights[i].mutable_grad(), idle_gradients_[i]);
+  }
 
-    by_action_.assign(sample_.action.numel(), 0);
-    for (Critic& critic : critics_) {
-      const std::span<float> by_value = critic.network.gradient();
-      for (std::size_t i = 0; i < rows; ++i) by_value[i] = doubter_[i] == &critic ? -share : 0;
-      std::ranges::transform(critic.network.backward_to_input(), by_action_, by_action_.begin(), std::plus());
-    }
-    sample_.differentiate(actor_, by_action_, temperature * share);
+  void update_actor(const TrainStep& step, const TensorDict& rows) {
     optimizer().zero_grad();
-    actor_.backward();
+    {
+      const auto thaw = c10::make_scope_exit([&] {
+        for (const at::Tensor& weight : of_critics_) weight.set_requires_grad(true);
+      });
+      for (const at::Tensor& weight : of_critics_) weight.set_requires_grad(false);
+      passes_.actor.backward(rows);
+    }
+    // The actor's gradients are clipped apart from the temperature's.
+    const at::Tensor apart = clips_ ? std::exchange(temperature_->logarithm.mutable_grad(), {}) : at::Tensor();
     optimizer().update(step);
-    return temperature * mean_of(sample_.log_prob) - mean_of(least_);
+    if (!apart.defined()) return;
+    optimizer().zero_grad();
+    temperature_->logarithm.mutable_grad() = apart;
+    optimizer().update(step);
   }
 
-  static double mean_of(const std::vector<float>& values) {
-    return std::reduce(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+  Metrics take_means(const TrainStep& /*step*/) override {
+    Metrics metrics = passes_.critics.take_means();
+    metrics.merge(passes_.actor.take_means());
+    return metrics;
   }
 
-  void move_targets(double share) override {
-    for (Critic& critic : critics_) critic.target.follow(share);
+  std::vector<std::vector<std::string>> fallbacks() const override {
+    return {passes_.explorer.fallbacks(), target_.fallbacks(), passes_.critics.fallbacks(), passes_.actor.fallbacks()};
   }
 
-  TensorDict learnt() const override {
-    TensorDict state({{"log_temperature", log_temperature_.detach()}}, {});
+  void move_targets(double share) override { target_.follow(share); }
+
+  /// For each critic, the lagging weights that its value depends on, which it shares.
+  TensorDict targets() const {
+    const TensorDict lagging = target_.state();
+    const std::vector<at::Tensor> all = lagged_->parameters();
+    TensorDict state({}, {});
     for (std::size_t i = 0; i < critics_.size(); ++i) {
-      state.set({"critics", std::to_string(i)}, state_dict(*critics_[i].module));
-      state.set({"targets", std::to_string(i)}, critics_[i].target.state());
+      const std::vector<at::Tensor> own = part_that_writes(fed_by_model(critics_[i]), {"value"})->parameters();
+      for (std::size_t k = 0; k < own.size(); ++k) {
+        state.set({std::to_string(i), std::to_string(k)}, lagging.get(std::to_string(place_of(own[k], all))));
+      }
     }
     return state;
   }
 
+  TensorDict learnt() const override {
+    TensorDict state({{"log_temperature", temperature_->logarithm.detach()}, {"targets", targets_.copy()}}, {});
+    for (std::size_t i = 0; i < critics_.size(); ++i)
+      state.set({"critics", std::to_string(i)}, state_dict(*critics_[i]));
+    return state;
+  }
+
   void load_learnt(const TensorDict& state) override {
-    sample_.use_units(has_first_format() ? &policy_ : nullptr);
-    log_temperature_.detach().copy_(state.get("log_temperature"));
+    temperature_->logarithm.detach().copy_(state.get("log_temperature"));
+    load_optimizer_state("SAC's targets", targets_, state.get_tensordict("targets"));
     for (std::size_t i = 0; i < critics_.size(); ++i) {
-      load_state_dict(*critics_[i].module, state.get_tensordict({"critics", std::to_string(i)}));
-      critics_[i].target.load_state(state.get_tensordict({"targets", std::to_string(i)}));
+      load_state_dict(*critics_[i], state.get_tensordict({"critics", std::to_string(i)}));
     }
+    passes_ = make_passes();  // for the state's format
   }
 
   double target_entropy_;
-  SquashedSample sample_;
-  at::Tensor taken_ = at::empty_like(sample_.action);  // from -1 to 1
-  Network actor_;
-  std::vector<Critic> critics_;
-  at::Tensor log_temperature_;  // on the CPU
-  at::Tensor by_log_temperature_;
-  // For each row of the present batch: the least of the critics' values, and whose that is.
-  std::vector<float> least_;
-  std::vector<const Critic*> doubter_;
-  std::vector<float> by_action_;
+  bool clips_;
+  at::Tensor centre_;  // of the bounds
+  at::Tensor radius_;
+  ModuleList critics_;
+  std::vector<at::Tensor> of_critics_;  // the trained weights that the model does not share
+  std::vector<at::Tensor> idle_gradients_;
+  std::shared_ptr<Temperature> temperature_;
+  ModulePtr critic_loss_;
+  ModulePtr actor_loss_;
+  ModulePtr lagged_;
+  TargetNetwork target_;
+  TensorDict targets_ = targets();
+  Passes passes_;
 };
 
 }  // namespace

@@ -151,10 +151,13 @@ std::vector<ModulePtr> AlgorithmConfig::metrics() const {
   return metrics;
 }
 
-ModulePtr AlgorithmConfig::build(const Config& section) const {
+ModulePtr AlgorithmConfig::build(const Config& section, const Specs& given) const {
   assembler_->model();
   const MemoryGuard guard;
   Builder& builder = assembler_->builder();
+  Specs visible = given;
+  visible.insert(builder.specs().begin(), builder.specs().end());
+  builder.set_specs(std::move(visible));
   return on_device(builder.build(section, builder.role_of(section, Role::Module)));
 }
 

@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/modules/flat.h>
 #include <tensordict/models/pipeline/steps.h>
 #include <tensordict/models/rl/actor.h>
 #include <tensordict/nn/sequential.h>
@@ -35,6 +36,11 @@ std::optional<std::size_t> find_sampler(const SequentialTensorDict& whole) {
   return std::ranges::find(whole.steps(), name, &SequentialTensorDict::Step::name) - whole.steps().begin();
 }
 
+const ModulePtr& not_null(const ModulePtr& policy) {
+  if (policy == nullptr) fail<TypeError>("the policy is null");
+  return policy;
+}
+
 const Column& written_at(const Visible& visible, const Key& key) {
   const auto found = visible.find(key);
   if (found == visible.end()) fail<KeyError>("the policy writes no tensor ", detail::quote_key(key));
@@ -50,8 +56,7 @@ bool picks_choice(const ProbabilisticModule& sampler, const ActionSpace& actions
 
 Actor::Actor(const ModulePtr& policy, const std::vector<Column>& inputs, ActionSpace actions,
              const CollectorOptions& options)
-    : actions_(std::move(actions)), count_(inputs[0].tensor.size(0)) {
-  if (policy == nullptr) fail<TypeError>("the policy is null");
+    : actions_(std::move(actions)), count_(inputs[0].tensor.size(0)), modes_(not_null(policy)) {
   if (!detail::KeySet(policy->out_keys()).covers("action")) {
     fail<KeyError>("the policy writes no \"action\"",
                    detail::suggest("action", detail::dotted_names(policy->out_keys())));
@@ -68,38 +73,49 @@ Actor::Actor(const ModulePtr& policy, const std::vector<Column>& inputs, ActionS
   append_steps(policy, "", steps);
   auto whole = std::make_shared<SequentialTensorDict>(std::move(steps));
   const std::map<Key, Key> state = recurrent_state(*whole, shown);
-  if (options.keys) {
-    Keys wanted = *options.keys;
-    std::erase(wanted, Key("raw_action"));
-    wanted.emplace_back("action");
-    for (const auto& entry : state) wanted.push_back(entry.second);
-    whole = whole->select_subsequence(wanted);
+  std::optional<Keys> wanted = options.keys;
+  if (wanted) {
+    std::erase(*wanted, Key("raw_action"));
+    wanted->emplace_back("action");
+    for (const auto& entry : state) wanted->push_back(entry.second);
+    whole = whole->select_subsequence(*wanted);
   }
   if (!state.empty()) {
+    const detail::Modes::Held evaluating = modes_.evaluating();
     Visible without_state = visible;
-    const Stage for_shapes(whole, Stage::Mode::Evaluating, count_, without_state);
+    const Stage for_shapes(whole, /*accelerated=*/false, count_, without_state);
     for (const auto& [key, next] : state) {
       visible.emplace(key, Column(key, count_, written_at(without_state, next).spec()));
     }
   }
   const Visible before = visible;
 
-  const Stage::Mode evaluating = options.compile ? Stage::Mode::Compiled : Stage::Mode::Evaluating;
-  if (const std::optional<std::size_t> place = find_sampler(*whole)) {
+  const std::optional<std::size_t> place = find_sampler(*whole);
+  if (!place && options.explore) let_explore(whole);
+  const detail::Modes::Held held = acting();
+  const auto add_stage = [&](std::optional<Stage>& stage, PolicySteps part, const std::optional<Keys>& outputs) {
+    if (part.empty()) return;
+    const ModulePtr module =
+        outputs ? detail::chain(part, *outputs) : std::make_shared<SequentialTensorDict>(std::move(part));
+    stage.emplace(module, options.accelerate, count_, visible);
+  };
+  if (place) {
     const auto sampler = whole->steps().begin() + static_cast<std::ptrdiff_t>(*place);
-    const auto add_stage = [&](std::optional<Stage>& stage, PolicySteps part) {
-      if (part.empty()) return;
-      stage.emplace(std::make_shared<SequentialTensorDict>(std::move(part)), evaluating, count_, visible);
-    };
+    std::optional<Keys> from_head = wanted;
+    for (auto step = sampler; from_head && step != whole->steps().end(); ++step) {
+      std::ranges::move(detail::keys_read_by(*step->module), std::back_inserter(*from_head));
+    }
+    add_stage(head_, {whole->steps().begin(), sampler}, from_head);
     const auto& module = static_cast<const ProbabilisticModule&>(*sampler->module);
-    add_stage(head_, {whole->steps().begin(), sampler});
     sampler_.emplace(module, options.explore, count_, visible);
     if (picks_choice(module, actions_)) sampler_->choose_among(actions_.choices, legal_);
+    auto rest = sampler + 1;
+    if (rest != whole->steps().end() && sampler_->take_over(*rest->module)) ++rest;
     Random for_example(0);
     sampler_->run(for_example);
-    add_stage(tail_, {sampler + 1, whole->steps().end()});
+    add_stage(tail_, {rest, whole->steps().end()}, wanted);
   } else {
-    head_.emplace(whole, options.explore ? Stage::Mode::Training : evaluating, count_, visible);
+    add_stage(head_, whole->steps(), wanted);
   }
 
   for (const auto& [key, next] : state) {
@@ -108,6 +124,26 @@ Actor::Actor(const ModulePtr& policy, const std::vector<Column>& inputs, ActionS
     visible.erase(next);
   }
   find_outputs(visible, inputs, options.keys);
+}
+
+// A policy that samples by itself does so in training mode. Its other steps, and LibTorch's own layers, such as
+// dropout, have no reason to be in it.
+void Actor::let_explore(const ModulePtr& policy) {
+  for (const ModulePtr& step : detail::flat_steps(policy)) {
+    const bool samples = dynamic_cast<const ProbabilisticModule*>(step.get()) != nullptr;
+    if (!samples && !detail::KeySet(step->out_keys()).covers("action")) continue;
+    explorers_.push_back(step);
+    for (const auto& part : step->modules(/*include_self=*/false)) {
+      if (part->name().starts_with("torch::nn::") && part->children().empty()) resting_.push_back(part);
+    }
+  }
+}
+
+detail::Modes::Held Actor::acting() {
+  detail::Modes::Held held = modes_.evaluating();
+  for (const ModulePtr& step : explorers_) step->train();
+  for (const auto& part : resting_) part->eval();
+  return held;
 }
 
 void Actor::find_outputs(const Visible& visible, const std::vector<Column>& inputs, const std::optional<Keys>& keys) {
@@ -170,11 +206,10 @@ void Actor::act_at_random(int64_t i, Random& random) const {
   }
 }
 
-void Actor::refresh() {
-  if (head_) head_->refresh();
-  if (tail_) tail_->refresh();
+std::vector<std::string> Actor::fallbacks() const {
+  std::vector<std::string> all = head_ ? head_->fallbacks() : std::vector<std::string>();
+  if (tail_) std::ranges::move(tail_->fallbacks(), std::back_inserter(all));
+  return all;
 }
-
-bool Actor::is_compiled() const { return (!head_ || head_->is_compiled()) && (!tail_ || tail_->is_compiled()); }
 
 }  // namespace tensordict::rl::internal

@@ -2,6 +2,7 @@
 
 #include <tensordict/models/rl/collector.h>
 #include <tensordict/models/rl/sampler.h>
+#include <tensordict/models/support/modes.h>
 
 namespace tensordict::rl::internal {
 
@@ -18,16 +19,18 @@ class Actor {
   Actor(const ModulePtr& policy, const std::vector<Column>& inputs, ActionSpace actions,
         const CollectorOptions& options);
 
+  /// Puts the policy in the modes in which it acts, until the result goes.
+  [[nodiscard]] detail::Modes::Held acting();
   /// With probability `epsilon`, an instance's action is replaced by a uniform one.
   void act(Random& random, double epsilon);
-  void refresh();
-  bool is_compiled() const;
+  std::vector<std::string> fallbacks() const;
 
   /// `action`, and the other outputs that were asked for, apart from the state.
   const std::vector<Column>& outputs() const { return outputs_; }
   const std::vector<Carried>& carried() const { return carried_; }
 
  private:
+  void let_explore(const ModulePtr& policy);
   void find_outputs(const Visible& visible, const std::vector<Column>& inputs, const std::optional<Keys>& keys);
   void check_choice(int64_t i) const;
   void act_at_random(int64_t i, Random& random) const;
@@ -35,6 +38,9 @@ class Actor {
   ActionSpace actions_;
   int64_t count_;
   std::optional<Column> legal_;
+  detail::Modes modes_;
+  std::vector<ModulePtr> explorers_;                         // which act in training mode,
+  std::vector<std::shared_ptr<torch::nn::Module>> resting_;  // but for these parts of them
   std::optional<Stage> head_;
   std::optional<Sampler> sampler_;
   std::optional<Stage> tail_;

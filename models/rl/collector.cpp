@@ -3,6 +3,7 @@
 #include <tensordict/models/rl/collector.h>
 #include <tensordict/models/rl/stepper.h>
 #include <tensordict/nn/support/key_set.h>
+#include <tensordict/nn/support/scopes.h>
 
 #include <ATen/Functions.h>
 
@@ -93,7 +94,7 @@ void Collector::collect_out(const TensorDict& out) {
   for (int64_t i = 0; i < count; ++i) s.first_rows[i] = i * steps;
   s.episodes.clear();
   s.episodes.reserve(count * steps);
-  s.stepper.actor().refresh();
+  const detail::Modes::Held acting = s.stepper.actor().acting();
   try {
     for (int64_t time = 0; time < steps; ++time) s.step_into(time);
   } catch (const std::exception& error) {
@@ -111,7 +112,7 @@ void Collector::set_epsilon(double epsilon) {
 
 const std::vector<Episode>& Collector::episodes() const { return state_->episodes; }
 int64_t Collector::frames() const { return state_->frames; }
-bool Collector::is_compiled() const { return state_->stepper.actor().is_compiled(); }
+std::vector<std::string> Collector::fallbacks() const { return state_->stepper.actor().fallbacks(); }
 
 TensorDict Collector::state() const {
   State& s = *state_;
@@ -190,7 +191,10 @@ std::vector<Episode> evaluate(Environment& environment, const ModulePtr& policy,
     starts.push_back({instance, options.seed + static_cast<std::uint64_t>(playing[instance])});
   };
   for (int64_t i = 0; i < environment.count(); ++i) start(i);
-  internal::Stepper stepper(environment, policy, {.explore = false, .keys = Keys{}}, starts);
+  internal::Stepper stepper(environment, policy, {.explore = false, .keys = Keys{}, .accelerate = options.accelerate},
+                            starts);
+  const detail::Modes::Held acting = stepper.actor().acting();
+  const detail::KeepRandomState random_state;
 
   Random random(options.seed);
   std::vector<Episode> episodes(options.episodes);

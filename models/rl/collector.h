@@ -16,8 +16,8 @@ struct CollectorOptions {
   /// What steps hold of the policy's outputs besides `action` and its recurrent state; by default, all of them.
   /// Parts of a sequence that none of these needs, such as a critic, are not run.
   std::optional<Keys> keys{};
-  /// Whether a policy on the CPU is compiled, where it can be.
-  bool compile = true;
+  /// Whether the policy runs through `tensordict::accelerate`.
+  bool accelerate = true;
 };
 
 struct Episode {
@@ -50,7 +50,7 @@ class Collector {
   /// The next `steps` steps of every instance: batch size [count, steps], on the CPU. If the environment throws, or
   /// gives a number that is not finite, the Error names the frame and the instance.
   TensorDict collect(int64_t steps);
-  /// As `collect`, into what an earlier `collect` returned. With simulators and a compiled policy it allocates nothing.
+  /// As `collect`, into what an earlier `collect` returned.
   void collect_out(const TensorDict& out);
 
   /// From now on, this share of the actions is uniformly random among those allowed: 1 for a warm-up. The other
@@ -61,8 +61,8 @@ class Collector {
   const std::vector<Episode>& episodes() const;
   /// The steps so far, summed over the instances.
   int64_t frames() const;
-  /// Whether the policy runs compiled.
-  bool is_compiled() const;
+  /// As `AcceleratedModule`'s, for the policy.
+  std::vector<std::string> fallbacks() const;
 
   /// All that an equal collector needs to go on exactly as this one does, the environment's state included.
   TensorDict state() const;
@@ -85,6 +85,7 @@ struct EvaluationOptions {
   std::uint64_t seed = 0;
   /// An episode that has not ended after this many steps counts with what it has earned.
   int64_t max_steps = 100'000;
+  bool accelerate = true;
 };
 
 /// Whole episodes of `policy` in evaluation mode, in the order of their seeds. It changes neither the policy nor

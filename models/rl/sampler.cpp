@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/modules/heads.h>
 #include <tensordict/models/pipeline/steps.h>
 #include <tensordict/models/rl/sampler.h>
 
@@ -22,6 +23,10 @@ Column parameter(const Visible& visible, const Key& key, at::ScalarType dtype, c
                      like != nullptr ? " as long as " + detail::quote_key(like->key) : "");
   }
   return found->second;
+}
+
+float stretched(float unit, float low, float high) {
+  return std::clamp(unit * ((high - low) / 2) + (high + low) / 2, low, high);
 }
 
 /// A vector of length 1 stands for every place.
@@ -56,6 +61,18 @@ void Sampler::choose_among(int64_t choices, const std::optional<Column>& legal) 
     fail<ShapeError>("the policy picks among ", first_.tensor.size(1), " actions, but the environment has ", choices);
   }
   legal_ = legal;
+}
+
+bool Sampler::take_over(const TensorDictModule& step) {
+  const auto* bounds = dynamic_cast<const detail::ActionBounds*>(&step);
+  if (bounds == nullptr || step.in_keys()[0] != action_.key || options_.family == Family::Categorical) return false;
+  const int64_t width = first_.tensor.size(1);
+  for (int64_t k = 0; k < width; ++k) {
+    low_.push_back(bounds->low().expand(width)[k].item<float>());
+    high_.push_back(bounds->high().expand(width)[k].item<float>());
+  }
+  stretches_ = bounds->stretches();
+  return true;
 }
 
 void Sampler::run(Random& random) const {
@@ -115,8 +132,10 @@ double Sampler::pick_vector(int64_t i, Random& random) const {
     const float raw = samples_ ? loc + scale * static_cast<float>(random.normal()) : loc;
     const bool squashes = options_.family == Family::TanhNormal;
     raw_.row<float>(i)[k] = raw;
-    action_.row<float>(i)[k] =
-        squashes ? std::clamp(std::tanh(raw) * ((high - low) / 2) + (high + low) / 2, low, high) : raw;
+    float action = squashes ? stretched(std::tanh(raw), low, high) : raw;
+    if (!low_.empty())
+      action = stretches_ ? stretched(action, low_[k], high_[k]) : std::clamp(action, low_[k], high_[k]);
+    action_.row<float>(i)[k] = action;
     if (!log_prob_) continue;
     // From the rounded sample, as an update will compute it.
     const double deviation = (double{raw} - loc) / scale;

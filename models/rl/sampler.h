@@ -13,6 +13,8 @@ class Sampler {
 
   /// For the sampler of an environment's choice: it keeps to `legal` too. Throws unless there are so many logits.
   void choose_among(int64_t choices, const std::optional<Column>& legal);
+  /// Does the work of the step after the module too, if that only bounds its action. Returns whether it does.
+  bool take_over(const TensorDictModule& step);
   /// Throws Error for parameters that make no distribution.
   void run(Random& random) const;
 
@@ -29,6 +31,9 @@ class Sampler {
   Column action_;
   Column raw_;
   std::optional<Column> log_prob_;
+  std::vector<float> low_;  // of that step, for each element
+  std::vector<float> high_;
+  bool stretches_ = false;
 };
 
 }  // namespace tensordict::rl::internal

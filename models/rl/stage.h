@@ -1,45 +1,34 @@
 #pragma once
 
 #include <tensordict/models/rl/column.h>
-#include <tensordict/nn/compile.h>
+#include <tensordict/nn/accelerate.h>
 
 namespace tensordict::rl::internal {
 
 /// The columns that a part of a policy can read, by key: the newest of each.
 using Visible = std::map<Key, Column>;
 
-/// Some steps of a policy, which read columns and write columns of their own. They run compiled if they can.
+/// Some steps of a policy, which read columns and write columns of their own, in whichever mode they are.
 class Stage {
  public:
-  enum class Mode : std::uint8_t { Compiled, Evaluating, Training };
-
   /// Runs `module` once, and adds its outputs to `visible`.
-  Stage(ModulePtr module, Mode mode, int64_t count, Visible& visible);
+  Stage(const ModulePtr& module, bool accelerated, int64_t count, Visible& visible);
 
   /// `seed` is for whatever the module draws from LibTorch's generators.
   void run(std::uint64_t seed);
-  void refresh();
-  bool is_compiled() const { return compiled_ != nullptr; }
+  std::vector<std::string> fallbacks() const;
 
  private:
-  struct Copy {
-    void* to;
-    const void* from;
-    std::size_t bytes;
-  };
-
-  TensorDict forward(std::uint64_t seed, bool training) const;
-  void try_compiling();
+  void fill_inputs();
 
   ModulePtr module_;
-  Mode mode_;
-  int64_t count_;
   at::Device device_;
+  bool reuses_inputs_;
+  bool draws_ = true;
   std::vector<Column> inputs_;
+  std::vector<Column> copies_;  // of those, which the module is free to change
   std::vector<Column> outputs_;
-  std::shared_ptr<CompiledModule> compiled_;
-  std::vector<Copy> copies_in_;
-  std::vector<Copy> copies_out_;
+  TensorDict td_;
 };
 
 }  // namespace tensordict::rl::internal

@@ -4,8 +4,6 @@
 #include <tensordict/models/train/model_and_loss.h>
 #include <tensordict/nn/sequential.h>
 
-#include <bit>
-
 namespace tensordict::detail {
 
 void fail_unconnected() {
@@ -68,17 +66,7 @@ at::Tensor ModelAndLoss::row_losses(const TensorDict& outputs) const {
 }
 
 void ModelAndLoss::tell_of_fallbacks() {
-  constexpr std::size_t kShown = 5;
-  // Nearly all show in the first calls.
-  if (!std::has_single_bit(++fast_calls_) || !warn_) return;
-  std::vector<std::string> fresh = fast_->fallbacks();
-  std::erase_if(fresh, [&](const std::string& one) { return !told_.insert(one).second; });
-  if (fresh.empty()) return;
-  if (const std::size_t count = fresh.size(); count > kShown) {
-    fresh.resize(kShown);
-    fresh.push_back(c10::str("and ", count - kShown, " more, which `profile` lists"));
-  }
-  warn_("Not accelerated:\n  " + c10::Join("\n  ", fresh));
+  news_.tell(warn_, [&] { return fast_->fallbacks(); });
 }
 
 }  // namespace tensordict::detail

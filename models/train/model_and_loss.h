@@ -1,10 +1,9 @@
 #pragma once
 
 #include <tensordict/models/train.h>
+#include <tensordict/models/train/fallback_news.h>
 #include <tensordict/models/train/wiring.h>
 #include <tensordict/nn/accelerate.h>
-
-#include <set>
 
 namespace tensordict::detail {
 
@@ -34,8 +33,7 @@ class ModelAndLoss {
   bool bfloat16_;
   Warn warn_;
   std::shared_ptr<AcceleratedModule> fast_;  // null if they run eagerly
-  std::uint64_t fast_calls_ = 0;
-  std::set<std::string> told_;
+  FallbackNews news_;
   std::vector<StrayWeights> strays_;
 };
 

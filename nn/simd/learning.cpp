@@ -11,46 +11,6 @@ HWY_BEFORE_NAMESPACE();
 namespace tensordict::detail::HWY_NAMESPACE {
 namespace {
 
-void backward(const ActivationBackward& step) {
-  const auto each = [s = step](auto through) HWY_ATTR {
-    for (int64_t column = 0; column < s.width; column += kLanes) {
-      const int64_t left = s.width - column;
-      Floats sum = all(0);
-      for (int64_t at = column; at < s.rows * s.width; at += s.width) {
-        const Floats gradient = through(load(s.gradient + at, left), load(s.values + at, left));
-        store(s.gradient + at, gradient, left);
-        sum = sum + gradient;
-      }
-      if (s.sums != nullptr) store(s.sums + column, load(s.sums + column, left) + sum, left);
-    }
-  };
-  const Floats a = all(step.activation.a);
-  using enum Unary::Kind;
-  switch (step.activation.kind) {
-    case Relu:
-      return each([](Floats g, Floats y) HWY_ATTR { return hn::IfThenZeroElse(y <= all(0), g); });
-    case LeakyRelu:
-      return each([&](Floats g, Floats y) HWY_ATTR { return hn::IfThenElse(y > all(0), g, g * a); });
-    case Elu:
-      return each([&](Floats g, Floats y) HWY_ATTR { return hn::IfThenElse(y > all(0), g, g * (y + a)); });
-    case Gelu:
-      return each([](Floats g, Floats x) HWY_ATTR { return g * gelu_slope(x); });
-    case Silu:
-      return each([](Floats g, Floats x) HWY_ATTR {
-        const Floats s = sigmoid(x);
-        return g * s * hn::MulAdd(x, all(1) - s, all(1));
-      });
-    case Tanh:
-      return each([](Floats g, Floats y) HWY_ATTR { return g * hn::NegMulAdd(y, y, all(1)); });
-    case Sigmoid:
-      return each([](Floats g, Floats y) HWY_ATTR { return g * y * (all(1) - y); });
-    case Softplus:
-      return each([](Floats g, Floats y) HWY_ATTR { return hn::Neg(g) * expm1_of_negative(hn::Neg(y)); });
-    default:
-      return each([](Floats g, Floats /*y*/) HWY_ATTR { return g; });
-  }
-}
-
 float sum_of_squares(const float* values, int64_t count) {
   Floats sum = all(0);
   for (int64_t i = 0; i < count; i += kLanes) {
@@ -87,7 +47,7 @@ void approach(float* values, const float* goal, float share, int64_t count) {
 }  // namespace
 
 const LearningKernels* learning_table() {
-  static constexpr LearningKernels kTable{backward, sum_of_squares, adam, approach};
+  static constexpr LearningKernels kTable{sum_of_squares, adam, approach};
   return &kTable;
 }
 

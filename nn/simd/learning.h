@@ -1,23 +1,10 @@
 #pragma once
 
-// What training a small dense network needs besides dense.h, on the same terms.
+// The arithmetic of an optimizer's step, on the terms of dense.h.
 
 #include <tensordict/nn/simd/dense.h>
 
 namespace tensordict::detail {
-
-/// The way back through an activation, over `rows` contiguous rows of `width`.
-struct ActivationBackward {
-  /// One that an MLP can have: from Identity to Softplus, but not GeluTanh.
-  Unary activation{};
-  int64_t rows = 0;
-  int64_t width = 0;
-  const float* values = nullptr;  ///< The activation's outputs; its inputs if `slope_needs_input`.
-  float* gradient = nullptr;      ///< That of the outputs, which becomes that of the inputs.
-  float* sums = nullptr;          ///< [width], to which every row of the result is added; or null
-};
-
-constexpr bool slope_needs_input(Unary::Kind kind) { return kind == Unary::Kind::Gelu || kind == Unary::Kind::Silu; }
 
 /// One step of AdamW on `count` weights.
 struct AdamStep {
@@ -36,7 +23,6 @@ struct AdamStep {
 };
 
 struct LearningKernels {
-  void (*backward)(const ActivationBackward& step);
   float (*sum_of_squares)(const float* values, int64_t count);
   /// Moments that have all but vanished become 0, since arithmetic on subnormal numbers is slow.
   void (*adam)(const AdamStep& step);

@@ -7,6 +7,8 @@
 #include <tensordict/models/rl.h>
 #include <tensordict/nn/distributions.h>
 #include <tensordict/nn/linear.h>
+#include <tensordict/nn/make_module.h>
+#include <tensordict/nn/sequential.h>
 #include <tensordict/nn/state.h>
 
 #include <catch2/catch_approx.hpp>
@@ -122,7 +124,7 @@ TensorDict unroll(const ModulePtr& model, const TensorDict& steps) {
   return stack(outputs, 1);
 }
 
-void check_ppo(const ModulePtr& model, bool discrete, bool fuse) {
+void check_ppo(const ModulePtr& model, bool discrete, bool accelerated) {
   const rl::PpoOptions options{.rollout = 12,
                                .epochs = 2,
                                .gamma = 0.9,
@@ -131,10 +133,10 @@ void check_ppo(const ModulePtr& model, bool discrete, bool fuse) {
                                .value_weight = 0.3,
                                .entropy_weight = 0.1,
                                .normalize_reward = true,
-                               .sequence_length = 12,
-                               .fuse = fuse};
+                               .sequence_length = 12};
   const ModulePtr plain = model->deep_copy();
-  const auto ppo = rl::make_ppo(model, noise(discrete), options, {.batch_size = 24, .optimizer = kAdam});
+  const auto ppo =
+      rl::make_ppo(model, noise(discrete), options, {.batch_size = 24, .optimizer = kAdam, .accelerate = accelerated});
   TensorDict steps = twin_collector(*ppo, plain, discrete, true, discrete ? Keys{} : Keys{"raw_action"}).collect(12);
   const Metrics metrics = take_step(*ppo, 0);
 
@@ -232,20 +234,27 @@ class Cue : public rl::Simulator {
 }  // namespace
 
 TEST_CASE("PPO's updates are those of its loss") {
-  const bool fuse = GENERATE(true, false);
+  const bool accelerated = GENERATE(true, false);
   at::manual_seed(0);
-  SECTION("masked choices") { check_ppo(steps_of(kStandardize + kChooser + kCritic), true, fuse); }
+  SECTION("masked choices") { check_ppo(steps_of(kStandardize + kChooser + kCritic), true, accelerated); }
   SECTION("a scale that follows the state") {
-    check_ppo(steps_of(kStandardize + kPusher + "}," + kCritic), false, fuse);
+    check_ppo(steps_of(kStandardize + kPusher + "}," + kCritic), false, accelerated);
   }
   SECTION("samples that round to the bounds") {
-    check_ppo(steps_of(kPusher + ", state_dependent_scale: false, initial_scale: 5}," + kCritic), false, fuse);
+    check_ppo(steps_of(kPusher + ", state_dependent_scale: false, initial_scale: 5}," + kCritic), false, accelerated);
   }
   SECTION("a recurrent policy") {
     const std::string memory = "{type: gru, in_keys: [obs], state_keys: [h], out_keys: [obs, next.h], hidden_size: 6},";
-    check_ppo(steps_of(memory + kChooser + kCritic), true, fuse);
+    check_ppo(steps_of(memory + kChooser + kCritic), true, accelerated);
   }
-  SECTION("a user's subclass") { check_ppo(make_cloneable<OwnPolicy>(), true, fuse); }
+  SECTION("a recurrent policy between other steps") {
+    check_ppo(steps_of("{type: linear, in_keys: [obs], out_keys: [x], out_features: 4},"
+                       "{type: gru, in_keys: [x], state_keys: [h], out_keys: [x, next.h], hidden_size: 6},"
+                       "{type: concat, in_keys: [x, obs], out_keys: [obs]}," +
+                       kChooser + kCritic),
+              true, accelerated);
+  }
+  SECTION("a user's subclass") { check_ppo(make_cloneable<OwnPolicy>(), true, accelerated); }
 }
 
 TEST_CASE("PPO's first ratio is 1 where samples round to the bounds") {
@@ -256,11 +265,11 @@ TEST_CASE("PPO's first ratio is 1 where samples round to the bounds") {
 
 TEST_CASE("DQN's updates are those of its loss") {
   at::manual_seed(0);
-  rl::DqnOptions options{.off_policy = kReplay, .final_epsilon = 0.2, .exploration = 0.5};
-  options.off_policy.fuse = GENERATE(true, false);
+  const rl::DqnOptions options{.off_policy = kReplay, .final_epsilon = 0.2, .exploration = 0.5};
   const ModulePtr model = GENERATE(true, false) ? steps_of(kStandardize + kChooser) : make_cloneable<OwnPolicy>();
   const ModulePtr plain = model->deep_copy();
-  const auto dqn = rl::make_dqn(model, noise(true), options, {.batch_size = 32, .optimizer = kAdam});
+  const auto dqn = rl::make_dqn(model, noise(true), options,
+                                {.batch_size = 32, .optimizer = kAdam, .accelerate = GENERATE(true, false)});
   rl::ReplayBuffer buffer = twin_buffer(*dqn, plain, true, 0.6);
   take_step(*dqn, 1);
 
@@ -286,8 +295,7 @@ TEST_CASE("DQN's updates are those of its loss") {
 
 TEST_CASE("SAC's updates are those of its three losses") {
   at::manual_seed(0);
-  rl::SacOptions options{.off_policy = kReplay, .temperature = 0.5};
-  options.off_policy.fuse = GENERATE(true, false);
+  const rl::SacOptions options{.off_policy = kReplay, .temperature = 0.5};
   const ModulePtr model = steps_of("{type: standardize, name: scale, in_keys: [obs]}," + kPusher + "}");
   const ModulePtr plain = model->deep_copy();
   const std::string q = "{type: value_head, in_keys: [obs, action], hidden: [8]}";
@@ -295,7 +303,8 @@ TEST_CASE("SAC's updates are those of its three losses") {
   const std::vector critics{parse_module(q, inputs), parse_module(q, inputs)};
   const std::vector own{critics[0]->deep_copy(), critics[1]->deep_copy()};
   const std::vector targets{critics[0]->deep_copy(), critics[1]->deep_copy()};
-  const auto sac = rl::make_sac(model, critics, noise(false), options, {.batch_size = 32, .optimizer = kAdam});
+  const auto sac = rl::make_sac(model, critics, noise(false), options,
+                                {.batch_size = 32, .optimizer = kAdam, .accelerate = GENERATE(true, false)});
   rl::ReplayBuffer buffer = twin_buffer(*sac, plain, false, 0);
   take_step(*sac, 1);
 
@@ -333,6 +342,58 @@ TEST_CASE("SAC's updates are those of its three losses") {
   check_same_weights(model, plain);
   for (const int i : {0, 1}) check_same_weights(critics[i], own[i]);
   CHECK(sac->state().get("log_temperature").allclose(log_temperature));
+}
+
+TEST_CASE("SAC's actor loss does not reach the weights of a trunk through the critics that share it") {
+  const bool shares_module = GENERATE(false, true);
+  const ModulePtr trunk =
+      parse_module("{type: linear, in_keys: [obs], out_keys: [x], out_features: 4}", {{"obs", {{3}}}});
+  const ModulePtr actor = steps_of(kPusher + "}");
+  const ModulePtr head = parse_module("{type: value_head, in_keys: [x, action]}", {{"x", {{4}}}, {"action", {{2}}}});
+  const ModulePtr critic = shares_module ? std::make_shared<SequentialTensorDict>(trunk, head) : head;
+  const TensorDict before = state_dict(*trunk).clone();
+  const TensorDict actor_before = state_dict(*actor).clone();
+  // The critics' own loss is flat.
+  const ModulePtr flat = make_module([](const at::Tensor& value) { return value * 0; }, {"q_value"}, {"loss"});
+  const auto sac = rl::make_sac(std::make_shared<SequentialTensorDict>(trunk, actor), {critic}, noise(false),
+                                {.off_policy = kReplay, .critic_loss = flat}, {});
+  for (const int64_t index : {0, 1}) take_step(*sac, index);
+  CHECK(equal(state_dict(*trunk), before));
+  CHECK_FALSE(equal(state_dict(*actor), actor_before));
+}
+
+TEST_CASE("a loss of a user's own is minimised, with its weights, and logged") {
+  /// Draws the first logit toward 3, and its own weight toward -1.
+  class Pull : public TensorDictModule {
+   public:
+    Pull() : TensorDictModule({"logits"}, Keys{Key("loss"), Key("first")}) {}
+    at::Tensor weight = register_parameter("weight", at::zeros({1}));
+
+   private:
+    void compute(TensorDict& td) override {
+      td.set("first", td.get("logits").select(-1, 0));
+      td.set("loss", (td.get("first") - 3).square() + (weight + 1).square());
+    }
+  };
+  at::manual_seed(0);
+  const bool is_ppo = GENERATE(true, false);
+  const TrainOptions train{.steps = 40, .batch_size = 8, .optimizer = {.lr = 0.05}};
+  const auto make = [&](const ModulePtr& loss) {
+    const ModulePtr model = steps_of(kChooser + kCritic);
+    rl::OffPolicyOptions replay = kReplay;
+    replay.updates = 5;
+    return is_ppo ? rl::make_ppo(model, noise(true), {.rollout = 8, .epochs = 3, .loss = loss}, train)
+                  : rl::make_dqn(model, noise(true), {.off_policy = replay, .loss = loss}, train);
+  };
+  const auto loss = std::make_shared<Pull>();
+  const auto agent = make(loss);
+  CHECK(Trainer(agent, train).run().at("first") == Catch::Approx(3).margin(0.1));
+  CHECK(loss->weight.item<float>() == Catch::Approx(-1).margin(0.1));
+  const auto loaded = std::make_shared<Pull>();
+  make(loaded)->load_state(agent->state());
+  CHECK(loaded->weight.equal(loss->weight));
+  CHECK_ERROR(ConfigError, "the loss reads \"logit\"",
+              make(make_module([](const at::Tensor& x) { return x; }, {"logit"}, {"loss"})));
 }
 
 TEST_CASE("a recurrent policy solves a task that needs memory, and an MLP does not") {

@@ -208,7 +208,9 @@ TEST_CASE("a collector acts on the weights as they are now") {
 }
 
 TEST_CASE("PPO's ratios are 1 until the weights move, whatever differs by mode") {
-  const std::string before = GENERATE("{type: dropout, in_keys: [obs], p: 0.1}, ", "{type: fragile}, ");
+  const std::string before = GENERATE("{type: dropout, in_keys: [obs], p: 0.1}, ", "{type: fragile}, ",
+                                      "{type: standardize, in_keys: [obs]}, {type: gru, in_keys: [obs], state_keys: "
+                                      "[h], out_keys: [obs, next.h], hidden_size: 4}, ");
   const bool discrete = GENERATE(false, true);
   const TempDir dir;
   Registry registry = with_task([=] {

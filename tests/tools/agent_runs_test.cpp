@@ -109,6 +109,34 @@ TEST_CASE("a run opens without its environment, and keeps its actions within eac
   CHECK((action.eq(-3) | action.eq(0.5)).any().item<bool>());
 }
 
+TEST_CASE("a config's loss replaces an agent's own") {
+  const auto trained = [](const std::string& sample, const Arguments& more) {
+    const Arguments train = short_run(sample) + more;
+    Trainer trainer = Recipe(train[1], {.overrides = {train.begin() + 2, train.end()}}).trainer({});
+    const Metrics metrics = trainer.run();
+    return std::pair(state_dict(*trainer.model()), metrics);
+  };
+  const std::string field = "train.algorithm.";
+  CHECK(equal(trained("ppo_pendulum", {field + "loss={type: ppo_loss, clip: 0.01}"}).first,
+              trained("ppo_pendulum", {field + "clip=0.01"}).first));
+  CHECK(equal(trained("sac_pendulum",
+                      {field + "critic_loss={type: sac_critic_loss}", field + "actor_loss={type: sac_actor_loss}"})
+                  .first,
+              trained("sac_pendulum", {}).first));
+  const TensorDict huber = trained("dqn_cart_pole", {}).first;
+  CHECK(equal(trained("dqn_cart_pole", {field + "loss={type: dqn_loss}"}).first, huber));
+  CHECK_FALSE(
+      allclose(trained("dqn_cart_pole", {field + "loss={type: mse, in_keys: [q_value, q_target]}"}).first, huber));
+
+  const Metrics logged = trained("ppo_pendulum", {field + "loss={type: weighted_sum, terms: [{type: ppo_loss}, {type: "
+                                                          "mean, name: spread, in_keys: [scale], weight: 2}]}"})
+                             .second;
+  CHECK(logged.at("loss") == Catch::Approx(logged.at("ppo_loss") + 2 * logged.at("spread")));
+  check_refused(cli({"check", "configs/ppo_pendulum.yaml", field + "clip=0.1", field + "loss={type: ppo_loss}"}),
+                "give them to it");
+  check_refused(cli({"check", "configs/dqn_cart_pole.yaml", field + "loss={type: ppo_loss}"}), "old_log_prob");
+}
+
 TEST_CASE("weights from before an actor had units give the actions that they gave") {
   const ModulePtr model = load_pipeline("configs/ppo_pendulum.yaml");
   const TensorDict rows({{"obs", at::randn({5, 3})}}, {5});
