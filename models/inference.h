@@ -38,7 +38,7 @@ struct GenerateOptions {
   std::optional<at::Generator> generator{};  ///< A CPU generator to sample from, instead of the global one.
   bool plain = false;                        ///< Ignores all of the generation config but its stop tokens.
   at::Device device = at::kCPU;              ///< The model is moved there.
-  Warn warn{};                               ///< Told of characters that the vocabulary lacks, which are left out.
+  Warn warn{};                               ///< If set, unknown characters are left out and told to it, not refused.
   std::optional<double> top_p{};    ///< Samples among the fewest likeliest tokens whose probabilities add up to this.
   std::vector<std::string> stop{};  ///< More stop tokens, by their texts. The result leaves them out.
   /// `generate` hands its result to this as it comes, in pieces of whole characters.

@@ -17,6 +17,7 @@
 
 #include <array>
 #include <cstring>
+#include <limits>
 #include <list>
 
 namespace tensordict {
@@ -25,6 +26,36 @@ namespace {
 
 constexpr std::string_view kNpyMagic = "\x93NUMPY";
 constexpr std::string_view kBatchComment = "tensordict batch_size ";
+/// Follows that if a name has a dot of its own. For each dot in the arrays' names, "/" nests and "." does not.
+constexpr std::string_view kDotsComment = " dots=";
+
+std::string mark_dots(const TensorDict& td) {
+  std::string marks;
+  for (const Key& key : td.keys(Scope::Leaves)) {
+    for (std::size_t i = 0; i < key.size(); ++i) {
+      marks.append(i > 0 ? "/" : "").append(static_cast<std::size_t>(std::ranges::count(key[i], '.')), '.');
+    }
+  }
+  return marks;
+}
+
+TensorDict nest_as_marked(const std::vector<NamedTensor>& arrays, std::string_view marks) {
+  TensorDict td({}, {});
+  std::size_t next = 0;
+  for (const auto& [name, tensor] : arrays) {
+    std::vector<std::string> path(1);
+    for (const char letter : name) {
+      if (letter == '.' && (next >= marks.size() || marks[next++] == '/')) {
+        path.emplace_back();
+      } else {
+        path.back() += letter;
+      }
+    }
+    if (td.contains(Key(path))) fail<IoError>("two tensors are named ", quote(name));
+    td.set(Key(path), tensor);
+  }
+  return td;
+}
 
 constexpr auto kNumpyTypes = std::to_array<std::pair<std::string_view, at::ScalarType>>({{"b1", at::kBool},
                                                                                          {"i1", at::kChar},
@@ -173,9 +204,12 @@ TensorDict read_npz(const std::filesystem::path& path, std::vector<std::string>&
       arrays.push_back({name, as_array(stored, header)});
     });
     member.clear();
-    TensorDict td = nest_at_dots(arrays);
-    if (!comment.starts_with(kBatchComment)) return td;
-    return td.set_batch_size(python_shape(" " + comment.substr(kBatchComment.size())));
+    if (!comment.starts_with(kBatchComment)) return nest_at_dots(arrays);
+    const std::size_t dots = comment.find(kDotsComment);
+    TensorDict td = dots == std::string::npos
+                        ? nest_at_dots(arrays)
+                        : nest_as_marked(arrays, std::string_view(comment).substr(dots + kDotsComment.size()));
+    return td.set_batch_size(python_shape(" " + comment.substr(0, dots).substr(kBatchComment.size())));
   } catch (const ConfigError&) {
     throw;
   } catch (const Error& error) {
@@ -188,7 +222,8 @@ TensorDict read_npz(const std::filesystem::path& path, std::vector<std::string>&
 void save_npz(const TensorDict& td, const std::filesystem::path& path) {
   using namespace detail;
   const at::NoGradGuard no_grad;
-  const TensorDict flat = td.contiguous().flatten_keys();
+  const TensorDict dense = td.contiguous();
+  const TensorDict flat = dense.flatten_keys();
   if (flat.is_empty()) fail<IoError>("cannot write ", path.string(), ": there are no tensors");
   std::list<std::pair<std::string, at::Tensor>> kept;
   std::vector<ZipSource> files;
@@ -202,6 +237,12 @@ void save_npz(const TensorDict& td, const std::filesystem::path& path) {
   }
   std::string comment(kBatchComment);
   for (const int64_t size : td.batch_size()) comment += std::to_string(size) + ",";
+  if (const std::string marks = mark_dots(dense); marks.find('.') != std::string::npos) {
+    comment.append(kDotsComment).append(marks);
+  }
+  if (comment.size() > std::numeric_limits<std::uint16_t>::max()) {
+    fail<IoError>("cannot write ", path.string(), ": there are too many names with a dot; save it as .safetensors");
+  }
 
   Scratch scratch(path, Scratch::Sort::File);
   try {

@@ -1,9 +1,11 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/core/support/text.h>
 #include <tensordict/models/builtin.h>
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/pipeline/all_rows.h>
 #include <tensordict/models/pipeline/steps.h>
+#include <tensordict/models/support/encoding.h>
 
 #include <cmath>
 
@@ -29,6 +31,21 @@ std::filesystem::path data_path(const Config& config, std::string_view what) {
 }
 
 std::string read_encoding(const Config& config) { return config.get<std::string>("encoding", "auto"); }
+
+void check_encoding(const Config& data) {
+  const auto text_of = [&](const char* field) {
+    const ConfigNode* node = ConfigAccess::node(data).find(field);
+    return node == nullptr || node->sort != ConfigNode::Sort::Scalar ? "" : ascii_lower(node->text);
+  };
+  const std::string type = text_of("type");
+  const std::string encoding = text_of("encoding");
+  if ((type != "text" && type != "pairs" && type != "table") || text_of("path").empty()) return;
+  if (encoding.empty() || encoding == "auto" || encoding == "utf-8" || encoding == "utf8") return;
+  const auto path = data.get<std::filesystem::path>("path");
+  if (!is_evidently_utf8(path)) return;
+  data.fail("encoding",
+            c10::str(path.string(), " is UTF-8, whose letters ", encoding, " would garble; set data.encoding=auto"));
+}
 
 std::optional<char> read_delimiter(const Config& config) {
   const std::string name = config.get_choice("delimiter", {"auto", "tab", "comma", "semicolon"});

@@ -19,6 +19,9 @@ std::filesystem::path data_path(const Config& config, std::string_view what);
 
 /// The `encoding` field, as TextReader takes it.
 std::string read_encoding(const Config& config);
+/// Throws ConfigError if `data` is of a built-in type, and names another encoding for a file that is UTF-8 and not
+/// ASCII.
+void check_encoding(const Config& data);
 /// The `delimiter` field; nothing if it is to be found from the file.
 std::optional<char> read_delimiter(const Config& config);
 

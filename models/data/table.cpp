@@ -73,7 +73,7 @@ void check_categories(const DataConfig& config, const TableRows& rows, std::size
     const auto [other, is_new] = spellings.emplace(fold_name(name), name);
     if (is_new) continue;
     config.warn(c10::str(file, ": ", quote(other->second), " and ", quote(name), " are two categories of ",
-                         quote_key(entry.key), ", though they differ only in case or in the encoding of an accent"));
+                         quote_key(entry.key), ", though they differ only in case"));
     break;
   }
   if (entry.window || rows.training().numel() == 0) return;

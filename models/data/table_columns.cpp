@@ -6,7 +6,9 @@
 #include <tensordict/core/support/text.h>
 #include <tensordict/models/data/numbers.h>
 #include <tensordict/models/data/table_file.h>
+#include <tensordict/models/data/timeline.h>
 #include <tensordict/models/data/totals.h>
+#include <tensordict/models/text/normalize.h>
 
 #include <ATen/ATen.h>
 
@@ -53,13 +55,15 @@ class MissingTexts {
   std::bitset<256> initials_;  // rule out nearly every cell at once
 };
 
-/// Gives texts their numbers: those of a trained model, or else new ones as they appear.
+/// Gives texts their numbers: those of a trained model, or else new ones as they appear. How an accent is encoded makes
+/// no difference, unless `is_exact` or the trained model has both forms.
 class Numbering {
  public:
-  Numbering() = default;
+  explicit Numbering(bool is_exact = false) : is_exact_(is_exact) {}
   explicit Numbering(const std::vector<std::string>& known) : known_(&known) {
     for (int64_t i = 0; i < std::ssize(known); ++i) {
       numbers_.emplace(known[i], i);
+      if (const std::string form = composed(known[i]); !form.empty()) by_composed_.emplace(form, i);
       folded_.emplace(fold_name(known[i]), i);
     }
   }
@@ -67,7 +71,15 @@ class Numbering {
   /// Throws IoError for a text that the trained model lacks, in any letter case.
   int64_t of(std::string_view text) {
     if (const auto found = numbers_.find(text); found != numbers_.end()) return found->second;
-    if (known_ == nullptr) return numbers_.emplace(text, std::ssize(numbers_)).first->second;
+    if (const auto found = aliases_.find(text); found != aliases_.end()) return found->second;
+    const std::string form = composed(text);
+    if (const auto found = by_composed_.find(form); found != by_composed_.end()) {
+      return aliases_.emplace(text, found->second).first->second;
+    }
+    if (known_ == nullptr) {
+      if (!form.empty()) by_composed_.emplace(form, std::ssize(numbers_));
+      return numbers_.emplace(text, std::ssize(numbers_)).first->second;
+    }
     const std::string folded = fold_name(text);
     if (folded_.count(folded) == 1) return numbers_.emplace(text, folded_.find(folded)->second).first->second;
     if (text.empty()) fail<IoError>("the cell is missing, and none of this column was in training");
@@ -89,7 +101,16 @@ class Numbering {
   }
 
  private:
+  /// Empty for a text that has no other form.
+  std::string composed(std::string_view text) const {
+    const bool is_plain = std::ranges::all_of(text, [](char byte) { return static_cast<signed char>(byte) >= 0; });
+    return is_plain || is_exact_ || !can_normalize() ? std::string() : normalize(text, NormalForm::Composed);
+  }
+
+  bool is_exact_ = false;
   const std::vector<std::string>* known_ = nullptr;
+  std::map<std::string, int64_t> by_composed_;
+  std::map<std::string, int64_t, std::less<>> aliases_;
   std::map<std::string, int64_t, std::less<>> numbers_;
   std::multimap<std::string, int64_t> folded_;
 };
@@ -274,9 +295,11 @@ class ColumnReader {
   ColumnReader(const std::filesystem::path& path, TableFormat& format)
       : format_(&format),
         file_(path, format),
-        rules_{{format.decimal, file_.header().delimiter}, MissingTexts(format.na)} {
+        rules_{{format.decimal, file_.header().delimiter}, MissingTexts(format.na)},
+        groups_(/*is_exact=*/format.is_lenient) {
     const std::size_t room = look_ahead(file_, format, rules_.numbers);
     table_.lines.reserve(room);
+    if (format.has_windows() && format.time != "none" && !format.is_lenient) timeline_.emplace(file_, format);
     readers_.reserve(format.entries.size());
     table_.rounding.reserve(format.entries.size());
     for (TableEntry& entry : format.entries) {
@@ -289,9 +312,8 @@ class ColumnReader {
 
   TableColumns read() && {
     const bool seeks_totals = !format_->keeps_totals && !format_->is_lenient;
-    TotalsSearch totals;
     while (file_.next()) {
-      if (seeks_totals) totals.see(file_);
+      if (seeks_totals) totals_.see(file_);
       const std::size_t groups_before = groups_.size();
       const int64_t group = format_->group.empty() ? 0 : read_group();
       // Blank lines before a new group only set it apart.
@@ -307,7 +329,8 @@ class ColumnReader {
         fail<IoError>(file_.name(), ": column ", quote(format_->entries[i].columns[0]), ": ", error.what());
       }
     }
-    if (seeks_totals) totals.check(file_, *format_, table_);
+    if (seeks_totals) totals_.check(file_, *format_, table_);
+    if (timeline_) timeline_->check(table_);
     table_.decimal = rules_.numbers.mark();
     return std::move(table_);
   }
@@ -322,6 +345,7 @@ class ColumnReader {
     const std::size_t place = file_.places().back();
     const std::string_view group = trim_blanks(file_.cells()[place]);
     if (!rules_.na.has(group)) return groups_.of(group);
+    totals_.check_row(file_);
     file_.fail_here("column " + quote(file_.header().names[place]) +
                     ": the cell is missing, and every row needs its group");
   }
@@ -343,6 +367,7 @@ class ColumnReader {
     const bool measures = std::ssize(table_.lines) < Rounding::kRows;
     table_.lines.push_back(line);
     if (!format_->group.empty()) table_.groups.push_back(group);
+    if (timeline_) timeline_->add(cells, line);
     const std::vector<std::size_t>& places = file_.places();
     std::size_t i = 0;
     try {
@@ -350,6 +375,7 @@ class ColumnReader {
         readers_[columns_[i].entry].add(cells[places[i]], line, measures ? columns_[i].rounding : nullptr);
       }
     } catch (const IoError& error) {
+      totals_.check_row(file_);
       fail<IoError>(file_.name(), ":", line, ": column ", quote(file_.header().names[places[i]]), " of ",
                     quote_key(format_->entries[columns_[i].entry].key), ": ", error.what());
     }
@@ -362,6 +388,8 @@ class ColumnReader {
   std::vector<EntryReader> readers_;
   std::vector<Column> columns_;
   Numbering groups_;
+  TotalsSearch totals_;
+  std::optional<Timeline> timeline_;
 };
 
 }  // namespace

@@ -116,6 +116,7 @@ const TableEntry* TableFormat::find(const Key& key) const {
 TableFormat read_table_format(const DataConfig& config) {
   TableFormat format{.entries = read_entries(config.child("columns")),
                      .group = config.get<std::string>("group", {}),
+                     .time = config.get<std::string>("time", "auto"),
                      .missing = get_enum<TableFormat::Missing>(config, "missing", {"error", "drop", "mean"}),
                      .delimiter = read_delimiter(config),
                      .encoding = read_encoding(config)};
@@ -127,6 +128,9 @@ TableFormat read_table_format(const DataConfig& config) {
   mark_targets(ConfigAccess::node(config).parent, format.entries);
   read_categories(config, format.entries);
   read_windows(config.section("windows"), format.entries);
+  if (format.time != "auto" && format.time != "none" && !format.has_windows()) {
+    config.fail("time", "only a series has a time, so give data.windows too, or leave it out");
+  }
   try {
     if (!config.schema.empty()) inherit_schema(config.schema, format);
   } catch (const Json::exception& error) {
@@ -144,6 +148,13 @@ std::string write_schema(const TableFormat& format) {
                             {"fills", entry.schema.fills}};
   }
   return dump_json({{"table", all}, {"strict", !format.is_lenient}});
+}
+
+std::string schema_for_new_rows(const std::string& schema) {
+  Json whole = Json::parse(schema, nullptr, /*allow_exceptions=*/false);
+  if (!whole.is_object() || !whole.contains("table") || whole["strict"] == true) return schema;
+  whole["strict"] = true;
+  return dump_json(whole);
 }
 
 std::string schema_of_entries(const std::string& schema, const std::function<bool(const std::string& key)>& kept) {

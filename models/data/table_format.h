@@ -36,7 +36,8 @@ struct TableFormat {
   enum class Missing : std::uint8_t { Error, Drop, Mean };
 
   std::vector<TableEntry> entries{};
-  std::string group{};  // a column, or empty
+  std::string group{};        // a column, or empty
+  std::string time = "auto";  // or a column, or "none"
   Missing missing = Missing::Error;
   std::vector<std::string> na{"NA", "N/A", "#N/A", "NaN", "NULL"};
   std::optional<char> delimiter{};
@@ -44,8 +45,8 @@ struct TableFormat {
   std::string encoding = "auto";
   std::string encoding_option = "data.encoding";  // what messages call it
   bool keeps_totals = false;
-  /// For a run whose schema has no `strict`, which must find the rows that it began with: blank rows and totals are
-  /// not looked for, and targets are filled in.
+  /// For a run whose schema has no `strict`, which must find the rows that it began with: blank rows, totals and times
+  /// are not looked at, and targets are filled in.
   bool is_lenient = false;
 
   /// No target is ever made up: where others get the mean, its row is dropped.
@@ -61,6 +62,8 @@ struct TableFormat {
 TableFormat read_table_format(const DataConfig& config);
 /// For `Dataset::schema`.
 std::string write_schema(const TableFormat& format);
+/// What that wrote, for rows that its run did not begin with. Any other text stays as it is.
+std::string schema_for_new_rows(const std::string& schema);
 /// What that wrote, with only the entries whose keys are `kept`. Any other text stays as it is.
 std::string schema_of_entries(const std::string& schema, const std::function<bool(const std::string& key)>& kept);
 

@@ -44,6 +44,11 @@ bool ends_in_sum(const at::Tensor& column) {
   return terms >= kFewestTerms && std::abs(sum - last) <= kRounding * std::abs(last);
 }
 
+[[noreturn]] void refuse_total(const TableFile& file, int64_t line, const std::string& sign) {
+  fail<IoError>(file.name(), ":", line, ": this row looks like a total of others, since ", sign,
+                "; delete it, or set data.totals=keep if it is data");
+}
+
 }  // namespace
 
 void TotalsSearch::see(const TableFile& file) {
@@ -57,11 +62,11 @@ void TotalsSearch::see(const TableFile& file) {
   }
 }
 
+void TotalsSearch::check_row(const TableFile& file) const {
+  if (first_ && first_->line == file.line()) refuse_total(file, first_->line, "it starts with " + quote(first_->label));
+}
+
 void TotalsSearch::check(const TableFile& file, const TableFormat& format, const TableColumns& table) const {
-  const auto refuse = [&](int64_t line, const std::string& sign) {
-    fail<IoError>(file.name(), ":", line, ": this row looks like a total of others, since ", sign,
-                  "; delete it, or set data.totals=keep if it is data");
-  };
   bool is_category = false;
   auto place = file.places().begin();
   for (std::size_t i = 0; i < format.entries.size(); ++i) {
@@ -75,11 +80,11 @@ void TotalsSearch::check(const TableFile& file, const TableFormat& format, const
       }
       const at::Tensor values = entry.is_list ? table.values[i].select(1, column) : table.values[i];
       if (values.is_floating_point() ? ends_in_sum<float>(values) : ends_in_sum<int64_t>(values)) {
-        refuse(table.lines.back(), "its " + quote(entry.columns[column]) + " is the sum of those above");
+        refuse_total(file, table.lines.back(), "its " + quote(entry.columns[column]) + " is the sum of those above");
       }
     }
   }
-  if (first_ && !is_category) refuse(first_->line, "it starts with " + quote(first_->label));
+  if (first_ && !is_category) refuse_total(file, first_->line, "it starts with " + quote(first_->label));
 }
 
 }  // namespace tensordict::detail

@@ -10,6 +10,8 @@ class TotalsSearch {
  public:
   /// Looks at the label of the row at which `file` stands.
   void see(const TableFile& file);
+  /// For a row that cannot be read: throws IoError if it is the first that is labelled as a total.
+  void check_row(const TableFile& file) const;
   /// Throws IoError, naming the line, if a row was labelled as a total, or if the last holds the sum of those above.
   void check(const TableFile& file, const TableFormat& format, const TableColumns& table) const;
 

@@ -98,10 +98,11 @@ class Generation {
   }
 
   /// `where` names the prompts that had them.
-  void warn_of(const std::u32string& unknown, const std::string& where) const {
-    if (unknown.empty() || !options_->warn) return;
-    options_->warn(c10::str("Left out of ", where, ", since the vocabulary lacks them: ", name_characters(unknown), ".",
-                            can_normalize() ? "" : c10::str(" ", kInstallUtf8proc, ".")));
+  void report(const std::u32string& unknown, const std::string& where) const {
+    if (unknown.empty()) return;
+    const std::string names = name_characters(unknown) + (can_normalize() ? "" : c10::str(". ", kInstallUtf8proc));
+    if (!options_->warn) fail<ConfigError>("the vocabulary lacks characters of ", where, ", so remove them: ", names);
+    options_->warn(c10::str("Left out of ", where, ", since the vocabulary lacks them: ", names, "."));
   }
 
   /// The result for each index below `count`.
@@ -224,7 +225,7 @@ std::string generate(const Model& model, const std::string& prompt, const Genera
   if (!generation.add(0, prompt, unknown)) {
     fail<ConfigError>("the vocabulary has no character of the prompt: ", name_characters(unknown));
   }
-  generation.warn_of(unknown, "the prompt");
+  generation.report(unknown, "the prompt");
   return options.on_text ? generation.stream(options.on_text) : generation.run(1)[0];
 }
 
@@ -243,7 +244,7 @@ std::vector<std::string> generate_each(const Model& model, const std::vector<std
     }
     if (unknown.size() > before) affected.push_back(std::to_string(i + 1));
   }
-  generation.warn_of(unknown, c10::str(affected.size() == 1 ? "line " : "lines ", list_names(affected)));
+  generation.report(unknown, c10::str(affected.size() == 1 ? "line " : "lines ", list_names(affected)));
   return generation.run(prompts.size());
 }
 

@@ -213,6 +213,12 @@ Trainer Recipe::trainer(const Run& run) const {
   if (!run.out.empty() && (run.resume || run.extend > 0)) earlier.push_back(run.out / kRunCheckpoint);
   if (!options.init.empty()) earlier.push_back(options.init);
   AssemblerOptions how = inherit_from(earlier, registry_, run.ranks);
+  // What a run has begun with, it goes on with.
+  const bool begins = run.ranks.any(run.ranks.is_leader() && (run.out.empty() || !is_there(run.out / kRunCheckpoint)));
+  if (begins) {
+    how.schema = schema_for_new_rows(how.schema);
+    check_encoding(root_.section("data"));
+  }
   std::optional<Assembler> assembler = assemble(how);
   std::shared_ptr<Algorithm> algorithm;
   try {
@@ -223,9 +229,7 @@ Trainer Recipe::trainer(const Run& run) const {
     how.schema = schema_of_inputs(how.schema, root_.child("model"));
     algorithm = build_algorithm(assembler.emplace(assemble(how)), options);
   }
-  // What a run has begun with, it goes on with.
-  const bool begins = run.ranks.is_leader() && (run.out.empty() || !is_there(run.out / kRunCheckpoint));
-  if (run.ranks.any(begins) && assembler->has_data()) check_usage(assembler->data(), assembler->builder().steps());
+  if (begins && assembler->has_data()) check_usage(assembler->data(), assembler->builder().steps());
   Trainer trainer = placing_errors(
       root_, [&] { return Trainer(std::make_unique<TrainingLoop>(algorithm, options, assembler->resolved_yaml())); });
   if (run.ranks.is_leader()) assembler->warn_of_lost_keys();
@@ -267,6 +271,10 @@ Metrics Recipe::evaluate() const {
   if (may_have_moved && how.all_held_out && is_data_of(*saved, assembler.data(), root_)) {
     how.all_held_out = false;
     assembler = assemble(how);
+  } else if (const std::string strict = schema_for_new_rows(how.schema);
+             path_given && strict != how.schema && !(saved != nullptr && is_data_of(*saved, assembler.data(), root_))) {
+    how.schema = strict;
+    assembler = assemble(how);
   }
   if (trained && path_given && how.schema.empty() && !assembler.data().schema.empty()) {
     open_.warn("These weights come without the names of their categories, so this file's own are numbered anew.");
@@ -300,8 +308,11 @@ Metrics Recipe::evaluate() const {
 Recipe::Outline Recipe::check() const {
   // A trained model is of use without the data that it was trained on.
   bool whole = origin_->sort() == Origin::Sort::Config;
-  Assembler assembler =
-      assemble(whole && !options_.init.empty() ? inherit_from({options_.init}, registry_) : AssemblerOptions());
+  AssemblerOptions how =
+      whole && !options_.init.empty() ? inherit_from({options_.init}, registry_) : AssemblerOptions();
+  how.schema = schema_for_new_rows(how.schema);
+  if (whole) check_encoding(root_.section("data"));
+  Assembler assembler = assemble(how);
   if (const std::optional<Specs> inputs = origin_->inputs()) assembler.set_inputs(*inputs);
   try {
     if (whole && root_.has("data")) assembler.data();

@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <limits>
 #include <optional>
 
 namespace tensordict::detail {
@@ -197,6 +198,20 @@ std::string read_text_file(const std::filesystem::path& path, std::size_t limit,
   while (reader.read(text)) {
   }
   return text;
+}
+
+bool is_evidently_utf8(const std::filesystem::path& path) {
+  if (std::error_code ignored; !std::filesystem::is_regular_file(path, ignored)) return false;
+  try {
+    TextReader reader(path, std::numeric_limits<std::size_t>::max(), kUtf8);
+    bool is_plain = true;
+    for (std::string block; !reader.has_byte_order_mark() && reader.read(block); block.clear()) {
+      is_plain = is_plain && is_ascii(block);
+    }
+    return !is_plain;
+  } catch (const IoError&) {
+    return false;
+  }
 }
 
 std::u32string decode_utf8(std::string_view text, std::string_view source) {

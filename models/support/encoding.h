@@ -34,6 +34,10 @@ class TextReader {
 /// All that a TextReader gives.
 std::string read_text_file(const std::filesystem::path& path, std::size_t limit, const std::string& encoding = {});
 
+/// Whether a regular file without a byte-order mark is UTF-8 and more than ASCII, which other encodings hardly ever
+/// are.
+bool is_evidently_utf8(const std::filesystem::path& path);
+
 /// Throws IoError, naming `source` and the line, if `text` is not UTF-8.
 std::u32string decode_utf8(std::string_view text, std::string_view source);
 std::string encode_utf8(std::u32string_view text);

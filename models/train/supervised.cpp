@@ -9,6 +9,7 @@
 #include <tensordict/models/train/frozen.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/logged.h>
+#include <tensordict/models/train/mixing.h>
 #include <tensordict/models/train/model_and_loss.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/undo.h>
@@ -185,6 +186,16 @@ class Supervised final : public Algorithm {
     return *rows;
   }
 
+  /// A model that mixes rows would learn something else from parts, so it gets the whole batch.
+  std::vector<TensorDict> training_parts(const TensorDict& batch) {
+    if (mixes_rows_ == true) return std::vector<TensorDict>(1, batch);
+    std::vector<TensorDict> parts = parts_of(data_, batch);
+    if (parts.size() == 1 || mixes_rows_.has_value()) return parts;
+    const TensorDict& most = *std::ranges::max_element(parts, {}, [](const TensorDict& part) { return part.size(0); });
+    mixes_rows_ = mixes_rows(*model(), most.size(0) > 1 ? most : batch, device_);
+    return *mixes_rows_ ? std::vector<TensorDict>(1, batch) : parts;
+  }
+
   /// Those of this rank's share in the mean loss of `rows`. The run's first step is examined for mistakes.
   void add_gradients(const TensorDict& rows, const TrainStep& step) {
     RECORD_USER_SCOPE("forward and backward");
@@ -200,7 +211,7 @@ class Supervised final : public Algorithm {
     for (int64_t i = 0; i < accumulate_; ++i) {
       const at::indexing::Slice part(first + count * i / accumulate_, first + count * (i + 1) / accumulate_);
       for (const TensorDict& batch :
-           parts_of(data_, total == count && accumulate_ == 1 ? rows.copy() : rows.index({part}))) {
+           training_parts(total == count && accumulate_ == 1 ? rows.copy() : rows.index({part}))) {
         const double share = static_cast<double>(batch.size(0)) / static_cast<double>(total);
         const TensorDict outputs = objective_.backward(batch, share, /*examines=*/step.index() == 0);
         totals_.add(0, objective_.row_losses(outputs), share);
@@ -216,7 +227,8 @@ class Supervised final : public Algorithm {
   at::Device device_;
   bool is_stored_;  // such a source uses neither the model nor the default generators
   bool fitted_ = false;
-  bool is_whole_ = true;  // false once an update has been left half done
+  bool is_whole_ = true;            // false once an update has been left half done
+  std::optional<bool> mixes_rows_;  // found out when a batch first comes in parts
   std::optional<TensorDict> last_rows_;
   std::optional<double> first_loss_;  // of this process
   std::string refusal_;

@@ -60,6 +60,15 @@ TEST_CASE_METHOD(WithLibzip, "save_npz keeps keys, values and the batch size, or
   CHECK(std::distance(fs::directory_iterator(dir.path()), {}) == 1);
 }
 
+TEST_CASE_METHOD(WithLibzip, "a name with a dot comes back from an .npz file as it was") {
+  TensorDict td({}, {2});
+  td.set("a.b", at::zeros({2})).set(Key{"c", "d.e", "f"}, at::ones({2})).set(Key{"g", "h"}, at::ones({2, 3}));
+  save_npz(td, dir / "dots.npz");
+  const TensorDict read = load(dir / "dots.npz");
+  CHECK(read.keys(Scope::Leaves) == td.keys(Scope::Leaves));
+  CHECK(equal(read, td));
+}
+
 TEST_CASE_METHOD(WithLibzip, "a damaged NumPy file is refused by its name, or loads") {
   CHECK_ERROR(IoError, "cut short", load(dir.write("a.npy", read_text(kFiles / "grid.npy").substr(0, 140))));
   CHECK_ERROR(IoError, "not a NumPy array", load(dir.write("a.npy", "")));

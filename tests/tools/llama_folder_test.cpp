@@ -184,7 +184,9 @@ TEST_CASE("a Llama folder is checked, scored and fine-tuned, and its export is t
   REQUIRE(cli({"export", dir / "run", "--output", dir / "tuned"}).status == 0);
   CHECK(logits_of(open_model(dir / "tuned")).allclose(logits_of(open_model(dir / "run")), 0, 1e-6));
   CHECK(read_json(dir / "tuned/tokenizer_config.json")["chat_template"] == read_text(folder / "chat_template.jinja"));
-  check_refused(cli({"export", dir / "run", "--output", dir / "run"}), "is there already");
+  check_refused(cli({"export", dir / "run", "--output", dir / "run"}), "would replace");
+  check_refused(cli({"export", dir / "run", "--output", dir.write("taken/notes.md", "").parent_path()}),
+                "is there already");
   CHECK(fs::exists(dir / "run/checkpoint.safetensors"));
 }
 

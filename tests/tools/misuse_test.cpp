@@ -1,6 +1,7 @@
 // Tables, configs and command lines that could be taken for something else.
 
 #include <tensordict/models/inference.h>
+#include <tensordict/models/text/normalize.h>
 #include <tensordict/nn/make_module.h>
 
 #include <sys/stat.h>
@@ -115,6 +116,16 @@ TEST_CASE_METHOD(Sheet, "labels with leading zeros are classes of their own, and
   CHECK(cli({"train", run, "--extend", "1"}).status == 0);
 }
 
+TEST_CASE_METHOD(Sheet, "the two forms of an accent are one class") {
+  if (!tensordict::detail::can_normalize()) SKIP("built without utf8proc");
+  const Arguments labels{"K\u00F6ln", "Bonn", "Ko\u0308ln"};
+  const std::string table = table_of("k,label", 30, [&](int i) { return c10::str(i % 3, ",", labels[i % 3]); });
+  REQUIRE(train(table, "columns: {c: k, y: label}, accuracy: [guess, y]", scores("c", 2), kCrossEntropy).status == 0);
+  REQUIRE(predict("k\n2\n", {"--keys", "predicted_y"}).status == 0);
+  CHECK(output() == "k,predicted_y\n2,K\u00F6ln\n");
+  CHECK(cli({"train", run, "--extend", "1"}).status == 0);
+}
+
 TEST_CASE_METHOD(Sheet, "numbers that float32 cannot tell apart are refused by their column") {
   const auto times = [](int64_t start, int step, int rows) {
     return table_of("time,b", rows, [&](int i) { return c10::str(start + int64_t{step} * i, ",", i % 7); });
@@ -150,6 +161,72 @@ TEST_CASE_METHOD(Sheet, "an empty row inside a series is a missing row") {
   }
   CHECK(train("v,w\n1,a\n2,a\n\n4,b\n5,b\n", series + ", group: w", twice).status == 0);
   check_refused(train("v,w\n1,a\n2,b\n\n4,a\n5,b\n", series + ", group: w, missing: drop", twice), "t.csv:4:");
+}
+
+TEST_CASE_METHOD(Sheet, "a series that its time column shows to be out of order or uneven is refused") {
+  const std::string series = "columns: {x: [v], y: [v]}, windows: {x: [-1, 0]}, validation: 0";
+  const std::string model = in_turn("{type: flatten, in_keys: [x]}", kLine);
+  const auto table = [](const std::string& header, const Arguments& times) {
+    return table_of(header + ",v", static_cast<int>(times.size()), [&](int i) { return c10::str(times[i], ",", i); });
+  };
+  const std::vector<std::pair<std::string, Arguments>> even{
+      {"when", {"2024-02-27", "2024-02-28", "2024-02-29", "2024-03-01", "2024-03-02", "2024-03-03"}},
+      {"when", {"2024-11", "2024-12", "2025-01", "2025-02", "2025-03", "2025-04"}},
+      {"when", {"29.1.2025", "30.1.2025", "31.1.2025", "3.2.2025", "4.2.2025", "5.2.2025"}},
+      {"when",
+       {"1/5/25 10:00 PM", "1/5/25 11:00 PM", "1/6/25 12:00 AM", "1/6/25 1:00 AM", "1/6/25 2:00 AM", "1/6/25 3:00 AM"}},
+      {"when",
+       {"2025-03-30T00:00+01:00", "2025-03-30T01:00+01:00", "2025-03-30T03:00+02:00", "2025-03-30T02:00Z",
+        "2025-03-30T03:00Z", "2025-03-30T04:00Z"}},
+      {"day,at",
+       {"2025-01-01,8:00", "2025-01-01,16:00", "2025-01-02,0:00", "2025-01-02,8:00", "2025-01-02,16:00",
+        "2025-01-03,0:00"}},
+      {"Date", {"20241229", "20241230", "20241231", "20250101", "20250102", "20250103"}},
+      {"time", {"0", "1.01", "1.98", "3", "4.02", "5"}}};
+  for (const auto& [header, times] : even) {
+    INFO(times[0]);
+    CHECK(train(table(header, times), series, model).status == 0);
+    Arguments changed = times;
+    std::swap(changed[3], changed[4]);
+    check_refused(train(table(header, changed), series, model), "t.csv:6: by column");
+    changed = times;
+    changed.erase(changed.begin() + 4);
+    check_refused(train(table(header, changed), series, model), "usual steps after line 5");
+    CHECK(train(table(header, changed), series + ", time: none", model).status == 0);
+  }
+
+  const std::string sites = table("t,site", {"1,a", "1,b", "2,a", "2,b", "3,a", "3,b"});
+  check_refused(train(sites, series + ", time: t", model), "data.group");
+  check_refused(train(sites, series + ", time: site", model), "t.csv:2: column \"site\" of data.time");
+  CHECK(train(sites, series + ", time: t, group: site", model).status == 0);
+  CHECK(train(table("hour,built", {"22,2020-01-01", "23,2020-01-01"}), series, model).status == 0);
+  CHECK(train(table("month", {"11", "12", "1", "1", "2"}), series, model).status == 0);
+  REQUIRE(train("time,v\n1,1\n2,2\n\n4,4\n5,5\n", series + ", missing: drop", model).status == 0);
+  check_refused(predict("time,v\n3,1\n2,2\n1,3\n"), "new.csv:3: by column \"time\", this row of the series is before");
+}
+
+TEST_CASE("only the rows that a run of release 2 began with are read as it read them") {
+  const TempDir dir;
+  const fs::path earlier = "tests/fixtures/release_2";
+  const std::string rows = read_text(earlier / "configs/parts.csv") + "1,1,south,fair\nlength,weight,site,grade\n";
+  const std::string data = "data.path=" + dir.write("rows.csv", rows).string();
+  const std::string init = "train.init=" + (earlier / "runs/table").string();
+  const fs::path config = earlier / "configs/table.yaml";
+  check_refused(cli({"train", config, data, init, "--out", dir / "run"}), "the header is repeated");
+  check_refused(cli({"check", config, data, init}), "the header is repeated");
+  dir.write("rows.csv", "id,length,weight,site,grade\na,1,1,south,fair\nTotal,1,1,south,fair\n");
+  check_refused(cli({"eval", earlier / "runs/table", data}), "looks like a total");
+}
+
+TEST_CASE_METHOD(Sheet, "no run begins with another encoding on a file that is UTF-8") {
+  const std::string fields = "columns: {c: name, y: [b]}, encoding: windows-1252, validation: 0";
+  check_refused(train("name,b\nMüller,1\n", fields, scores("c", 1)), "data.encoding=auto");
+  CHECK(train("name,b\nMeier,1\n", fields, scores("c", 1)).status == 0);
+  CHECK(train("name,b\nM\xFCller,1\n", fields, scores("c", 1)).status == 0);
+  const Arguments other{"train", dir / "c.yaml", "--out", dir / "other",
+                        "data.path=" + dir.write("new.csv", "name,b\nMüller,1\n").string()};
+  check_refused(cli(other), "data.encoding=auto");
+  CHECK(cli(other + Arguments{"data.encoding=auto"}).status == 0);
 }
 
 TEST_CASE_METHOD(Sheet, "the mean is never filled in for a target or a code") {
@@ -193,6 +270,7 @@ TEST_CASE_METHOD(Sheet, "a row of totals, a second header and a group that holds
   }
   REQUIRE(train(table, fields).status == 0);
   check_refused(predict(table + "Total,435,870\n"), "new.csv:32:");
+  check_refused(train(table + "Total,,870\n", fields), "t.csv:32: this row looks like a total");
   check_refused(train(table + "id,a,b\nr,1,2\n", fields), "t.csv:32: the header is repeated");
   check_refused(train(table, fields + ", group: id"), "data.group");
   CHECK(train("kind,b\ntotal,1\npartial,2\ntotal,1\n", "columns: {c: kind, y: [b]}", scores("c", 1)).status == 0);

@@ -4,11 +4,13 @@
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/inference.h>
 #include <tensordict/models/text/normalize.h>
+#include <tensordict/nn/make_module.h>
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <catch2/catch_approx.hpp>
 
 #include <numeric>
+#include <set>
 
 #include "support/errors.h"
 #include "tools/training.h"
@@ -159,6 +161,35 @@ TEST_CASE("batches in parts give the losses and gradients of whole ones") {
   }
 }
 
+TEST_CASE("a model that mixes rows trains on whole batches, and another on parts") {
+  const TempDir dir;
+  dir.write("pairs.tsv", numbered_pairs(35) + repeated(repeated("7", 200) + "\t1\n", 5));
+  const fs::path config = dir.write("c.yaml", R"(
+data: {type: pairs, path: pairs.tsv, validation: 0}
+model:
+  type: sequential
+  modules:
+    - {type: transformer, width: 8, heads: 2, encoder_layers: 1, decoder_layers: 1, init_std: 0.5, dropout: 0.1}
+    - {type: centre, in_keys: [logits], out_keys: [logits]}
+loss: {type: cross_entropy, in_keys: [logits, targets, target_mask]}
+train: {steps: 2, batch_size: 32, threads: 1}
+)");
+  for (const bool mixes : {false, true}) {
+    std::set<int64_t> sizes;
+    Registry registry = Registry::builtin();
+    registry.add_module("centre", [&](const ModuleConfig& section) {
+      const auto centre = [&](const at::Tensor& x) {
+        if (x.requires_grad()) sizes.insert(x.size(0));
+        return x - x.mean(mixes ? 0 : -1, true);
+      };
+      return make_module(centre, section.in_keys(), section.out_keys());
+    });
+    const fs::path run = dir / c10::str("run", mixes);
+    REQUIRE(cli({"train", config, "--out", run}, registry).status == 0);
+    CHECK(sizes.contains(32) == mixes);
+  }
+}
+
 TEST_CASE("a run of the first release with a long line, dropout and loose accents ends as it did there") {
   const TempDir dir;
   const fs::path runs = copy_earlier_runs(dir);
@@ -280,9 +311,12 @@ TEST_CASE("tokens keep their values at each width that they are stored in") {
   }
 }
 
-TEST_CASE("an unseen character is left out of a prompt, with a warning") {
+TEST_CASE("an unseen character in a prompt is refused, unless the caller asks to be warned") {
   const TempDir dir;
   const Model model = open_model(train(dir, "run", kTextConfig, repeated("bdf ", 40)));
+  check_refused(cli({"generate", dir / "run", "--prompt", "b€d"}), "U+20AC");
+  check_refused(cli({"generate", dir / "run", "--prompts", dir.write("prompts.txt", "bd\nb€d\n")}), "line 2");
+  CHECK_ERROR(ConfigError, "U+20AC", generate(model, "b€d"));
   Strings warnings;
   const GenerateOptions options{.max_tokens = 9, .warn = [&](const std::string& text) { warnings.push_back(text); }};
   const std::string clean = generate(model, "bd", options);
@@ -307,7 +341,7 @@ TEST_CASE("prompts in batches give what they give one by one") {
   };
   check_batches(train(dir, "pairs", kPairsConfig, numbered_pairs(120)));
   check_batches(train(dir, "unmasked", kPairsConfig, numbered_pairs(120), {"model.in_keys=[source, tokens]"}));
-  prompts.emplace_back("longer than the context 123");
+  prompts.emplace_back("98765432100123");  // longer than the context
   check_batches(train(dir, "text", kTextConfig, numbered_pairs(120)));
 }
 

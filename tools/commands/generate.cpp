@@ -44,7 +44,6 @@ GenerateOptions generate_options(const GenerateArguments& arguments) {
           .generator = at::detail::createCPUGenerator(static_cast<std::uint64_t>(arguments.seed)),
           .plain = arguments.plain,
           .device = find_device(arguments.device),
-          .warn = log_warning,
           .top_p = arguments.top_p,
           .stop = arguments.stop};
 }

@@ -90,8 +90,8 @@ ModulePtr build_cross_entropy(const ModuleConfig& config, bool normalize) {
   if (config.input(1).classes > shape.back()) {
     config.fail("in_keys", c10::str(quote_key(in[1]), " has ", config.input(1).classes, " classes, but ",
                                     quote_key(in[0]), " scores only ", shape.back(),
-                                    "; labels that are numbers count from 0, so list a table's column of other labels "
-                                    "in data.categories, or widen the scores"));
+                                    "; correct a misspelled label, or widen the scores. Labels that are numbers count "
+                                    "from 0, unless a table's column is listed in data.categories"));
   }
   if (at::isFloatingType(config.input(1).dtype) && config.input(1).shape.size() < shape.size() && shape.back() > 1) {
     config.fail("in_keys", quote_key(in[1]) +
