@@ -49,13 +49,33 @@ void fill_rows(std::string_view op, Storage& root, const BatchIndex& rows, const
   tx.commit();
 }
 
+/// A mask with fewer dimensions may line up with the first ones, as in Python, or with the last, as it would on a
+/// tensor.
 at::Tensor expand_mask(std::string_view op, const at::Tensor& mask, at::IntArrayRef batch) {
   if (mask.scalar_type() != at::kBool)
     fail<TypeError>(op, ": the mask is ", dtype_name(mask.scalar_type()), ", not bool");
-  if (!broadcasts_to(mask.sizes(), batch)) {
+  const int64_t missing = std::ssize(batch) - mask.dim();
+  const bool fits_last = broadcasts_to(mask.sizes(), batch);
+  const bool fits_first = missing > 0 && broadcasts_to(mask.sizes(), batch.slice(0, mask.dim()));
+  if (!fits_first && !fits_last) {
     fail<IndexError>(op, ": a mask of shape ", mask.sizes(), " does not broadcast to batch size ", batch);
   }
-  return mask.expand(batch);
+  // One value means the same either way.
+  if (!fits_first || (fits_last && mask.numel() <= 1)) return mask.expand(batch);
+  if (fits_last) {
+    std::string first = "mask";
+    std::string last = "mask";
+    for (int64_t i = 0; i < missing; ++i) {
+      first += ".unsqueeze(-1)";
+      last += ".unsqueeze(0)";
+    }
+    fail<IndexError>(op, ": a mask of shape ", mask.sizes(),
+                     " fits both the first and the last dimensions of batch size ", batch, "; pass ", first,
+                     " for the first, or ", last, " for the last");
+  }
+  at::Tensor padded = mask;
+  for (int64_t i = 0; i < missing; ++i) padded = padded.unsqueeze(-1);
+  return padded.expand(batch);
 }
 
 constexpr const char* kMaskKey = "mask";

@@ -226,3 +226,28 @@ TEST_CASE("a gather large enough for several threads equals index_select") {
   const at::Tensor picks = (make_ids({20'000}) * 7919).remainder(5000);
   CHECK(single("a", leaf, {5000}).index({picks}).get("a").equal(leaf.index_select(0, picks)));
 }
+
+TEST_CASE("a shorter mask is taken the one way that it fits, and refused if it fits both") {
+  const auto grid = [](at::IntArrayRef batch) {
+    return TensorDict({{"a", at::arange(1, c10::multiply_integers(batch) + 1).view(batch)}}, batch);
+  };
+  const auto check = [&](at::IntArrayRef batch, const at::Tensor& mask, const at::Tensor& spelt_out) {
+    const at::Tensor a = grid(batch).get("a");
+    CHECK(grid(batch).masked_fill_(mask, 0).get("a").equal(a.masked_fill(spelt_out, 0)));
+    CHECK(grid(batch).masked_select(mask).get("a").equal(a.masked_select(spelt_out)));
+    CHECK(grid(batch).where(mask, 0).get("a").equal(at::where(spelt_out, a, 0)));
+    CHECK(grid(batch).where(mask, grid(batch).zero_()).get("a").equal(at::where(spelt_out, a, 0)));
+  };
+  const at::Tensor two = at::tensor({1, 0}).eq(1);
+  check({2, 3}, two, two.view({2, 1}));
+  check({3, 2}, two, two.view({1, 2}));
+  check({2, 2, 3}, two, two.view({2, 1, 1}));
+  check({2, 2}, two.unsqueeze(-1), two.view({2, 1}));
+  check({2, 2}, two.unsqueeze(0), two.view({1, 2}));
+  check({2, 2}, two.slice(0, 0, 1), two[0]);
+  const char* both = "pass mask.unsqueeze(-1) for the first, or mask.unsqueeze(0) for the last";
+  CHECK_ERROR(IndexError, both, grid({2, 2}).masked_fill_(two, 0));
+  CHECK_ERROR(IndexError, both, grid({2, 2}).masked_select(two));
+  CHECK_ERROR(IndexError, both, grid({2, 2}).where(two, 0));
+  CHECK_ERROR(IndexError, "does not broadcast", grid({3, 2, 3}).masked_fill_(two, 0));
+}
