@@ -40,11 +40,11 @@ void add_activations(Table& table) {
                  [](const Site& site, const char* type) { return op(type, {site.promoted(0)}); });
   table.add({"relu"}, [](const Site& site) {
     const Value x = site.promoted(0);
-    return x.is_floating() ? op("Relu", {x}) : op("Max", {x, x.number(0)});
+    return x.is_floating() ? op("Relu", {x}) : extreme_of_two("Max", x, x.number(0));
   });
-  table.add({"relu6"}, [](const Site& site) { return op("Clip", {site.promoted(0), site.number(0), site.number(6)}); });
+  table.add({"relu6"}, [](const Site& site) { return clip(site.promoted(0), site.number(0), site.number(6)); });
   table.add({"hardtanh"}, [](const Site& site) {
-    return op("Clip", {site.promoted(0), site.promoted("min_val"), site.promoted("max_val")});
+    return clip(site.promoted(0), site.promoted("min_val"), site.promoted("max_val"));
   });
   table.add({"hardsigmoid"},
             [](const Site& site) { return op("HardSigmoid", {site.promoted(0)}, {{"alpha", 1.0 / 6}}); });

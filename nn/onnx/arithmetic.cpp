@@ -16,8 +16,21 @@ Value times(const Site& site, const Value& x, const char* factor) {
 
 Value truncated(const Value& x) { return x.is_floating() ? op("Sign", {x}) * op("Floor", {op("Abs", {x})}) : x; }
 
+/// With the sign of `a`. Runtimes take that of integers in floating point, which rounds large ones.
+Value truncated_remainder(const Value& a, const Value& b) {
+  return a.is_floating() ? op("Mod", {a, b}, {{"fmod", 1}}) : a - a / b * b;
+}
+
+/// Whether the quotient that left `rest` was rounded up.
+Value has_other_sign(const Value& rest, const Value& b) { return (!equals(rest, 0)) & (below(rest, 0) ^ below(b, 0)); }
+
+/// As in Python, it goes by the exact remainder: 0.1 is a little over a tenth, so it fits into 1 nine times.
 Value floor_quotient(const Value& a, const Value& b) {
-  return a.is_floating() ? op("Floor", {a / b}) : (a - op("Mod", {a, b})) / b;
+  if (!a.is_floating()) return (a - op("Mod", {a, b})) / b;
+  const Value rest = truncated_remainder(a, b);
+  const Value quotient = (a - rest) / b - has_other_sign(rest, b).to(a.dtype);
+  const Value floor = op("Floor", {quotient});
+  return where(equals(b, 0), a / b, floor + above(quotient - floor, 0.5).to(a.dtype));
 }
 
 Value divide(const Site& site) {
@@ -30,26 +43,54 @@ Value divide(const Site& site) {
 Value remainder(const Site& site) {
   const Value a = site.promoted(0);
   const Value b = site.promoted(1);
-  return a.is_floating() ? a - floor_quotient(a, b) * b : op("Mod", {a, b});
+  if (!a.is_floating()) return op("Mod", {a, b});
+  const Value rest = truncated_remainder(a, b);
+  return where(has_other_sign(rest, b), rest + b, rest);
 }
+
+/// Also for -0.
+Value has_minus(const Value& x) { return below(x, 0) | below(op("Reciprocal", {x}), 0); }
 
 Value arc_tangent(const Site& site) {
   const Value y = site.promoted(0);
   const Value x = site.promoted(1);
-  const Value angle = op("Atan", {where(equals(y, 0), y, y / x)});
-  const Value half_turn = where(below(y, 0), y.number(-std::numbers::pi), y.number(std::numbers::pi));
-  return where(below(x, 0), angle + half_turn, angle);
+  const Value rise = op("Abs", {y});
+  const Value run = op("Abs", {x});
+  // 0 / 0 is level, and infinity / infinity is the diagonal.
+  const Value slope = where(op("Equal", {rise, run}), op("Sign", {rise}), rise / run);
+  const Value acute = op("Atan", {slope});
+  const Value angle = where(has_minus(x), x.number(std::numbers::pi) - acute, acute);
+  return where(has_minus(y), -angle, angle);
+}
+
+/// Where exp(x) is near 1, dividing by its logarithm undoes its rounding.
+Value exp_minus_one(const Site& site) {
+  const Value x = site.promoted(0);
+  const Value power = op("Exp", {x});
+  const Value near_zero = where(equals(power, 1), x, (power + -1) * (x / op("Log", {power})));
+  return where(below(op("Abs", {x}), 1), near_zero, power + -1);
+}
+
+/// From the nearer end, so that a weight of 1 gives the end itself.
+Value interpolate(const Site& site) {
+  const Value start = site.promoted(0);
+  const Value end = site.promoted("end");
+  const Value weight = site.promoted("weight");
+  const Value is_near_start = below(op("Abs", {weight}), 0.5);
+  return where(is_near_start, start, end) + where(is_near_start, weight, weight + -1) * (end - start);
 }
 
 Value clamp(const Site& site) {
   Value x = site.promoted(0);
   const bool has_low = site.has("min");
   const bool has_high = site.has("max");
-  if (site.kind(has_low ? "min" : "max") != Argument::Kind::Tensor) {
-    return op("Clip", {x, has_low ? site.promoted("min") : Value(), has_high ? site.promoted("max") : Value()});
+  if (x.is_floating() && site.kind(has_low ? "min" : "max") != Argument::Kind::Tensor) {
+    // A bound that is left out would be the greatest finite number.
+    return clip(x, has_low ? site.promoted("min") : x.number(-kInfinity),
+                has_high ? site.promoted("max") : x.number(kInfinity));
   }
-  if (has_low) x = op("Max", {x, site.promoted("min")});
-  return has_high ? op("Min", {x, site.promoted("max")}) : x;
+  if (has_low) x = extreme_of_two("Max", x, site.promoted("min"));
+  return has_high ? extreme_of_two("Min", x, site.promoted("max")) : x;
 }
 
 Value compare(const Site& site, const char* type) {
@@ -86,13 +127,10 @@ Value replace_special(const Site& site) {
 void add_unary(Table& table) {
   table.add_each({{"abs", "Abs"},
                   {"neg", "Neg"},
-                  {"sign", "Sign"},
-                  {"sgn", "Sign"},
                   {"reciprocal", "Reciprocal"},
                   {"exp", "Exp"},
                   {"log", "Log"},
                   {"sqrt", "Sqrt"},
-                  {"erf", "Erf"},
                   {"sin", "Sin"},
                   {"tan", "Tan"},
                   {"asin", "Asin"},
@@ -105,21 +143,31 @@ void add_unary(Table& table) {
                   {"cosh", "Cosh"}},
                  [](const Site& site, const char* type) { return op(type, {site.promoted(0)}); });
   table.add_each({{"floor", "Floor"}, {"ceil", "Ceil"}, {"round", "Round"}}, [](const Site& site, const char* type) {
-    const double unit = std::pow(10, site.real("decimals", 0));
-    return site[0].is_floating() ? op(type, {site.promoted(0) * unit}) / unit : site[0];
+    if (!site[0].is_floating()) return site[0];
+    const double decimals = site.real("decimals", 0);
+    const double unit = std::pow(10, std::abs(decimals));
+    return decimals < 0 ? op(type, {site.promoted(0) / unit}) * unit : op(type, {site.promoted(0) * unit}) / unit;
   });
   table.add({"cos"}, [](const Site& site) {
     // ONNX Runtime long had only the sine in float64.
     const Value x = site.promoted(0);
     return x.dtype == at::kDouble ? op("Sin", {x + std::numbers::pi / 2}) : op("Cos", {x});
   });
+  table.add({"sign", "sgn"}, [](const Site& site) {
+    const Value x = site.promoted(0);
+    return above(x, 0).to(x.dtype) - below(x, 0).to(x.dtype);
+  });
+  table.add({"erf"}, [](const Site& site) {
+    const Value x = site.promoted(0);
+    return where(is_nan(x), x, op("Erf", {x}));
+  });
   table.add({"trunc"}, [](const Site& site) { return truncated(site.promoted(0)); });
   table.add({"square"}, [](const Site& site) { return site.promoted(0) * site.promoted(0); });
   table.add({"rsqrt"}, [](const Site& site) { return op("Reciprocal", {op("Sqrt", {site.promoted(0)})}); });
-  table.add({"log1p"}, [](const Site& site) { return op("Log", {site.promoted(0) + 1}); });
+  table.add({"log1p"}, [](const Site& site) { return log_one_plus(site.promoted(0)); });
   table.add({"log2"}, [](const Site& site) { return op("Log", {site.promoted(0)}) / std::numbers::ln2; });
   table.add({"log10"}, [](const Site& site) { return op("Log", {site.promoted(0)}) / std::numbers::ln10; });
-  table.add({"expm1"}, [](const Site& site) { return op("Exp", {site.promoted(0)}) + -1; });
+  table.add({"expm1"}, exp_minus_one);
   table.add({"nan_to_num"}, replace_special);
 }
 
@@ -128,20 +176,21 @@ void add_binary(Table& table) {
   table.add({"sub", "subtract"},
             [](const Site& site) { return site.promoted(0) - times(site, site.promoted(1), "alpha"); });
   table.add({"rsub"}, [](const Site& site) { return site.promoted(1) - times(site, site.promoted(0), "alpha"); });
-  table.add_each({{"mul", "Mul"}, {"multiply", "Mul"}, {"pow", "Pow"}, {"maximum", "Max"}, {"minimum", "Min"}},
+  table.add_each({{"mul", "Mul"}, {"multiply", "Mul"}, {"pow", "Pow"}},
                  [](const Site& site, const char* type) { return op(type, {site.promoted(0), site.promoted(1)}); });
+  table.add_each({{"maximum", "Max"}, {"minimum", "Min"}}, [](const Site& site, const char* which) {
+    return extreme_of_two(which, site.promoted(0), site.promoted(1));
+  });
   table.add({"div", "divide", "true_divide"}, divide);
   table.add({"floor_divide"}, [](const Site& site) { return floor_quotient(site.promoted(0), site.promoted(1)); });
   table.add({"remainder"}, remainder);
-  table.add({"fmod"}, [](const Site& site) { return op("Mod", {site.promoted(0), site.promoted(1)}, {{"fmod", 1}}); });
+  table.add({"fmod"}, [](const Site& site) { return truncated_remainder(site.promoted(0), site.promoted(1)); });
   table.add({"atan2"}, arc_tangent);
   table.add({"clamp", "clip", "clamp_min", "clamp_max"}, clamp);
   table.add_each({{"addcmul", "Mul"}, {"addcdiv", "Div"}}, [](const Site& site, const char* type) {
     return site.promoted(0) + times(site, op(type, {site.promoted(1), site.promoted(2)}), "value");
   });
-  table.add({"lerp"}, [](const Site& site) {
-    return site.promoted(0) + site.promoted("weight") * (site.promoted("end") - site.promoted(0));
-  });
+  table.add({"lerp"}, interpolate);
 }
 
 void add_logic(Table& table) {
@@ -156,7 +205,7 @@ void add_logic(Table& table) {
   table.add({"isposinf"}, [](const Site& site) { return equals(as_real(site), kInfinity); });
   table.add({"isneginf"}, [](const Site& site) { return equals(as_real(site), -kInfinity); });
   table.add({"isinf"}, [](const Site& site) { return equals(op("Abs", {as_real(site)}), kInfinity); });
-  table.add({"isfinite"}, [](const Site& site) { return below(op("Abs", {as_real(site)}), kInfinity); });
+  table.add({"isfinite"}, [](const Site& site) { return is_finite(as_real(site)); });
   table.add({"where"},
             [](const Site& site) { return where(site.as(0, at::kBool), site.promoted(1), site.promoted(2)); });
   table.add({"masked_fill"},

@@ -21,7 +21,7 @@ const Table& translations() {
   static const Table kTable = [] {
     Table table;
     for (const auto add : {add_arithmetic, add_activations, add_reductions, add_shapes, add_indexing, add_factories,
-                           add_layers, add_windows, add_sequences}) {
+                           add_layers, add_windows, add_resizing, add_sequences}) {
       add(table);
     }
     return table;
@@ -29,12 +29,14 @@ const Table& translations() {
   return kTable;
 }
 
-/// ONNX has no checks, and no random state for an unused draw to move.
+bool is_check(const Call& call) { return call.name() == "_assert_async"; }
+
+/// ONNX has no random state for an unused draw to move.
 void keep_what_outputs_need(Graph& graph) {
   std::vector<bool> needed(graph.is_constant.size());
   for (const Graph::Output& output : graph.outputs) needed[output.value] = true;
   const auto is_idle = [&](const Call& call) {
-    return std::ranges::none_of(call.results, [&](ValueId value) -> bool { return needed[value]; });
+    return !is_check(call) && std::ranges::none_of(call.results, [&](ValueId value) -> bool { return needed[value]; });
   };
   for (const Call& call : std::views::reverse(graph.calls)) {
     if (is_idle(call)) continue;
@@ -70,6 +72,11 @@ void add_input(Progress& progress, const Graph::Input& input, at::Tensor tensor)
 /// ATen has made the call already.
 void translate(Progress& progress, const Call& call) {
   const Site site(progress, call);
+  if (is_check(call)) {
+    const Value fails = !reshape(site.as(0, at::kBool), site[0].ints({}));
+    progress.has_failed = progress.has_failed.defined() ? progress.has_failed | fails : fails;
+    return;
+  }
   const auto found = translations().entries.find(call.name());
   if (found == translations().entries.end()) site.refuse();
   try {
@@ -103,6 +110,12 @@ void translate(Progress& progress) {
   }
 }
 
+/// ONNX has no checks, but an index out of range is an error.
+Value unless_failed(const Progress& progress, const Value& output) {
+  if (!progress.has_failed.defined()) return output;
+  return gather(unsqueeze(output, {0}), 0, progress.has_failed.to(at::kLong));
+}
+
 }  // namespace
 }  // namespace detail::onnx
 
@@ -126,7 +139,8 @@ void export_onnx(TensorDictModule& module, const TensorDict& example, const std:
 
   onnx::translate(progress);
   for (const Graph::Output& output : graph.outputs) {
-    progress.network.add_output(onnx::port_of(graph, output), progress.value(output.value));
+    progress.network.add_output(onnx::port_of(graph, output),
+                                onnx::unless_failed(progress, progress.value(output.value)));
   }
   progress.network.write(path);
 }

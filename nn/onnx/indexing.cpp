@@ -7,6 +7,13 @@
 namespace tensordict::detail::onnx {
 namespace {
 
+/// An index that ATen does not count from the end. ONNX would, so a negative one is put out of range.
+Value from_start(const Site& site, Site::Place place) {
+  const Value index = site.as(place, at::kLong);
+  return site.is_constant(place) ? index
+                                 : where(below(index, 0), index.number(std::numeric_limits<int32_t>::max()), index);
+}
+
 Value slice_with_step(const Site& site) {
   const Value x = site[0];
   const Value start = site.has("start") ? site.sizes("start") : x.ints(0);
@@ -55,7 +62,7 @@ Value take_along(const Site& site) {
 }
 
 Value scatter(const Site& site, const std::string& reduction) {
-  const Value index = site["index"];
+  const Value index = from_start(site, "index");
   const Value shape = shape_of(index);
   // The source may be larger than the index.
   const Value source = site.has("src")
@@ -132,7 +139,9 @@ Value index_put(const Site& site) {
 
 Value one_hot(const Site& site) {
   if (site.example("num_classes").toInt() < 0) site.refuse("without the number of classes");
-  return op("Equal", {unsqueeze(site[0], {-1}), range(site.as("num_classes", at::kLong))});
+  const Value classes = range(site.as("num_classes", at::kLong));
+  // Looking each up refuses one that is out of range.
+  return op("Equal", {unsqueeze(gather(classes, 0, from_start(site, 0)), {-1}), classes});
 }
 
 }  // namespace
@@ -143,11 +152,11 @@ void add_indexing(Table& table) {
   table.add({"select"},
             [](const Site& site) { return gather(site[0], site.axis("dim"), site.as("index", at::kLong)); });
   table.add({"index_select"}, [](const Site& site) {
-    return gather(site[0], site.axis("dim"), unsqueeze(site["index"], axes_between(site.rank("index"), 1)));
+    return gather(site[0], site.axis("dim"), unsqueeze(from_start(site, "index"), axes_between(site.rank("index"), 1)));
   });
-  table.add({"embedding"}, [](const Site& site) { return gather(site["weight"], 0, site["indices"]); });
+  table.add({"embedding"}, [](const Site& site) { return gather(site["weight"], 0, from_start(site, "indices")); });
   table.add({"gather"}, [](const Site& site) {
-    return op("GatherElements", {site[0], site["index"]}, {{"axis", site.axis("dim")}});
+    return op("GatherElements", {site[0], from_start(site, "index")}, {{"axis", site.axis("dim")}});
   });
   table.add({"take_along_dim"}, take_along);
   table.add({"scatter"}, [](const Site& site) {

@@ -42,8 +42,12 @@ Values affine_of(const Site& site, const Value& shape) {
 
 Value layer_norm(const Site& site) {
   const Value weight = affine_of(site, site.sizes("normalized_shape"))[0];
-  return op("LayerNormalization", {site.promoted(0), weight, site.has("bias") ? site.promoted("bias") : Value()},
-            {{"axis", -std::ssize(site.ints("normalized_shape"))}, {"epsilon", site.real("eps")}});
+  const int64_t axis = -std::ssize(site.ints("normalized_shape"));
+  // Runtimes take the variance as a difference of squares, which leaves nothing of it far from 0.
+  const Value x = site.promoted(0);
+  const Value centred = x - reduce("ReduceMean", x, axes_between(axis, 0), true);
+  return op("LayerNormalization", {centred, weight, site.has("bias") ? site.promoted("bias") : Value()},
+            {{"axis", axis}, {"epsilon", site.real("eps")}});
 }
 
 Value rms_norm(const Site& site) {

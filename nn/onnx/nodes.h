@@ -34,6 +34,29 @@ inline Value equals(const Value& a, double b) { return op("Equal", {a, a.number(
 inline Value above(const Value& a, double b) { return op("Greater", {a, a.number(b)}); }
 inline Value below(const Value& a, double b) { return op("Less", {a, a.number(b)}); }
 inline Value where(const Value& test, const Value& a, const Value& b) { return op("Where", {test, a, b}); }
+inline Value operator!(const Value& a) { return op("Not", {a}); }
+inline Value operator&(const Value& a, const Value& b) { return op("And", {a, b}); }
+inline Value operator|(const Value& a, const Value& b) { return op("Or", {a, b}); }
+inline Value operator^(const Value& a, const Value& b) { return op("Xor", {a, b}); }
+inline Value is_nan(const Value& x) { return op("IsNaN", {x}); }
+inline Value is_finite(const Value& x) { return below(op("Abs", {x}), kInfinity); }
+
+/// `which` is Max or Min. ONNX Runtime 1.24 orders an int64 from 2^31 to 2^32 wrongly in those, and in Clip and Sign.
+inline Value extreme_of_two(std::string_view which, const Value& a, const Value& b) {
+  return a.dtype == at::kLong ? where(op(which == "Max" ? "Greater" : "Less", {a, b}), a, b) : op(which, {a, b});
+}
+
+/// Between two scalars.
+inline Value clip(const Value& x, const Value& low, const Value& high) {
+  return x.dtype == at::kLong ? extreme_of_two("Min", extreme_of_two("Max", x, low), high) : op("Clip", {x, low, high});
+}
+
+/// log(1 + x), also where the sum rounds x away: the factor undoes that rounding.
+inline Value log_one_plus(const Value& x) {
+  const Value sum = x + 1;
+  const Value log = op("Log", {sum});
+  return where(equals(sum, 1), x, where(is_finite(x), log * (x / (sum + -1)), log));
+}
 
 /// The dtype to compute in: ONNX has no arithmetic on bool, and runtimes have little on short integers and bfloat16.
 inline at::ScalarType widened(at::ScalarType dtype) {
@@ -76,6 +99,10 @@ inline Value gather(const Value& x, int64_t axis, const Value& indices) {
 /// No axes means all.
 inline Value reduce(std::string_view type, const Value& x, const Axes& axes, bool keep) {
   return op(type, axes.empty() ? Values{x} : Values{x, x.ints(axes)}, {{"keepdims", keep}});
+}
+/// Whether any of the bools along the axes is true.
+inline Value any_along(const Value& truths, const Axes& axes, bool keep) {
+  return reduce("ReduceMax", widened(truths), axes, keep).to(at::kBool);
 }
 /// From 0 to before the scalar `end`.
 inline Value range(const Value& end) { return op("Range", {end.number(0), end, end.number(1)}); }

@@ -23,8 +23,7 @@ Value attention_bias(const Site& site) {
 
 /// `result`, with zeros and not the softmax's NaN for a query whose `scores` are all minus infinity.
 Value zero_if_blind(const Value& result, const Value& scores, int64_t axis) {
-  const Value sees = reduce("ReduceMax", widened(op("Not", {equals(scores, -kInfinity)})), {axis}, true);
-  return where(sees.to(at::kBool), result, result.number(0));
+  return where(any_along(!equals(scores, -kInfinity), {axis}, true), result, result.number(0));
 }
 
 Value safe_softmax(const Site& site) {

@@ -5,6 +5,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <array>
 
 namespace tensordict::detail::onnx {
 namespace {
@@ -112,16 +113,41 @@ Values unbind(const Site& site) {
   return parts;
 }
 
-Value pad(const Site& site) {
-  const std::string mode = site.has("mode") ? site.text("mode") : "constant";
-  if (mode == "circular") site.refuse("in circular mode");
+/// Pads one dimension by reading each place from where `mode` says.
+Value pad_by_places(const Value& x, int64_t axis, const Value& before, const Value& after, std::string_view mode) {
+  const Value size = shape_of(x, axis, axis + 1);
+  const Value last = size + -1;
+  const Value place = range(squeeze(before + size + after, {0})) - before;
+  if (mode == "circular") return gather(x, axis, op("Mod", {place, size}));
+  if (mode == "reflect") return gather(x, axis, last - op("Abs", {last - op("Abs", {place})}));
+  return gather(x, axis, op("Min", {op("Max", {place, place.number(0)}), last}));
+}
+
+Value pad_in_mode(const Site& site, const char* mode) {
   // ATen gives pairs from the last dimension back, and ONNX all the starts and then all the ends.
-  const std::vector<SymbolicInt>& pairs = site.ints("pad");
+  const std::vector<SymbolicInt>& pairs = site.ints(1);
   const int64_t rank = site.rank();
+  const std::string_view name = mode;
+  const bool crops = std::ranges::any_of(site.example(1).toIntVector(), [](int64_t size) { return size < 0; });
+  if (name == "circular" && crops) site.refuse("in circular mode with a negative size");
+  // Opset 18 has no circular mode, and runtimes crop before they reflect.
+  if (name == "circular" || (crops && name != "constant")) {
+    Value x = site[0];
+    for (int64_t i = 0; i < std::ssize(pairs); i += 2) {
+      x = pad_by_places(x, rank - 1 - i / 2, site.sizes({pairs[i]}), site.sizes({pairs[i + 1]}), name);
+    }
+    return x;
+  }
   std::vector<SymbolicInt> margins(2 * rank);
   for (int64_t i = 0; i < std::ssize(pairs); ++i) margins[i % 2 * rank + rank - 1 - i / 2] = pairs[i];
   return op("Pad", {site.promoted(0), site.sizes(margins), site.has("value") ? site.promoted("value") : Value()},
-            {{"mode", mode == "replicate" ? "edge" : mode}});
+            {{"mode", name == "replicate" ? "edge" : name}});
+}
+
+/// What `torch::nn::functional::pad` calls.
+Value pad_by_number(const Site& site) {
+  constexpr std::array kModes{"reflect", "replicate", "circular", "constant"};  // as in at::padding_mode
+  return pad_in_mode(site, kModes.at(site.integer("mode")));
 }
 
 }  // namespace
@@ -149,7 +175,17 @@ void add_shapes(Table& table) {
   table.add({"chunk", "unsafe_chunk"}, chunk);
   table.add({"split", "split_with_sizes"}, split);
   table.add({"unbind"}, unbind);
-  table.add({"pad", "constant_pad_nd"}, pad);
+  table.add({"pad"}, [](const Site& site) { return pad_in_mode(site, site.text("mode").c_str()); });
+  table.add({"_pad_enum"}, pad_by_number);
+  table.add_each({{"constant_pad_nd", "constant"},
+                  {"_pad_circular", "circular"},
+                  {"reflection_pad1d", "reflect"},
+                  {"reflection_pad2d", "reflect"},
+                  {"reflection_pad3d", "reflect"},
+                  {"replication_pad1d", "replicate"},
+                  {"replication_pad2d", "replicate"},
+                  {"replication_pad3d", "replicate"}},
+                 pad_in_mode);
 }
 
 }  // namespace tensordict::detail::onnx

@@ -16,8 +16,9 @@ struct Progress {
   std::vector<int64_t> sizes{};       ///< Of the symbols, in `tensors`. None is 1.
   std::vector<at::Tensor> tensors{};  ///< Of each value that is still to be read.
   Network network{};
-  Values symbols{};  ///< Vectors of one. Undefined for one that no input has.
-  Values values{};   ///< Of the values that are not constant.
+  Values symbols{};    ///< Vectors of one. Undefined for one that no input has.
+  Values values{};     ///< Of the values that are not constant.
+  Value has_failed{};  ///< Whether any check so far has. Undefined before the first.
 
   Value value(ValueId id) { return graph->is_constant[id] ? network.constant(tensors[id]) : values[id]; }
 };
@@ -107,6 +108,7 @@ void add_indexing(Table& table);
 void add_factories(Table& table);
 void add_layers(Table& table);
 void add_windows(Table& table);
+void add_resizing(Table& table);
 void add_sequences(Table& table);
 
 }  // namespace tensordict::detail::onnx

@@ -1,4 +1,4 @@
-// Convolutions, pools and resizing, of [batch, channels, ...].
+// Convolutions and pools, of [batch, channels, ...].
 
 #include <tensordict/nn/onnx/site.h>
 
@@ -23,10 +23,10 @@ Axes on_both_sides(const Axes& padding) {
 }
 
 /// A node whose first input needs the batch dimension that ATen lets it lack.
-Value batched_op(const Site& site, const char* type, int64_t spatial, Values others, const Attributes& attributes) {
+Value batched_op(const Site& site, const char* type, int64_t spatial, Values inputs, const Attributes& attributes) {
   const Axes missing = axes_between(0, spatial + 2 - site.rank());
-  others.insert(others.begin(), unsqueeze(site.promoted(0), missing));
-  return squeeze(op(type, others, attributes), missing);
+  inputs[0] = unsqueeze(inputs[0], missing);
+  return squeeze(op(type, inputs, attributes), missing);
 }
 
 Axes convolution_margins(const Site& site, int64_t spatial) {
@@ -52,7 +52,8 @@ Value convolve(const Site& site) {
                         {"group", site.integer("groups")}};
   if (transposed) attributes.emplace_back("output_padding", per_dimension(site, "output_padding", spatial));
   return batched_op(site, transposed ? "ConvTranspose" : "Conv", spatial,
-                    {site.promoted("weight"), site.has("bias") ? site.promoted("bias") : Value()}, attributes);
+                    {site.promoted(0), site.promoted("weight"), site.has("bias") ? site.promoted("bias") : Value()},
+                    attributes);
 }
 
 template <int64_t kSpatial>
@@ -62,36 +63,25 @@ Value pool(const Site& site) {
   if (site.has("divisor_override")) site.refuse("with a divisor");
   // ONNX rounds up in another way at the edge.
   if (site.flag("ceil_mode")) site.refuse("with ceil_mode");
-  return batched_op(site, averages ? "AveragePool" : "MaxPool", kSpatial, {},
-                    {{"kernel_shape", kernel},
-                     {"strides", site.integers("stride").empty() ? kernel : per_dimension(site, "stride", kSpatial)},
-                     {"pads", on_both_sides(per_dimension(site, "padding", kSpatial))},
-                     averages ? Attribute("count_include_pad", site.flag("count_include_pad"))
-                              : Attribute("dilations", per_dimension(site, "dilation", kSpatial))});
+  const Attributes window{
+      {"kernel_shape", kernel},
+      {"strides", site.integers("stride").empty() ? kernel : per_dimension(site, "stride", kSpatial)},
+      {"pads", on_both_sides(per_dimension(site, "padding", kSpatial))},
+      averages ? Attribute("count_include_pad", site.flag("count_include_pad"))
+               : Attribute("dilations", per_dimension(site, "dilation", kSpatial))};
+  const Value x = site.promoted(0);
+  if (averages) return batched_op(site, "AveragePool", kSpatial, {x}, window);
+  const auto greatest = [&](const Value& of) { return batched_op(site, "MaxPool", kSpatial, {of}, window); };
+  if (!x.is_floating()) return greatest(x);
+  // Runtimes pass over NaN, and start from the least finite number. This is 0 but at those.
+  const Value marks = greatest(where(above(x, -kInfinity), x.number(0), where(is_nan(x), x.number(1), x.number(-1))));
+  return where(equals(marks, 0), greatest(x), where(above(marks, 0), x.number(NAN), x.number(-kInfinity)));
 }
 
 Value pool_all(const Site& site) {
   const Axes sizes = site.integers("output_size");
   if (std::ranges::any_of(sizes, [](int64_t size) { return size != 1; })) site.refuse("for another size than 1");
   return reduce("ReduceMean", site.promoted(0), axes_between(-std::ssize(sizes), 0), true);
-}
-
-Value resize(const Site& site, const char* mode) {
-  if (site.has("scales") || site.has("scales_h") || site.has("scales_w")) site.refuse("with both a size and scales");
-  const Value x = site.promoted(0);
-  Values inputs{x, {}, {}};
-  if (site.has("output_size")) {
-    inputs.push_back(concat({shape_of(x, 0, 2), site.sizes("output_size")}));
-  } else {
-    std::vector<double> scales = site.example("scale_factors").toDoubleVector();
-    scales.insert(scales.begin(), 2, 1);
-    inputs[2] = site.constant(at::tensor(scales, at::kDouble).to(at::kFloat));
-  }
-  const char* corners = site.flag("align_corners") ? "align_corners" : "half_pixel";
-  return op("Resize", inputs,
-            {{"mode", mode},
-             {"nearest_mode", "floor"},
-             {"coordinate_transformation_mode", site.has("align_corners") ? corners : "asymmetric"}});
 }
 
 }  // namespace
@@ -103,11 +93,6 @@ void add_windows(Table& table) {
   table.add({"max_pool2d", "avg_pool2d"}, pool<2>);
   table.add({"max_pool3d", "avg_pool3d"}, pool<3>);
   table.add({"adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"}, pool_all);
-  table.add_each({{"upsample_nearest1d", "nearest"},
-                  {"upsample_nearest2d", "nearest"},
-                  {"upsample_linear1d", "linear"},
-                  {"upsample_bilinear2d", "linear"}},
-                 resize);
 }
 
 }  // namespace tensordict::detail::onnx

@@ -7,9 +7,8 @@
 #include <tensordict/nn/probabilistic.h>
 #include <tensordict/nn/sequential.h>
 
+#include "nn/onnx_functions.h"
 #include "support/errors.h"
-#include "support/files.h"
-#include "support/onnx_runtime.h"
 
 using namespace tensordict;
 using namespace tensordict::testing;
@@ -19,37 +18,6 @@ using at::indexing::Slice;
 namespace {
 
 using Names = std::vector<std::string>;
-using Function = std::function<Tensor(const Tensor&)>;
-
-/// A name and a function of `x`.
-#define OF_X(...) {#__VA_ARGS__, [&](const Tensor& x) -> Tensor { return __VA_ARGS__; }}
-
-/// Writes each function of `x` under its name.
-class Functions : public TensorDictModule {
- public:
-  using List = std::vector<std::pair<std::string, Function>>;
-  explicit Functions(List list) : TensorDictModule({"x"}, keys_of(list)), list_(std::move(list)) {}
-
- private:
-  static Keys keys_of(const List& list) {
-    Keys keys;
-    for (const auto& entry : list) keys.emplace_back(entry.first);
-    return keys;
-  }
-  void compute(TensorDict& td) override {
-    for (const auto& [name, function] : list_) td.set(name, function(td.get("x")));
-  }
-
-  List list_;
-};
-
-TensorDict noise(at::IntArrayRef shape) { return TensorDict({{"x", at::randn(shape)}}, {shape[0]}); }
-
-OnnxModel exported(TensorDictModule& module, const TensorDict& example) {
-  const TempDir dir;
-  export_onnx(module, example, dir / "model.onnx");
-  return OnnxModel(dir / "model.onnx");
-}
 
 /// `x` is [batch, length, 4].
 void check_on_sequences(Functions::List list) {
@@ -259,6 +227,26 @@ TEST_CASE("exported draws have their distributions") {
   }
 }
 
+TEST_CASE("an exported model fails on the inputs that its module refuses") {
+  const auto rows = [](float last) { return TensorDict({{"x", at::tensor({0.F, 1.F, 2.F, last}).view({2, 2})}}, {2}); };
+  ProbabilisticModule chooser({"x"}, {"action"}, {});
+  OnnxModel policy = exported(chooser, rows(1));
+  policy.check_agrees(chooser, rows(3));
+  CHECK_THROWS(chooser.forward(rows(NAN)));
+  CHECK_THROWS(policy.run(rows(NAN)));
+
+  const Tensor table = at::randn({3, 3});
+  for (const auto& entry : Functions::List{
+           OF_X(at::embedding(table, x.to(at::kLong))), OF_X(table.index_select(0, x.to(at::kLong).select(1, 1))),
+           OF_X(x.repeat({1, 2}).narrow(1, 0, 3).gather(1, x.to(at::kLong))), OF_X(at::one_hot(x.to(at::kLong), 3))}) {
+    INFO(entry.first);
+    Functions module({entry});
+    OnnxModel model = exported(module, rows(1));
+    model.check_agrees(module, rows(2));
+    for (const float index : {-1.F, 3.F}) CHECK_THROWS(model.run(rows(index)));
+  }
+}
+
 TEST_CASE("exported inputs and outputs are named by their dotted keys") {
   const auto same = [](const Tensor& x) { return x; };
   SequentialTensorDict module(make_module(same, {"x"}, {"before"}),
@@ -322,7 +310,7 @@ TEST_CASE("what cannot be exported is named with its module, and the file stays 
     CHECK_ERROR(Error, R"(step "odd")", export_onnx(module, noise({2, 3, 4}), path));
   };
   refuses([](const Tensor& x) { return x.lgamma(); }, "aten::lgamma cannot be exported to ONNX");
-  refuses([](const Tensor& x) { return at::pad(x, {1, 1}, "circular"); }, "in circular mode");
+  refuses([](const Tensor& x) { return at::avg_pool1d(x, 3, 2, 0, true); }, "with ceil_mode");
   refuses([](const Tensor& x) { return x.to(at::kComplexFloat); }, "complex64");
   refuses([](const Tensor& x) { return x * x.sum().item<float>(); }, "cannot be recorded");
 

@@ -66,7 +66,7 @@ class OnnxModel {
 
  private:
   static const Ort::Env& environment() {
-    static const Ort::Env kEnvironment(ORT_LOGGING_LEVEL_ERROR);
+    static const Ort::Env kEnvironment(ORT_LOGGING_LEVEL_FATAL);
     return kEnvironment;
   }
 
