@@ -14,8 +14,8 @@ using Player = std::function<at::Tensor(const TensorDict& states, at::Generator&
 Player random_player();
 /// Searches without a network: each simulation values its leaf by one game of random moves.
 Player rollout_player(std::shared_ptr<const TurnBasedGame> game, int64_t simulations);
-/// Searches with `network`, or with 0 simulations takes its likeliest action. Where `compile` takes the network, the
-/// player has a snapshot of its weights.
+/// Searches with `network`, or with 0 simulations takes its likeliest action. It plays by the weights as they
+/// are at each move. Like `rollout_player`'s, a search that the memory cannot hold throws ConfigError before it begins.
 Player search_player(std::shared_ptr<const TurnBasedGame> game, ModulePtr network, int64_t simulations,
                      const SearchOptions& options = {});
 /// The player that is called `random` or `rollouts:N`, and an empty function for any other name.

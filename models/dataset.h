@@ -47,6 +47,8 @@ struct DataConfig : Config {
   std::string schema{};
   /// For a section that names further types, such as a game; null for the built-in ones. Valid while the factory runs.
   const Registry* registry = nullptr;
+  /// `train.accelerate`, for data that the model makes.
+  bool accelerate = true;
 };
 
 /// A data source, and what belongs with it. `registry.add<Dataset>(type, factory)` adds a data type that has more than

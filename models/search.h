@@ -31,6 +31,8 @@ class Game {
   /// An action is worth its reward plus this times the value of the next state: -1 for two opponents who take turns,
   /// and from 0 to 1 for a single player.
   virtual double discount() const { return -1; }
+  /// The size of a great return, such as 1 where a win pays 1; or 0, and a search goes by the returns that it meets.
+  virtual double unit() const { return 0; }
 };
 
 /// The defaults are tic-tac-toe. Connect Four is `{.rows = 6, .columns = 7, .k = 4, .gravity = true}`.
@@ -54,6 +56,8 @@ class KInARow : public Game {
   TensorDict start(int64_t count) const;
   /// Throws IndexError for an action that is not legal.
   TensorDict step(const TensorDict& states, const at::Tensor& actions) const override;
+  /// 1, but 0 in a subclass, which may pay otherwise.
+  double unit() const override;
 
  private:
   KInARowOptions options_;
@@ -63,7 +67,7 @@ struct SearchOptions {
   /// `Puct` is AlphaZero's rule. `Gumbel` (Danihelka et al., 2022) improves on the prior even with few simulations.
   enum class Policy : std::uint8_t { Puct, Gumbel };
 
-  double exploration = 1.5;            ///< The weight of the prior. Scale it with the rewards; this suits -1 to 1.
+  double exploration = 1.5;            ///< The weight of the prior, against values in the search's unit.
   double noise = 0;                    ///< The share of a root's prior that each run replaces by Dirichlet noise.
   double noise_alpha = 1;              ///< That noise's concentration; smaller is spikier.
   Key logits_key = "logits";           ///< Where the network writes its policy, [actions].
@@ -75,8 +79,12 @@ struct SearchOptions {
   double c_visit = 50;      ///< Gumbel adds `(c_visit + most visits) * c_scale * Q` to an action's logit.
   double c_scale = 0.5;
   double gumbel_scale = 1;  ///< Of the noise that picks a root's actions: 1 to learn, 0 to play at full strength.
-  bool normalize = false;   ///< Maps the range of Q below each root onto -1 to 1, for rewards of any size.
-  int64_t parallel = 1;     ///< The most leaves of one root in a call of the network, kept apart by virtual loss.
+  /// Unless it is set, values count in units of the largest below their root, so the rewards' own unit does not matter.
+  /// True stretches the range of Q below each root to -1 to 1, and false takes values as they are.
+  std::optional<bool> normalize{};
+  int64_t parallel = 1;    ///< The most leaves of one root in a call of the network, kept apart by virtual loss.
+  double unit = 0;         ///< Above 0, it stands in for `Game::unit`.
+  bool accelerate = true;  ///< Whether the network runs through `tensordict::accelerate`, where that pays.
 };
 
 /// What a search has found at each root. With `Gumbel`, `policy` is the improved policy, which is the one to learn

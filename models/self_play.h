@@ -25,10 +25,10 @@ struct SelfPlayOptions {
   std::optional<int64_t> test_simulations{};  ///< `simulations` unless given.
 };
 
-/// Plays rounds of games with a compiled copy of `model`, and minimises `loss` on their positions. These have the
+/// Plays rounds of games with `model`, and minimises `loss` on their positions. These have the
 /// states' entries, the search's `policy`, `outcomes` [players], and the `outcome` of the player to move.
 /// A null `loss` is the policy's cross-entropy plus the value's squared error.
-/// Throws ConfigError for an option that is out of range.
+/// Throws ConfigError for an option that is out of range, or a size that the memory cannot hold.
 std::shared_ptr<Algorithm> make_self_play(const std::shared_ptr<const TurnBasedGame>& game, ModulePtr model,
                                           ModulePtr loss, const SelfPlayOptions& options, const TrainOptions& train);
 

@@ -100,8 +100,9 @@ Assembler::Assembler(Config root, const Registry& registry, AssemblerOptions opt
 const Dataset& Assembler::data() {
   if (data_) return *data_;
   const MemoryGuard guard;
-  const DataConfig section{root_.child("data"), options_.all_held_out, options_.tokenizer, options_.warn,
-                           !options_.scoring,   options_.schema,       registry_};
+  DataConfig section{root_.child("data"), options_.all_held_out, options_.tokenizer, options_.warn,
+                     !options_.scoring,   options_.schema,       registry_};
+  section.accelerate = root_.section("train").get<bool>("accelerate", section.accelerate);
   Dataset opened = open_dataset(section, *registry_);
   if (auto* stored = dynamic_cast<StoredRows*>(opened.source.get()); stored != nullptr && inputs_) {
     stored->convert_to(*inputs_);

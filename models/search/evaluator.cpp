@@ -1,3 +1,4 @@
+#include <tensordict/core/index/row_kernel.h>
 #include <tensordict/models/search/evaluator.h>
 #include <tensordict/models/support/raw.h>
 #include <tensordict/nn/compile.h>
@@ -5,6 +6,11 @@
 #include <ATen/Parallel.h>
 
 namespace tensordict::detail {
+namespace {
+
+bool reads_legal(const TensorDictModule& network) { return std::ranges::count(network.in_keys(), Key("legal")) > 0; }
+
+}  // namespace
 
 Evaluator::Evaluator(TensorDictModule& network, Nodes& nodes, const SearchOptions& options)
     : network_(network), nodes_(nodes), slots_(nodes.slots()), options_(options), direct_(connect()) {}
@@ -16,18 +22,18 @@ bool Evaluator::is_a_value(int64_t numbers) const {
 std::optional<Evaluator::Direct> Evaluator::connect() const {
   auto* compiled = dynamic_cast<CompiledModule*>(&network_);
   if (compiled == nullptr || nodes_.rules() == nullptr) return std::nullopt;
-  const bool reads_legal = std::ranges::count(compiled->in_keys(), Key("legal")) > 0;
-  if (compiled->in_keys().size() != (reads_legal ? 2 : 1)) return std::nullopt;
+  const bool has_legal = reads_legal(*compiled);
+  if (compiled->in_keys().size() != (has_legal ? 2 : 1)) return std::nullopt;
   try {
     const std::span board = compiled->input<float>("board");
-    const std::span legal = reads_legal ? compiled->input<bool>("legal") : std::span<bool>();
+    const std::span legal = has_legal ? compiled->input<bool>("legal") : std::span<bool>();
     const std::span logits = compiled->output<float>(options_.logits_key);
     const std::span values = compiled->output<float>(options_.value_key);
     const int64_t rows = std::ssize(logits) / slots_.actions();
     // `run` takes one thread, which is a loss for many rows.
     constexpr int64_t kFewRows = 16;
     if (rows > kFewRows && at::get_num_threads() > 1) return std::nullopt;
-    if (rows > 0 && std::ssize(logits) == rows * slots_.actions() && (!reads_legal || legal.size() == logits.size()) &&
+    if (rows > 0 && std::ssize(logits) == rows * slots_.actions() && (!has_legal || legal.size() == logits.size()) &&
         std::ssize(board) == rows * nodes_.rules()->features() && std::ssize(values) % rows == 0 &&
         is_a_value(std::ssize(values) / rows)) {
       return Direct{
@@ -52,21 +58,40 @@ void Evaluator::operator()(std::vector<int32_t>& leaves) {
   }
 }
 
-void Evaluator::run_directly(const std::vector<int32_t>& leaves) {
+void Evaluator::observe(const std::vector<int32_t>& leaves, float* board, bool* legal) const {
   const PlainRules& rules = *nodes_.rules();
-  float* board = direct_->board;
-  bool* legal = direct_->legal;
   for (const int32_t leaf : leaves) {
     rules.observe(slots_.state(leaf), std::exchange(board, board + rules.features()));
     for (int64_t a = 0; legal != nullptr && a < slots_.actions(); ++a) *legal++ = slots_.edges(leaf).legal(a);
   }
+}
+
+TensorDict Evaluator::inputs(const std::vector<int32_t>& leaves) {
+  // A pure network reads only its declared keys, so the rest of a state need not be worked out.
+  const auto is_observed = [](const Key& key) { return key == Key("board") || key == Key("legal"); };
+  if (nodes_.rules() == nullptr || !network_.pure() || !network_.optional_keys().empty() ||
+      !std::ranges::all_of(network_.in_keys(), is_observed)) {
+    return nodes_.states(leaves);
+  }
+  const int64_t count = std::ssize(leaves);
+  at::DimVector shape{count};
+  shape.append(nodes_.rules()->board_shape().begin(), nodes_.rules()->board_shape().end());
+  const at::Tensor board = allocate(shape, at::kFloat);
+  TensorDict states({{"board", board}}, {count});
+  const at::Tensor legal = reads_legal(network_) ? allocate({count, slots_.actions()}, at::kBool) : at::Tensor();
+  observe(leaves, board.data_ptr<float>(), legal.defined() ? legal.data_ptr<bool>() : nullptr);
+  return legal.defined() ? states.set("legal", legal) : states;
+}
+
+void Evaluator::run_directly(const std::vector<int32_t>& leaves) {
+  observe(leaves, direct_->board, direct_->legal);
   direct_->network->run();
   store(leaves, direct_->logits, direct_->values, direct_->values_in_row);
 }
 
 void Evaluator::run_forward(const std::vector<int32_t>& leaves) {
   const int64_t count = std::ssize(leaves);
-  const TensorDict states = nodes_.states(leaves);
+  const TensorDict states = inputs(leaves);
   const TensorDict outputs = network_.forward(options_.device ? states.to(*options_.device).copy() : states);
   const at::Tensor logits = readable(outputs.get(options_.logits_key), at::kFloat);
   const at::Tensor values = readable(outputs.get(options_.value_key), at::kFloat);

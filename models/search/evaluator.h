@@ -30,6 +30,9 @@ class Evaluator {
 
   std::optional<Direct> connect() const;
   bool is_a_value(int64_t numbers) const;
+  /// Writes the boards of these leaves, and their legal actions unless `legal` is null.
+  void observe(const std::vector<int32_t>& leaves, float* board, bool* legal) const;
+  TensorDict inputs(const std::vector<int32_t>& leaves);
   void run_directly(const std::vector<int32_t>& leaves);
   void run_forward(const std::vector<int32_t>& leaves);
   void store(const std::vector<int32_t>& leaves, const float* logits, const float* values, int64_t values_in_row);

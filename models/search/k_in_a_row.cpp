@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <typeinfo>
 
 namespace tensordict {
 namespace {
@@ -105,6 +106,8 @@ KInARow::KInARow(const KInARowOptions& options) : options_(options) {
     detail::fail<ConfigError>("KInARow: k must be from 1 to ", longer, " on this board, not ", options.k);
   }
 }
+
+double KInARow::unit() const { return typeid(*this) == typeid(KInARow) ? 1 : 0; }
 
 TensorDict KInARow::start(int64_t count) const {
   if (count < 0) detail::fail<ShapeError>("KInARow::start: the count is ", count, ", which is negative");

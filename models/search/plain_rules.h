@@ -15,6 +15,7 @@ class PlainRules {
 
   int64_t players() const { return game_->shape_.players; }
   int64_t actions() const { return game_->shape_.actions; }
+  at::IntArrayRef board_shape() const { return game_->shape_.board; }
   /// The numbers in a board.
   int64_t features() const { return features_; }
   int64_t size() const { return static_cast<int64_t>(game_->size_); }

@@ -1,6 +1,8 @@
 #include <tensordict/models/search/simulations.h>
 #include <tensordict/models/support/dot.h>
 #include <tensordict/models/support/raw.h>
+#include <tensordict/nn/accelerate.h>
+#include <tensordict/nn/compile.h>
 
 #include <ATen/ATen.h>
 #include <spdlog/fmt/fmt.h>
@@ -25,6 +27,16 @@ SearchOptions checked_options(SearchOptions options) {
                       options.parallel);
   }
   return options;
+}
+
+/// What is known of the values below a root before it is searched.
+ValueRange first_range(const Game& game, const SearchOptions& options) {
+  const double unit = options.unit != 0 ? options.unit : game.unit();
+  if (!(unit >= 0 && unit <= std::numeric_limits<float>::max())) {
+    fail<ConfigError>("Search: the unit must be finite and at least 0, not ", unit);
+  }
+  const auto size = static_cast<float>(unit);
+  return unit > 0 && !options.normalize.has_value() ? ValueRange{-size, size, size} : ValueRange{};
 }
 
 std::string describe_node(const Nodes& nodes, int32_t index) {
@@ -59,11 +71,38 @@ std::string describe_edge(const Nodes& nodes, Edge edge) {
 class Forest {
  public:
   Forest(std::shared_ptr<const Game> game, const TensorDict& roots, const SearchOptions& given)
-      : options(checked_options(given)), nodes(std::move(game), roots, options.parallel > 1), ranges(roots.size(0)) {}
+      : options(checked_options(given)),
+        nodes(std::move(game), roots, options.parallel > 1),
+        ranges(roots.size(0), first_range(nodes.game(), options)) {}
+
+  /// What to call in place of `network` in a run of about that many calls. Valid until the next run.
+  TensorDictModule& faster(TensorDictModule& network, int64_t calls) {
+    if (!options.accelerate || dynamic_cast<CompiledModule*>(&network) != nullptr ||
+        dynamic_cast<AcceleratedModule*>(&network) != nullptr) {
+      return network;
+    }
+    // Only a network that is kept alive can be known again by its address.
+    const std::shared_ptr<torch::nn::Module> owner = network.weak_from_this().lock();
+    if (owner == nullptr || owner != network_) {
+      network_ = owner;
+      accelerated_.reset();
+      calls_ = 0;
+    }
+    // A shorter search is over before a plan has paid for itself.
+    constexpr int64_t kCallsWorthPlanning = 64;
+    calls_ += calls;
+    if (!accelerated_ && calls_ >= kCallsWorthPlanning) accelerated_ = accelerate(ModulePtr(owner, &network));
+    return accelerated_ ? *accelerated_ : network;
+  }
 
   SearchOptions options;
   Nodes nodes;
   std::vector<ValueRange> ranges;
+
+ private:
+  std::shared_ptr<torch::nn::Module> network_;
+  ModulePtr accelerated_;
+  int64_t calls_ = 0;
 };
 
 }  // namespace detail
@@ -86,7 +125,8 @@ SearchResult Search::run(TensorDictModule& network, int64_t simulations,
     fail<ConfigError>("Search::run: simulations must be from 0 to ", most, ", not ", simulations);
   }
   const at::NoGradGuard no_grad;
-  return detail::Simulations(nodes, forest_->ranges, network, forest_->options, generator).run(simulations);
+  TensorDictModule& called = forest_->faster(network, simulations / forest_->options.parallel);
+  return detail::Simulations(nodes, forest_->ranges, called, forest_->options, generator).run(simulations);
 }
 
 void Search::reroot(const at::Tensor& actions) {

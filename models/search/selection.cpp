@@ -20,14 +20,17 @@ Lanes load_lanes(const void* from) {
   return lanes;
 }
 
-/// The first place of the highest `mean + weight * prior / (1 + visits)`. It has no branch that depends on them.
-int32_t highest_bound(const float* mean, const float* prior, const int32_t* visits, int64_t lanes, float weight) {
+/// The first place of the highest `mean + weight * prior / (1 + visits)`, with `untried` added where there are no
+/// visits. It has no branch that depends on them.
+int32_t highest_bound(const float* mean, const float* prior, const int32_t* visits, int64_t lanes, float weight,
+                      float untried) {
   FloatLanes best = FloatLanes{} - kInfinity;
   FloatLanes where{};
   FloatLanes place{0, 1, 2, 3};
   for (int64_t a = 0; a < lanes; a += kLanes, place += kLanes) {
     const FloatLanes tried = __builtin_convertvector(load_lanes<IntLanes>(visits + a) + 1, FloatLanes);
-    const FloatLanes bound = load_lanes<FloatLanes>(mean + a) + weight * load_lanes<FloatLanes>(prior + a) / tried;
+    const FloatLanes value = load_lanes<FloatLanes>(mean + a) + (tried == 1 ? FloatLanes{} + untried : FloatLanes{});
+    const FloatLanes bound = value + weight * load_lanes<FloatLanes>(prior + a) / tried;
     where = bound > best ? place : where;
     best = bound > best ? bound : best;
   }
@@ -73,10 +76,21 @@ Selector::Selector(const Slots& slots, const SearchOptions& options)
       exploration_(static_cast<float>(options.exploration)),
       c_visit_(static_cast<float>(options.c_visit)),
       c_scale_(static_cast<float>(options.c_scale)),
-      normalizes_(options.normalize),
+      normalize_(options.normalize),
       has_pending_(options.parallel > 1),
       numbers_(slots.lanes()),
       counts_(slots.lanes()) {}
+
+Selector::Scale Selector::scale_of(const ValueRange& range) const {
+  if (normalize_ == false) return {};
+  const float middle = range.low <= range.high ? range.low / 2 + range.high / 2 : 0;
+  // Values that differ only by rounding are not stretched apart.
+  constexpr float kNarrowest = 0x1p-14F;
+  const float unit =
+      normalize_ == true ? std::max(range.high / 2 - range.low / 2, kNarrowest * range.largest) : range.largest;
+  // While every value is 0, any unit gives the same.
+  return {middle, unit > 0 ? unit : 1};
+}
 
 int32_t Selector::count_visits(int32_t index) {
   const int32_t* visits = slots_.edges(index).visits;
@@ -89,21 +103,20 @@ int32_t Selector::count_visits(int32_t index) {
 
 int32_t Selector::by_puct(int32_t index, const float* priors, const ValueRange& range) {
   const Edges edges = slots_.edges(index);
-  const float* means = edges.mean;
-  const int32_t* visits = edges.visits;
-  int32_t total = slots_[index].visits;
-  if (normalizes_ || has_pending_) {
-    total = count_visits(index);
-    for (int64_t a = 0; a < slots_.lanes(); ++a) {
-      const auto done = static_cast<float>(visits[a]);
-      const auto losses = static_cast<float>(counts_[a] - visits[a]);
-      const float mean = done > 0 ? (means[a] - range.middle()) / range.half() : means[a];
-      numbers_[a] = losses > 0 ? (mean * done - losses) / (done + losses) : mean;
-    }
-    means = numbers_.data();
-    visits = counts_.data();
+  const Scale scale = scale_of(range);
+  const auto weight = [&](int32_t total) { return exploration_ * std::sqrt(static_cast<float>(total + 1)); };
+  if (!has_pending_) {
+    return highest_bound(edges.mean, priors, edges.visits, slots_.lanes(), weight(slots_[index].visits) * scale.unit,
+                         scale.middle);
   }
-  return highest_bound(means, priors, visits, slots_.lanes(), exploration_ * std::sqrt(static_cast<float>(total + 1)));
+  const int32_t total = count_visits(index);
+  for (int64_t a = 0; a < slots_.lanes(); ++a) {
+    const auto done = static_cast<float>(edges.visits[a]);
+    const auto losses = static_cast<float>(counts_[a] - edges.visits[a]);
+    const float mean = done > 0 ? (edges.mean[a] - scale.middle) / scale.unit : edges.mean[a];
+    numbers_[a] = losses > 0 ? (mean * done - losses) / (done + losses) : mean;
+  }
+  return highest_bound(numbers_.data(), priors, counts_.data(), slots_.lanes(), weight(total), 0);
 }
 
 float* Selector::scaled_values(int32_t index, const ValueRange& range) {
@@ -119,9 +132,10 @@ float* Selector::scaled_values(int32_t index, const ValueRange& range) {
   }
   const auto visits = static_cast<float>(slots_[index].visits);
   const float mixed = (slots_[index].value + (seen > 0 ? visits * (weighted / seen) : 0)) / (visits + 1);
-  const float scale = (c_visit_ + static_cast<float>(most)) * c_scale_ / range.half();
+  const Scale scale = scale_of(range);
+  const float weight = (c_visit_ + static_cast<float>(most)) * c_scale_ / scale.unit;
   for (int64_t a = 0; a < slots_.actions(); ++a) {
-    numbers_[a] = edges.legal(a) ? scale * (edges.visits[a] > 0 ? edges.mean[a] : mixed) : -kInfinity;
+    numbers_[a] = edges.legal(a) ? weight * ((edges.visits[a] > 0 ? edges.mean[a] : mixed) - scale.middle) : -kInfinity;
   }
   return numbers_.data();
 }

@@ -5,19 +5,23 @@
 #include <tensordict/models/search.h>
 #include <tensordict/models/search/slots.h>
 
+#include <algorithm>
+#include <cmath>
+
 namespace tensordict::detail {
 
-/// The least and the greatest Q below a root, which `SearchOptions::normalize` maps to -1 and 1.
+/// The values that have been met below a root.
 struct ValueRange {
   float low = kInfinity;
   float high = -kInfinity;
+  float largest = 0;  // in size; also of the network's values
 
   void add(float value) {
     low = std::min(low, value);
     high = std::max(high, value);
+    add_size(value);
   }
-  float middle() const { return low <= high ? (low + high) / 2 : 0; }
-  float half() const { return low < high ? (high - low) / 2 : 1; }
+  void add_size(float value) { largest = std::max(largest, std::abs(value)); }
 };
 
 /// Sequential halving (Karnin et al., 2013), as Gumbel search has it: the best of the actions that have had `level`
@@ -58,6 +62,13 @@ class Selector {
   const float* improved_policy(int32_t index, const ValueRange& range);
 
  private:
+  /// Selection sees `(Q - middle) / unit`. PUCT takes an action without visits to be worth `middle`.
+  struct Scale {
+    float middle = 0;
+    float unit = 1;
+  };
+
+  Scale scale_of(const ValueRange& range) const;
   /// Gumbel's sigma of each Q, with the paper's mixed value for an action without visits.
   float* scaled_values(int32_t index, const ValueRange& range);
   /// The visits of each action, with those that are pending, in `counts_`; and their sum.
@@ -65,7 +76,8 @@ class Selector {
 
   const Slots& slots_;
   float exploration_, c_visit_, c_scale_;
-  bool normalizes_, has_pending_;
+  std::optional<bool> normalize_;
+  bool has_pending_;
   std::vector<float> numbers_;
   std::vector<int32_t> counts_;
 };

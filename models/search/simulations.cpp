@@ -8,6 +8,25 @@
 #include <tuple>
 
 namespace tensordict::detail {
+namespace {
+
+/// Numbers in proportion to a draw from Dirichlet's distribution over the legal actions of each root: [roots, actions].
+at::Tensor dirichlet_weights(const Nodes& nodes, double alpha, const std::optional<at::Generator>& generator) {
+  const Slots& slots = nodes.slots();
+  const at::Tensor alphas = at::full({std::ssize(nodes.roots()), slots.actions()}, alpha, at::kDouble);
+  constexpr double kNeverUnderflows = 0.1;
+  if (alpha >= kNeverUnderflows) return at::_standard_gamma(alphas, generator);
+  // Gamma(alpha) is Gamma(alpha + 1) * uniform ^ (1 / alpha). These are its logarithms, times alpha.
+  const at::Tensor logs = at::_standard_gamma(alphas + 1, generator).log_().mul_(alpha);
+  logs.sub_(at::empty_like(logs).exponential_(1, generator));
+  auto* log = logs.data_ptr<double>();
+  for (const int32_t root : nodes.roots()) {
+    for (int64_t a = 0; a < slots.actions(); ++a, ++log) *log = slots.edges(root).legal(a) ? *log : -kInfinity;
+  }
+  return logs.sub_(logs.amax(1, true)).div_(alphas).exp_();
+}
+
+}  // namespace
 
 Simulations::Simulations(Nodes& nodes, std::vector<ValueRange>& ranges, TensorDictModule& network,
                          const SearchOptions& options, const std::optional<at::Generator>& generator)
@@ -35,7 +54,10 @@ void Simulations::prepare_roots(int64_t simulations) {
   for (const int32_t index : nodes_.roots()) {
     const Edges edges = slots_.edges(index);
     const int64_t legal = slots_.lanes() - std::count(edges.child, edges.child + slots_.lanes(), kIllegal);
-    if (options_.normalize && legal > 0 && !slots_[index].is_chance()) ranges_[roots_.size()].add(slots_[index].value);
+    if (legal > 0 && !slots_[index].is_chance()) {
+      ValueRange& range = ranges_[roots_.size()];
+      options_.normalize.has_value() ? range.add(slots_[index].value) : range.add_size(slots_[index].value);
+    }
     roots_.push_back({legal > 0 ? simulations : 0, Halving(std::min(legal, options_.considered), simulations)});
     preferences_.insert(preferences_.end(), edges.prior, edges.prior + slots_.lanes());
   }
@@ -45,8 +67,7 @@ void Simulations::prepare_roots(int64_t simulations) {
 
 void Simulations::add_dirichlet_noise() {
   const int64_t actions = slots_.actions();
-  const at::Tensor gammas =
-      at::_standard_gamma(at::full({std::ssize(roots_) * actions}, options_.noise_alpha, at::kDouble), generator_);
+  const at::Tensor gammas = dirichlet_weights(nodes_, options_.noise_alpha, generator_);
   const auto* gamma = gammas.const_data_ptr<double>();
   float* prior = preferences_.data();
   for (const int32_t index : nodes_.roots()) {
@@ -194,7 +215,20 @@ void Simulations::expand_frontier() {
   }
 }
 
+/// Every player's return counts, so that among opponents the middle of the range is a draw.
+void Simulations::note_leaf(ValueRange& range, int32_t leaf) const {
+  const float discount = nodes_.discount(slots_[slots_[leaf].from.slot]);
+  for (int64_t p = 0; p < slots_.players(); ++p) {
+    const float gain = slots_.reward(leaf)[p] + discount * slots_.worth(leaf)[p];
+    range.add_size(slots_.worth(leaf)[p]);
+    range.add(gain);
+    if (discount < 0) range.add(-gain);
+  }
+}
+
 void Simulations::back_up(int32_t root, int32_t leaf) {
+  ValueRange range = ranges_[root];
+  if (!options_.normalize.has_value()) note_leaf(range, leaf);
   const std::span<float> returns = returns_;
   std::copy_n(slots_.worth(leaf), returns.size(), returns.begin());
   for (int32_t index = leaf; slots_[index].from.slot != kNoSlot;) {
@@ -214,11 +248,12 @@ void Simulations::back_up(int32_t root, int32_t leaf) {
     mean += (returns[std::max<int>(parent.player, 0)] - mean) / visits;
     if (parent.is_chance()) {
       weigh_outcomes(from.slot);
-    } else if (options_.normalize) {
-      ranges_[root].add(mean);
+    } else {
+      range.add(mean);
     }
     index = from.slot;
   }
+  ranges_[root] = range;
 }
 
 /// Replaces the returns of a chance node's latest visit by those that bring its mean to the expectation over the

@@ -43,6 +43,7 @@ class Simulations {
   void count_descent(int32_t root);
   void expand_frontier();
   void back_up(int32_t root, int32_t leaf);
+  void note_leaf(ValueRange& range, int32_t leaf) const;
   void weigh_outcomes(int32_t index);
 
   SearchResult result();

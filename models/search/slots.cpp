@@ -1,4 +1,5 @@
 #include <tensordict/core/index/row_kernel.h>
+#include <tensordict/core/support/memory.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/search/slots.h>
 
@@ -29,6 +30,9 @@ void Slots::grow(int64_t least) {
   if (least > kMostSlots) fail<TreeError>("Search: there is room for at most ", kMostSlots, " nodes");
   const int64_t ahead = std::min(2 * expected_, kMostBytesAhead / stride_);
   const int64_t capacity = std::min(std::max(2 * capacity_, least + ahead), kMostSlots);
+  if (const int64_t bytes = capacity * stride_; bytes > 2 * kMostBytesAhead) {
+    check_memory(static_cast<double>(bytes), c10::str("Search: a tree of over ", touched_, " nodes"));
+  }
   const at::Tensor memory = allocate({capacity * stride_}, at::kByte);
   advise_huge_pages(memory);
   auto* blocks = static_cast<std::byte*>(memory.mutable_data_ptr());

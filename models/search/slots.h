@@ -62,6 +62,8 @@ class Slots {
   int64_t actions() const { return actions_; }
   int64_t lanes() const { return lanes_; }
   int64_t players() const { return players_; }
+  /// The bytes of one slot.
+  int64_t stride() const { return stride_; }
 
   Slot& operator[](int32_t index) const { return *part<Slot>(index, 16 * lanes_); }
   Edges edges(int32_t index) const {

@@ -80,6 +80,8 @@ std::optional<SolvedGame> solve(const KInARow& game) {
     if (total > kMostPositions) return std::nullopt;
     const at::Tensor legal = levels.back().get("legal");
     const std::vector<at::Tensor> moves = at::where(legal);
+    // A position is reached in at most as many ways as its last mover has stones.
+    if (total + moves[0].numel() / ((std::ssize(levels) + 1) / 2) > kMostPositions) return std::nullopt;
     const TensorDict after = game.step(levels.back().index({moves[0]}), moves[1]);
     const at::Tensor boards = after.get("board");
     std::unordered_map<uint64_t, int64_t> seen;

@@ -17,7 +17,7 @@ class PlayedPositions final : public DataSource {
   Specs specs() const override { return specs_; }
   TensorDict sample(int64_t batch_size, at::Generator& generator) override;
   TensorDict state() const override { return buffer_.state(); }
-  void load_state(const TensorDict& state) override { buffer_.load_state(state); }
+  void load_state(const TensorDict& state) override;
 
  private:
   Specs specs_;

@@ -5,12 +5,16 @@
 namespace tensordict::detail {
 
 /// The positions, the algorithm that plays them, and the match that evaluates. Throws OptionError for a bad option.
-Dataset self_play_data(std::shared_ptr<const TurnBasedGame> game, SelfPlayOptions options, Warn warn);
+Dataset self_play_data(std::shared_ptr<const TurnBasedGame> game, SelfPlayOptions options);
 
-/// Release 1's way, for a section that has only its fields: k in a row, in rounds of whole games.
-std::shared_ptr<Dataset> make_rounds_data(const DataConfig& config);
+/// Throws OptionError for that field of `data` if the memory cannot hold `bytes` more.
+void check_field_fits(const char* field, double bytes);
 
-/// The data type `self_play`, which is one of those two.
+/// The share of all games against perfect play that end as well as they can, or nothing if the game has too many
+/// positions. It is solved at the first call.
+Score against_perfect_play(const KInARow& game, int64_t simulations, const SearchOptions& search);
+
+/// The data type `self_play`.
 std::shared_ptr<Dataset> make_self_play_data(const DataConfig& config);
 
 }  // namespace tensordict::detail

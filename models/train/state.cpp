@@ -31,10 +31,14 @@ std::vector<std::string> run_differences(const Checkpoint& a, const Checkpoint& 
   for (const std::string& path : differing_paths({first, second})) {
     if (std::ranges::any_of(free, [&](const std::string& one) { return (path + ".").starts_with(one + "."); }))
       continue;
+    // A data type may gain entries with a release.
+    if (path.starts_with("inputs.") &&
+        !first.contains(path.substr(0, path.rfind('.', path.rfind(".shape"))) + ".dtype"))
+      continue;
     (path.starts_with("inputs.") ? of_inputs : differences)
         .push_back(path + words(value_at(first, path), value_at(second, path)));
   }
-  if (differences.empty() && a.fingerprint != b.fingerprint) {
+  if (differences.empty() && !b.fingerprint.empty() && a.fingerprint != b.fingerprint) {
     return {"the data" + (second.contains("data.path") ? " in " + second.at("data.path") : "") + words({}, {})};
   }
   return differences.empty() ? of_inputs : differences;

@@ -111,7 +111,7 @@ void check_against_reference(const std::shared_ptr<const Game>& game, const Tens
   const int64_t actions = roots.get("legal").size(1);
   Network network(roots.get("board").size(1), actions);
   at::Generator generator = at::detail::createCPUGenerator(2);
-  Search search(game, roots);
+  Search search(game, roots, {.normalize = false});
   std::vector<std::unique_ptr<Reference>> references;
   for (const TensorDict& root : roots.split(1)) references.push_back(std::make_unique<Reference>(root, network));
   int64_t history = roots.size(0) > 1 ? 1 : 0;

@@ -37,7 +37,7 @@ struct Idle : Algorithm {
 /// A sample of the positions of one round.
 TensorDict positions_of(const std::shared_ptr<TurnBasedGame>& game, const ModulePtr& network,
                         const SelfPlayOptions& options) {
-  const Dataset data = detail::self_play_data(game, options, {});
+  const Dataset data = detail::self_play_data(game, options);
   TrainStep step(0, 1);
   data.producer(std::make_shared<Idle>(network), at::kCPU)->step(step);
   return data.source->sample(500, step.generator());
@@ -116,7 +116,7 @@ TEST_CASE("a position's outcomes are the discounted rewards that follow it, mixe
 }
 
 TEST_CASE("every batch of self-play is full, although games differ in length") {
-  // The game ends at each move with a chance of a half. The network cannot be compiled, since it counts.
+  // The game ends at each move with a chance of a half.
   const auto game = std::make_shared<TabledGame>(2, 2, Places{{0, {1}}, {kChance, {0, 2}}, {}});
   std::vector<int64_t> batches;
   const ModulePtr network = make_module(
@@ -125,13 +125,12 @@ TEST_CASE("every batch of self-play is full, although games differ in length") {
         return std::pair(at::zeros(legal.sizes()), at::zeros({legal.size(0)}));
       },
       {"legal"}, {"logits", "value"});
-  const Dataset data = detail::self_play_data(game, {.games = 32, .play_every = 1, .simulations = 1}, {});
+  const Dataset data = detail::self_play_data(game, {.games = 32, .play_every = 1, .simulations = 1});
   const auto algorithm = data.producer(std::make_shared<Idle>(network), at::kCPU);
   for (int64_t index = 0; index < 10; ++index) {
     TrainStep step(index, 10);
     batches.clear();
     algorithm->step(step);
-    if (index == 0) continue;
     // Each move asks for all the roots, and then for the leaves that go on.
     for (std::size_t call = 0; call < batches.size(); call += 2) CHECK(batches[call] == 32);
   }
@@ -164,9 +163,32 @@ TEST_CASE("a single player learns to take the better gamble, and its return is l
   const auto game = std::make_shared<TabledGame>(
       1, 2, Places{{0, {1, 2}}, {.reward = {10}}, {kChance, {3, 4}}, {.reward = {50}}, {.reward = {-10}}});
   const TrainOptions train{.steps = 60, .optimizer = {.lr = 0.01}};
-  const SelfPlayOptions options{.search = {.normalize = true}, .test_games = 1000, .test_simulations = 0};
+  const SelfPlayOptions options{.test_games = 1000, .test_simulations = 0};
   const Metrics metrics = Trainer(make_self_play(game, small_network(*game, 1), nullptr, options, train), train).run();
   CHECK(std::abs(metrics.at("return") - 20) < 3);
+}
+
+TEST_CASE("self-play plays the same games in any unit of rewards") {
+  const auto policies = [](float scale, const SearchOptions& search) {
+    const auto game = std::make_shared<ByTensors>(
+        make_k_in_a_row(), [=](TensorDict& states) { states.set("reward", states.get("reward") * scale); });
+    return positions_of(game, blank_network(1, 0.125F * scale), {.games = 8, .search = search}).get("policy");
+  };
+  for (const SearchOptions& search : {SearchOptions{.noise = 0.25}, kGumbel}) {
+    for (const float scale : {1.F / 1024, 128.F}) CHECK(policies(scale, search).equal(policies(1, search)));
+  }
+}
+
+TEST_CASE("a player follows its network's weights") {
+  const auto game = make_k_in_a_row();
+  const ModulePtr network = small_network(*game, 1);
+  const Player player = search_player(game, network, 0);
+  at::Generator generator = seeded(0);
+  for (const int64_t action : {3, 7}) {
+    const at::NoGradGuard no_grad;
+    network->parameters()[5][action] = 10 * action;  // The policy's bias.
+    CHECK(player(game->start(1), generator).item<int64_t>() == action);
+  }
 }
 
 TEST_CASE("self-play names a bad option, bad symmetries and a game with no end") {

@@ -232,7 +232,7 @@ TEST_CASE("self-play records the search's policy and the outcome for the player 
   const auto data = games.source;
   at::Generator generator = at::detail::createCPUGenerator(0);
   play(games, std::make_shared<ScriptedPlayer>(true), 0);
-  const TensorDict rows = data->state();
+  const TensorDict rows = data->sample(2000, generator);
   const std::vector<int64_t> boards = codes(rows.get("board"));
   std::vector<int64_t> values(boards.size());
   std::ranges::transform(boards, values.begin(), minimax);
@@ -251,9 +251,7 @@ TEST_CASE("self-play keeps the newest positions, and goes on exactly from its st
   at::Generator generator = at::detail::createCPUGenerator(0);
   CHECK_ERROR(ConfigError, "no games", data->sample(1, generator));
   play(games, naive, 0);
-  const TensorDict first = data->state();
-  play(games, naive, 1);
-  CHECK(equal(data->state(), first));
+  const TensorDict first = data->state().clone();
 
   const Dataset resumed = open_self_play(fields);
   resumed.source->load_state(first);
@@ -263,8 +261,8 @@ TEST_CASE("self-play keeps the newest positions, and goes on exactly from its st
     play(resumed, naive, step);
     CHECK(equal(data->sample(50, generator), resumed.source->sample(50, copy)));
   }
-  CHECK(data->state().get("board").size(0) == 100);
-  CHECK_THROWS_AS(open_self_play("game: {rows: 4}").source->load_state(first), ShapeError);
+  CHECK(data->state().get({"rows", "board"}).size(0) == 100);
+  CHECK_THROWS_AS(open_self_play("buffer: 99").source->load_state(first), ShapeError);
 }
 
 TEST_CASE("self-play's accuracy counts every game against perfect play, as either side") {

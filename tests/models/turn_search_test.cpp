@@ -197,6 +197,72 @@ TEST_CASE("on random trees with dice and three players, search agrees with brute
   }
 }
 
+TEST_CASE("search takes the greatest prize, in any unit") {
+  // The worst comes first, and leads all that have not been tried.
+  const std::vector<std::vector<float>> tables{
+      {50, 100}, {-100, -50}, {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 30}};
+  for (const std::vector<float>& prizes : tables) {
+    for (const float unit : {1.F, 1e-6F, 1e6F}) {
+      std::vector<Place> places(1);
+      for (const float prize : prizes) {
+        places[0].next.push_back(static_cast<int32_t>(places.size()));
+        places.push_back({.reward = {prize * unit}});
+      }
+      const auto game = std::make_shared<TabledGame>(1, prizes.size(), places);
+      const ModulePtr network = looking_up(at::arange(0, -std::ssize(prizes), -1).unsqueeze(0) * 0.05, at::zeros({1}));
+      for (const SearchOptions& options : {SearchOptions{}, {.parallel = 4}, {.policy = Policy::Gumbel}}) {
+        CAPTURE(prizes, unit, options.policy, options.parallel);
+        const SearchResult found = Search(game, game->start(1), options).run(*network, 800, seeded(0));
+        CHECK(found.action.item<int64_t>() == std::ssize(prizes) - 1);
+        CHECK(found.policy.argmax().item<int64_t>() == std::ssize(prizes) - 1);
+      }
+    }
+  }
+}
+
+TEST_CASE("scaling the rewards and the values of a search changes none of its visits") {
+  const std::vector<SearchOptions> ways{{},
+                                        {.noise = 0.25, .parallel = 4},
+                                        {.normalize = true},
+                                        {.policy = Policy::Gumbel},
+                                        {.policy = Policy::Gumbel, .normalize = true, .parallel = 4}};
+  for (std::uint32_t seed = 0; seed < 8; ++seed) {
+    for (std::size_t way = 0; way < ways.size(); ++way) {
+      const auto search = [&](float scale) {
+        const RandomTree tree(seed, {.depth = 4, .actions = 4, .dice = 0.25, .scale = scale});
+        const int64_t places = std::ssize(tree.places);
+        const ModulePtr network =
+            looking_up(at::randn({places, 4}, seeded(seed)), at::randn({places, kPlayers}, seeded(seed + 1)) * scale);
+        return Search(tree.game(), tree.game()->start(3), ways[way]).run(*network, 60, seeded(seed));
+      };
+      const SearchResult expected = search(1);
+      for (const float scale : {0x1p-30F, 0.003F, 7.F, 0x1p30F}) {
+        CAPTURE(seed, way, scale);
+        const SearchResult found = search(scale);
+        CHECK(found.visits.equal(expected.visits));
+        CHECK(found.action.equal(expected.action));
+        CHECK(found.policy.allclose(expected.policy, 0, 1e-3));
+        CHECK((found.value / scale).allclose(expected.value, 0, 1e-4));
+      }
+    }
+  }
+}
+
+TEST_CASE("every root gets noise, however spiky") {
+  constexpr int64_t kRoots = 3000;
+  const auto game = std::make_shared<TabledGame>(2, 4, std::vector<Place>{{0, {1, 1, 1}}, {}});
+  for (const double alpha : {0.05, 1e-4, 1e-300}) {
+    CAPTURE(alpha);
+    // Without rewards, the visits follow the priors.
+    const at::Tensor shares = Search(game, game->start(kRoots), {.noise = 1, .noise_alpha = alpha})
+                                  .run(*blank_network(2), 99, seeded(0))
+                                  .policy;
+    // The mean and the variance of Dirichlet's distribution.
+    CHECK(shares.mean(0).allclose(at::tensor({1.F, 1.F, 1.F, 0.F}) / 3, 0, 0.03));
+    CHECK(std::abs(shares.slice(1, 0, 3).var().item<double>() - 2.0 / 9 / (3 * alpha + 1)) < 0.005);
+  }
+}
+
 TEST_CASE("Gumbel search follows the paper visit for visit") {
   for (std::uint32_t seed = 0; seed < 12; ++seed) {
     CAPTURE(seed);
@@ -212,7 +278,8 @@ TEST_CASE("Gumbel search follows the paper visit for visit") {
                                        .considered = considered,
                                        .c_visit = PaperSearch::kVisit,
                                        .c_scale = PaperSearch::kScale,
-                                       .gumbel_scale = 0})
+                                       .gumbel_scale = 0,
+                                       .normalize = false})
                                    .run(*looking_up(paper.logits, paper.values), simulations);
     Numbers visits;
     for (const int32_t child : tree.places[0].next) visits.push_back(paper.visits[child]);
@@ -238,7 +305,8 @@ TEST_CASE("Gumbel's noise draws actions from the prior, and a die is thrown by i
 TEST_CASE("plain rules are searched as their tensordicts are, also after rerooting, and fill the same tree") {
   const auto game = make_pig({.players = 3, .goal = 12});
   const ModulePtr network = blank_network(3);
-  for (const SearchOptions& options : {SearchOptions{}, {.policy = Policy::Gumbel, .parallel = 3}}) {
+  for (SearchOptions options : {SearchOptions{}, {.policy = Policy::Gumbel, .parallel = 3}}) {
+    options.unit = game->unit();
     Search plain(game, game->start(3), options);
     Search batched(std::make_shared<ByTensors>(game), game->start(3), options);
     for (int move = 0; move < 12; ++move) {
@@ -280,6 +348,19 @@ TEST_CASE("a compiled network gives the search of its original, whatever size it
     const SearchResult found = Search(game, roots).run(*compile(*network, game->start(rows)), 50);
     CHECK(found.visits.equal(expected.visits));
     CHECK(found.value.allclose(expected.value, 0, 1e-5));
+  }
+}
+
+TEST_CASE("a search that goes on follows the weights as they change, and another network") {
+  const auto game = make_k_in_a_row({6, 7, 4, true});
+  const ModulePtr network = connect_four_network();
+  const ModulePtr other = connect_four_network();
+  Search fast(game, game->start(5));
+  Search plain(game, game->start(5), {.accelerate = false});
+  for (const ModulePtr& called : {network, network, other}) {
+    CHECK(fast.run(*called, 100).value.allclose(plain.run(*called, 100).value, 0, 1e-4));
+    const at::NoGradGuard no_grad;
+    for (const at::Tensor& weight : network->parameters()) weight.neg_();
   }
 }
 

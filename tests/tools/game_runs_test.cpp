@@ -1,6 +1,10 @@
 // Self-play from a config, `arena` and `play`.
 
 #include <tensordict/models/games.h>
+#include <tensordict/models/recipe.h>
+#include <tensordict/nn/make_module.h>
+
+#include <random>
 
 #include "process.h"
 #include "training.h"
@@ -98,7 +102,7 @@ TEST_CASE("a user's game is trained, matched and played by its name") {
   check_refused(cli({"play", run}), "matches");
 }
 
-TEST_CASE("the samples of games build, and a run of release 1's self-play enters the arena") {
+TEST_CASE("the samples of games build, and a run of tic-tac-toe enters the arena") {
   for (const char* sample : {"connect_four", "pig"}) CHECK(cli({"check", sample}).status == 0);
   const TempDir dir;
   REQUIRE(cli({"train", "self_play", "train.steps=2", "--out", dir / "run"}).err.empty());
@@ -122,6 +126,109 @@ TEST_CASE("the commands of games refuse bad arguments and configs") {
   check_refused(cli({"check", "pig", "data.game.players=1"}), "players must be from 2");
   check_refused(cli({"check", "pig", "data.opponent=perfect"}), "random or rollouts:N");
   check_refused(cli({"check", "pig", "data.lambda=2"}), "data.lambda");
+}
+
+TEST_CASE("a size of search or self-play that cannot be met is refused by its field") {
+  for (const std::string field : {"simulations", "test_simulations"}) {
+    check_refused(cli({"check", "connect_four", "data." + field + "=1000000000"}), "data." + field + ": it needs");
+  }
+  const Arguments large{"check", "self_play", "data.game={rows: 32, columns: 32}"};
+  check_refused(cli(large + Arguments{"data.buffer=1000000000"}), "data.buffer: it needs");
+  check_refused(cli(large + Arguments{"data.games=1000000", "data.simulations=999"}), "data.games: it needs");
+  check_refused(cli(large + Arguments{"data.test_games=1000000"}), "data.test_games: it needs");
+  check_refused(cli({"check", "pig", "data.opponent=rollouts:2000000000"}), "data.opponent: it needs");
+  check_refused(cli({"arena", "pig", "random", "--simulations", "2000000000"}), "2000000000 simulations in each of");
+  check_refused(cli({"play", "connect_four", "--simulations", "2000000000"}), "--simulations: the search needs");
+  check_refused(cli({"arena", "rollouts:2000000000", "random", "--game", "pig"}), "2000000000 simulations in each of");
+}
+
+TEST_CASE("self-play loses no step to a failure in the model, the game or a write, and then ends as if unbroken") {
+  // The call of that number throws.
+  int64_t calls = 0;
+  int64_t failing = -1;
+  std::function<void()> failure;
+  const auto count = [&] {
+    if (calls++ == failing) failure();
+  };
+  struct Fragile : Matches {
+    std::function<void()> count;
+    void play(State& state, int64_t action, std::span<float> reward) const override {
+      count();
+      Matches::play(state, action, reward);
+    }
+  };
+  std::string place;
+  Registry registry = Registry::builtin();
+  registry.add<TurnBasedGame>("matches", [&](const Config&) {
+    const auto game = std::make_shared<Fragile>();
+    game->count = [&] { place == "game" ? count() : void(); };
+    return game;
+  });
+  registry.add_module("fragile", [&](const ModuleConfig& config) {
+    const auto pass = [&](const at::Tensor& x) {
+      if (place == "write" || place == (at::GradMode::is_enabled() ? "learning" : "acting")) count();
+      return x + 0;
+    };
+    return make_module(pass, config.in_keys(), config.in_keys());
+  });
+
+  const TempDir dir;
+  const auto train = [&](const Arguments& game, const std::filesystem::path& run) {
+    const Arguments small{"train.steps=6",
+                          "train.eval_every=3",
+                          "train.checkpoint_every=4",
+                          "data.play_every=2",
+                          "data.simulations=3",
+                          "data.test_games=2",
+                          "data.opponent=random",
+                          "model.modules.3={type: fragile, in_keys: [value]}"};
+    Trainer trainer =
+        Recipe("tests/fixtures/release_2/configs/self_play_rounds.yaml", {.overrides = small + game}, registry)
+            .trainer({.out = run, .resume = true});
+    calls = 0;
+    try {
+      trainer.run();
+    } catch (const std::exception&) {
+      return trainer.steps_done();
+    }
+    return int64_t{-1};
+  };
+  const Arguments matches{"data.game={type: matches}", "model.modules.1.out_features=2"};
+  std::mt19937 random(0);
+  for (const auto& [where, game] : std::vector<std::pair<std::string, Arguments>>{
+           {"game", matches}, {"acting", {}}, {"learning", {}}, {"learning", matches}, {"write", matches}}) {
+    place = where;
+    failing = -1;
+    const TempDir runs;
+    REQUIRE(train(game, runs / "whole") == -1);
+    const int64_t all = calls;
+    for (int64_t trial = 0; trial < 6; ++trial) {
+      const std::filesystem::path run = runs / std::to_string(trial);
+      // A folder in the checkpoint's place fails its write.
+      const std::filesystem::path checkpoint = run / "checkpoint.safetensors";
+      failure = [&] {
+        if (place != "write") throw std::runtime_error("a failure");
+        if (exists(checkpoint)) rename(checkpoint, dir / "kept");
+        create_directories(checkpoint / "in the way");
+      };
+      const int64_t call = trial * all / 6 + static_cast<int64_t>(random() % (all / 6));
+      CAPTURE(place, call);
+      // Building the model calls it too.
+      calls = all;
+      failing = call;
+      const int64_t done = train(game, run);
+      if (place == "write") {
+        remove_all(checkpoint);
+        if (exists(dir / "kept")) rename(dir / "kept", checkpoint);
+      } else {
+        REQUIRE(done >= 0);
+        CHECK(saved_step(run) == done);
+      }
+      failing = -1;
+      REQUIRE(train(game, run) == -1);
+      check_same_run(runs / "whole", run);
+    }
+  }
 }
 
 #ifdef TENSORDICT_MPIEXEC

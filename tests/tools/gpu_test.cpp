@@ -75,6 +75,21 @@ TEST_CASE_METHOD(Gpu, "self-play searches with a network on a GPU") {
   CHECK(run_on("cuda").at("loss") == Catch::Approx(run_on("cpu").at("loss")).epsilon(0.1));
 }
 
+TEST_CASE_METHOD(Gpu, "a saved run of each kind goes on on a GPU, and then on the CPU again") {
+  const std::filesystem::path saved = "tests/fixtures/release_2";
+  const TempDir dir;
+  for (const std::string name : {"ppo", "sac", "dqn", "self_play_rounds", "self_play_games", "table"}) {
+    INFO(name);
+    std::filesystem::copy(saved / "runs" / name, dir / name);
+    for (const std::string device : {"cuda", "cpu"}) {
+      std::vector<std::string> arguments{"train", dir / name, "train.device=" + device, "--extend", "4"};
+      if (name == "table") arguments.push_back("data.path=" + (saved / "configs/parts.csv").string());
+      CHECK(cli(arguments).err == "");
+    }
+    CHECK(saved_step(dir / name) == saved_step(saved / "runs" / name) + 8);
+  }
+}
+
 TEST_CASE_METHOD(Gpu, "recurrent layers stay in float32 under bfloat16 on a GPU") {
   for (const std::string type : {"gru", "lstm"}) {
     const ModulePtr layer =

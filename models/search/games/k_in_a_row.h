@@ -43,6 +43,7 @@ class LineGame final : public Rules<Stones<Cells>> {
   }
 
   State first() const override { return {}; }
+  double unit() const override { return 1; }
   int64_t player(const State& state) const override { return state.player; }
 
   void legal(const State& state, std::span<bool> allowed) const override {

@@ -24,6 +24,7 @@ class Othello final : public Rules<OthelloState> {
 
   /// Black, who moves first, has e4 and d5.
   OthelloState first() const override { return {disc(28) | disc(35), disc(27) | disc(36), 0}; }
+  double unit() const override { return 1; }
   int64_t player(const OthelloState& state) const override { return state.player; }
 
   void legal(const OthelloState& state, std::span<bool> allowed) const override {

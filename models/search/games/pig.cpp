@@ -24,6 +24,7 @@ class Pig final : public Rules<PigState> {
         goal_(options.goal) {}
 
   PigState first() const override { return {}; }
+  double unit() const override { return 1; }
   int64_t player(const PigState& state) const override { return state.rolling ? kChance : state.player; }
 
   void legal(const PigState& state, std::span<bool> allowed) const override {
