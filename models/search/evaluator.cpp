@@ -1,19 +1,36 @@
 #include <tensordict/core/index/row_kernel.h>
 #include <tensordict/models/search/evaluator.h>
 #include <tensordict/models/support/raw.h>
+#include <tensordict/nn/accelerate.h>
 #include <tensordict/nn/compile.h>
 
 #include <ATen/Parallel.h>
+
+#include <bit>
 
 namespace tensordict::detail {
 namespace {
 
 bool reads_legal(const TensorDictModule& network) { return std::ranges::count(network.in_keys(), Key("legal")) > 0; }
 
+/// One of eight sizes between two powers of two, or the number of roots.
+int64_t usual_size(int64_t count, int64_t roots) {
+  const int64_t step =
+      std::max<int64_t>(static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(count))) / 8, 1);
+  const int64_t size = (count + step - 1) / step * step;
+  return count <= roots ? std::min(size, roots) : size;
+}
+
 }  // namespace
 
 Evaluator::Evaluator(TensorDictModule& network, Nodes& nodes, const SearchOptions& options)
-    : network_(network), nodes_(nodes), slots_(nodes.slots()), options_(options), direct_(connect()) {}
+    : network_(network),
+      nodes_(nodes),
+      slots_(nodes.slots()),
+      options_(options),
+      direct_(connect()),
+      is_planned_(dynamic_cast<AcceleratedModule*>(&network) != nullptr &&
+                  (!options.device || options.device->is_cpu())) {}
 
 bool Evaluator::is_a_value(int64_t numbers) const {
   return numbers == 1 ? slots_.players() <= 2 : numbers == slots_.players() && nodes_.is_turn_based();
@@ -90,8 +107,11 @@ void Evaluator::run_directly(const std::vector<int32_t>& leaves) {
 }
 
 void Evaluator::run_forward(const std::vector<int32_t>& leaves) {
-  const int64_t count = std::ssize(leaves);
-  const TensorDict states = inputs(leaves);
+  // Each size of batch takes a plan of its own, so a few rows are repeated to keep the sizes few.
+  const int64_t count = is_planned_ ? usual_size(std::ssize(leaves), std::ssize(nodes_.roots())) : std::ssize(leaves);
+  rows_ = leaves;
+  rows_.resize(count, leaves.back());
+  const TensorDict states = inputs(rows_);
   const TensorDict outputs = network_.forward(options_.device ? states.to(*options_.device).copy() : states);
   const at::Tensor logits = readable(outputs.get(options_.logits_key), at::kFloat);
   const at::Tensor values = readable(outputs.get(options_.value_key), at::kFloat);

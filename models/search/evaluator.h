@@ -42,6 +42,8 @@ class Evaluator {
   const Slots& slots_;
   const SearchOptions& options_;
   std::optional<Direct> direct_;
+  bool is_planned_;
+  std::vector<int32_t> rows_;  // of the latest batch
 };
 
 }  // namespace tensordict::detail

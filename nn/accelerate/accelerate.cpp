@@ -103,7 +103,8 @@ class Accelerator {
       return;
     }
     Step step{module, name, std::make_shared<const std::string>(ModuleAccess::where(*module, name)), module->in_keys(),
-              module->modules()};
+              module->modules(/*include_self=*/false)};
+    step.parts.push_back(module);  // It may have no shared owner, which `modules` would ask for.
     step.read.insert(step.read.end(), module->optional_keys().begin(), module->optional_keys().end());
     for (const auto& part : step.parts) {
       if (const auto* sampler = dynamic_cast<const ProbabilisticModule*>(part.get())) step.samplers.push_back(sampler);

@@ -125,7 +125,8 @@ TEST_CASE("every batch of self-play is full, although games differ in length") {
         return std::pair(at::zeros(legal.sizes()), at::zeros({legal.size(0)}));
       },
       {"legal"}, {"logits", "value"});
-  const Dataset data = detail::self_play_data(game, {.games = 32, .play_every = 1, .simulations = 1});
+  const Dataset data =
+      detail::self_play_data(game, {.games = 32, .play_every = 1, .simulations = 1, .search = {.accelerate = false}});
   const auto algorithm = data.producer(std::make_shared<Idle>(network), at::kCPU);
   for (int64_t index = 0; index < 10; ++index) {
     TrainStep step(index, 10);
