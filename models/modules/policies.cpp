@@ -129,7 +129,8 @@ ModulePtr build_continuous_actor(const ModuleConfig& config) {
   const std::string family = config.get_choice("distribution", {"tanh_normal", "normal"});
   const int64_t actions = inferring(config, "actions").get_count("actions");
   const bool from_state = config.get<bool>("state_dependent_scale", true);
-  if (const char* other = from_state ? "initial_scale" : "min_scale"; config.has(other)) {
+  const double usual = from_state ? 1 : 1e-3;
+  if (const char* other = from_state ? "initial_scale" : "min_scale"; config.get<double>(other, usual) != usual) {
     config.fail(other, c10::str("it needs state_dependent_scale: ", from_state ? "false" : "true"));
   }
   // Unsigned, so that doubling an absurd count is refused by the allocation instead of overflowing.

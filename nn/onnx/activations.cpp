@@ -54,7 +54,9 @@ void add_activations(Table& table) {
   table.add({"prelu"}, [](const Site& site) {
     // One slope, or one for each channel.
     const Axes spatial = axes_between(1, site.rank("weight") == 1 ? site.rank() - 1 : 0);
-    return op("PRelu", {site.promoted(0), unsqueeze(site.promoted("weight"), spatial)});
+    // ONNX Runtime's PRelu makes NaN of infinities.
+    const Value x = site.promoted(0);
+    return where(above(x, 0), x, x * unsqueeze(site.promoted("weight"), spatial));
   });
   table.add({"threshold"}, [](const Site& site) {
     const Value x = site.promoted(0);

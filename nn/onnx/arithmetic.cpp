@@ -66,9 +66,17 @@ Value arc_tangent(const Site& site) {
 /// Where exp(x) is near 1, dividing by its logarithm undoes its rounding.
 Value exp_minus_one(const Site& site) {
   const Value x = site.promoted(0);
-  const Value power = op("Exp", {x});
-  const Value near_zero = where(equals(power, 1), x, (power + -1) * (x / op("Log", {power})));
-  return where(below(op("Abs", {x}), 1), near_zero, power + -1);
+  const Value raised = op("Exp", {x});
+  const Value near_zero = where(equals(raised, 1), x, (raised + -1) * (x / op("Log", {raised})));
+  return where(below(op("Abs", {x}), 1), near_zero, raised + -1);
+}
+
+/// ATen takes a root for the number 0.5, which differs from the power at -0 and minus infinity.
+Value power(const Site& site) {
+  const bool is_number = site.kind(1) != Argument::Kind::Tensor && site.is_constant(1);
+  if (!is_number || std::abs(site.real(1)) != 0.5) return op("Pow", {site.promoted(0), site.promoted(1)});
+  const Value root = op("Sqrt", {site.promoted(0)});
+  return site.real(1) > 0 ? root : op("Reciprocal", {root});
 }
 
 /// From the nearer end, so that a weight of 1 gives the end itself.
@@ -151,7 +159,9 @@ void add_unary(Table& table) {
   table.add({"cos"}, [](const Site& site) {
     // ONNX Runtime long had only the sine in float64.
     const Value x = site.promoted(0);
-    return x.dtype == at::kDouble ? op("Sin", {x + std::numbers::pi / 2}) : op("Cos", {x});
+    if (x.dtype != at::kDouble) return op("Cos", {x});
+    const Value sine = op("Sin", {x / 2});
+    return sine * sine * -2 + 1;
   });
   table.add({"sign", "sgn"}, [](const Site& site) {
     const Value x = site.promoted(0);
@@ -176,11 +186,12 @@ void add_binary(Table& table) {
   table.add({"sub", "subtract"},
             [](const Site& site) { return site.promoted(0) - times(site, site.promoted(1), "alpha"); });
   table.add({"rsub"}, [](const Site& site) { return site.promoted(1) - times(site, site.promoted(0), "alpha"); });
-  table.add_each({{"mul", "Mul"}, {"multiply", "Mul"}, {"pow", "Pow"}},
+  table.add_each({{"mul", "Mul"}, {"multiply", "Mul"}},
                  [](const Site& site, const char* type) { return op(type, {site.promoted(0), site.promoted(1)}); });
   table.add_each({{"maximum", "Max"}, {"minimum", "Min"}}, [](const Site& site, const char* which) {
     return extreme_of_two(which, site.promoted(0), site.promoted(1));
   });
+  table.add({"pow"}, power);
   table.add({"div", "divide", "true_divide"}, divide);
   table.add({"floor_divide"}, [](const Site& site) { return floor_quotient(site.promoted(0), site.promoted(1)); });
   table.add({"remainder"}, remainder);

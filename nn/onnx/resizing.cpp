@@ -68,8 +68,15 @@ Value nearest(const Site& site) {
   if (std::ranges::all_of(stretches, doubles)) return resize_node(site, stretches, "nearest", "asymmetric");
   Value x = site[0];
   for (const Stretch& along : stretches) {
-    const Value places = (places_of(along, at::kFloat) + (kFromCentres ? 0.5 : 0)) * step_of(along, at::kFloat);
-    x = read_within(x, along, places);
+    Value step = step_of(along, at::kFloat);
+    if (!kFromCentres && stretches.size() == 2 && along.factor > 0) {
+      // ATen's kernel for small images passes over the factor where a size stays or doubles.
+      constexpr double kSmall = 128;
+      const Value is_small = !above(stretches[0].to + stretches[1].to, kSmall);
+      const Value ratio = along.from.to(at::kFloat) / along.to.to(at::kFloat);
+      step = where(is_small & (equals(ratio, 1) | equals(ratio, 0.5)), ratio, step);
+    }
+    x = read_within(x, along, (places_of(along, at::kFloat) + (kFromCentres ? 0.5 : 0)) * step);
   }
   return x;
 }

@@ -141,7 +141,8 @@ int64_t check_defaults(const Config& root, const std::function<TensorDict(const 
   for (const std::string& written : overrides) {
     INFO(written);
     try {
-      CHECK(equal(outcome({written}), expected));
+      const TensorDict found = outcome({written});
+      CHECK(equal(found, expected));
       ++tried;
     } catch (const ConfigError& error) {
       CHECK_THAT(error.what(), Catch::Matchers::ContainsSubstring("unknown field"));

@@ -2,6 +2,8 @@
 
 #include <torch/nn/functional/padding.h>
 #include <torch/nn/functional/upsampling.h>
+#include <torch/nn/modules/activation.h>
+#include <torch/nn/modules/upsampling.h>
 
 #include "nn/onnx_functions.h"
 
@@ -220,35 +222,54 @@ TEST_CASE("exported layers give ATen's values among NaN and infinities, and far 
 }
 
 TEST_CASE("exported resizing reads the places that ATen reads") {
-  using Mode = F::InterpolateFuncOptions::mode_t;
+  using Options = F::InterpolateFuncOptions;
+  const auto with = [](const Options::mode_t& mode, bool corners = false) {
+    return Options().mode(mode).align_corners(corners);
+  };
+  const Options nearest = Options().mode(torch::kNearest);
+  const std::vector<std::vector<Options>> by_rank{
+      {nearest, with(torch::kNearestExact), with(torch::kLinear), with(torch::kLinear, true)},
+      {nearest, with(torch::kNearestExact), with(torch::kBilinear), with(torch::kBilinear, true), with(torch::kBicubic),
+       with(torch::kBicubic, true)},
+      {nearest, with(torch::kTrilinear)}};
   at::manual_seed(0);
-  const std::vector<std::vector<Mode>> modes{{torch::kNearest, torch::kNearestExact, torch::kLinear},
-                                             {torch::kNearest, torch::kNearestExact, torch::kBilinear, torch::kBicubic},
-                                             {torch::kNearest, torch::kTrilinear}};
   for (const std::vector<int64_t>& shape :
-       std::vector<std::vector<int64_t>>{{3, 1, 160}, {3, 2, 10, 7}, {3, 1, 160, 90}, {3, 1, 4, 5, 6}}) {
+       std::vector<std::vector<int64_t>>{{3, 1, 160}, {3, 2, 10, 7}, {3, 1, 160, 7}, {3, 1, 4, 5, 6}}) {
     const std::size_t spatial = shape.size() - 2;
-    for (const Mode& mode : modes[spatial - 1]) {
-      const bool blends = !std::holds_alternative<torch::enumtype::kNearest>(mode) &&
-                          !std::holds_alternative<torch::enumtype::kNearestExact>(mode);
-      for (const std::optional<bool> corners :
-           blends ? std::vector<std::optional<bool>>{false, true} : std::vector<std::optional<bool>>(1)) {
-        CAPTURE(shape, mode.index(), corners.value_or(false));
-        const auto resized = [&](const Tensor& x, F::InterpolateFuncOptions options) {
-          return F::interpolate(x, options.mode(mode).align_corners(corners).recompute_scale_factor(false));
-        };
-        const auto to = [&](int64_t size) {
-          return F::InterpolateFuncOptions().size(std::vector<int64_t>(spatial, size));
-        };
-        const auto by = [&](double factor) {
-          return F::InterpolateFuncOptions().scale_factor(std::vector<double>(spatial, factor));
-        };
-        check_values({OF_X(resized(x, to(spatial < 3 ? 96 : 9))), OF_X(resized(x, to(1))), OF_X(resized(x, by(2))),
-                      OF_X(resized(x, by(0.7))), OF_X(resized(x, by(1.1))), OF_X(resized(x, by(2.1)))},
-                     at::randn(shape), 2e-4);
-      }
+    for (const Options& way : by_rank[spatial - 1]) {
+      CAPTURE(shape, way.mode().index(), way.align_corners().value_or(false));
+      const auto resized = [&](const Tensor& x) {
+        std::vector<Tensor> results;
+        for (const int64_t size : {1, spatial < 3 ? 96 : 9}) {
+          results.push_back(F::interpolate(x, Options(way).size(std::vector<int64_t>(spatial, size))).flatten(1));
+        }
+        for (const double factor : {2.0, 0.7, 1.1, 2.1}) {
+          const Options by = Options(way).scale_factor(std::vector<double>(spatial, factor));
+          results.push_back(F::interpolate(x, Options(by).recompute_scale_factor(false)).flatten(1));
+        }
+        return at::cat(results, 1);
+      };
+      check_values({OF_X(resized(x))}, at::randn(shape), 2e-4);
     }
   }
+}
+
+TEST_CASE("LibTorch's own layers, and tensors that are written out, are exported") {
+  at::manual_seed(0);
+  torch::nn::MultiheadAttention attention(4, 2);
+  torch::nn::Upsample twice(torch::nn::UpsampleOptions().scale_factor(std::vector{2.0}).mode(torch::kNearest));
+  const auto attend = [&](const Tensor& x, bool is_masked) {
+    const Tensor steps = x.transpose(0, 1);
+    const Tensor padding = is_masked ? x.select(2, 0) > x.select(2, 0).mean(1, true) : Tensor();
+    const Tensor later = is_masked ? at::ones({x.size(1), x.size(1)}).triu(1) * -9 : Tensor();
+    const auto [mixed, weights] = attention(steps, is_masked ? steps.cos() : steps, steps, padding, true, later);
+    return at::cat({mixed.transpose(0, 1), weights}, 2);
+  };
+  Functions module({OF_X(attend(x, false)), OF_X(attend(x, true)), OF_X(twice(x.mT())),
+                    OF_X(x * torch::tensor({1., 2., 3., 4.})), OF_X(F::pad(x, F::PadFuncOptions({0, 0, 1, 2})))});
+  OnnxModel model = exported(module, noise({2, 6, 4}));
+  model.check_agrees(module, noise({1, 6, 4}));
+  model.check_agrees(module, noise({3, 9, 4}));
 }
 
 TEST_CASE("exported padding agrees with ATen in every mode, also where it crops") {
