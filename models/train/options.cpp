@@ -216,7 +216,8 @@ TrainOptions read_train_options(const Config& root) {
     train.fail("device", error.what());
   }
   const std::string precision = train.get_choice("precision", {"float32", "bfloat16", "auto"});
-  const bool bfloat16_pays = !train.has("algorithm") && (!options.device->is_cpu() || processor_has_bfloat16());
+  const bool is_supervised = train.section("algorithm").get<std::string>("type", "supervised") == "supervised";
+  const bool bfloat16_pays = is_supervised && (!options.device->is_cpu() || processor_has_bfloat16());
   options.bfloat16 = precision == "bfloat16" || (precision == "auto" && bfloat16_pays);
   options.accelerate = train.get<bool>("accelerate", options.accelerate);
   options.checkpoint_seconds = train.get<double>("checkpoint_seconds", options.checkpoint_seconds);
