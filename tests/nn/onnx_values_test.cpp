@@ -267,6 +267,7 @@ TEST_CASE("LibTorch's own layers, and tensors that are written out, are exported
   };
   Functions module({OF_X(attend(x, false)), OF_X(attend(x, true)), OF_X(twice(x.mT())),
                     OF_X(x * torch::tensor({1., 2., 3., 4.})), OF_X(F::pad(x, F::PadFuncOptions({0, 0, 1, 2})))});
+  module.register_module("attention", attention);
   OnnxModel model = exported(module, noise({2, 6, 4}));
   model.check_agrees(module, noise({1, 6, 4}));
   model.check_agrees(module, noise({3, 9, 4}));
