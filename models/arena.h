@@ -10,12 +10,16 @@ namespace tensordict {
 /// Gives a legal action, int64 [count], for each of a batch of states in which a player is to move.
 using Player = std::function<at::Tensor(const TensorDict& states, at::Generator& generator)>;
 
+/// Throws ConfigError if the memory cannot hold a node for each simulation from each of `states`. The players that
+/// search ask this before each move.
+void check_search_fits(const TurnBasedGame& game, const TensorDict& states, int64_t simulations);
+
 /// Takes each legal action equally often.
 Player random_player();
 /// Searches without a network: each simulation values its leaf by one game of random moves.
 Player rollout_player(std::shared_ptr<const TurnBasedGame> game, int64_t simulations);
 /// Searches with `network`, or with 0 simulations takes its likeliest action. It plays by the weights as they
-/// are at each move. Like `rollout_player`'s, a search that the memory cannot hold throws ConfigError before it begins.
+/// are at each move.
 Player search_player(std::shared_ptr<const TurnBasedGame> game, ModulePtr network, int64_t simulations,
                      const SearchOptions& options = {});
 /// The player that is called `random` or `rollouts:N`, and an empty function for any other name.

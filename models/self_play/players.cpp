@@ -37,14 +37,6 @@ void check_searcher(const char* name, const TurnBasedGame* game, int64_t simulat
   if (simulations < least) fail<ConfigError>(name, ": simulations must be at least ", least, ", not ", simulations);
 }
 
-void check_search_fits(const TurnBasedGame& game, const TensorDict& states, int64_t simulations) {
-  // Counting the bytes would slow a small search down.
-  constexpr double kFewNodes = 1e5;
-  if (static_cast<double>(states.size(0)) * static_cast<double>(simulations) < kFewNodes) return;
-  check_memory(bytes_of_search(game, states, states.size(0), simulations),
-               c10::str("a search of ", simulations, " simulations in each of ", states.size(0), " games"));
-}
-
 }  // namespace
 
 double unit_of(const TurnBasedGame& game) {
@@ -91,6 +83,14 @@ double bytes_of_search(const TurnBasedGame& game, const TensorDict& sample, int6
 
 }  // namespace detail
 
+void check_search_fits(const TurnBasedGame& game, const TensorDict& states, int64_t simulations) {
+  // Counting the bytes would slow a small search down.
+  constexpr double kFewNodes = 1e5;
+  if (static_cast<double>(states.size(0)) * static_cast<double>(simulations) < kFewNodes) return;
+  detail::check_memory(detail::bytes_of_search(game, states, states.size(0), simulations),
+                       c10::str("a search of ", simulations, " simulations in each of ", states.size(0), " games"));
+}
+
 Player random_player() {
   return [](const TensorDict& states, at::Generator& generator) {
     return detail::draw_places(states.get("legal"), generator);
@@ -101,7 +101,7 @@ Player rollout_player(std::shared_ptr<const TurnBasedGame> game, int64_t simulat
   detail::check_searcher("rollout_player", game.get(), simulations, 1);
   return [game = std::move(game), simulations](const TensorDict& states, at::Generator& generator) {
     const detail::Referee referee(*game, states, generator);
-    detail::check_search_fits(*game, states, simulations);
+    check_search_fits(*game, states, simulations);
     detail::Rollouts network(referee);
     // With a uniform prior, fewer actions need less weight; this suits about ten, and rewards of any size.
     const SearchOptions options{.exploration = 4, .normalize = true, .accelerate = false};
@@ -119,7 +119,7 @@ Player search_player(std::shared_ptr<const TurnBasedGame> game, ModulePtr networ
              const TensorDict& states, at::Generator& generator) {
     const detail::Evaluating evaluating(*network);
     Search search(game, states, options);
-    detail::check_search_fits(*game, states, simulations);
+    check_search_fits(*game, states, simulations);
     return search.run(*called, simulations, generator).action;
   };
 }

@@ -138,7 +138,7 @@ TEST_CASE("a size of search or self-play that cannot be met is refused by its fi
   check_refused(cli(large + Arguments{"data.test_games=1000000"}), "data.test_games: it needs");
   check_refused(cli({"check", "pig", "data.opponent=rollouts:2000000000"}), "data.opponent: it needs");
   check_refused(cli({"arena", "pig", "random", "--simulations", "2000000000"}), "2000000000 simulations in each of");
-  check_refused(cli({"play", "connect_four", "--simulations", "2000000000"}), "--simulations: the search needs");
+  check_refused(cli({"play", "connect_four", "--simulations", "2000000000"}), "2000000000 simulations in each of");
   check_refused(cli({"arena", "rollouts:2000000000", "random", "--game", "pig"}), "2000000000 simulations in each of");
 }
 

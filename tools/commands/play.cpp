@@ -1,7 +1,5 @@
-#include <tensordict/core/support/memory.h>
 #include <tensordict/models/arena.h>
 #include <tensordict/models/outputs.h>
-#include <tensordict/models/self_play/players.h>
 #include <tensordict/tools/commands/command.h>
 #include <tensordict/tools/commands/game_agents.h>
 #include <tensordict/tools/samples.h>
@@ -63,7 +61,7 @@ void play_person(const PlayArguments& arguments, const Registry& registry) {
     throw ConfigError(fmt::format("--seat must be from 0 to {}, got {}", game.players() - 1, arguments.seat));
   }
   if (arguments.simulations < 0) throw ConfigError("--simulations must be at least 0");
-  check_memory(bytes_of_search(game, game.start(1), 1, arguments.simulations), "--simulations: the search");
+  check_search_fits(game, game.start(1), arguments.simulations);
   if (!arguments.dot.empty() && std::filesystem::path(arguments.dot).extension() != ".dot") {
     throw ConfigError("--dot must end in .dot, got " + arguments.dot);
   }
