@@ -3,6 +3,7 @@
 #include <tensordict/nn/kernels/operands.h>
 #include <tensordict/nn/kernels/tasks.h>
 #include <tensordict/nn/simd/dense.h>
+#include <tensordict/nn/simd/elements.h>
 #include <tensordict/nn/simd/pointwise.h>
 
 #include <ATen/Version.h>
@@ -202,7 +203,7 @@ LayerGradients blocked_linear_backward(const at::Tensor& grad, const at::Tensor&
   const auto pass_back = by_blocks(from.count, [&](int64_t first, int64_t rows) {
     factor->multiply(from, to, first, rows);
     for (int64_t row = first; slope.defined() && row < first + rows; ++row)
-      dense_kernels()->combine(Binary::Multiply, to.row(row), 1, slopes.row(row), 1, to.row(row), width);
+      element_kernels()->apply({Formula::Multiply, 0, width}, to.row(row), to.row(row), slopes.row(row), nullptr, 1);
   });
   // The longer tasks go first, so that the threads end together.
   Tasks weight_tasks(weight_gradient ? weight_gradient->parts() : 0);

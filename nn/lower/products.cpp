@@ -50,7 +50,7 @@ void add_product(Planner& planner, const Operand& a, const Operand& b, const Ope
                            .b_column = has_contiguous_rows(b) ? 1 : b.strides[1],
                            .c_row = out.strides[0],
                            .accumulate = extras.adds,
-                           .activation = {extras.relu ? Unary::Kind::Relu : Unary::Kind::Identity}};
+                           .relu = extras.relu};
   const int64_t height = a.sizes[0];
   PlanStep step{.name = step_name(extras.relu ? "product + relu" : "product", {height, shape.depth, shape.columns}),
                 .rows = height,

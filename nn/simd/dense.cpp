@@ -5,14 +5,14 @@
 #define HWY_TARGET_INCLUDE "tensordict/nn/simd/dense.cpp"
 #include <hwy/foreach_target.h>
 // These must follow it.
-#include <tensordict/nn/simd/elementwise-inl.h>
 #include <tensordict/nn/simd/product-inl.h>
+#include <tensordict/nn/simd/rows-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace tensordict::detail::HWY_NAMESPACE {
 
 const DenseKernels* dense_table() {
-  static constexpr DenseKernels kTable{multiply, packed_size, pack, map, combine, normalize, softmax};
+  static constexpr DenseKernels kTable{multiply, packed_size, pack, normalize, softmax};
   return &kTable;
 }
 

@@ -7,35 +7,7 @@
 
 namespace tensordict::detail {
 
-/// A function of one float, as ATen defines it.
-struct Unary {
-  enum class Kind : std::uint8_t {
-    Identity,
-    Relu,
-    LeakyRelu,  ///< with the slope `a`
-    Elu,        ///< with the alpha `a`
-    Gelu,
-    GeluTanh,
-    Silu,
-    Tanh,
-    Sigmoid,
-    Softplus,  ///< with ATen's default beta and threshold
-    Exp,
-    Log,
-    Sqrt,
-    Abs,
-    Square,
-    Clamp,   ///< from `a` to `b`, which may be infinite
-    Affine,  ///< x * a + b
-  };
-  Kind kind = Kind::Identity;
-  float a = 0;
-  float b = 0;
-};
-
-enum class Binary : std::uint8_t { Add, Subtract, Multiply, Divide, Minimum, Maximum };
-
-/// c = activation(a b + bias), plus what c held before if `accumulate`, which then counts as part of the sum.
+/// c = a b + bias, plus what c held before if `accumulate`, which then counts as part of the sum.
 struct DenseProduct {
   int64_t rows = 0;
   int64_t depth = 0;
@@ -50,7 +22,7 @@ struct DenseProduct {
   int64_t c_row = 0;
   const float* bias = nullptr;  ///< [columns], or null
   bool accumulate = false;
-  Unary activation{};
+  bool relu = false;  ///< Whether a ReLU follows.
 
   static constexpr int64_t kPacked = -1;
 };
@@ -73,10 +45,6 @@ struct DenseKernels {
   int64_t (*packed_size)(int64_t depth, int64_t columns);
   /// Lays out b [depth, columns], of any strides, as `multiply` reads it fastest. `out` is aligned to 64 bytes.
   void (*pack)(const float* b, int64_t b_row, int64_t b_column, int64_t depth, int64_t columns, float* out);
-  void (*map)(const Unary& function, const float* in, float* out, int64_t count);
-  /// A step is 1, or 0 to repeat one value.
-  void (*combine)(Binary function, const float* a, int64_t a_step, const float* b, int64_t b_step, float* out,
-                  int64_t count);
   void (*normalize)(const RowNorm& norm, const float* in, float* out, int64_t rows);
   void (*softmax)(const float* in, float* out, int64_t rows, int64_t width, bool logarithm);
 };

@@ -4,7 +4,7 @@
 #define HWY_TARGET_INCLUDE "tensordict/nn/simd/norm.cpp"
 #include <hwy/foreach_target.h>
 // This must follow it.
-#include <tensordict/nn/simd/elementwise-inl.h>
+#include <tensordict/nn/simd/rows-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace tensordict::detail::HWY_NAMESPACE {

@@ -7,7 +7,6 @@
 #define TENSORDICT_SIMD_PRODUCT_INL_H
 #endif
 
-#include <tensordict/nn/simd/elementwise-inl.h>
 #include <tensordict/nn/simd/tile-inl.h>
 
 HWY_BEFORE_NAMESPACE();
@@ -43,13 +42,6 @@ inline void pack(const float* b, int64_t b_row, int64_t b_column, int64_t depth,
       for (int64_t i = 0; i < width; ++i) to[k * to_row + i] = from[k * b_row + i * b_column];
     }
   }
-}
-
-// Applies the activation, unless the tiles have.
-HWY_INLINE void activate(const DenseProduct& p, bool tiled) {
-  if (p.activation.kind == Unary::Kind::Identity || (tiled && p.activation.kind == Unary::Kind::Relu)) return;
-  if (p.c_row == p.columns) return map(p.activation, p.c, p.c, p.rows * p.columns);
-  for (int64_t row = 0; row < p.rows; ++row) map(p.activation, p.c + row * p.c_row, p.c + row * p.c_row, p.columns);
 }
 
 // Each of `kLanes` rows of a times one contiguous column.
@@ -100,9 +92,9 @@ inline void multiply_narrow(const DenseProduct& p, const float* b, int64_t b_row
     for (int64_t row = 0; row < p.rows; ++row) {
       float& c = p.c[row * p.c_row + column];
       c = sums[column * kBlockRows + row] + bias + (p.accumulate ? c : 0);
+      if (p.relu && c < 0) c = 0;
     }
   }
-  activate(p, false);
 }
 
 // `p` is a block, from `first` of a whole product's `depth`. Its b is still that of the whole.
@@ -121,7 +113,6 @@ inline void multiply_block(const DenseProduct& p, int64_t first, int64_t depth) 
     if (is_narrow(p)) return multiply_narrow(p, is_copied ? copy.data() : b, row);
     multiply_panel(p, column, is_copied ? copy.data() : b, row);
   }
-  activate(p, true);
 }
 
 HWY_NOINLINE inline void multiply_in_blocks(const DenseProduct& p) {
@@ -134,7 +125,7 @@ HWY_NOINLINE inline void multiply_in_blocks(const DenseProduct& p) {
       const int64_t first = part * kBlockDepth;
       block.depth = std::min(kBlockDepth, p.depth - first);
       block.a = p.a + row * p.a_row + first * p.a_column;
-      block.activation = part == parts - 1 ? p.activation : Unary{};
+      block.relu = p.relu && part == parts - 1;
       multiply_block(block, first, p.depth);
       block.bias = nullptr;
       block.accumulate = true;
@@ -147,7 +138,6 @@ inline void multiply(const DenseProduct& p) {
   // One row of tiles reads b once, from end to end.
   for (int64_t column = 0; column < p.columns; column += kPanel)
     multiply_panel(p, column, p.b + column * p.depth, panel_row(p.columns - column));
-  activate(p, true);
 }
 
 }  // namespace tensordict::detail::HWY_NAMESPACE

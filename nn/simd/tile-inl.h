@@ -76,7 +76,7 @@ void tiles(const DenseProduct& p, int64_t row, int64_t end, int64_t column, cons
 #pragma GCC unroll 24
       for (int64_t i = 0; i < kSums; ++i) sums[i] += load(c + i / kVectors * c_row + i % kVectors * kLanes, left);
     }
-    if (p.activation.kind == Unary::Kind::Relu) {
+    if (p.relu) {
 #pragma GCC unroll 24
       for (int64_t i = 0; i < kSums; ++i) sums[i] = relu(sums[i]);
     }
@@ -96,8 +96,7 @@ HWY_INLINE void all_rows(const DenseProduct& p, int64_t column, const float* b, 
   kByRows[p.rows - whole - 1](p, whole, p.rows, column, b, b_row);
 }
 
-/// Fills up to `kPanel` columns of c from `column`, at which `b` points. There is a row at least. Of the activations,
-/// this applies only ReLU.
+/// Fills up to `kPanel` columns of c from `column`, at which `b` points. There is a row at least.
 HWY_INLINE void multiply_panel(const DenseProduct& p, int64_t column, const float* b, int64_t b_row) {
   const int64_t width = p.columns - column;
   if (width >= kPanel) return all_rows<kTileVectors, false>(p, column, b, b_row);

@@ -3,6 +3,7 @@
 #include <tensordict/nn/kernels/pointwise.h>
 #include <tensordict/nn/simd/attention.h>
 #include <tensordict/nn/simd/dense.h>
+#include <tensordict/nn/simd/elements.h>
 #include <tensordict/nn/simd/norm.h>
 #include <tensordict/nn/simd/pointwise.h>
 #include <tensordict/nn/simd/targets.h>
@@ -91,17 +92,16 @@ at::Tensor many_values() {
   return at::cat({magnitudes, -magnitudes, special_values()});
 }
 
-at::Tensor reference(const Unary& function, const at::Tensor& x) {
-  using enum Unary::Kind;
-  switch (function.kind) {
-    case Identity:
-      return x;
+/// For a formula of one number.
+at::Tensor reference(Formula formula, double a, const at::Tensor& x) {
+  using enum Formula;
+  switch (formula) {
     case Relu:
       return x.relu();
     case LeakyRelu:
-      return at::leaky_relu(x, function.a);
+      return at::leaky_relu(x, a);
     case Elu:
-      return at::elu(x, function.a);
+      return at::elu(x, a);
     case Gelu:
       return at::gelu(x);
     case GeluTanh:
@@ -122,14 +122,17 @@ at::Tensor reference(const Unary& function, const at::Tensor& x) {
       return x.sqrt();
     case Abs:
       return x.abs();
-    case Square:
-      return x.square();
-    case Clamp:
-      return x.clamp(function.a, function.b);
-    case Affine:
-      return x * function.a + function.b;
+    case Log1p:
+      return x.log1p();
+    case Sign:
+      return x.sign();
+    case Floor:
+      return x.floor();
+    case Round:
+      return x.round();
+    default:
+      return x;
   }
-  return {};
 }
 
 TEST_CASE("each instruction set has kernels of its own, and the best returns afterwards") {
@@ -156,10 +159,10 @@ TEST_CASE("a product of any sizes, strides and options matches ATen's") {
       const bool packed = coin(), biased = coin(), accumulate = coin(), special = trial % 4 == 0;
       const auto a_strides = strides_of(rows, depth);
       const auto b_strides =
-          packed ? strides_of(depth, columns) : std::vector<int64_t>{columns + (coin() ? 0 : 301), 1};
+          packed || coin() ? strides_of(depth, columns) : std::vector<int64_t>{columns + (coin() ? 0 : 301), 1};
       const int64_t c_row = columns + (coin() ? 0 : 1);
-      const Unary activation{pick(std::array{Unary::Kind::Identity, Unary::Kind::Relu, Unary::Kind::Tanh})};
-      CAPTURE(rows, depth, columns, packed, biased, accumulate, special, a_strides, b_strides, c_row, activation.kind);
+      const bool relu = coin();
+      CAPTURE(rows, depth, columns, packed, biased, accumulate, special, a_strides, b_strides, c_row, relu);
 
       const at::Tensor a = at::randn({rows, depth}), b = at::randn({depth, columns}) / std::sqrt(depth + 1);
       for (const at::Tensor& factor : {a, b}) {
@@ -186,33 +189,32 @@ TEST_CASE("a product of any sizes, strides and options matches ATen's") {
                         .a_column = a_strides[1],
                         .b = packed ? panels.data() : right.data(),
                         .b_row = packed ? DenseProduct::kPacked : b_strides[0],
+                        .b_column = b_strides[1],
                         .c = c.data(),
                         .c_row = c_row,
                         .bias = biased ? offset.data() : nullptr,
                         .accumulate = accumulate,
-                        .activation = activation});
-      REQUIRE(agree(c.values(), reference(activation, exact), 1e-5, 1e-5));
+                        .relu = relu});
+      REQUIRE(agree(c.values(), relu ? exact.relu() : exact, 1e-5, 1e-5));
     }
   });
 }
 
 TEST_CASE("every function of one float is within 1e-6 of the exact one, in place and at any length") {
-  using enum Unary::Kind;
-  std::vector<Unary> functions{{Clamp, -kInf, 1}, {Clamp, -1, kInf}, {Clamp, 2, 1}, {LeakyRelu, 0}};
-  for (int kind = 0; kind <= static_cast<int>(Affine); ++kind)
-    functions.push_back({static_cast<Unary::Kind>(kind), 0.25, 2});
-  on_every_target([&] {
+  using enum Formula;
+  on_every_target([] {
     const at::Tensor values = many_values();
-    for (const Unary& function : functions) {
+    for (int kind = 0; kind <= static_cast<int>(Round); ++kind) {
+      const auto formula = static_cast<Formula>(kind);
       // Only these lose their relative precision, and only near a result of 0.
-      const double absolute = std::set{Gelu, GeluTanh, Affine}.contains(function.kind) ? 5e-7 : 1e-35;
+      const double absolute = formula == Gelu || formula == GeluTanh ? 5e-7 : 1e-35;
       for (const int64_t count : {int64_t{0}, int64_t{1}, int64_t{7}, int64_t{16}, int64_t{19}, values.numel()}) {
-        CAPTURE(function.kind, function.a, function.b, count);
+        CAPTURE(kind, count);
         const at::Tensor x = values.slice(0, values.numel() - count);
         const Guarded in(x), out(x * kNaN);
-        dense_kernels()->map(function, in.data(), out.data(), count);
-        CHECK(agree(out.values(), reference(function, x.to(at::kDouble)), 1e-6, absolute));
-        dense_kernels()->map(function, in.data(), in.data(), count);
+        element_kernels()->apply({formula, 0.25, count}, out.data(), in.data(), nullptr, nullptr, 1);
+        CHECK(agree(out.values(), reference(formula, 0.25, x.to(at::kDouble)), 1e-6, absolute));
+        element_kernels()->apply({formula, 0.25, count}, in.data(), in.data(), nullptr, nullptr, 1);
         CHECK(agree(in.values(), out.values(), 0, 0));
       }
     }
@@ -226,13 +228,23 @@ TEST_CASE("arithmetic on two arrays, or an array and a value, equals ATen's") {
       for (const auto& [a_step, b_step] : {std::array{1, 1}, {0, 1}, {1, 0}, {0, 0}}) {
         const at::Tensor a = pairs.select(1, 0).slice(0, a_step == 0 ? -1 : -count);
         const at::Tensor b = pairs.select(1, 1).slice(0, b_step == 0 ? -1 : -count);
-        const Tensors exact{a + b, a - b, a * b, a / b, at::minimum(a, b), at::maximum(a, b)};
-        for (std::size_t function = 0; function < exact.size(); ++function) {
-          CAPTURE(count, a_step, b_step, function);
+        using enum Formula;
+        const std::vector<std::tuple<Formula, double, at::Tensor>> all{{Add, 1, a + b},
+                                                                       {Add, -1, a - b},
+                                                                       {Multiply, 0, a * b},
+                                                                       {Divide, 0, a / b},
+                                                                       {Minimum, 0, at::minimum(a, b)},
+                                                                       {Maximum, 0, at::maximum(a, b)},
+                                                                       {Less, 0, a < b},
+                                                                       {LessOrEqual, 0, a <= b},
+                                                                       {Equal, 0, a == b},
+                                                                       {Unequal, 0, a != b}};
+        for (const auto& [formula, factor, exact] : all) {
+          CAPTURE(count, a_step, b_step, formula);
           const Guarded left(a), right(b), out(at::zeros({count}));
-          dense_kernels()->combine(static_cast<Binary>(function), left.data(), a_step, right.data(), b_step, out.data(),
-                                   count);
-          CHECK(agree(out.values(), exact[function].expand({count}), 0, 0));
+          element_kernels()->apply({formula, factor, count, 0, {0, a_step == 0}, {0, b_step == 0}}, out.data(),
+                                   left.data(), right.data(), nullptr, 1);
+          CHECK(agree(out.values(), exact.to(at::kFloat).expand({count}), 0, 0));
         }
       }
     }
