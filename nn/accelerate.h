@@ -39,6 +39,7 @@ class AcceleratedModule final : public TensorDictModule {
   void to(at::Device device, bool non_blocking = false) override { original_->to(device, non_blocking); }
 
  private:
+  friend class detail::Accelerator;
   friend std::shared_ptr<AcceleratedModule> accelerate(ModulePtr module);
 
   explicit AcceleratedModule(ModulePtr original);

@@ -140,6 +140,9 @@ void Actor::let_explore(const ModulePtr& policy) {
 }
 
 detail::Modes::Held Actor::acting() {
+  for (std::optional<Stage>* stage : {&head_, &tail_}) {
+    if (*stage) (*stage)->begin();
+  }
   detail::Modes::Held held = modes_.evaluating();
   for (const ModulePtr& step : explorers_) step->train();
   for (const auto& part : resting_) part->eval();

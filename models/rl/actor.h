@@ -19,7 +19,7 @@ class Actor {
   Actor(const ModulePtr& policy, const std::vector<Column>& inputs, ActionSpace actions,
         const CollectorOptions& options);
 
-  /// Puts the policy in the modes in which it acts, until the result goes.
+  /// Puts the policy in the modes in which it acts, until the result goes. Its weights must not change meanwhile.
   [[nodiscard]] detail::Modes::Held acting();
   /// With probability `epsilon`, an instance's action is replaced by a uniform one.
   void act(Random& random, double epsilon);

@@ -64,9 +64,44 @@ void Stage::run(std::uint64_t seed) {
   const at::NoGradGuard no_grad;
   std::optional<detail::SeededGenerators> seeded;
   if (draws_) seeded.emplace(seed, device_);
+  if (repetition_ && repeat()) return;
   fill_inputs();
-  const TensorDict td = module_->forward(reuses_inputs_ ? td_ : td_.copy());
+  // A few runs do not repay setting a repetition up.
+  constexpr int64_t kRunsBeforeRepeating = 4;
+  auto* const accelerated =
+      ++runs_ == kRunsBeforeRepeating && reuses_inputs_ ? dynamic_cast<AcceleratedModule*>(module_.get()) : nullptr;
+  if (accelerated != nullptr) repetition_ = detail::forward_to_repeat(*accelerated, td_);
+  const TensorDict td = accelerated != nullptr ? td_ : module_->forward(reuses_inputs_ ? td_ : td_.copy());
   for (const Column& column : outputs_) column.read("the policy", td, column.key);
+  for (std::size_t k = 0; repetition_ && k < outputs_.size(); ++k) {
+    const at::Tensor output = td.get(outputs_[k].key);
+    const bool is_alike = output.is_contiguous() && output.dtype() == outputs_[k].tensor.dtype();
+    repeated_.push_back(is_alike ? static_cast<const std::byte*>(output.const_data_ptr()) : nullptr);
+  }
+}
+
+void Stage::begin() {
+  runs_ = 0;
+  repetition_ = nullptr;
+  repeated_.clear();
+}
+
+/// False if it fails, as the module itself then says better why.
+bool Stage::repeat() {
+  for (std::size_t k = 0; k < inputs_.size(); ++k)
+    std::copy_n(inputs_[k].data, inputs_[k].width * td_.size(0), copies_[k].data);
+  try {
+    repetition_();
+  } catch (const Error&) {
+    repetition_ = nullptr;
+    return false;
+  }
+  for (std::size_t k = 0; k < outputs_.size(); ++k) {
+    const Column& column = outputs_[k];
+    repeated_[k] != nullptr ? void(std::copy_n(repeated_[k], column.width * td_.size(0), column.data))
+                            : column.read("the policy", td_, column.key);
+  }
+  return true;
 }
 
 std::vector<std::string> Stage::fallbacks() const {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <tensordict/models/rl/column.h>
-#include <tensordict/nn/accelerate.h>
+#include <tensordict/nn/support/repetition.h>
 
 namespace tensordict::rl::internal {
 
@@ -16,10 +16,13 @@ class Stage {
 
   /// `seed` is for whatever the module draws from LibTorch's generators.
   void run(std::uint64_t seed);
+  /// To be called whenever the weights or the modes may have changed.
+  void begin();
   std::vector<std::string> fallbacks() const;
 
  private:
   void fill_inputs();
+  bool repeat();
 
   ModulePtr module_;
   at::Device device_;
@@ -29,6 +32,9 @@ class Stage {
   std::vector<Column> copies_;  // of those, which the module is free to change
   std::vector<Column> outputs_;
   TensorDict td_;
+  int64_t runs_ = 0;  // since `begin`
+  detail::Repetition repetition_;
+  std::vector<const std::byte*> repeated_;  // its outputs
 };
 
 }  // namespace tensordict::rl::internal

@@ -53,8 +53,10 @@ class Accelerator {
     roots_ = std::vector<Passage>(steps_.size() + 1);
   }
 
+  static Accelerator& of(AcceleratedModule& module) { return *module.accelerator_; }
+
   /// With a `loss`, says whether it has added the gradients.
-  bool run(TensorDict& td, const Key* loss, double scale) {
+  bool run(TensorDict& td, const Key* loss, double scale, Repetition* repetition = nullptr) {
     // Inside another recording, or a profile by modules, the calls are to be seen as they are.
     const bool is_seen = is_recording || ModuleWatcher::current != nullptr || LenientDistributions::active();
     if (is_seen || is_busy_.exchange(true, std::memory_order_acquire)) {
@@ -77,6 +79,10 @@ class Accelerator {
     }
     if (next < steps_.size()) {
       run_eagerly(td, next, steps_.size());
+      return false;
+    }
+    if (repetition != nullptr && first_step_ == 0 && is_all_pure_) {
+      *repetition = sketch_.settle_to_repeat(td, sketch_.last().effects);
       return false;
     }
     return settle(td, steps_.size(), loss != nullptr ? ref_at(td, *loss) : kNoRef, scale);
@@ -362,6 +368,13 @@ class Accelerator {
   Signature signature_;
   std::vector<Ref> inputs_;
 };
+
+Repetition forward_to_repeat(AcceleratedModule& module, TensorDict& td) {
+  const at::NoGradGuard no_grad;
+  Repetition repetition;
+  Accelerator::of(module).run(td, nullptr, 1, &repetition);
+  return repetition;
+}
 
 void stay_eager(const char* reason) {
   if (Sketch* const sketch = Sketch::current()) sketch->refuse(reason, /*the_rest=*/true);

@@ -2,6 +2,7 @@
 
 #include <tensordict/nn/accelerate/rehearsal.h>
 #include <tensordict/nn/plan/plan.h>
+#include <tensordict/nn/support/repetition.h>
 
 #include <deque>
 #include <mutex>
@@ -28,6 +29,11 @@ class Program : public std::enable_shared_from_this<Program> {
 
   /// Sets one tensor for each output. `scale` multiplies the mean of the loss.
   void run(const std::vector<at::Tensor>& externals, double scale, std::vector<at::Tensor>& results);
+
+  /// Of the run that gave `results`, in which the `inputs` change. Empty if that had a loss, a history or other
+  /// effects.
+  Repetition repetition(const std::vector<at::Tensor>& externals, const std::vector<at::Tensor>& results,
+                        const std::vector<Value>& inputs);
 
  private:
   class Node;
@@ -72,6 +78,8 @@ class Program : public std::enable_shared_from_this<Program> {
   std::vector<int> versioned_;  // those of them whose writes ATen counts
   std::vector<int> trained_;    // the places of the externals that need gradients
   std::vector<Output> made_;
+  std::vector<bool> changes_;  // and how the plan splits for them
+  std::shared_ptr<const Plan::Split> split_;
   // With a loss.
   std::vector<std::pair<int, BufferId>> grads_;
   BufferId seed_ = kNoBuffer;

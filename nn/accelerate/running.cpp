@@ -229,6 +229,32 @@ class Program::Node final : public torch::autograd::Node {
   std::vector<Watched> watched_;
 };
 
+Repetition Program::repetition(const std::vector<at::Tensor>& externals, const std::vector<at::Tensor>& results,
+                               const std::vector<Value>& inputs) {
+  if (loss_ != kNoRef || !kin_.empty() || !written_.empty()) return {};
+  std::vector<bool> changes(buffers_);
+  for (const auto& [place, buffer] : inputs_) {
+    changes[buffer] = std::ranges::any_of(
+        inputs, [&, own = place](const Value& input) { return shares_memory(input.tensor(), externals[own]); });
+  }
+  if (!split_ || changes != changes_) split_ = std::make_shared<const Plan::Split>(plan_->split(changes_ = changes));
+  std::vector<void*> addresses(split_->buffers);
+  std::vector<c10::Storage> memory;
+  for (const auto& [place, buffer] : inputs_) {
+    addresses[buffer] = address_to_read(externals[place]);
+    memory.push_back(externals[place].storage());
+  }
+  for (std::size_t i = 0; i < made_.size(); ++i) {
+    if (made_[i].viewed < 0)
+      addresses[made_[i].operand.buffer] = memory.emplace_back(results[i].storage()).mutable_data();
+  }
+  for (const auto& [buffer, bytes] : split_->kept)
+    addresses[buffer] = memory.emplace_back(new_memory(bytes)).mutable_data();
+  split_->once.run(addresses);
+  return
+      [split = split_, addresses = std::move(addresses), memory = std::move(memory)] { split->again.run(addresses); };
+}
+
 void Program::run(const std::vector<at::Tensor>& externals, double scale, std::vector<at::Tensor>& results) {
   AddressList addresses(buffers_);
   for (const int place : written_) externals[place].mutable_data_ptr();  // which ends a sharing until the first write

@@ -440,6 +440,7 @@ bool Sketch::carry_out(std::size_t passages, Ref loss, double scale) {
       if (written_.empty() && !issued_.empty()) play(passages);
       throw;
     }
+    if (after_run_) after_run_(*program);
     for (std::size_t i = 0; i < outputs_.size(); ++i) results_[i] = make_real(outputs_[i], std::move(results_[i]));
     return loss != kNoRef;
   }
@@ -475,6 +476,15 @@ bool Sketch::settle(TensorDict& td, const std::vector<Passage::Effect>& effects,
   }
   clear();
   return has_gradients;
+}
+
+Repetition Sketch::settle_to_repeat(TensorDict& td, const std::vector<Passage::Effect>& effects) {
+  Repetition repetition;
+  const Setting after(after_run_, [&](Program& program) {
+    repetition = program.repetition(externals_, results_, td.values(Scope::Leaves));
+  });
+  settle(td, effects);
+  return repetition;
 }
 
 // The steps before this one run as they would if it had been eager from the start, so the bits do not depend on that.

@@ -77,6 +77,8 @@ class Sketch final : Placeholder::Owner {
   /// Carries out the calls. Placeholders that are held become real, and the `effects` are set in `td`. With a `loss`,
   /// adds its gradients if that needs no autograd, and says whether it has.
   bool settle(TensorDict& td, const std::vector<Passage::Effect>& effects, Ref loss = kNoRef, double scale = 1);
+  /// The same without a loss, for a caller that will change what `td` holds now, and nothing else.
+  Repetition settle_to_repeat(TensorDict& td, const std::vector<Passage::Effect>& effects);
 
  private:
   struct Held {
@@ -157,6 +159,7 @@ class Sketch final : Placeholder::Owner {
   };
   std::vector<Drawn> drawn_;
   std::vector<Placeholder::Ptr> touched_;  // those that have become real and are not finished
+  std::function<void(Program&)> after_run_;
   std::vector<Ref> outputs_;
   std::vector<at::Tensor> results_;
 

@@ -73,6 +73,10 @@ class Plan {
   /// In an arena that this thread keeps.
   void run(std::span<void* const> addresses) const;
 
+  /// For many runs between which only the `changes` buffers are given other contents.
+  struct Split;
+  Split split(std::vector<bool> changes) const;
+
  private:
   /// An address is a base, plus `offset`, plus `row` for each row before the tile.
   struct Place {
@@ -105,10 +109,17 @@ class Plan {
 
   std::vector<Pass> passes_;
   std::vector<Bound> bound_;
-  std::vector<at::Tensor> constants_;
+  std::vector<Buffer> buffers_;
   int64_t arena_bytes_ = 0;
   std::vector<std::string> fallbacks_;
   double share_of_fallbacks_ = 0;
+};
+
+struct Plan::Split {
+  Plan once;
+  Plan again;
+  std::vector<std::pair<BufferId, int64_t>> kept;  ///< The bytes of what the first leaves for the second, to be bound.
+  std::size_t buffers;
 };
 
 /// Frees the arena that this thread keeps.

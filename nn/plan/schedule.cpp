@@ -171,7 +171,7 @@ double PlanStep::bytes() const {
   return total;
 }
 
-Plan::Plan(Steps all, const std::vector<Buffer>& buffers, const std::vector<bool>& is_bound) {
+Plan::Plan(Steps all, const std::vector<Buffer>& buffers, const std::vector<bool>& is_bound) : buffers_(buffers) {
   all = needed_steps(std::move(all), is_bound);
   for (const PlanStep& step : all) {
     if (!step.is_fallback) continue;
@@ -182,7 +182,6 @@ Plan::Plan(Steps all, const std::vector<Buffer>& buffers, const std::vector<bool
   std::vector<Lifetime> lives = find_lifetimes(passes, buffers.size());
   for (BufferId buffer = 0; buffer < std::ssize(buffers); ++buffer) {
     if (lives[buffer].first_pass == SIZE_MAX) continue;
-    if (buffers[buffer].constant.defined()) constants_.push_back(buffers[buffer].constant);
     if (is_bound[buffer]) bound_.push_back({buffer, lives[buffer].is_written});
   }
 

@@ -4,6 +4,7 @@
 #include <tensordict/nn/make_module.h>
 #include <tensordict/nn/probabilistic.h>
 #include <tensordict/nn/sequential.h>
+#include <tensordict/nn/support/repetition.h>
 
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -364,6 +365,27 @@ TEST_CASE("an input that is changed in place, handed on or given twice behaves a
   const auto adding = accelerate(make_module([](X a, X b) { return a.add_(1) * b; }, {"a", "b"}, {"y"}));
   CHECK(adding->forward(TensorDict({{"a", x.clone()}, {"b", x.clone()}}, {4})).get("y").eq(2).all().item<bool>());
   CHECK(adding->forward(TensorDict({{"a", x}, {"b", x}}, {4})).get("y").eq(4).all().item<bool>());
+}
+
+TEST_CASE("a repetition follows its inputs, and works out once what follows from the weights") {
+  const auto function = [](X x, S s) {
+    const Tensor scale = s.w[1].exp(), y = dense(x, s) * scale;
+    return y + scale.mul_(2);  // which the first use must not see
+  };
+  const auto module = std::make_shared<Custom>(function, kWeights, true);
+  const auto fast = accelerate(module);
+  const at::NoGradGuard no_grad;
+  TensorDict td({{"x", at::randn({4, 6})}}, {4});
+  const detail::Repetition again = detail::forward_to_repeat(*fast, td);
+  if (detail::element_kernels() == nullptr) SKIP("built without Highway");
+  const PlanProfile profile;
+  for (int turn = 0; turn < 3; ++turn) {
+    td.get("x").normal_();
+    again();
+    check_near(td.get("y"), module->forward(td.copy()).get("y"));
+  }
+  CHECK(std::ranges::none_of(profile.kernels(), [](const auto& kernel) { return kernel.name.starts_with("pack"); }));
+  CHECK(!detail::forward_to_repeat(*accelerate(std::make_shared<Custom>(dense, kWeights)), td));
 }
 
 TEST_CASE("errors name the step as in eager code, and the module works after them") {
