@@ -60,10 +60,10 @@ void Program::plan(Rehearsal& rehearsal) {
   bind_inputs(is_bound, tape);
   plan_ = make_plan(tape, 0, end, std::move(is_bound));
   // A call through ATen costs a copy more inside a plan than outside.
-  if (plan_->share_of_fallbacks() > 0.5 && plan_->fallbacks().size() > 2) {
+  if (plan_->share_of_fallbacks() > 0.5 && plan_->missing_kernels().size() > 2) {
     fail<Unrecordable>("most of its operations have no kernel for their dtype or size");
   }
-  for (const std::string& fallback : plan_->fallbacks()) add_once(fallbacks_, fallback);
+  for (const std::string& fallback : plan_->missing_kernels()) add_once(fallbacks_, fallback);
 }
 
 void Program::describe_outputs(Rehearsal& rehearsal, std::vector<bool>& is_bound) {
@@ -191,7 +191,7 @@ void Program::keep_for_backward(Rehearsal& rehearsal, std::vector<bool>& is_boun
   find_kin(rehearsal);
   const std::vector<bool> all(kin_.size() + trained_.size(), true);
   const Plan& plan = *backwards_.emplace_back(plan_backward(rehearsal, all)).plan;
-  fallbacks_ = plan.fallbacks();
+  fallbacks_ = plan.missing_kernels();
   is_bound.resize(buffers_);
   is_read_backward_.resize(buffers_);
   for (const auto& [buffer, is_written] : plan.bound()) {

@@ -64,6 +64,8 @@ class Plan {
   int64_t arena_bytes() const { return arena_bytes_; }
   /// The operations that run through ATen, each with its module.
   const std::vector<std::string>& fallbacks() const { return fallbacks_; }
+  /// Those of them that a kernel could take: not the draws from a generator.
+  const std::vector<std::string>& missing_kernels() const { return missing_kernels_; }
   /// Of its steps.
   double share_of_fallbacks() const { return share_of_fallbacks_; }
 
@@ -112,6 +114,7 @@ class Plan {
   std::vector<Buffer> buffers_;
   int64_t arena_bytes_ = 0;
   std::vector<std::string> fallbacks_;
+  std::vector<std::string> missing_kernels_;
   double share_of_fallbacks_ = 0;
 };
 

@@ -92,7 +92,7 @@ void release_arena() { kept_arena = {}; }
 void PlanProfile::State::add(const detail::PlanStep& step, int64_t rows, bool is_first, double seconds) {
   const auto [found, is_new] = places.try_emplace({step.name, *step.where}, kernels.size());
   if (is_new) kernels.push_back({step.name, *step.where});
-  if (is_new && step.is_fallback) detail::add_once(fallbacks, *step.where + step.name);
+  if (is_new && step.is_fallback && !step.is_ordered) detail::add_once(fallbacks, *step.where + step.name);
   Kernel& kernel = kernels[found->second];
   const double share = static_cast<double>(rows) / static_cast<double>(step.rows);
   kernel.calls += is_first ? 1 : 0;

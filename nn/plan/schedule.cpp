@@ -176,7 +176,9 @@ Plan::Plan(Steps all, const std::vector<Buffer>& buffers, const std::vector<bool
   for (const PlanStep& step : all) {
     if (!step.is_fallback) continue;
     add_once(fallbacks_, *step.where + step.name);
-    share_of_fallbacks_ += step.is_ordered ? 0 : 1 / static_cast<double>(all.size());
+    if (step.is_ordered) continue;
+    add_once(missing_kernels_, *step.where + step.name);
+    share_of_fallbacks_ += 1 / static_cast<double>(all.size());
   }
   std::vector<Steps> passes = form_passes(std::move(all));
   std::vector<Lifetime> lives = find_lifetimes(passes, buffers.size());

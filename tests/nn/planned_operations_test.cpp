@@ -122,7 +122,7 @@ const std::vector<Operation>& operations() {
                 torch::ones({6});
        }},
       {"casts", [](X x, S) { return (x.to(at::kDouble) * 3).to(at::kFloat) + (x > 0).sum(1, true); }},
-      {"dropout", [](X x, S s) { return at::dropout(x, 0.3, s.is_training()) + at::randn_like(x); }, false},
+      {"dropout", [](X x, S s) { return at::dropout(x, 0.3, s.is_training()) + at::randn_like(x); }},
       {"no kernel", [](X x, S) { return x.cumsum(1).tanh() * x.sigmoid() + std::get<0>(x.sort(1)) / 2; }, false}};
   return all;
 }
