@@ -6,6 +6,7 @@
 #include <tensordict/models/support/raw.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/seeding.h>
+#include <tensordict/models/train/wiring.h>
 #include <tensordict/nn/state.h>
 #include <tensordict/nn/support/scopes.h>
 
@@ -160,6 +161,11 @@ void Agent::optimize(const Optimizer::Weights& weights) {
     for (const auto& item : loss->named_parameters()) weights_.insert(name + "." + item.key(), *item);
   }
   make_optimizer();
+  examine(*model(), policy_.example());
+}
+
+void Agent::examine(TensorDictModule& module, const TensorDict& example) {
+  if (refusal_.empty()) refusal_ = find_stray_weight(module, example.to(device_), weights_);
 }
 
 void Agent::make_optimizer() {
@@ -322,7 +328,8 @@ void Agent::take_up_experience() {
 AlgorithmTraits Agent::traits() const {
   return {.saves_after_failed_step = true,
           .summary = {{"updates", static_cast<double>(updates_)}},
-          .frames_per_step = instances_ * setup_.rollout * setup_.rollouts_per_step * ranks_.size()};
+          .frames_per_step = instances_ * setup_.rollout * setup_.rollouts_per_step * ranks_.size(),
+          .refusal = refusal_};
 }
 
 }  // namespace tensordict::detail

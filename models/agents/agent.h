@@ -90,6 +90,8 @@ class Agent : public Algorithm {
   ModulePtr adopt_loss(const std::string& name, const ModulePtr& given, ModulePtr fallback);
   /// Makes the optimizer, for these weights and those of the losses. A subclass's constructor calls it.
   void optimize(const Optimizer::Weights& weights);
+  /// After that: has a new run refused if the outputs of `module` for `example` depend on any other weight.
+  void examine(TensorDictModule& module, const TensorDict& example);
   Optimizer& optimizer() const { return *optimizer_; }
   /// Whether the state that was loaded is of the first format. Such a run goes on as it began: with the weight decay
   /// of supervised training, and with critics that read actions in the environment's units.
@@ -139,6 +141,7 @@ class Agent : public Algorithm {
   TensorCopies before_step_;
   Warn warn_;
   FallbackNews news_;
+  std::string refusal_;
   std::optional<RewardScale> reward_scale_;
   std::optional<TensorDict> steps_;
   std::vector<TensorDict> unobserved_;

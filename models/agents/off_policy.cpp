@@ -3,6 +3,8 @@
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/seeding.h>
 
+#include <ATen/record_function.h>
+
 namespace tensordict::detail {
 namespace {
 
@@ -68,6 +70,7 @@ Metrics OffPolicyAgent::learn(TrainStep& step) {
     if (unobserved_frames() * 8 >= collector_.frames()) observe();
     if (collector_.frames() <= options_.warmup) continue;
 
+    RECORD_USER_SCOPE("updates");
     buffer_.set_beta(std::lerp(options_.priority_beta, 1.0, done));
     // Not earlier, since the weights may have been loaded since the targets were made.
     if (updates_ == 0) move_targets(1);

@@ -8,6 +8,8 @@
 #include <tensordict/models/train/options.h>
 #include <tensordict/nn/support/scopes.h>
 
+#include <ATen/record_function.h>
+
 #include <bit>
 #include <cmath>
 #include <numeric>
@@ -165,6 +167,7 @@ class Ppo final : public Agent {
 
   Metrics learn(TrainStep& step) override {
     const TensorDict& steps = collect();
+    RECORD_USER_SCOPE("updates");
     // The statistics stay as they were while acting until the updates are done, unless there were none.
     if (!is_fitted()) observe();
     if (!rollout_) rollout_ = make_rollout(steps);

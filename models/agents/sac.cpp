@@ -81,6 +81,7 @@ class Sac final : public OffPolicyAgent {
     }
     weights.insert("log_temperature", temperature_->logarithm);
     optimize(weights);
+    for (const ModulePtr& critic : critics_) examine(*fed_by_model(critic), critic_example());
   }
 
  private:
@@ -115,6 +116,8 @@ class Sac final : public OffPolicyAgent {
     fail<ConfigError>("SAC needs the action to be the sample of a tanh_normal, as it is");
   }
 
+  TensorDict critic_example() const { return policy_.example().set("action", at::zeros({1, policy_.width()})); }
+
   ModuleList checked(const ModuleList& critics) const {
     check_actor();
     for (const ModulePtr& critic : critics) {
@@ -126,8 +129,7 @@ class Sac final : public OffPolicyAgent {
             "a critic keeps no statistics; standardize in the model, and have the critic read the result");
       }
       critic->to(device_);
-      check_writes("a critic", fed_by_model(critic), "value", 1,
-                   policy_.example().set("action", at::zeros({1, policy_.width()})));
+      check_writes("a critic", fed_by_model(critic), "value", 1, critic_example());
     }
     return critics;
   }

@@ -6,6 +6,7 @@
 #include <tensordict/nn/support/scopes.h>
 
 #include <ATen/Functions.h>
+#include <ATen/record_function.h>
 
 namespace tensordict::rl {
 namespace {
@@ -81,6 +82,7 @@ TensorDict Collector::collect(int64_t steps) {
 }
 
 void Collector::collect_out(const TensorDict& out) {
+  RECORD_USER_SCOPE("acting");
   State& s = *state_;
   const int64_t count = s.environment->count();
   if (s.failed) fail<Error>("collect: an earlier step failed, so load a state first");

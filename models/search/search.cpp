@@ -5,6 +5,7 @@
 #include <tensordict/nn/compile.h>
 
 #include <ATen/ATen.h>
+#include <ATen/record_function.h>
 #include <spdlog/fmt/fmt.h>
 
 namespace tensordict {
@@ -117,6 +118,7 @@ Search::~Search() = default;
 
 SearchResult Search::run(TensorDictModule& network, int64_t simulations,
                          const std::optional<at::Generator>& generator) {
+  RECORD_USER_SCOPE("search");
   constexpr int64_t kMostVisits = std::numeric_limits<int32_t>::max() - 1;
   detail::Nodes& nodes = forest_->nodes;
   int64_t most = kMostVisits;

@@ -3,6 +3,7 @@
 #include <tensordict/models/self_play/running_games.h>
 
 #include <ATen/ATen.h>
+#include <ATen/record_function.h>
 
 namespace tensordict::detail {
 namespace {
@@ -69,6 +70,7 @@ TensorDict RunningGames::search(const TensorDict& states, TensorDictModule& netw
 }
 
 RunningGames::Round RunningGames::play(TensorDictModule& network, at::Device device, TrainStep& step) {
+  RECORD_USER_SCOPE("playing");
   const int64_t games = options_.games;
   const bool is_first = states_.size(0) == 0;
   std::optional<Referee> referee;

@@ -52,7 +52,9 @@ TensorDict ModelAndLoss::backward(const TensorDict& batch, double share, bool ex
 }
 
 void ModelAndLoss::check_examined() {
-  for (const StrayWeights& found : std::exchange(strays_, {})) found.refuse();
+  for (const StrayWeights& found : std::exchange(strays_, {})) {
+    if (const std::string fault = found.fault(); !fault.empty()) throw ConfigError(fault);
+  }
 }
 
 at::Tensor ModelAndLoss::row_losses(const TensorDict& outputs) const {

@@ -24,6 +24,7 @@ class ModelAndLoss {
   at::Tensor row_losses(const TensorDict& outputs) const;
 
  private:
+  /// A new tensordict, to which the modules may add.
   TensorDict on_device(const TensorDict& batch) const;
   void tell_of_fallbacks();
 

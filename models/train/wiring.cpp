@@ -6,6 +6,7 @@
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/wiring.h>
 #include <tensordict/nn/support/module_access.h>
+#include <tensordict/nn/support/scopes.h>
 
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
@@ -228,16 +229,33 @@ StrayWeights::StrayWeights(const at::Tensor& result, const Optimizer::Weights& w
   }
 }
 
-void StrayWeights::refuse() const {
+std::string StrayWeights::fault() const {
   for (const auto& weak : found_) {
     const auto weight = weak.lock();
     if (!weight.defined()) continue;
-    fail<ConfigError>("a weight of shape ", weight->sizes(),
-                      " gets a gradient but is no parameter of the model or the loss, so it would be neither trained "
-                      "nor saved. A layer that a lambda captures is not registered: give it to make_module(layer, "
-                      "in_keys, out_keys) itself, or call register_module or register_parameter in a subclass. If it "
-                      "is to stay as it is, call requires_grad_(false) on its weights.");
+    return c10::str("a weight of shape ", weight->sizes(),
+                    " gets a gradient but is no parameter of the model or the loss, so it would be neither trained "
+                    "nor saved. A layer that a lambda captures is not registered: give it to make_module(layer, "
+                    "in_keys, out_keys) itself, or call register_module or register_parameter in a subclass. If it "
+                    "is to stay as it is, call requires_grad_(false) on its weights.");
   }
+  return {};
+}
+
+std::string find_stray_weight(TensorDictModule& module, const TensorDict& example, const Optimizer::Weights& weights) {
+  std::vector<StrayWeights> strays;
+  {
+    const KeepRandomState random_state;
+    const LenientDistributions lenient;
+    const Evaluating evaluating(module);
+    const at::AutoGradMode with_grad(true);
+    for (const Value& output : module.forward(example.copy()).values(Scope::Leaves))
+      strays.emplace_back(output.tensor(), weights);
+  }
+  for (const StrayWeights& found : strays) {
+    if (std::string fault = found.fault(); !fault.empty()) return fault;
+  }
+  return {};
 }
 
 }  // namespace tensordict::detail

@@ -19,11 +19,14 @@ std::string join_loss(const ModulePtr& model, const ModulePtr& loss, const std::
 class StrayWeights {
  public:
   StrayWeights(const at::Tensor& result, const Optimizer::Weights& weights);
-  /// Throws ConfigError if one is still there. Call it once the result has gone, and with it all temporary tensors.
-  void refuse() const;
+  /// What is wrong if one is still there. Call it once the result has gone, and with it all temporary tensors.
+  std::string fault() const;
 
  private:
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> found_;
 };
+
+/// That fault of any output of `module` for `example`, in evaluation mode and without moving the random state.
+std::string find_stray_weight(TensorDictModule& module, const TensorDict& example, const Optimizer::Weights& weights);
 
 }  // namespace tensordict::detail

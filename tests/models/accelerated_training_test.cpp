@@ -1,6 +1,7 @@
 // Training gives the same with and without `accelerate`, and the shortcuts of a step change no result.
 
 #include <tensordict/models/data/held_out.h>
+#include <tensordict/models/profile.h>
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <catch2/catch_approx.hpp>
@@ -117,4 +118,27 @@ TEST_CASE("rows are drawn as LibTorch draws them") {
     CHECK(tensordict::detail::draw_rows(size, 700, ours).equal(at::randint(size, {700}, theirs, at::kLong)));
     CHECK(at::rand({3}, ours).equal(at::rand({3}, theirs)));
   }
+}
+
+TEST_CASE_METHOD(Regression, "a run says once what stays eager, and a profile shows that beside the plan's kernels") {
+  const ModulePtr reads =
+      make_module([](const at::Tensor& x) { return x.sum().item<float>() > 0 ? x : -x; }, {"x"}, {"x"});
+  const auto model = std::make_shared<SequentialTensorDict>(
+      std::vector<SequentialTensorDict::Step>{{"flip", reads}, {"net", make_model()}});
+  std::vector<std::string> warnings;
+  const TrainOptions options{.steps = 20, .warn = [&](const std::string& text) { warnings.push_back(text); }};
+  trainer(options).run();
+  CHECK(warnings.empty());
+  Trainer(model, loss, make_data(rows), options).run();
+  REQUIRE(warnings.size() == 1);
+  CHECK_THAT(warnings[0], Catch::Matchers::ContainsSubstring("model.flip"));
+
+  const Profile found = profile(*make_supervised(model, loss, {make_data(rows)}, {}), {.repeats = 4});
+  REQUIRE(found.steps.has_value());
+  CHECK(found.steps->samples == 4);
+  CHECK_THAT(to_table(found), Catch::Matchers::ContainsSubstring("Stayed eager:\n    step \"model.flip\""));
+  // The head's product, of 64 rows by 8 weights.
+  CHECK(std::ranges::any_of(found.steps->kernels, [](const Profile::Kernel& kernel) {
+    return kernel.where.starts_with("step \"model.net.head") && kernel.calls == 1 && kernel.flops >= 2 * 64 * 8;
+  }));
 }

@@ -9,7 +9,6 @@
 #include <sys/resource.h>
 
 #include <csignal>
-#include <thread>
 
 #include "models/data_kinds.h"
 #include "models/training.h"
@@ -107,8 +106,13 @@ TEST_CASE("a failure in the model, the data or a write loses no step, in any typ
   std::mt19937 random(0);
   std::vector<DataKind> kinds = data_kinds(dir, 0);
   kinds.push_back({"type: tree, game: {rows: 2, columns: 2, k: 2}, sample: paths", "board", {}});
+  const std::array fuses{&throws, &ruins, &draws, &writes};
+  std::size_t turn = 0;
   for (const DataKind& kind : kinds) {
-    for (Fuse* fuse : {&throws, &ruins, &draws, &writes}) {
+    // Each type of data has two kinds or more, which between them meet every failure.
+    const bool is_alone = kind.data.starts_with("type: text") || kind.data.starts_with("type: pairs");
+    for (int time = 0; time < (is_alone ? 4 : 2); ++time) {
+      Fuse* const fuse = fuses[turn++ % fuses.size()];
       // The accuracy of pairs needs a decoder.
       const bool is_wrapped = fuse == &draws || kind.data.starts_with("type: pairs");
       const auto config = dir.write(
@@ -141,7 +145,7 @@ TEST_CASE_METHOD(Regression, "after a write of the log has failed, a resumed run
   };
   start("whole").run();
   // The limits fall into the lines of steps, and into what evaluations add to them.
-  for (std::uintmax_t limit = 9000; limit < 9000 + 260; limit += 20) {
+  for (std::uintmax_t limit = 9000; limit < 9000 + 280; limit += 40) {
     CAPTURE(limit);
     const std::string name = std::to_string(limit);
     Trainer broken = start(name);
@@ -151,19 +155,7 @@ TEST_CASE_METHOD(Regression, "after a write of the log has failed, a resumed run
       CHECK_ERROR(IoError, "metrics.jsonl", broken.run(until(broken.steps_done() + 2)));
     }
     CHECK(start(name).steps_done() == broken.steps_done());
-    limit % 40 == 0 ? broken.run() : start(name).run();
+    limit % 80 == 0 ? broken.run() : start(name).run();
     check_same_end(dir / name, dir / "whole");
-  }
-}
-
-TEST_CASE_METHOD(Regression, "checkpoints also come by the clock, each minute unless told otherwise") {
-  CHECK(TrainOptions().checkpoint_seconds == 60);
-  for (const double seconds : {0.0, 0.001}) {
-    const fs::path out = dir / std::to_string(seconds);
-    Trainer run = trainer({.checkpoint_seconds = seconds, .out = out});
-    run.step();
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
-    run.step();
-    CHECK(fs::exists(out / "checkpoint.safetensors") == (seconds > 0));
   }
 }

@@ -258,3 +258,26 @@ train: {steps: 100})");
                           .edits = {.ignore = {"head"}}};
   CHECK(Recipe(config, tuned).trainer({}).run().at("accuracy") == 1);
 }
+
+TEST_CASE("an agent whose actor or critic captures a layer is refused") {
+  Registry registry = Registry::builtin();
+  registry.add_module("captures", [](const ModuleConfig& config) {
+    const auto call = [layer = torch::nn::Linear(1, 1)](const at::Tensor& x) mutable { return layer(x); };
+    return make_module(call, config.in_keys(), config.in_keys());
+  });
+  const testing::TempDir dir;
+  const auto start = [&](const std::string& after_trunk, const std::string& after_critic) {
+    const std::string model =
+        sequence("{type: linear, in_keys: [obs], out_keys: [h], out_features: 1}, {type: " + after_trunk +
+                 ", in_keys: [h]}, {type: continuous_actor, in_keys: [h]}");
+    const std::string critic =
+        sequence("{type: value_head, in_keys: [obs, action]}, {type: " + after_critic + ", in_keys: [value]}");
+    const auto config =
+        dir.write("c.yaml", "env: {type: pendulum}\nmodel: " + model +
+                                "\ntrain: {algorithm: {type: sac, capacity: 1000, critic: " + critic + "}}");
+    return Recipe(config, {}, registry).trainer({});
+  };
+  CHECK(start("identity", "identity").steps_done() == 0);
+  CHECK_ERROR(ConfigError, "make_module(layer", start("captures", "identity"));
+  CHECK_ERROR(ConfigError, "make_module(layer", start("identity", "captures"));
+}

@@ -5,6 +5,8 @@
 #include <c10/util/ScopeExit.h>
 #include <catch2/catch_approx.hpp>
 
+#include <thread>
+
 #include "models/training.h"
 
 using namespace tensordict;
@@ -266,4 +268,16 @@ TEST_CASE_METHOD(Regression, "weights that ruin every held-out row are not blame
   CHECK_ERROR(ConfigError, "the validation loss became infinite", run.evaluate());
   CHECK_ERROR(ConfigError, "lower optimizer.lr", run.run());
   CHECK(read_weights(dir / "run").flatten_keys().get("head.0.bias").item<double>() < 1);
+}
+
+TEST_CASE_METHOD(Regression, "checkpoints also come by the clock, each minute unless told otherwise") {
+  CHECK(TrainOptions().checkpoint_seconds == 60);
+  for (const double seconds : {0.0, 0.001}) {
+    const fs::path out = dir / std::to_string(seconds);
+    Trainer run = trainer({.checkpoint_seconds = seconds, .out = out});
+    run.step();
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    run.step();
+    CHECK(fs::exists(out / "checkpoint.safetensors") == (seconds > 0));
+  }
 }

@@ -230,3 +230,41 @@ TEST_CASE("predicting with a compiled model tells of its fallbacks once, and ref
   const Model branch = model_of([](const at::Tensor& x) { return x.sum().item<float>() > 9 ? -x : x; });
   CHECK_THROWS_WITH(predict(branch, tree, options), ContainsSubstring("cannot be compiled"));
 }
+
+namespace {
+
+/// Null if there is none of that name, at any depth.
+Json find_phase(const Json& holder, const std::string& name) {
+  for (const Json& phase : holder["phases"]) {
+    if (phase["name"] == name) return phase;
+    if (Json inner = find_phase(phase, name); !inner.is_null()) return inner;
+  }
+  return {};
+}
+
+}  // namespace
+
+TEST_CASE("profile covers an agent's acting and updates, and self-play's search") {
+  const Json ppo = quick_profile({"ppo_cart_pole", "env.count=2", "train.algorithm.rollout=8",
+                                  "train.algorithm.epochs=3", "train.batch_size=4"})["steps"];
+  CHECK(find_phase(ppo, "acting")["calls"] == 1);
+  CHECK(find_phase(find_phase(ppo, "updates"), "optimizer")["calls"] == 3 * 4);
+
+  // Its first steps only act.
+  const Json dqn =
+      quick_profile({"dqn_cart_pole", "env.count=1", "train.algorithm.rollout=2", "train.algorithm.rounds=5",
+                     "train.algorithm.updates=3", "train.algorithm.warmup=45"})["steps"];
+  CHECK(find_phase(dqn, "acting")["calls"] == 5);
+  CHECK(find_phase(dqn, "optimizer")["calls"] == 15);
+
+  const Json games = quick_profile(
+      {"self_play", "data.games=4", "data.simulations=4", "data.play_every=7", "data.policy=puct"})["steps"];
+  const Json playing = find_phase(games, "playing");
+  CHECK(playing["calls"].get<double>() * games["samples"].get<double>() == Catch::Approx(1));
+  CHECK(find_phase(playing, "search")["calls"] > playing["calls"]);
+  for (const Json& steps : {ppo, dqn, games}) {
+    double phases = 0;
+    for (const Json& phase : steps["phases"]) phases += phase["mean_us"].get<double>();
+    CHECK(phases <= steps["mean_us"].get<double>());
+  }
+}

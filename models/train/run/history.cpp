@@ -5,6 +5,8 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <array>
+#include <charconv>
 #include <cmath>
 #include <span>
 
@@ -83,10 +85,20 @@ Metrics summarize(const History& history) {
 }
 
 std::string to_line(int64_t step, const Metrics& metrics) {
-  nlohmann::json values(metrics);
-  values.erase("step");
-  const std::string rest = dump_leniently(values, -1);
-  return "{\"step\":" + std::to_string(step) + (values.empty() ? "" : ",") + rest.substr(1) + '\n';
+  // By hand, since building a JSON object would take as long as a small model's optimizer.
+  std::string line = "{\"step\":" + std::to_string(step);
+  for (const auto& [name, value] : metrics) {
+    if (name == "step") continue;
+    const bool is_plain = std::ranges::all_of(name, [](char one) { return one >= '#' && one <= 'z' && one != '\\'; });
+    (is_plain ? line.append(",\"").append(name).append("\"") : line.append(",").append(dump_leniently(name, -1))) +=
+        ':';
+    std::array<char, 32> digits{};
+    const std::string_view number(digits.data(),
+                                  std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr);
+    line += std::isfinite(value) ? number : "null";
+    if (number.find_first_not_of("-0123456789") == std::string_view::npos) line += ".0";
+  }
+  return line + "}\n";
 }
 
 Metrics parse_metrics(std::string_view json) {
