@@ -138,6 +138,9 @@ Agent::Agent(ModulePtr model, const Environments& environments, const AgentSetup
     if (setup.on_policy && part->named_buffers(/*recurse=*/false).contains("running_mean"))
       batch_norms_.push_back(part);
   }
+  if (setup.samples && policy_.sampler() != nullptr && policy_.sampler()->options().interaction == Interaction::Mode) {
+    refusal_ = "this algorithm learns from samples, and the model's interaction is mode; leave that out";
+  }
   if (setup.normalize_reward) reward_scale_.emplace(instances_, setup.gamma);
   for (const Key& key : this->model()->optional_keys()) {
     if (!train.warn || !ranks_.is_leader() || policy_.state().contains(key) || policy_.example().contains(key))

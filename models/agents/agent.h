@@ -113,6 +113,7 @@ class Agent : public Algorithm {
   int64_t updates_ = 0;
   at::Device device_;
   bool accelerated_;
+  std::string refusal_;  // as in AlgorithmTraits
 
  private:
   void make_optimizer();
@@ -141,7 +142,6 @@ class Agent : public Algorithm {
   TensorCopies before_step_;
   Warn warn_;
   FallbackNews news_;
-  std::string refusal_;
   std::optional<RewardScale> reward_scale_;
   std::optional<TensorDict> steps_;
   std::vector<TensorDict> unobserved_;

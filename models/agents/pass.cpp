@@ -51,8 +51,10 @@ ModulePtr pure_step(const char* label, Keys in_keys, Keys out_keys, std::functio
 
 ModulePtr chained(const ModuleList& modules, const Keys& outputs) {
   std::vector<SequentialTensorDict::Step> steps;
+  std::vector<std::string> names;
   for (const ModulePtr& module : modules) {
-    for (const ModulePtr& step : flat_steps(module)) steps.emplace_back(std::to_string(steps.size()), step);
+    for (const auto& [name, step] : named_steps(module, "algorithm"))
+      steps.emplace_back(names.emplace_back(unused_name(name, names)), step);
   }
   return chain(steps, outputs);
 }

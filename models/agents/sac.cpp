@@ -38,20 +38,18 @@ class Temperature final : public TensorDictModule {
   }
 };
 
-/// Writes a reparameterised `action` from -1 to 1, and its `log_prob`.
-ModulePtr make_squashed_sample(const Keys& loc_and_scale) {
-  return pure_step("SquashedSample", loc_and_scale, Keys{Key("action"), Key("log_prob")},
-                   [keys = loc_and_scale](TensorDict& td) {
-                     const at::Tensor loc = td.get(keys[0]);
-                     const at::Tensor scale = td.get(keys[1]);
-                     const at::Tensor noise = at::randn(loc.sizes(), loc.options());
-                     const at::Tensor raw = loc + scale * noise;
-                     // The tanh's slope is exp(2 (log 2 - raw - softplus(-2 raw))), in which nothing cancels far from
-                     // 0.
-                     const at::Tensor constant = noise.square() * -0.5 - (kHalfLogTwoPi + 2 * std::numbers::ln2);
-                     td.set("log_prob", (constant - scale.log() + (raw + at::softplus(raw * -2)) * 2).sum(-1));
-                     td.set("action", raw.tanh());
-                   });
+/// Writes the `action` from -1 to 1 that standard normal `action_noise` gives, and its `log_prob`.
+ModulePtr make_squashed_sample(const Keys& keys) {
+  const auto squash = [keys](TensorDict& td) {
+    const at::Tensor scale = td.get(keys[1]);
+    const at::Tensor noise = td.get("action_noise");
+    const at::Tensor raw = td.get(keys[0]) + scale * noise;
+    // The tanh's slope is exp(2 (log 2 - raw - softplus(-2 raw))), in which nothing cancels far from 0.
+    const at::Tensor constant = noise.square() * -0.5 - (kHalfLogTwoPi + 2 * std::numbers::ln2);
+    td.set("log_prob", (constant - scale.log() + (raw + at::softplus(raw * -2)) * 2).sum(-1));
+    td.set("action", raw.tanh());
+  };
+  return pure_step("SquashedSample", {keys[0], keys[1], "action_noise"}, Keys{Key("action"), Key("log_prob")}, squash);
 }
 
 class Sac final : public OffPolicyAgent {
@@ -63,6 +61,7 @@ class Sac final : public OffPolicyAgent {
         clips_(train.optimizer.clip > 0),
         centre_(((at::tensor(policy_.high()) + at::tensor(policy_.low())) / 2).to(device_)),
         radius_(((at::tensor(policy_.high()) - at::tensor(policy_.low())) / 2).to(device_)),
+        noise_(at::empty({train.batch_size, policy_.width()}, centre_.options())),
         critics_(checked(critics)),
         temperature_(std::make_shared<Temperature>(options.temperature, options.learn_temperature, device_)),
         critic_loss_(adopt_loss("critic_loss", options.critic_loss, std::make_shared<rl::SacCriticLoss>())),
@@ -82,6 +81,9 @@ class Sac final : public OffPolicyAgent {
     weights.insert("log_temperature", temperature_->logarithm);
     optimize(weights);
     for (const ModulePtr& critic : critics_) examine(*fed_by_model(critic), critic_example());
+    if (policy_.sampler() == nullptr && !acts_by_tanh()) {
+      refusal_ = "SAC needs the model's action to be the tanh of its sample, stretched to the environment's bounds";
+    }
   }
 
  private:
@@ -101,14 +103,14 @@ class Sac final : public OffPolicyAgent {
            weights.begin();
   }
 
+  /// For a model that samples by itself.
+  bool acts_by_tanh() const {
+    const TensorDict mode = try_on(model(), policy_.example());
+    return ((mode.get("action") - centre_) / radius_).allclose(mode.get("loc").tanh(), 0, 1e-2, /*equal_nan=*/true);
+  }
+
   void check_actor() const {
-    if (policy_.sampler() == nullptr) {
-      const TensorDict mode = try_on(model(), policy_.example());
-      const at::Tensor unit = (mode.get("action") - centre_) / radius_;
-      if (unit.allclose(mode.get("loc").tanh(), 0, 1e-2, /*equal_nan=*/true)) return;
-      fail<ConfigError>(
-          "SAC needs the model's action to be the tanh of its sample, stretched to the environment's bounds");
-    }
+    if (policy_.sampler() == nullptr) return;
     const ModuleList& tail = policy_.tail();
     const bool only_bounds =
         tail.empty() || (tail.size() == 1 && dynamic_cast<const ActionBounds*>(tail[0].get()) != nullptr);
@@ -193,9 +195,11 @@ class Sac final : public OffPolicyAgent {
     steps.insert(steps.end(), {critics, actor_loss_,
                                pure_step("TemperatureLoss", {key, "log_prob", "log_temperature"},
                                          Keys{Key("both_losses"), Key("entropy")}, add_temperature)});
+    Keys given = policy_.input_keys();
+    given.emplace_back("action_noise");
     return {steps,
             *actor_loss_,
-            policy_.input_keys(),
+            given,
             {.minimized = "both_losses",
              .logged =
                  {{"policy_loss", key}, {"q_value", "q_value"}, {"entropy", "entropy"}, {"temperature", "temperature"}},
@@ -204,8 +208,10 @@ class Sac final : public OffPolicyAgent {
 
   Passes make_passes() const { return {make_explorer(), make_critic_objective(), make_actor_objective()}; }
 
+  TensorDict with_noise(const TensorDict& rows) const { return rows.copy().set("action_noise", noise_.normal_()); }
+
   TensorDict update(const TrainStep& step, const Replayed& batch) override {
-    const TensorDict tried = passes_.explorer.predict(batch.next);
+    const TensorDict tried = passes_.explorer.predict(with_noise(batch.next));
     const TensorDict next = batch.next.copy().set("action", tried.get("action")).set("bonus", tried.get("bonus"));
     optimizer().zero_grad();
     const TensorDict outputs =
@@ -231,7 +237,7 @@ class Sac final : public OffPolicyAgent {
         for (const at::Tensor& weight : of_critics_) weight.set_requires_grad(true);
       });
       for (const at::Tensor& weight : of_critics_) weight.set_requires_grad(false);
-      passes_.actor.backward(rows);
+      passes_.actor.backward(with_noise(rows));
     }
     // The actor's gradients are clipped apart from the temperature's.
     const at::Tensor apart = clips_ ? std::exchange(temperature_->logarithm.mutable_grad(), {}) : at::Tensor();
@@ -288,6 +294,7 @@ class Sac final : public OffPolicyAgent {
   bool clips_;
   at::Tensor centre_;  // of the bounds
   at::Tensor radius_;
+  at::Tensor noise_;
   ModuleList critics_;
   std::vector<at::Tensor> of_critics_;  // the trained weights that the model does not share
   std::vector<at::Tensor> idle_gradients_;

@@ -31,6 +31,18 @@ std::vector<ModulePtr> flat_steps(const ModulePtr& module) {
   return steps;
 }
 
+std::vector<SequentialTensorDict::Step> named_steps(const ModulePtr& module, const std::string& name) {
+  const auto* sequence = dynamic_cast<const SequentialTensorDict*>(module.get());
+  if (sequence == nullptr) return {{name, module}};
+  std::vector<SequentialTensorDict::Step> steps;
+  for (const SequentialTensorDict::Step& step : sequence->steps()) {
+    for (const auto& [path, inner] : named_steps(step.module, "")) {
+      steps.emplace_back(path.empty() ? step.name : step.name + "/" + path, inner);
+    }
+  }
+  return steps;
+}
+
 ModulePtr part_that_writes(const ModulePtr& module, const Keys& keys) {
   const auto* sequence = dynamic_cast<const SequentialTensorDict*>(module.get());
   return sequence != nullptr ? sequence->select_subsequence(keys)
@@ -61,7 +73,8 @@ ModulePtr chain(const std::vector<SequentialTensorDict::Step>& steps, const Keys
       module = with_outputs(module, written);
     }
     for (const Key& key : keys_read_by(*module)) needed.add(key);
-    joined.emplace(joined.begin(), first->name, module);
+    joined.emplace(joined.begin(), module->pure() ? c10::str("from step ", first - steps.begin()) : first->name,
+                   module);
     end = first;
   }
   return std::make_shared<SequentialTensorDict>(std::move(joined));

@@ -9,6 +9,9 @@ namespace tensordict::detail {
 /// What `module` runs, in order, with every sequence taken apart.
 std::vector<ModulePtr> flat_steps(const ModulePtr& module);
 
+/// The same, each named by its path, with slashes; or by `name`, if `module` is no sequence.
+std::vector<SequentialTensorDict::Step> named_steps(const ModulePtr& module, const std::string& name);
+
 /// `select_subsequence` for any module. Throws KeyError if it does not write one of the `keys`.
 ModulePtr part_that_writes(const ModulePtr& module, const Keys& keys);
 

@@ -13,15 +13,6 @@ namespace {
 using detail::fail;
 using PolicySteps = std::vector<SequentialTensorDict::Step>;
 
-/// Appends what `module` runs, with every sequence taken apart. Errors then name a step by its whole path.
-void append_steps(const ModulePtr& module, const std::string& path, PolicySteps& steps) {
-  const auto* sequence = dynamic_cast<const SequentialTensorDict*>(module.get());
-  if (sequence == nullptr) return steps.push_back({path.empty() ? "policy" : path, module});
-  for (const auto& [name, step] : sequence->steps()) {
-    append_steps(step, path.empty() ? name : c10::str(path, "/", name), steps);
-  }
-}
-
 /// A subclass may do anything in its `compute`.
 bool is_sampler(const SequentialTensorDict::Step& step) {
   const TensorDictModule& module = *step.module;
@@ -69,9 +60,7 @@ Actor::Actor(const ModulePtr& policy, const std::vector<Column>& inputs, ActionS
   }
   if (const Column* legal = find_column(inputs, "legal")) legal_ = *legal;
 
-  PolicySteps steps;
-  append_steps(policy, "", steps);
-  auto whole = std::make_shared<SequentialTensorDict>(std::move(steps));
+  auto whole = std::make_shared<SequentialTensorDict>(detail::named_steps(policy, "policy"));
   const std::map<Key, Key> state = recurrent_state(*whole, shown);
   std::optional<Keys> wanted = options.keys;
   if (wanted) {
@@ -169,15 +158,30 @@ void Actor::act(Random& random, double epsilon) {
   const std::uint64_t seed = random.bits();
   if (head_) head_->run(seed);
   if (sampler_) sampler_->run(random);
-  if (tail_) tail_->run(seed + 1);
+  const bool is_sampled = acts_on_sample();
+  if (tail_ && !is_sampled) tail_->run(seed + 1);
   for (int64_t i = 0; i < count_; ++i) {
-    if (epsilon > 0 && random.uniform() < epsilon) act_at_random(i, random);
+    if (epsilon > 0 && random.uniform() < epsilon) {
+      act_at_random(i, random);
+      if (sampler_ && is_sampled) sampler_->describe(i);
+    }
     if (actions_.is_discrete()) check_choice(i);
     for (std::size_t k = 0; k < actions_.low.size(); ++k) {
       float& x = outputs_[0].row<float>(i)[k];
       if (std::isnan(x)) fail<Error>("instance ", i, ": the policy gave an action that is NaN");
       x = std::clamp(x, actions_.low[k], actions_.high[k]);
     }
+  }
+  if (tail_ && is_sampled) tail_->run(seed + 1);
+}
+
+bool Actor::acts_on_sample() const { return sampler_ && sampler_->action().data == outputs_[0].data; }
+
+void Actor::check_can_act_at_random() const {
+  for (const char* key : {"log_prob", "raw_action"}) {
+    if (acts_on_sample() || find_column(outputs_, key) == nullptr) continue;
+    fail<ConfigError>("set_epsilon: this policy's ", detail::quote(key),
+                      " would not be that of a random action; leave it out of the collector's keys");
   }
 }
 

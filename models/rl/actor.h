@@ -23,6 +23,8 @@ class Actor {
   [[nodiscard]] detail::Modes::Held acting();
   /// With probability `epsilon`, an instance's action is replaced by a uniform one.
   void act(Random& random, double epsilon);
+  /// Throws ConfigError if an output would then describe another action than the one that is taken.
+  void check_can_act_at_random() const;
   std::vector<std::string> fallbacks() const;
 
   /// `action`, and the other outputs that were asked for, apart from the state.
@@ -32,6 +34,7 @@ class Actor {
  private:
   void let_explore(const ModulePtr& policy);
   void find_outputs(const Visible& visible, const std::vector<Column>& inputs, const std::optional<Keys>& keys);
+  bool acts_on_sample() const;
   void check_choice(int64_t i) const;
   void act_at_random(int64_t i, Random& random) const;
 

@@ -109,6 +109,7 @@ void Collector::set_epsilon(double epsilon) {
   if (std::isnan(epsilon) || epsilon < 0 || epsilon > 1) {
     fail<ConfigError>("set_epsilon: it must be from 0 to 1, got ", epsilon);
   }
+  if (epsilon > 0) state_->stepper.actor().check_can_act_at_random();
   state_->epsilon = epsilon;
 }
 

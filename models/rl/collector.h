@@ -53,8 +53,8 @@ class Collector {
   /// As `collect`, into what an earlier `collect` returned.
   void collect_out(const TensorDict& out);
 
-  /// From now on, this share of the actions is uniformly random among those allowed: 1 for a warm-up. The other
-  /// entries of such a step, `log_prob` among them, still describe the policy's own pick.
+  /// From now on, this share of the actions is uniformly random among those allowed: 1 for a warm-up. `log_prob`
+  /// and `raw_action` are the policy's for the action that is taken; throws ConfigError if they cannot be.
   void set_epsilon(double epsilon);
 
   /// The episodes that ended during the last `collect`.

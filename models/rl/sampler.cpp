@@ -4,6 +4,7 @@
 #include <tensordict/models/rl/sampler.h>
 
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 namespace tensordict::rl::internal {
@@ -76,13 +77,15 @@ bool Sampler::take_over(const TensorDictModule& step) {
 }
 
 void Sampler::run(Random& random) const {
-  for (int64_t i = 0; i < count_; ++i) {
-    const double log_prob = options_.family == Family::Categorical ? pick_choice(i, random) : pick_vector(i, random);
-    if (log_prob_) log_prob_->all<float>()[i] = static_cast<float>(log_prob);
-  }
+  for (int64_t i = 0; i < count_; ++i) pick(i, &random);
 }
 
-double Sampler::pick_choice(int64_t i, Random& random) const {
+void Sampler::pick(int64_t i, Random* random) const {
+  const double log_prob = options_.family == Family::Categorical ? pick_choice(i, random) : pick_vector(i, random);
+  if (log_prob_) log_prob_->all<float>()[i] = static_cast<float>(log_prob);
+}
+
+double Sampler::pick_choice(int64_t i, Random* random) const {
   const std::span<const float> logits = first_.row<float>(i);
   const auto is_allowed = [&](std::size_t k) {
     return (!second_ || at_or_only(second_->row<bool>(i), k)) && (!legal_ || legal_->row<bool>(i)[k]);
@@ -106,8 +109,11 @@ double Sampler::pick_choice(int64_t i, Random& random) const {
     weights[k] = is_allowed(k) ? std::exp(logits[k] - highest) : 0;
     total += weights[k];
   }
-  if (samples_) {
-    double left = random.uniform(0, total);
+  if (random == nullptr) {
+    pick = static_cast<std::size_t>(action_.all<int64_t>()[i]);
+    if (!is_allowed(pick)) return -INFINITY;
+  } else if (samples_) {
+    double left = random->uniform(0, total);
     for (std::size_t k = 0; k < weights.size() && left >= 0; ++k) {
       if (weights[k] > 0) pick = k;
       left -= weights[k];
@@ -117,7 +123,17 @@ double Sampler::pick_choice(int64_t i, Random& random) const {
   return logits[pick] - highest - std::log(total);
 }
 
-double Sampler::pick_vector(int64_t i, Random& random) const {
+float Sampler::raw_behind(float action, std::size_t k) const {
+  const auto unit = [](float x, double low, double high) {
+    return static_cast<float>((2.0 * x - high - low) / (high - low));
+  };
+  if (stretches_) action = unit(action, low_[k], high_[k]);
+  if (options_.family != Family::TanhNormal) return action;
+  constexpr float kEdge = 1 - std::numeric_limits<float>::epsilon();
+  return std::atanh(std::clamp(unit(action, options_.low, options_.high), -kEdge, kEdge));
+}
+
+double Sampler::pick_vector(int64_t i, Random* random) const {
   const std::span<const float> locs = first_.row<float>(i);
   const auto low = static_cast<float>(options_.low);
   const auto high = static_cast<float>(options_.high);
@@ -129,13 +145,17 @@ double Sampler::pick_vector(int64_t i, Random& random) const {
     if (!std::isfinite(loc) || !std::isfinite(scale) || scale < 0 || (scale == 0 && log_prob_)) {
       fail<Error>("instance ", i, ": the policy gave a loc of ", loc, " and a scale of ", scale);
     }
-    const float raw = samples_ ? loc + scale * static_cast<float>(random.normal()) : loc;
     const bool squashes = options_.family == Family::TanhNormal;
-    raw_.row<float>(i)[k] = raw;
-    float action = squashes ? stretched(std::tanh(raw), low, high) : raw;
-    if (!low_.empty())
-      action = stretches_ ? stretched(action, low_[k], high_[k]) : std::clamp(action, low_[k], high_[k]);
-    action_.row<float>(i)[k] = action;
+    float& action = action_.row<float>(i)[k];
+    float& raw = raw_.row<float>(i)[k];
+    if (random == nullptr) {
+      raw = raw_behind(action, k);
+    } else {
+      raw = samples_ ? loc + scale * static_cast<float>(random->normal()) : loc;
+      action = squashes ? stretched(std::tanh(raw), low, high) : raw;
+      if (stretches_) action = stretched(action, low_[k], high_[k]);
+      if (!low_.empty()) action = std::clamp(action, low_[k], high_[k]);
+    }
     if (!log_prob_) continue;
     // From the rounded sample, as an update will compute it.
     const double deviation = (double{raw} - loc) / scale;

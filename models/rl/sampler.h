@@ -17,10 +17,17 @@ class Sampler {
   bool take_over(const TensorDictModule& step);
   /// Throws Error for parameters that make no distribution.
   void run(Random& random) const;
+  /// Has the other outputs of an instance describe the action that has been put in place of the sample.
+  void describe(int64_t i) const { pick(i, nullptr); }
+  const Column& action() const { return action_; }
 
  private:
-  double pick_choice(int64_t i, Random& random) const;
-  double pick_vector(int64_t i, Random& random) const;
+  // Without `random`, these take the action as it is. Two return its log-probability.
+  void pick(int64_t i, Random* random) const;
+  double pick_choice(int64_t i, Random* random) const;
+  double pick_vector(int64_t i, Random* random) const;
+  /// The sample that gives this value of element `k`.
+  float raw_behind(float action, std::size_t k) const;
 
   ProbabilisticOptions options_;
   bool samples_;

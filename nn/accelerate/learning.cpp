@@ -4,6 +4,7 @@
 #include <tensordict/nn/accelerate/sketch.h>
 #include <tensordict/nn/graph/graph.h>
 #include <tensordict/nn/support/listening.h>
+#include <tensordict/nn/support/module_access.h>
 
 #include <ATen/ScalarOps.h>
 
@@ -95,6 +96,10 @@ Ref Sketch::write_tensor(ScriptCall& call, const at::Tensor& tensor, bool is_wri
 
 std::shared_ptr<ScriptCall> Sketch::write_call(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
                                                bool grad_mode) {
+  // A step may run other modules.
+  if (std::string inner = ModuleAccess::running(); !inner.empty() && inner != *where_) {
+    where_ = std::make_shared<const std::string>(std::move(inner));
+  }
   const auto call =
       std::make_shared<ScriptCall>(ScriptCall{.op = op, .played = op, .where = where_, .grad_mode = grad_mode});
   for (std::size_t i = 0; i < arguments.size(); ++i) {

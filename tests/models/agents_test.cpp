@@ -362,6 +362,20 @@ TEST_CASE("SAC's actor loss does not reach the weights of a trunk through the cr
   CHECK_FALSE(equal(state_dict(*actor), actor_before));
 }
 
+TEST_CASE("a model that does not act as its algorithm assumes is refused") {
+  const TrainOptions train{.steps = 1};
+  const ModulePtr greedy = steps_of(kPusher + ", interaction: mode}," + kCritic);
+  CHECK_ERROR(ConfigError, "learns from samples", Trainer(rl::make_ppo(greedy, noise(false), {}, train), train));
+
+  const auto unsquashed = [](const at::Tensor& x) { return std::tuple(x, x.exp(), x); };
+  const auto model =
+      std::make_shared<SequentialTensorDict>(steps_of("{type: linear, in_keys: [obs], out_keys: [x], out_features: 2}"),
+                                             make_module(unsquashed, {"x"}, {"loc", "scale", "action"}));
+  const ModulePtr critic = parse_module("{type: value_head, in_keys: [action]}", {{"action", {{2}}}});
+  CHECK_ERROR(ConfigError, "the tanh of its sample",
+              Trainer(rl::make_sac(model, {critic}, noise(false), {}, train), train));
+}
+
 TEST_CASE("a loss of a user's own is minimised, with its weights, and logged") {
   /// Draws the first logit toward 3, and its own weight toward -1.
   class Pull : public TensorDictModule {

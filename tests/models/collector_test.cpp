@@ -135,7 +135,9 @@ TEST_CASE("choices follow their probabilities, and a masked one is never taken")
   CHECK(steps.get("log_prob")
             .allclose(Categorical(logits.expand({4000, 3}), steps.get("legal")).log_prob(steps.get("action"))));
   collector.set_epsilon(1);
-  check_shares(0.5, 0.5);
+  const TensorDict at_random = check_shares(0.5, 0.5);
+  CHECK(at_random.get("log_prob")
+            .allclose(Categorical(logits.expand({4000, 3}), at_random.get("legal")).log_prob(at_random.get("action"))));
   collector = rl::Collector(clocks(4, 6, 0), fixed_policy(logits, logits, {}), {.explore = false});
   check_shares(1, 0);
   collector.set_epsilon(0.2);
@@ -158,7 +160,15 @@ TEST_CASE("a continuous action keeps its sample from before the tanh or the clip
   CHECK(steps.get("action").allclose((family == Family::Normal ? raw.clamp(-2, 2) : 2 * raw.tanh()).to(at::kFloat)));
 
   collector.set_epsilon(1);
-  CHECK(std::abs(collector.collect(1000).get("action").abs().mean().item<double>() - 1) < 0.05);
+  const TensorDict at_random = collector.collect(1000);
+  const at::Tensor action = at_random.get("action");
+  CHECK(std::abs(action.abs().mean().item<double>() - 1) < 0.05);
+  const at::Tensor behind = at_random.get("raw_action");
+  CHECK(action.allclose(family == Family::Normal ? behind : 2 * behind.tanh(), 1e-5, 1e-6));
+  const at::Tensor loc = at::ones_like(action);
+  const at::Tensor expected = family == Family::Normal ? Normal(loc, 5 * loc).log_prob(action)
+                                                       : TanhNormal(loc, 5 * loc, -2, 2).log_prob(action);
+  CHECK(at_random.get("log_prob").allclose(expected.squeeze(-1), 1e-3, 1e-3));
 }
 
 TEST_CASE("steps hold the raw observation, and what the policy writes for it, accelerated or not") {
@@ -189,6 +199,7 @@ TEST_CASE("steps after the sampler see the sample, and a policy that cannot be r
   rl::Collector collector(builtin_environment("{type: pendulum}"), policy);
   const TensorDict steps = collector.collect(20);
   CHECK(steps.get("action").allclose(2 * steps.get("raw_action").tanh()));
+  CHECK_ERROR(ConfigError, "would not be that of a random action", collector.set_epsilon(0.1));
 }
 
 TEST_CASE("recurrent state is carried from step to step, and is zero where an episode begins") {
