@@ -20,7 +20,7 @@ at::Device device_of(const TensorDictModule& module) {
 }  // namespace
 
 Stage::Stage(const ModulePtr& module, bool accelerated, int64_t count, Visible& visible)
-    : module_(module), device_(device_of(*module)), reuses_inputs_(module->pure()), td_({}, {count}) {
+    : module_(module), device_(device_of(*module)), is_pure_(module->pure()), td_({}, {count}) {
   const detail::KeySet read(detail::keys_read_by(*module));
   for (const auto& [key, column] : visible) {
     if (!read.covers(key)) continue;
@@ -52,11 +52,15 @@ Stage::Stage(const ModulePtr& module, bool accelerated, int64_t count, Visible& 
 void Stage::fill_inputs() {
   for (std::size_t k = 0; k < inputs_.size(); ++k) {
     const Column& input = inputs_[k];
-    // Only a pure module is known not to keep what it is given.
-    const at::Tensor copy =
-        reuses_inputs_ ? copies_[k].tensor : detail::allocate(input.tensor.sizes(), input.tensor.scalar_type());
-    std::copy_n(input.data, input.tensor.nbytes(), detail::bytes_for_writing(copy));
-    td_.set(input.key, device_.is_cpu() ? copy : copy.to(device_));
+    // A copy serves again unless the module has kept it.
+    Column& copy = copies_[k];
+    const bool is_set = td_.get(input.key, {}).is_same(copy.tensor);
+    const bool is_kept =
+        !is_pure_ && (copy.tensor.use_count() > (is_set ? 2U : 1U) || copy.tensor.storage().use_count() > 1);
+    if (is_kept) copy = Column(input.key, detail::allocate(input.tensor.sizes(), input.tensor.scalar_type()));
+    std::copy_n(input.data, input.tensor.nbytes(), detail::bytes_for_writing(copy.tensor));
+    if (is_set && !is_kept) continue;
+    td_.set(input.key, device_.is_cpu() ? copy.tensor : copy.tensor.to(device_));
   }
 }
 
@@ -69,9 +73,9 @@ void Stage::run(std::uint64_t seed) {
   // A few runs do not repay setting a repetition up.
   constexpr int64_t kRunsBeforeRepeating = 4;
   auto* const accelerated =
-      ++runs_ == kRunsBeforeRepeating && reuses_inputs_ ? dynamic_cast<AcceleratedModule*>(module_.get()) : nullptr;
+      ++runs_ == kRunsBeforeRepeating && is_pure_ ? dynamic_cast<AcceleratedModule*>(module_.get()) : nullptr;
   if (accelerated != nullptr) repetition_ = detail::forward_to_repeat(*accelerated, td_);
-  const TensorDict td = accelerated != nullptr ? td_ : module_->forward(reuses_inputs_ ? td_ : td_.copy());
+  const TensorDict td = accelerated != nullptr ? td_ : module_->forward(is_pure_ ? td_ : td_.copy());
   for (const Column& column : outputs_) column.read("the policy", td, column.key);
   for (std::size_t k = 0; repetition_ && k < outputs_.size(); ++k) {
     const at::Tensor output = td.get(outputs_[k].key);

@@ -26,7 +26,7 @@ class Stage {
 
   ModulePtr module_;
   at::Device device_;
-  bool reuses_inputs_;
+  bool is_pure_;
   bool draws_ = true;
   std::vector<Column> inputs_;
   std::vector<Column> copies_;  // of those, which the module is free to change

@@ -12,6 +12,7 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <list>
 
@@ -25,6 +26,12 @@ using AddressList = c10::SmallVector<void*, 256>;
 void* address_to_read(const at::Tensor& tensor) { return const_cast<void*>(tensor.const_data_ptr()); }
 
 c10::Storage new_memory(int64_t bytes) {
+  // Aligning a few bytes to a line of the cache takes longer than a small plan.
+  constexpr int64_t kFewBytes = 1024;
+  if (void* const data = bytes <= kFewBytes ? std::malloc(std::max<int64_t>(bytes, 1)) : nullptr) {
+    return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(bytes),
+            c10::DataPtr(data, data, std::free, at::kCPU), c10::GetCPUAllocator(), true};
+  }
   return {c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true};
 }
 

@@ -26,6 +26,13 @@ Operand packed(Planner& planner, const Operand& b) {
   return planner.remember("packed", b, made);
 }
 
+bool is_read_in_place(const Operand& a, const Operand& b) {
+  constexpr int64_t kShortestDot = 32;
+  const bool is_dots =
+      a.sizes[0] <= DenseProduct::kFewRows && a.strides[1] == 1 && b.strides[0] == 1 && b.sizes[0] >= kShortestDot;
+  return has_contiguous_rows(b) || b.numel() > kMostCached || is_dots;
+}
+
 /// The share of the lanes that so many columns keep busy.
 double lane_share(int64_t columns) {
   return static_cast<double>(columns) / static_cast<double>(dense_kernels()->packed_size(1, columns));
@@ -35,8 +42,6 @@ double lane_share(int64_t columns) {
 bool is_faster_swapped(const Operand& a, const Operand& b) {
   constexpr int64_t kDeep = 64;
   const int64_t rows = a.sizes[0], depth = a.sizes[1], columns = b.sizes[1];
-  // One row reads each weight once, so packing would cost more than the product.
-  if (rows == 1) return !has_contiguous_rows(b) && b.strides[0] == 1 && depth >= kDeep / 2 && columns >= kDeep / 4;
   return a.strides[0] == 1 && depth >= kDeep && rows >= 16 && lane_share(rows) > 1.3 * lane_share(columns);
 }
 
@@ -140,8 +145,7 @@ bool lower_batched_product(Planner& planner) {
 void multiply(Planner& planner, Operand a, Operand b, const Operand& out, const ProductExtras& extras) {
   if (const Operand kept = planner.packed_constant(b)) return add_product(planner, a, b, kept, out, extras);
   if (!is_faster_swapped(a, b)) {
-    return add_product(planner, a, b,
-                       has_contiguous_rows(b) || b.numel() > kMostCached ? Operand() : packed(planner, b), out, extras);
+    return add_product(planner, a, b, is_read_in_place(a, b) ? Operand() : packed(planner, b), out, extras);
   }
   const Operand turned = planner.scratch(at::kFloat, {out.sizes[1], out.sizes[0]});
   add_product(planner, b.transposed(), a.transposed(), {}, turned, {});

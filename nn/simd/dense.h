@@ -25,6 +25,8 @@ struct DenseProduct {
   bool relu = false;  ///< Whether a ReLU follows.
 
   static constexpr int64_t kPacked = -1;
+  /// Up to so many rows, a b with contiguous columns is read where it lies.
+  static constexpr int64_t kFewRows = 4;
 };
 
 /// Layer normalisation of each contiguous row, or without `centre` RMS normalisation.

@@ -133,7 +133,49 @@ HWY_NOINLINE inline void multiply_in_blocks(const DenseProduct& p) {
   }
 }
 
+// For a few rows, copying a b whose columns are contiguous would cost more than the product. So each element of c is
+// a dot product, and a vector's worth of them are added up at once.
+template <int64_t kRows>
+HWY_NOINLINE void multiply_by_dots(const DenseProduct& p, int64_t first) {
+  constexpr int64_t kColumns = kLanes / kRows;
+  std::array<const float*, kRows> rows{};
+  for (int64_t r = 0; r < kRows; ++r) rows[r] = p.a + std::min(first + r, p.rows - 1) * p.a_row;
+  for (int64_t column = 0; column < p.columns; column += kColumns) {
+    const int64_t width = std::min(kColumns, p.columns - column);
+    std::array<Floats, kLanes> sums;
+#pragma GCC unroll 16
+    for (Floats& sum : sums) sum = all(0);
+    const auto add = [&](int64_t k, int64_t left) HWY_ATTR {
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kLanes; ++i) {
+        const float* b = p.b + (column + std::min(i % kColumns, width - 1)) * p.b_column;
+        sums[i] = hn::MulAdd(load(rows[i / kColumns] + k, left), load(b + k, left), sums[i]);
+      }
+    };
+    int64_t k = 0;
+    for (; k + kLanes <= p.depth; k += kLanes) add(k, kLanes);
+    if (k < p.depth) add(k, p.depth - k);
+    const Floats all_sums = sum_each(sums);
+    for (int64_t r = 0; r < kRows && first + r < p.rows; ++r) {
+      float* const c = p.c + (first + r) * p.c_row + column;
+      Floats own = hn::TableLookupLanes(
+          all_sums, hn::IndicesFromVec(kFloats, hn::And(hn::Iota(hn::RebindToSigned<decltype(kFloats)>(), r * kColumns),
+                                                        hn::Set(hn::RebindToSigned<decltype(kFloats)>(), kLanes - 1))));
+      if (p.bias != nullptr) own += load(p.bias + column, width);
+      if (p.accumulate) own += load(c, width);
+      store(c, p.relu ? relu(own) : own, width);
+    }
+  }
+}
+
 inline void multiply(const DenseProduct& p) {
+  if (p.rows <= DenseProduct::kFewRows && p.b_row == 1 && p.b_column != 1 && p.a_column == 1) {
+    constexpr int64_t kMostRows = kLanes / 4;
+    for (int64_t row = 0; row < p.rows; row += kMostRows) {
+      p.rows - row == 1 ? multiply_by_dots<1>(p, row) : multiply_by_dots<kMostRows>(p, row);
+    }
+    return;
+  }
   if (p.rows < 1 || p.rows > kTileRows || p.b_row != DenseProduct::kPacked) return multiply_in_blocks(p);
   // One row of tiles reads b once, from end to end.
   for (int64_t column = 0; column < p.columns; column += kPanel)
