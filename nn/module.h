@@ -21,7 +21,17 @@ using ModulePtr = std::shared_ptr<TensorDictModule>;
 
 namespace detail {
 struct ModuleAccess;
-}
+
+/// Expires with its object, wherever that is held. A copy has its own.
+struct Presence {
+  Presence() = default;
+  Presence(const Presence& /*other*/) {}
+  Presence& operator=(const Presence& /*other*/) { return *this; }  // NOLINT(*-self-assignment): it takes nothing
+  ~Presence() = default;
+
+  std::shared_ptr<const void> token = std::make_shared<char>();
+};
+}  // namespace detail
 
 /// Makes the counterparts of a module's parts during one `clone`. A part that is used twice is made once.
 class Cloner {
@@ -99,6 +109,7 @@ class TensorDictModule : public torch::nn::Module {
   Keys out_keys_;
   Keys optional_keys_;
   std::function<ModulePtr(Cloner&)> recipe_;  // makes another such module, in place of `rebuild`
+  detail::Presence presence_;
 };
 
 namespace detail {

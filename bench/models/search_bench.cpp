@@ -1,6 +1,7 @@
 // Search on one thread: simulations per second, and the share of the time that is spent outside the network.
 
 #include <tensordict/models/search.h>
+#include <tensordict/nn/accelerate.h>
 #include <tensordict/nn/compile.h>
 #include <tensordict/nn/linear.h>
 #include <tensordict/nn/module.h>
@@ -9,7 +10,6 @@
 #include <ATen/Parallel.h>
 #include <benchmark/benchmark.h>
 
-#include <chrono>
 #include <cmath>
 #include <sstream>
 
@@ -18,13 +18,12 @@
 namespace {
 
 using namespace tensordict;
-using Clock = std::chrono::steady_clock;
 
 constexpr int64_t kSimulations = 64;
 constexpr int64_t kMoves = 4;
 constexpr KInARowOptions kConnectFour{.rows = 6, .columns = 7, .k = 4, .gravity = true};
 
-/// An untrained policy-value MLP, on the kernel that configs use, that times itself.
+/// An untrained policy-value MLP, on the kernel that configs use.
 class Network : public TensorDictModule {
  public:
   Network(const KInARow& game, int64_t width, int64_t layers) : TensorDictModule({"board"}, {"logits", "value"}) {
@@ -36,37 +35,31 @@ class Network : public TensorDictModule {
     }
   }
 
-  Clock::duration spent{};
-
  private:
   void compute(TensorDict& td) override {
-    const Clock::time_point start = Clock::now();
     at::Tensor hidden = td.get("board");
     for (std::size_t layer = 0; layer < weights_.size(); ++layer) {
       hidden = fast_linear(layer == 0 ? hidden : hidden.relu_(), weights_[layer], biases_[layer]);
     }
     td.set("logits", hidden.slice(1, 1)).set("value", hidden.select(1, 0).tanh());
-    spent += Clock::now() - start;
   }
 
   std::vector<at::Tensor> weights_, biases_;
 };
 
-/// The first moves of many games, with root noise and subtree reuse. Everything but `compute` counts as outside.
+/// The first moves of many games, with root noise and subtree reuse. The network promises nothing.
 void connect_four(benchmark::State& state) {
   at::set_num_threads(1);
   at::manual_seed(0);
   const int64_t roots = state.range(0);
   const auto game = std::make_shared<KInARow>(kConnectFour);
-  Network network(*game, state.range(1), state.range(2));
-  const Clock::time_point start = Clock::now();
+  const auto network = accelerate(std::make_shared<Network>(*game, state.range(1), state.range(2)));
   for ([[maybe_unused]] auto iteration : state) {
     Search search(game, game->start(roots), {.noise = 0.25});
     for (int64_t move = 0; move < kMoves; ++move) {
-      search.reroot(search.run(network, kSimulations).policy.multinomial(1).squeeze(1));
+      search.reroot(search.run(*network, kSimulations).policy.multinomial(1).squeeze(1));
     }
   }
-  state.counters["outside_network"] = 1 - std::chrono::duration<double>(network.spent) / (Clock::now() - start);
   state.counters["simulations"] = {static_cast<double>(roots * kMoves * kSimulations),
                                    benchmark::Counter::kIsIterationInvariantRate};
 }

@@ -157,6 +157,12 @@ std::string schema_for_new_rows(const std::string& schema) {
   return dump_json(whole);
 }
 
+bool names_categories(const std::string& schema) {
+  const Json whole = Json::parse(schema, nullptr, /*allow_exceptions=*/false);
+  if (!whole.is_object() || !whole.contains("table")) return false;
+  return std::ranges::any_of(whole["table"], [](const Json& entry) { return !entry["names"].empty(); });
+}
+
 std::string schema_of_entries(const std::string& schema, const std::function<bool(const std::string& key)>& kept) {
   Json whole = Json::parse(schema, nullptr, /*allow_exceptions=*/false);
   if (!whole.is_object() || !whole.contains("table")) return schema;

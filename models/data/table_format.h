@@ -64,6 +64,8 @@ TableFormat read_table_format(const DataConfig& config);
 std::string write_schema(const TableFormat& format);
 /// What that wrote, for rows that its run did not begin with. Any other text stays as it is.
 std::string schema_for_new_rows(const std::string& schema);
+/// Whether any of its columns holds categories.
+bool names_categories(const std::string& schema);
 /// What that wrote, with only the entries whose keys are `kept`. Any other text stays as it is.
 std::string schema_of_entries(const std::string& schema, const std::function<bool(const std::string& key)>& kept);
 

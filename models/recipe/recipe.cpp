@@ -277,7 +277,16 @@ Metrics Recipe::evaluate() const {
     assembler = assemble(how);
   }
   if (trained && path_given && how.schema.empty() && !assembler.data().schema.empty()) {
-    open_.warn("These weights come without the names of their categories, so this file's own are numbered anew.");
+    // Weights alone do not say how their categories were numbered. The config's own file does.
+    try {
+      how.schema = Assembler(origin_->config({}), registry_, as_trained(trained, registry_)).data().schema;
+    } catch (const Error& error) {
+      if (names_categories(assembler.data().schema)) {
+        fail<ConfigError>("these weights come without the names of their categories, and the config's own data, which ",
+                          "would give them, did not open: ", plain_message(error), "; evaluate the run's folder");
+      }
+    }
+    assembler = assemble(how);
   }
   if (saved != nullptr && !how.all_held_out && root_.has("data")) {
     const Dataset& opened = assembler.data();

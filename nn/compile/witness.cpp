@@ -2,6 +2,7 @@
 #include <tensordict/nn/compile/witness.h>
 #include <tensordict/nn/graph/record.h>
 #include <tensordict/nn/sequential.h>
+#include <tensordict/nn/support/module_access.h>
 #include <tensordict/nn/support/scopes.h>
 
 namespace tensordict::detail {
@@ -14,6 +15,9 @@ Witness::Witness(TensorDictModule& module) {
     const auto* sequence = dynamic_cast<const SequentialTensorDict*>(&module);
     module_ = sequence != nullptr ? std::make_shared<SequentialTensorDict>(sequence->steps())
                                   : std::static_pointer_cast<TensorDictModule>(module.weak_from_this().lock());
+    if (module_) return;
+    module_ = ModulePtr(ModulePtr(), &module);
+    borrowed_ = ModuleAccess::presence(module);
     return;
   }
   for (const auto& [copies, originals] :
@@ -27,8 +31,8 @@ Witness::Witness(TensorDictModule& module) {
 }
 
 void Witness::confirm(const Graph& graph, const TensorDict& inputs, c10::ArrayRef<int64_t> sizes) {
-  if (!module_) {
-    fail<Error>("other sizes and weights than the example's are checked against the original, which is not at hand; ",
+  if (borrowed_ && borrowed_->expired()) {
+    fail<Error>("other sizes and weights than the example's are checked against the original, which is gone; ",
                 "hold it in a shared_ptr when it is compiled");
   }
   const std::scoped_lock lock(mutex_);

@@ -18,6 +18,7 @@ class Witness {
 
  private:
   ModulePtr module_;
+  std::optional<std::weak_ptr<const void>> borrowed_;       // if it can be neither copied nor shared
   std::vector<std::pair<at::Tensor, at::Tensor>> weights_;  // the copy's, and the original's
   std::mutex mutex_;
 };

@@ -324,6 +324,19 @@ TEST_CASE("a branch at a size that was not tried, or on a number read from a wei
   CHECK_ERROR(Error, "a number that it read from a weight", reading->refresh());
 }
 
+TEST_CASE("a module on the stack is asked about other sizes for as long as it lives") {
+  struct Negation : TensorDictModule {
+    Negation() : TensorDictModule({"x"}, {"y"}) {}
+    void compute(TensorDict& td) override { td.set("y", -td.get("x")); }
+  };
+  std::optional<Negation> module(std::in_place);
+  const auto compiled = compile(*module, rows({1}));
+  CHECK(agrees(*compiled, *module, rows({9})));
+  module.reset();
+  CHECK(compiled->forward(rows({9})).get("y").size(0) == 9);
+  CHECK_ERROR(Error, "hold it in a shared_ptr", compiled->forward(rows({10})));
+}
+
 TEST_CASE("a module that gathers from a tree by its input is refused for reading memory") {
   const Tree tree(TensorDict({{"value", at::ones({2})}}, {}), 4);
   const ModulePtr module = wrap([&](const Tensor& id) { return tree.gather(id).get("value"); });

@@ -116,6 +116,19 @@ TEST_CASE_METHOD(Sheet, "labels with leading zeros are classes of their own, and
   CHECK(cli({"train", run, "--extend", "1"}).status == 0);
 }
 
+TEST_CASE_METHOD(Sheet, "weights alone score another file with the categories that they were trained on") {
+  const Arguments labels{"a", "b", "c"};
+  const std::string table = table_of("k,label", 30, [&](int i) { return c10::str(labels[i % 3], ",", labels[i % 3]); });
+  REQUIRE(train(table, "columns: {c: k, y: label}", scores("c", 3), kCrossEntropy).status == 0);
+  const std::string weights = dir / "weights.safetensors", other = "data.path=" + (dir / "other.csv").string();
+  const std::string config = dir / "c.yaml";
+  REQUIRE(cli({"export", run, "--output", weights}).status == 0);
+  dir.write("other.csv", "k,label\nb,b\nc,c\nc,b\n");
+  CHECK(cli({"eval", config, "--weights", weights, other}).out == cli({"eval", run, other}).out);
+  fs::remove(dir / "t.csv");
+  CHECK_THAT(cli({"eval", config, "--weights", weights, other}).err, ContainsSubstring("names of their categories"));
+}
+
 TEST_CASE_METHOD(Sheet, "the two forms of an accent are one class") {
   if (!tensordict::detail::can_normalize()) SKIP("built without utf8proc");
   const Arguments labels{"K\u00F6ln", "Bonn", "Ko\u0308ln"};
