@@ -55,7 +55,7 @@ def overrides_for(sample: str, trunk: Trunk) -> list[str]:
     """The actor and the critic each get a trunk, but for the GRU, which PPO's share and SAC's critics go without."""
     actor = {"type": "continuous_actor", "in_keys": ["x"]}
     if sample == "ppo_pendulum":
-        actor |= {"distribution": "normal", "state_dependent_scale": False, "initial_scale": 2}
+        actor |= {"distribution": "normal", "state_dependent_scale": False, "initial_scale": 1}
         own = [] if trunk is remembering else trunk("features", "y")
         critic = step("value_head", "y" if own else "x", "value")
         scale = step("standardize", "obs", "features")

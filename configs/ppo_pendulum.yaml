@@ -11,7 +11,7 @@ model:
       hidden: [64, 64]
       distribution: normal
       state_dependent_scale: false
-      initial_scale: 2
+      initial_scale: 1  # half the range of the torque, which is 2
     - {type: value_head, name: critic, in_keys: [features], hidden: [64, 64]}
 
 optimizer: {lr: 0.001, schedule: constant, weight_decay: 0}

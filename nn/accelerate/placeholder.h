@@ -44,6 +44,8 @@ class Placeholder final : public c10::TensorImpl {
   Ref ref() const { return ref_; }
   /// Without an owner, reading it throws.
   void set_owner(Owner* owner) { owner_ = owner; }
+  /// How many handles there are on it.
+  int64_t holders() { return c10::raw::intrusive_ptr::use_count(this); }
   bool is_real() const { return is_real_; }
   void set_version(std::uint32_t version);
   void set_has_history(bool has_history);

@@ -110,6 +110,8 @@ class Sketch final : Placeholder::Owner {
   void listen(const std::function<void()>& compute);
   void check_history_and_draws();
   void seal_written(bool sealed);
+
+  // settling.cpp
   Script script(std::size_t begin, std::size_t end) const;
   Program* program_for(std::size_t passages, Ref loss);
   void play(std::size_t passages);
