@@ -202,7 +202,8 @@ TEST_CASE("a model too large for any machine fails before it fills the memory") 
   watch_memory(true);
   CHECK_ERROR(ConfigError, "GB of memory", build(text, {"model.modules.0.out_features=4000000000000"}));
   CHECK_ERROR(ConfigError, "GB of memory", build(text, {"inputs.obs.shape=[4000000, 4000000, 4]"}));
-  CHECK_ERROR(ConfigError, "c.yaml:5:7", build(text, {"model.modules.0.out_features=9000000000000000000"}));
+  CHECK_ERROR(ConfigError, "out_features: 9000000000000000000 is too large",
+              build(text, {"model.modules.0.out_features=9000000000000000000"}));
   CHECK_ERROR(ConfigError, "at most 1000", load_pipeline("configs/transformer.yaml", {"model.decoder_layers=1000000"}));
   CHECK(c10::GetAllocator(at::kCPU) == allocator);
   watch_memory(false);

@@ -202,7 +202,8 @@ TEST_CASE("check refuses an agent that does not fit its environment or its optio
   check("ppo_pendulum", {"model.modules.1.actions=2"}, "\"loc\" has a width of 2, but 1 is needed");
   check("ppo_pendulum", {"model.modules.2.out_keys=[v]"}, "must write \"value\"");
   check("ppo_pendulum", {"model.modules.1.low=[0, 1]"}, "low has 2 numbers");
-  check("ppo_pendulum", {"model.modules.1.state_dependent_scale=true"}, "needs state_dependent_scale: false");
+  check("ppo_pendulum", {"model.modules.1.state_dependent_scale=true", "model.modules.1.initial_scale=2"},
+        "needs state_dependent_scale: false");
   check("ppo_pendulum", {"train.algorithm.gamma=2"}, "train.algorithm.gamma=2");
   check("ppo_pendulum", {"train.algorithm.epoch=2"}, "epochs");
   check("ppo_pendulum", {"train.steps=2"}, "give steps or frames");

@@ -1,8 +1,11 @@
 // Tables, configs and command lines that could be taken for something else.
 
+#include <tensordict/core/io.h>
 #include <tensordict/models/inference.h>
+#include <tensordict/models/recipe.h>
 #include <tensordict/models/text/normalize.h>
 #include <tensordict/nn/make_module.h>
+#include <tensordict/nn/state.h>
 
 #include <sys/stat.h>
 
@@ -122,7 +125,7 @@ TEST_CASE_METHOD(Sheet, "weights alone score another file with the categories th
   REQUIRE(train(table, "columns: {c: k, y: label}", scores("c", 3), kCrossEntropy).status == 0);
   const std::string weights = dir / "weights.safetensors", other = "data.path=" + (dir / "other.csv").string();
   const std::string config = dir / "c.yaml";
-  REQUIRE(cli({"export", run, "--output", weights}).status == 0);
+  save(state_dict(*open_model(run).module), weights);
   dir.write("other.csv", "k,label\nb,b\nc,c\nc,b\n");
   CHECK(cli({"eval", config, "--weights", weights, other}).out == cli({"eval", run, other}).out);
   fs::remove(dir / "t.csv");
