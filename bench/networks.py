@@ -53,7 +53,7 @@ def sequence(*modules: Section) -> str:
 
 def overrides_for(sample: str, trunk: Trunk) -> list[str]:
     """The actor and the critic each get a trunk, but for the GRU, which PPO's share and SAC's critics go without."""
-    actor = {"type": "continuous_actor", "in_keys": ["x"]}
+    actor: Section = {"type": "continuous_actor", "in_keys": ["x"]}
     if sample == "ppo_pendulum":
         actor |= {"distribution": "normal", "state_dependent_scale": False, "initial_scale": 1}
         own = [] if trunk is remembering else trunk("features", "y")
@@ -70,7 +70,8 @@ def overrides_for(sample: str, trunk: Trunk) -> list[str]:
 def measure_networks(program: Path, frames: int | None, rounds: int) -> list[dict[str, Any]]:
     rows: dict[str, dict[str, Any]] = {name: {"network": name} for name in ["the built-in MLP", *TRUNKS]}
     for sample in ("ppo_pendulum", "sac_pendulum"):
-        sides = {"the built-in MLP": []} | {name: overrides_for(sample, trunk) for name, trunk in TRUNKS.items()}
+        sides: dict[str, list[str]] = {"the built-in MLP": []}
+        sides |= {name: overrides_for(sample, trunk) for name, trunk in TRUNKS.items()}
         runs = [
             {name: train_here(program, sample, frames, seed, more) for name, more in sides.items()}
             for seed in range(rounds)

@@ -114,7 +114,7 @@ bool is_raw(const at::Tensor& tensor) {
 
 at::Tensor as_raw(const at::Tensor& tensor) {
   if (is_raw(tensor)) return tensor;
-  const at::Tensor values = tensor.detach();
+  at::Tensor values = tensor.detach();
   if (is_raw(values)) return values;
   // A recording must see the copy being made, to know that its values are then read.
   return (is_recording ? at::empty(values.sizes(), values.scalar_type())

@@ -45,11 +45,12 @@ TensorDict nest_as_marked(const std::vector<NamedTensor>& arrays, std::string_vi
   for (const auto& [name, tensor] : arrays) {
     std::vector<std::string> path(1);
     for (const char letter : name) {
-      if (letter == '.' && (next >= marks.size() || marks[next++] == '/')) {
+      if (letter == '.' && (next >= marks.size() || marks[next] == '/')) {
         path.emplace_back();
       } else {
         path.back() += letter;
       }
+      if (letter == '.') ++next;
     }
     if (td.contains(Key(path))) fail<IoError>("two tensors are named ", quote(name));
     td.set(Key(path), tensor);

@@ -6,6 +6,7 @@
 #include <tensordict/models/mlp.h>
 #include <tensordict/models/modules/heads.h>
 #include <tensordict/models/modules/layers/layers.h>
+#include <tensordict/nn/probabilistic.h>
 #include <tensordict/nn/sequential.h>
 
 #include <cmath>

@@ -27,7 +27,7 @@ std::optional<std::size_t> find_sampler(const SequentialTensorDict& whole) {
   return std::ranges::find(whole.steps(), name, &SequentialTensorDict::Step::name) - whole.steps().begin();
 }
 
-const ModulePtr& not_null(const ModulePtr& policy) {
+ModulePtr not_null(ModulePtr policy) {
   if (policy == nullptr) fail<TypeError>("the policy is null");
   return policy;
 }

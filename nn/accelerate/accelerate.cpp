@@ -74,8 +74,7 @@ class Accelerator {
     } else if (is_elsewhere(td)) {
       repertoire_.note("all of it runs eagerly, as it is not on the CPU");
     } else {
-      while (next < steps_.size() && take_step(td, next++)) {
-      }
+      for (bool goes_on = true; goes_on && next < steps_.size(); ++next) goes_on = take_step(td, next);
     }
     if (next < steps_.size()) {
       run_eagerly(td, next, steps_.size());

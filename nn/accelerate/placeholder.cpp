@@ -78,6 +78,7 @@ bool Placeholder::is_touched() const {
          meta->cpp_hooks_list_ != nullptr;
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): a tensor that is handed over may be stripped of its history.
 void Placeholder::become(at::Tensor real) {
   History touched = is_touched() ? std::move(history_of(*this)) : nullptr;
   is_real_ = true;

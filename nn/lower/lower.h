@@ -42,7 +42,8 @@ struct ProductExtras {
   bool adds = false;  ///< Whether what `out` holds counts as part of the sum.
   bool relu = false;
 };
-void multiply(Planner& planner, Operand a, Operand b, const Operand& out, const ProductExtras& extras = {});
+void multiply(Planner& planner, const Operand& a, const Operand& b, const Operand& out,
+              const ProductExtras& extras = {});
 
 /// Formulas in one dtype. Their operands broadcast, and are converted to it.
 class Algebra {

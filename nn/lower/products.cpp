@@ -142,7 +142,7 @@ bool lower_batched_product(Planner& planner) {
 
 }  // namespace
 
-void multiply(Planner& planner, Operand a, Operand b, const Operand& out, const ProductExtras& extras) {
+void multiply(Planner& planner, const Operand& a, const Operand& b, const Operand& out, const ProductExtras& extras) {
   if (const Operand kept = planner.packed_constant(b)) return add_product(planner, a, b, kept, out, extras);
   if (!is_faster_swapped(a, b)) {
     return add_product(planner, a, b, is_read_in_place(a, b) ? Operand() : packed(planner, b), out, extras);

@@ -249,7 +249,7 @@ bool lower_convolution_backward(Planner& planner) {
 std::optional<Window> pooling_window(const Planner& planner, const Operand& in, const Operand& out) {
   constexpr int64_t kMostTaps = 25;
   const Numbers size = per_dim(planner, "kernel_size", 2, {1});
-  const Window window = window_of(planner, size, size);
+  Window window = window_of(planner, size, size);
   if (in.dtype != at::kFloat || in.dim() != 4 || size[0] * size[1] > kMostTaps || in.span_bytes() > 1 << 30)
     return std::nullopt;
   for (const int i : {0, 1}) {

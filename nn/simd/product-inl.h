@@ -172,6 +172,7 @@ inline void multiply(const DenseProduct& p) {
   if (p.rows <= DenseProduct::kFewRows && p.b_row == 1 && p.b_column != 1 && p.a_column == 1) {
     constexpr int64_t kMostRows = kLanes / 4;
     for (int64_t row = 0; row < p.rows; row += kMostRows) {
+      // NOLINTNEXTLINE(misc-redundant-expression): they differ for vectors of more than four lanes.
       p.rows - row == 1 ? multiply_by_dots<1>(p, row) : multiply_by_dots<kMostRows>(p, row);
     }
     return;

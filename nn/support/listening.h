@@ -49,7 +49,8 @@ inline at::Generator generator_among(c10::ArrayRef<c10::IValue> arguments) {
 template <class T>
 class Setting {
  public:
-  Setting(T& variable, std::type_identity_t<T> value) : variable_(variable), before_(std::exchange(variable, value)) {}
+  Setting(T& variable, std::type_identity_t<T> value)
+      : variable_(variable), before_(std::exchange(variable, std::move(value))) {}
   Setting(const Setting&) = delete;
   Setting& operator=(const Setting&) = delete;
   ~Setting() { variable_ = before_; }

@@ -1,4 +1,5 @@
 #include <tensordict/core/io/files.h>
+#include <tensordict/core/support/message.h>
 #include <tensordict/core/support/text.h>
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/outputs.h>
