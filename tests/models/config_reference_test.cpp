@@ -125,7 +125,7 @@ void collect_defaults(const detail::ConfigNode& node, const std::vector<Section>
       continue;
     }
     for (const auto& [field, value] : section.defaults) {
-      if (node.find(field) == nullptr) overrides.insert(node.path() + "." + field + "=" + value);
+      if (node.find(field) == nullptr) overrides.insert(c10::str(node.path(), ".", field, "=", value));
     }
   }
   for (const detail::ConfigNode& child : node.children) collect_defaults(child, reference, overrides);

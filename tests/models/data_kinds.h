@@ -41,7 +41,7 @@ inline std::vector<DataKind> data_kinds(const TempDir& dir, unsigned seed) {
     table += c10::str(n, ",", n * 3 / (size + 1), ",s", n % 2, "\n");
     const std::string letter{static_cast<char>(0xC4 + n / 64), static_cast<char>(0x80 + n % 64)};
     text += letter;
-    pairs += letter + "\t" + letter + "\n";
+    pairs += c10::str(letter, "\t", letter, "\n");
   }
   dir.write("table.csv", table);
   dir.write("text.txt", text);

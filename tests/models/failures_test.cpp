@@ -21,7 +21,10 @@ namespace {
 
 /// Goes off once, at the call that it is set to.
 struct Fuse {
-  bool blows() { return calls > 0 && --calls == 0; }
+  bool blows() {
+    if (calls <= 0) return false;
+    return --calls == 0;
+  }
   int64_t calls = 0;
 };
 

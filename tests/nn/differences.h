@@ -102,7 +102,8 @@ struct Twins {
 
   std::string fallbacks() const { return c10::Join("; ", fast->fallbacks()); }
   void check_planned() const {
-    if (detail::element_kernels() != nullptr) CHECK(fallbacks() == std::string());
+    INFO(fallbacks());
+    if (detail::element_kernels() != nullptr) CHECK(fallbacks().empty());
   }
 
   ModulePtr plain;

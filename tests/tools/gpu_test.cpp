@@ -84,7 +84,7 @@ TEST_CASE_METHOD(Gpu, "a saved run of each kind goes on on a GPU, and then on th
     for (const std::string device : {"cuda", "cpu"}) {
       std::vector<std::string> arguments{"train", dir / name, "train.device=" + device, "--extend", "4"};
       if (name == "table") arguments.push_back("data.path=" + (saved / "configs/parts.csv").string());
-      CHECK(cli(arguments).err == "");
+      CHECK(cli(arguments).err.empty());
     }
     CHECK(saved_step(dir / name) == saved_step(saved / "runs" / name) + 8);
   }
