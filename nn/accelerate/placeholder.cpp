@@ -78,6 +78,13 @@ bool Placeholder::is_touched() const {
          meta->cpp_hooks_list_ != nullptr;
 }
 
+void Placeholder::forget_history() {
+  const History forgotten = std::move(history_of(*this));
+  has_history_ = false;
+  spare_.reset();
+  relay_.reset();
+}
+
 // NOLINTNEXTLINE(performance-unnecessary-value-param): a tensor that is handed over may be stripped of its history.
 void Placeholder::become(at::Tensor real) {
   History touched = is_touched() ? std::move(history_of(*this)) : nullptr;

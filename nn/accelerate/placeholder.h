@@ -51,6 +51,7 @@ class Placeholder final : public c10::TensorImpl {
   void set_has_history(bool has_history);
   /// Whether anything has been done to it that only autograd sees, such as adding a hook.
   bool is_touched() const;
+  void forget_history();
 
   /// Takes over the memory and the history of `real`, which must not be used again.
   void become(at::Tensor real);

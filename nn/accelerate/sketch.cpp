@@ -282,6 +282,13 @@ std::vector<Ref> Sketch::learn_pure(Passage& draft, const Where& where, const st
   state_ = State::Idle;
   given.clear();
 
+  if (failure) {
+    // A custom function that was stopped while saving its result holds that, and is held by its history.
+    for (const Placeholder::Ptr& wrapper : wrappers) wrapper->forget_history();
+    for (Ref ref = draft.first_result; ref < std::ssize(held_); ++ref) {
+      if (is_held(ref)) held_[ref].placeholder->forget_history();
+    }
+  }
   const auto keep = [&] { failure = failure ? failure : std::make_exception_ptr(Kept()); };
   for (const Placeholder::Ptr& wrapper : wrappers) {
     if (wrapper.use_count() == 1) continue;
