@@ -1,6 +1,5 @@
 tensordict_library(core PUBLIC_HEADERS
   collate.h
-  describe.h
   error.h
   io.h
   key.h

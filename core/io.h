@@ -24,4 +24,8 @@ struct LoadOptions {
 /// used. An .npz file is read whole. Throws IoError if it is damaged.
 TensorDict load(const std::filesystem::path& path, const LoadOptions& options = {});
 
+/// The kind, the batch size, and each entry's key, shape and dtype, as `tensordict inspect --json` prints them, with
+/// the names that `load` has `skipped`. Reads no values. A size in which the members of a lazy stack differ is -1.
+std::string describe_json(const TensorDict& td, const std::vector<std::string>& skipped = {});
+
 }  // namespace tensordict

@@ -6,31 +6,29 @@ if(NOT TARGET ${yaml_cpp})
 endif()
 
 tensordict_library(models PUBLIC_HEADERS
-  agent_losses.h
   agents.h
-  algorithm.h
   arena.h
-  config.h
-  data.h
+  config/config.h
+  config/source.h
+  data/tokenizer.h
   dataset.h
   fitted.h
   games.h
   inference.h
   inferred.h
-  losses.h
-  mlp.h
   model.h
   modules.h
+  modules/losses.h
+  modules/mlp.h
+  modules/transformer/blocks.h
   mujoco.h
   network.h
-  optimizer.h
-  outputs.h
   predictions.h
   profile.h
-  ranks.h
   recipe.h
   registry.h
   rl.h
+  rl/agents/losses.h
   rl/collector.h
   rl/environment.h
   rl/gae.h
@@ -41,10 +39,11 @@ tensordict_library(models PUBLIC_HEADERS
   search.h
   self_play.h
   standardize.h
-  tokenizer.h
   train.h
+  train/algorithm.h
+  train/optimizer.h
+  train/ranks.h
   transformer.h
-  transformer/blocks.h
   transformer/decode.h
   tree_predictions.h
 )
@@ -66,7 +65,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/Utf8proc.cmake)
 find_path(TENSORDICT_UTF8PROC_INCLUDE_DIR utf8proc.h)
 if(TENSORDICT_USE_UTF8PROC AND TARGET TensorDictDependency::utf8proc AND TENSORDICT_UTF8PROC_INCLUDE_DIR)
   target_link_libraries(tensordict_models PRIVATE TensorDictDependency::utf8proc)
-  set_source_files_properties(text/normalize.cpp PROPERTIES
+  set_source_files_properties(data/tokenizer/normalize.cpp PROPERTIES
     SKIP_PRECOMPILE_HEADERS ON
     COMPILE_DEFINITIONS TENSORDICT_HAS_UTF8PROC
     INCLUDE_DIRECTORIES "${TENSORDICT_UTF8PROC_INCLUDE_DIR}")

@@ -11,7 +11,7 @@
 // A loss of your own stands in for one of agent_losses.h. It may also read what the model reads and writes. The
 // optimizer knows its weights by the name of its option, as `loss.NAME`.
 
-#include <tensordict/models/agent_losses.h>
+#include <tensordict/models/rl/agents/losses.h>
 #include <tensordict/models/rl/environment.h>
 #include <tensordict/models/train.h>
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <tensordict/models/config.h>
-#include <tensordict/models/data.h>
+#include <tensordict/models/config/config.h>
+#include <tensordict/models/config/source.h>
 
 #include <functional>
 #include <map>
@@ -25,14 +25,6 @@ using Report = std::function<Metrics(TensorDictModule& model, at::Device device)
 
 /// Receives what is worth a warning. The library itself prints nothing.
 using Warn = std::function<void(const std::string& message)>;
-
-/// A source that can list its training rows, so that statistics of them are exact.
-class FiniteSource : public DataSource {
- public:
-  /// How many rows `sample` draws from, and a copy of `count` of them from `start`.
-  virtual int64_t training_size() const = 0;
-  virtual TensorDict training(int64_t start, int64_t count) = 0;
-};
 
 /// The `data` section of a config, and what its reader is asked for.
 struct DataConfig : Config {

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <tensordict/models/data/tokenizer.h>
 #include <tensordict/models/dataset.h>
 #include <tensordict/models/registry.h>
-#include <tensordict/models/tokenizer.h>
 
 namespace tensordict {
 

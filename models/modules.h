@@ -2,10 +2,10 @@
 
 // The built-in modules as classes, and any other YAML type through `parse_module`. docs/configs.md describes each.
 
-#include <tensordict/models/losses.h>
-#include <tensordict/models/mlp.h>
+#include <tensordict/models/modules/losses.h>
+#include <tensordict/models/modules/mlp.h>
+#include <tensordict/models/modules/transformer/blocks.h>
 #include <tensordict/models/registry.h>
-#include <tensordict/models/transformer/blocks.h>
 
 namespace tensordict {
 

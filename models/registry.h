@@ -1,7 +1,7 @@
 #pragma once
 
-#include <tensordict/models/config.h>
-#include <tensordict/models/data.h>
+#include <tensordict/models/config/config.h>
+#include <tensordict/models/config/source.h>
 #include <tensordict/nn/module.h>
 
 #include <any>

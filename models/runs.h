@@ -1,6 +1,6 @@
 #pragma once
 
-// Reads run folders.
+// Reads run folders, and keeps outputs from replacing their files.
 
 #include <tensordict/models/dataset.h>
 
@@ -37,5 +37,11 @@ struct Comparison {
 
 /// With a `plot` path, also writes an SVG there with the curves of all the runs.
 Comparison compare_runs(const std::vector<RunRecord>& runs, const std::filesystem::path& plot = {});
+
+/// Throws IoError if writing `output` would replace a file of any run, one of `sources`, or a part of one. Links are
+/// followed. A source that is a config, a run or a checkpoint also stands for the files that its config names, with
+/// `overrides` and without. Empty and missing sources are passed over, and so is an empty `output`.
+void check_output(const std::filesystem::path& output, const std::vector<std::filesystem::path>& sources,
+                  const std::vector<std::string>& overrides = {});
 
 }  // namespace tensordict

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <tensordict/models/algorithm.h>
 #include <tensordict/models/inferred.h>
 #include <tensordict/models/model.h>
-#include <tensordict/models/optimizer.h>
+#include <tensordict/models/train/algorithm.h>
+#include <tensordict/models/train/optimizer.h>
 
 #include <filesystem>
 

@@ -20,27 +20,19 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
-# Each folder of models/ may include only those before it, and the files beside the folders count with the one named.
-MODEL_FOLDERS = {
-    "support": [],
-    "config": ["config.h"],
-    "pipeline": ["builtin.h", "data.h", "dataset.h", "inferred.h", "registry.h"],
-    "modules": ["fitted.h", "losses.h", "mlp.h", "standardize.h"],
-    "text": ["tokenizer.h"],
-    "transformer": ["transformer.h", "modules.h", "parse_module.cpp"],
-    "weights": ["model.h"],
-    "inference": ["inference.h"],
-    "metrics": [],
-    "data": ["predictions.h"],
-    "train": ["algorithm.h", "optimizer.h", "outputs.h", "ranks.h", "runs.h", "train.h"],
-    "rl": ["mujoco.h", "rl.h"],
-    "agents": ["agent_losses.h", "agents.h", "network.h"],
-    "search": ["games.h", "search.h", "tree_predictions.h"],
-    "self_play": ["arena.h", "self_play.h"],
+# Each room of models/ may include only those before it. A public header outside the rooms counts with the one named.
+ROOMS = {
+    "config": ["inferred.h", "registry.h"],
+    "modules": ["fitted.h", "modules.h", "standardize.h", "transformer", "transformer.h"],
+    "data": ["dataset.h"],
+    "model": ["exported.h", "inference.h", "model.h", "predictions.h"],
+    "train": ["runs.h", "train.h"],
+    "rl": ["agents.h", "mujoco.h", "network.h", "rl.h"],
+    "games": ["arena.h", "games.h", "search.h", "self_play.h", "tree_predictions.h"],
     "profile": ["profile.h"],
-    "recipe": ["recipe.h", "builtin.cpp"],
+    "recipe": ["recipe.h"],
 }
-ORDER = ["core", "nn", *(f"models/{folder}" for folder in MODEL_FOLDERS), "tools"]
+ORDER = ["core", "nn", *(f"models/{room}" for room in ROOMS), "tools"]
 # The one private header that the program may include: it words errors, and can do nothing else.
 WORDING = ROOT / "core/support/message.h"
 GCC_ONLY = {"-fpch-preprocess", "-fno-semantic-interposition", "-Winvalid-pch", "-Werror", "-fopenmp"}
@@ -72,7 +64,7 @@ def place_of(file: Path) -> str:
     layer, name, *_ = (*file.relative_to(ROOT).parts, "")
     if layer != "models":
         return layer
-    return "models/" + next((folder for folder, beside in MODEL_FOLDERS.items() if name in beside), name)
+    return "models/" + next((room for room, beside in ROOMS.items() if name in beside), name)
 
 
 @cache
@@ -85,7 +77,7 @@ def is_public(file: Path) -> bool:
 def include_faults(file: Path) -> list[str]:
     place = place_of(file)
     if place not in ORDER:
-        return [f"{place} has no place in MODEL_FOLDERS"] if place.startswith("models/") else []
+        return [f"{place} has no place in ROOMS"] if place.startswith("models/") else []
     faults = []
     for header in direct_includes(file):
         name, other = header.relative_to(ROOT), place_of(header)

@@ -1,4 +1,4 @@
-#include <tensordict/core/describe.h>
+#include <tensordict/core/io.h>
 #include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/support/dtype.h>
 

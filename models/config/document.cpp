@@ -3,7 +3,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/node.h>
-#include <tensordict/models/support/encoding.h>
+#include <tensordict/models/config/support/encoding.h>
 
 #include <algorithm>
 #include <optional>

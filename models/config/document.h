@@ -2,7 +2,7 @@
 
 // Reading and writing whole configs.
 
-#include <tensordict/models/config.h>
+#include <tensordict/models/config/config.h>
 
 #include <algorithm>
 #include <map>

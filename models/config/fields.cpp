@@ -2,7 +2,7 @@
 
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/config.h>
+#include <tensordict/models/config/config.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/node.h>
 

@@ -2,7 +2,7 @@
 
 // The tree behind Config. It is edited while a config is read, and from then on only its record of use changes.
 
-#include <tensordict/models/config.h>
+#include <tensordict/models/config/config.h>
 
 #include <cstddef>
 #include <string_view>

@@ -1,8 +1,8 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/hash.h>
+#include <tensordict/models/config/support/raw.h>
 #include <tensordict/models/data/fingerprint.h>
-#include <tensordict/models/support/raw.h>
 #include <tensordict/nn/support/scopes.h>
 
 #include <c10/util/accumulate.h>

@@ -1,8 +1,8 @@
 #include <tensordict/core/support/hash.h>
 #include <tensordict/models/config/document.h>
+#include <tensordict/models/config/support/raw.h>
 #include <tensordict/models/data/held_out.h>
 #include <tensordict/models/data/sources.h>
-#include <tensordict/models/support/raw.h>
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tensordict/models/data.h>
+#include <tensordict/models/config/source.h>
 
 namespace tensordict::detail {
 

@@ -1,11 +1,11 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/core/support/text.h>
-#include <tensordict/models/builtin.h>
 #include <tensordict/models/config/node.h>
+#include <tensordict/models/config/pipeline/steps.h>
+#include <tensordict/models/config/support/encoding.h>
+#include <tensordict/models/data/all_rows.h>
+#include <tensordict/models/data/builtin.h>
 #include <tensordict/models/data/sources.h>
-#include <tensordict/models/pipeline/all_rows.h>
-#include <tensordict/models/pipeline/steps.h>
-#include <tensordict/models/support/encoding.h>
 
 #include <cmath>
 
@@ -96,4 +96,10 @@ Fingerprint& Fingerprint::add(std::string_view bytes) {
 }
 
 }  // namespace detail
+Registry& Registry::add_data(const std::string& type, DataFactory factory) {
+  return add<Dataset>(type, [factory = std::move(factory)](const Config& config) {
+    return std::make_shared<Dataset>(Dataset{factory(config)});
+  });
+}
+
 }  // namespace tensordict

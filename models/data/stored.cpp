@@ -3,13 +3,13 @@
 #include <tensordict/core/io.h>
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/shape.h>
+#include <tensordict/models/config/support/raw.h>
+#include <tensordict/models/data/all_rows.h>
 #include <tensordict/models/data/fingerprint.h>
 #include <tensordict/models/data/held_out.h>
+#include <tensordict/models/data/scores.h>
 #include <tensordict/models/data/sources.h>
-#include <tensordict/models/metrics/scores.h>
-#include <tensordict/models/pipeline/all_rows.h>
-#include <tensordict/models/pipeline/stored_rows.h>
-#include <tensordict/models/support/raw.h>
+#include <tensordict/models/data/stored_rows.h>
 
 #include <ATen/ATen.h>
 

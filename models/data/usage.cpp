@@ -1,9 +1,9 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/data/rounding.h>
-#include <tensordict/models/data/table_source.h>
+#include <tensordict/models/data/stored_rows.h>
+#include <tensordict/models/data/table/rounding.h>
+#include <tensordict/models/data/table/source.h>
 #include <tensordict/models/data/usage.h>
-#include <tensordict/models/losses.h>
-#include <tensordict/models/pipeline/stored_rows.h>
+#include <tensordict/models/modules/losses.h>
 #include <tensordict/nn/support/scopes.h>
 
 #include <ATen/ATen.h>

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/dataset.h>
-#include <tensordict/models/pipeline/steps.h>
 
 namespace tensordict::detail {
 

@@ -1,9 +1,9 @@
 // The types that arrange other modules.
 
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/builtin.h>
-#include <tensordict/models/pipeline/builder.h>
-#include <tensordict/models/pipeline/rekeyed.h>
+#include <tensordict/models/config/pipeline/builder.h>
+#include <tensordict/models/config/pipeline/rekeyed.h>
+#include <tensordict/models/modules/builtin.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/support/discard.h>
 

@@ -1,4 +1,3 @@
-#include <tensordict/models/dataset.h>
 #include <tensordict/models/fitted.h>
 #include <tensordict/models/modules/flat.h>
 #include <tensordict/nn/support/scopes.h>

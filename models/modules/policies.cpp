@@ -1,11 +1,11 @@
 // Actors and critics. Each is a sequence, so that select_subsequence can take it apart.
 
-#include <tensordict/models/builtin.h>
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/inferred.h>
-#include <tensordict/models/mlp.h>
+#include <tensordict/models/modules/builtin.h>
 #include <tensordict/models/modules/heads.h>
 #include <tensordict/models/modules/layers/layers.h>
+#include <tensordict/models/modules/mlp.h>
 #include <tensordict/nn/probabilistic.h>
 #include <tensordict/nn/sequential.h>
 

@@ -1,9 +1,9 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/config/support/autocast.h>
 #include <tensordict/models/profile/gathers.h>
 #include <tensordict/models/profile/kernels.h>
 #include <tensordict/models/profile/ledger.h>
 #include <tensordict/models/profile/observer.h>
-#include <tensordict/models/support/autocast.h>
 #include <tensordict/nn/compile.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/support/module_access.h>

@@ -1,5 +1,5 @@
+#include <tensordict/models/config/support/table.h>
 #include <tensordict/models/profile/summary.h>
-#include <tensordict/models/support/table.h>
 
 #include <spdlog/fmt/fmt.h>
 

@@ -1,8 +1,8 @@
 // Profiles the steps of an algorithm, as training takes them.
 
-#include <tensordict/models/algorithm.h>
 #include <tensordict/models/profile/clock.h>
 #include <tensordict/models/profile/kernels.h>
+#include <tensordict/models/train/algorithm.h>
 
 #include <ATen/Parallel.h>
 #include <ATen/record_function.h>

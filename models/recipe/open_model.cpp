@@ -1,8 +1,8 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/pipeline/assembler.h>
+#include <tensordict/models/model/weights/origin.h>
 #include <tensordict/models/recipe.h>
+#include <tensordict/models/recipe/assembler.h>
 #include <tensordict/models/train/options.h>
-#include <tensordict/models/weights/origin.h>
 #include <tensordict/nn/state.h>
 #include <tensordict/nn/support/blank.h>
 

@@ -1,8 +1,8 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/support/device.h>
+#include <tensordict/models/config/support/memory_guard.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/recipe/trained.h>
-#include <tensordict/models/support/memory_guard.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/nn/state.h>

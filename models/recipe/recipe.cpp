@@ -1,25 +1,24 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/builtin.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/node.h>
+#include <tensordict/models/config/support/memory_guard.h>
+#include <tensordict/models/config/support/paths.h>
 #include <tensordict/models/data/fingerprint.h>
 #include <tensordict/models/data/sources.h>
-#include <tensordict/models/data/table_format.h>
+#include <tensordict/models/data/table/format.h>
+#include <tensordict/models/data/tokenizer/stored.h>
 #include <tensordict/models/data/usage.h>
-#include <tensordict/models/pipeline/assembler.h>
-#include <tensordict/models/pipeline/outline.h>
+#include <tensordict/models/model/weights/origin.h>
 #include <tensordict/models/recipe.h>
+#include <tensordict/models/recipe/assembler.h>
+#include <tensordict/models/recipe/outline.h>
 #include <tensordict/models/recipe/trained.h>
-#include <tensordict/models/support/memory_guard.h>
-#include <tensordict/models/support/paths.h>
-#include <tensordict/models/text/stored.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/logged.h>
 #include <tensordict/models/train/loop.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/state.h>
 #include <tensordict/models/train/wiring.h>
-#include <tensordict/models/weights/origin.h>
 #include <tensordict/nn/state.h>
 
 namespace tensordict {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <tensordict/models/pipeline/assembler.h>
-#include <tensordict/models/weights/origin.h>
+#include <tensordict/models/model/weights/origin.h>
+#include <tensordict/models/recipe/assembler.h>
 
 namespace tensordict::detail {
 

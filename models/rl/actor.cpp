@@ -1,6 +1,6 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/modules/flat.h>
-#include <tensordict/models/pipeline/steps.h>
 #include <tensordict/models/rl/actor.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/support/key_set.h>

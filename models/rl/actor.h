@@ -1,8 +1,8 @@
 #pragma once
 
+#include <tensordict/models/config/support/modes.h>
 #include <tensordict/models/rl/collector.h>
 #include <tensordict/models/rl/sampler.h>
-#include <tensordict/models/support/modes.h>
 
 namespace tensordict::rl::internal {
 

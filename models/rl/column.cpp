@@ -2,8 +2,8 @@
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/memory.h>
 #include <tensordict/core/support/shape.h>
+#include <tensordict/models/config/support/raw.h>
 #include <tensordict/models/rl/column.h>
-#include <tensordict/models/support/raw.h>
 
 #include <bit>
 #include <cstring>

@@ -3,7 +3,7 @@
 // Leaves as plain memory, since a step of a small task costs less than one call of ATen.
 
 #include <tensordict/core/tensordict.h>
-#include <tensordict/models/data.h>
+#include <tensordict/models/config/source.h>
 #include <tensordict/models/rl/random.h>
 
 #include <cstddef>

@@ -1,7 +1,7 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/config/support/raw.h>
 #include <tensordict/models/rl/column.h>
 #include <tensordict/models/rl/gae.h>
-#include <tensordict/models/support/raw.h>
 
 namespace tensordict::rl {
 

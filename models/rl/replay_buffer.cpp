@@ -1,9 +1,9 @@
 #include <tensordict/core/index/row_kernel.h>
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/config/support/raw.h>
 #include <tensordict/models/rl/replay_buffer.h>
 #include <tensordict/models/rl/ring.h>
 #include <tensordict/models/rl/sum_tree.h>
-#include <tensordict/models/support/raw.h>
 
 #include <cmath>
 #include <limits>

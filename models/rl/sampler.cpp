@@ -1,6 +1,6 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/modules/heads.h>
-#include <tensordict/models/pipeline/steps.h>
 #include <tensordict/models/rl/sampler.h>
 
 #include <cmath>

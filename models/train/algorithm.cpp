@@ -1,5 +1,5 @@
 #include <tensordict/core/support/hash.h>
-#include <tensordict/models/algorithm.h>
+#include <tensordict/models/train/algorithm.h>
 #include <tensordict/models/train/seeding.h>
 
 #include <ATen/CPUGeneratorImpl.h>

@@ -1,5 +1,5 @@
+#include <tensordict/models/config/support/patterns.h>
 #include <tensordict/models/fitted.h>
-#include <tensordict/models/support/patterns.h>
 #include <tensordict/models/train/frozen.h>
 
 namespace tensordict::detail {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <tensordict/models/optimizer.h>
 #include <tensordict/models/train/copies.h>
+#include <tensordict/models/train/optimizer.h>
 
 #include <memory>
 

@@ -1,5 +1,5 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/support/patterns.h>
+#include <tensordict/models/config/support/patterns.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/options.h>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tensordict/models/optimizer.h>
+#include <tensordict/models/train/optimizer.h>
 
 namespace tensordict::detail {
 

@@ -1,5 +1,5 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/pipeline/builder.h>
+#include <tensordict/models/config/pipeline/builder.h>
 #include <tensordict/models/train/logged.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/nn/optim/quick.h>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <tensordict/models/dataset.h>
-#include <tensordict/models/ranks.h>
+#include <tensordict/models/train/ranks.h>
 #include <tensordict/nn/module.h>
 
 namespace tensordict::detail {

@@ -1,11 +1,11 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/support/memory_guard.h>
-#include <tensordict/models/tokenizer.h>
+#include <tensordict/models/config/support/memory_guard.h>
+#include <tensordict/models/data/tokenizer.h>
+#include <tensordict/models/model/weights/origin.h>
 #include <tensordict/models/train/loop.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/seeding.h>
 #include <tensordict/models/train/state.h>
-#include <tensordict/models/weights/origin.h>
 #include <tensordict/nn/kernels/product.h>
 #include <tensordict/nn/state.h>
 #include <tensordict/nn/support/scopes.h>

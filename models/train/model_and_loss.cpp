@@ -1,5 +1,5 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/support/autocast.h>
+#include <tensordict/models/config/support/autocast.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/model_and_loss.h>
 #include <tensordict/nn/sequential.h>

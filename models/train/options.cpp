@@ -1,7 +1,7 @@
 #include <tensordict/core/support/device.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/node.h>
-#include <tensordict/models/support/device_name.h>
+#include <tensordict/models/config/support/device_name.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/nn/kernels/product.h>
 #include <tensordict/nn/optim/muon.h>

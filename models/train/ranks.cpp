@@ -1,5 +1,5 @@
-#include <tensordict/models/ranks.h>
 #include <tensordict/models/train/mpi_calls.h>
+#include <tensordict/models/train/ranks.h>
 
 #include <ATen/ATen.h>
 

@@ -1,9 +1,9 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/document.h>
-#include <tensordict/models/text/stored.h>
+#include <tensordict/models/data/tokenizer/stored.h>
+#include <tensordict/models/model/weights/edits.h>
+#include <tensordict/models/model/weights/origin.h>
 #include <tensordict/models/train/state.h>
-#include <tensordict/models/weights/edits.h>
-#include <tensordict/models/weights/origin.h>
 #include <tensordict/nn/state.h>
 
 namespace tensordict::detail {

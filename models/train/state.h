@@ -2,9 +2,9 @@
 
 // Moves an algorithm's state to and from checkpoints, other runs and other ranks.
 
-#include <tensordict/models/algorithm.h>
 #include <tensordict/models/model.h>
-#include <tensordict/models/weights/checkpoint.h>
+#include <tensordict/models/model/weights/checkpoint.h>
+#include <tensordict/models/train/algorithm.h>
 
 namespace tensordict::detail {
 

@@ -2,10 +2,10 @@
 
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/data/fingerprint.h>
+#include <tensordict/models/data/gaps.h>
+#include <tensordict/models/data/scores.h>
+#include <tensordict/models/data/stored_rows.h>
 #include <tensordict/models/fitted.h>
-#include <tensordict/models/metrics/gaps.h>
-#include <tensordict/models/metrics/scores.h>
-#include <tensordict/models/pipeline/stored_rows.h>
 #include <tensordict/models/train/frozen.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/logged.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tensordict/models/data.h>
+#include <tensordict/models/config/source.h>
 #include <tensordict/models/train/copies.h>
 #include <tensordict/nn/module.h>
 

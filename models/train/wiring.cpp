@@ -1,8 +1,8 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/losses.h>
+#include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/modules/acting.h>
 #include <tensordict/models/modules/flat.h>
-#include <tensordict/models/pipeline/steps.h>
+#include <tensordict/models/modules/losses.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/wiring.h>
 #include <tensordict/nn/support/module_access.h>

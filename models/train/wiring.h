@@ -2,7 +2,7 @@
 
 // Mistakes in how data, model and loss are joined, with which a run would learn something else than was meant.
 
-#include <tensordict/models/optimizer.h>
+#include <tensordict/models/train/optimizer.h>
 
 namespace tensordict::detail {
 

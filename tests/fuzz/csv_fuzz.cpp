@@ -1,7 +1,7 @@
 #include <tensordict/models/config/document.h>
-#include <tensordict/models/data/csv.h>
-#include <tensordict/models/data/pair_file.h>
 #include <tensordict/models/data/sources.h>
+#include <tensordict/models/data/table/csv.h>
+#include <tensordict/models/data/text/pair_file.h>
 
 #include <algorithm>
 #include <array>

@@ -1,7 +1,7 @@
 // Random pipelines of the registry's types, compiled, against themselves.
 
+#include <tensordict/models/config/pipeline/builder.h>
 #include <tensordict/models/modules.h>
-#include <tensordict/models/pipeline/builder.h>
 #include <tensordict/models/search.h>
 #include <tensordict/nn/compile.h>
 #include <tensordict/nn/simd/dense.h>

@@ -4,10 +4,10 @@
 #include <tensordict/core/ops.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/node.h>
+#include <tensordict/models/config/pipeline/builder.h>
 #include <tensordict/models/games.h>
-#include <tensordict/models/pipeline/assembler.h>
-#include <tensordict/models/pipeline/builder.h>
 #include <tensordict/models/recipe.h>
+#include <tensordict/models/recipe/assembler.h>
 #include <tensordict/models/rl/environment.h>
 #include <tensordict/nn/state.h>
 

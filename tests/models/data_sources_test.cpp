@@ -1,10 +1,10 @@
 #include <tensordict/core/io.h>
 #include <tensordict/core/ops.h>
 #include <tensordict/models/config/document.h>
-#include <tensordict/models/data/pair_file.h>
+#include <tensordict/models/config/support/encoding.h>
 #include <tensordict/models/data/sources.h>
-#include <tensordict/models/support/encoding.h>
-#include <tensordict/models/tokenizer.h>
+#include <tensordict/models/data/text/pair_file.h>
+#include <tensordict/models/data/tokenizer.h>
 
 #include <ATen/CPUGeneratorImpl.h>
 

@@ -1,9 +1,9 @@
 #include <tensordict/core/io.h>
+#include <tensordict/models/data/tokenizer/stored.h>
 #include <tensordict/models/model.h>
+#include <tensordict/models/model/weights/pretrained.h>
 #include <tensordict/models/registry.h>
-#include <tensordict/models/text/stored.h>
 #include <tensordict/models/transformer/decode.h>
-#include <tensordict/models/weights/pretrained.h>
 #include <tensordict/nn/state.h>
 
 #include "support/errors.h"

@@ -1,5 +1,5 @@
+#include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/modules.h>
-#include <tensordict/models/pipeline/steps.h>
 #include <tensordict/nn/distributions.h>
 
 #include <support/errors.h>

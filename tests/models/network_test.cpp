@@ -2,7 +2,7 @@
 #include <tensordict/models/fitted.h>
 #include <tensordict/models/modules.h>
 #include <tensordict/models/network.h>
-#include <tensordict/models/optimizer.h>
+#include <tensordict/models/train/optimizer.h>
 #include <tensordict/nn/accelerate.h>
 #include <tensordict/nn/state.h>
 

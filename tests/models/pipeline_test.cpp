@@ -1,7 +1,7 @@
 #include <tensordict/models/config/document.h>
-#include <tensordict/models/pipeline/assembler.h>
+#include <tensordict/models/model/weights/checkpoint.h>
 #include <tensordict/models/recipe.h>
-#include <tensordict/models/weights/checkpoint.h>
+#include <tensordict/models/recipe/assembler.h>
 #include <tensordict/nn/make_module.h>
 #include <tensordict/nn/state.h>
 

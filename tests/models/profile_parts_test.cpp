@@ -1,6 +1,6 @@
 // What the profiler finds inside a model.
 
-#include <tensordict/models/mlp.h>
+#include <tensordict/models/modules/mlp.h>
 #include <tensordict/models/profile.h>
 #include <tensordict/models/transformer.h>
 #include <tensordict/nn/kernels/linear.h>

@@ -1,10 +1,10 @@
 #include <tensordict/core/ops.h>
 #include <tensordict/models/config/document.h>
+#include <tensordict/models/games/rules/solved_game.h>
+#include <tensordict/models/games/self_play/sources.h>
+#include <tensordict/models/games/trees/sources.h>
+#include <tensordict/models/model/weights/checkpoint.h>
 #include <tensordict/models/recipe.h>
-#include <tensordict/models/search/solved_game.h>
-#include <tensordict/models/search/sources.h>
-#include <tensordict/models/self_play/sources.h>
-#include <tensordict/models/weights/checkpoint.h>
 #include <tensordict/nn/module.h>
 
 #include <ATen/CPUGeneratorImpl.h>

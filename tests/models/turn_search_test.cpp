@@ -1,7 +1,7 @@
 // Search with dice, any order of turns, Gumbel's policy and several leaves at once.
 
 #include <tensordict/core/ops.h>
-#include <tensordict/models/mlp.h>
+#include <tensordict/models/modules/mlp.h>
 #include <tensordict/nn/compile.h>
 #include <tensordict/nn/sequential.h>
 

@@ -1,9 +1,9 @@
 // Training on a GPU, against the same on the CPU. `tools/dev gpu` runs these.
 
 #include <tensordict/core/ops.h>
+#include <tensordict/models/config/support/autocast.h>
 #include <tensordict/models/modules.h>
 #include <tensordict/models/recipe.h>
-#include <tensordict/models/support/autocast.h>
 
 #include <catch2/catch_approx.hpp>
 #include <catch2/catch_test_macros.hpp>

@@ -2,10 +2,10 @@
 
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/ops.h>
+#include <tensordict/models/data/tokenizer/normalize.h>
 #include <tensordict/models/inference.h>
 #include <tensordict/models/modules.h>
 #include <tensordict/models/recipe.h>
-#include <tensordict/models/text/normalize.h>
 #include <tensordict/models/transformer/decode.h>
 
 #include "support/errors.h"

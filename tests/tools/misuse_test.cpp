@@ -1,9 +1,9 @@
 // Tables, configs and command lines that could be taken for something else.
 
 #include <tensordict/core/io.h>
+#include <tensordict/models/data/tokenizer/normalize.h>
 #include <tensordict/models/inference.h>
 #include <tensordict/models/recipe.h>
-#include <tensordict/models/text/normalize.h>
 #include <tensordict/nn/make_module.h>
 #include <tensordict/nn/state.h>
 

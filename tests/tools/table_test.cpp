@@ -1,10 +1,10 @@
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/data/sources.h>
+#include <tensordict/models/data/tokenizer/normalize.h>
 #include <tensordict/models/modules.h>
 #include <tensordict/models/predictions.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/standardize.h>
-#include <tensordict/models/text/normalize.h>
 #include <tensordict/nn/state.h>
 
 #include <ATen/CPUGeneratorImpl.h>

@@ -2,8 +2,8 @@
 
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/data/sources.h>
+#include <tensordict/models/data/tokenizer/normalize.h>
 #include <tensordict/models/inference.h>
-#include <tensordict/models/text/normalize.h>
 #include <tensordict/nn/make_module.h>
 
 #include <ATen/CPUGeneratorImpl.h>

@@ -4,7 +4,7 @@
 
 #include <tensordict/core/io.h>
 #include <tensordict/core/ops.h>
-#include <tensordict/models/weights/checkpoint.h>
+#include <tensordict/models/model/weights/checkpoint.h>
 
 #include <nlohmann/json.hpp>
 

@@ -1,4 +1,3 @@
-#include <tensordict/models/outputs.h>
 #include <tensordict/models/runs.h>
 #include <tensordict/tools/commands/command.h>
 

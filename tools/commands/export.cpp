@@ -1,6 +1,6 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/outputs.h>
 #include <tensordict/models/predictions.h>
+#include <tensordict/models/runs.h>
 #include <tensordict/nn/onnx.h>
 #include <tensordict/tools/commands/weight_arguments.h>
 #include <tensordict/tools/samples.h>

@@ -1,10 +1,9 @@
 // The commands that show and convert stored tensordicts.
 
-#include <tensordict/core/describe.h>
 #include <tensordict/core/io.h>
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/outputs.h>
 #include <tensordict/models/predictions.h>
+#include <tensordict/models/runs.h>
 #include <tensordict/tools/commands/weight_arguments.h>
 
 #include <spdlog/spdlog.h>

@@ -1,5 +1,5 @@
 #include <tensordict/models/arena.h>
-#include <tensordict/models/outputs.h>
+#include <tensordict/models/runs.h>
 #include <tensordict/tools/commands/command.h>
 #include <tensordict/tools/commands/game_agents.h>
 #include <tensordict/tools/samples.h>

@@ -1,7 +1,7 @@
 #include <tensordict/core/io.h>
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/outputs.h>
 #include <tensordict/models/predictions.h>
+#include <tensordict/models/runs.h>
 #include <tensordict/models/tree_predictions.h>
 #include <tensordict/tools/commands/weight_arguments.h>
 #include <tensordict/tools/progress.h>

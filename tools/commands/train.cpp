@@ -1,5 +1,5 @@
-#include <tensordict/models/outputs.h>
 #include <tensordict/models/recipe.h>
+#include <tensordict/models/runs.h>
 #include <tensordict/tools/commands/weight_arguments.h>
 #include <tensordict/tools/progress.h>
 #include <tensordict/tools/samples.h>

@@ -1,4 +1,4 @@
-#include <tensordict/models/builtin.h>
+#include <tensordict/models/modules/builtin.h>
 #include <tensordict/models/modules/layers/layers.h>
 
 #include <cmath>

@@ -1,6 +1,6 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/mlp.h>
 #include <tensordict/models/modules/layers/layers.h>
+#include <tensordict/models/modules/mlp.h>
 
 namespace tensordict {
 namespace {

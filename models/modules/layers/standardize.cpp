@@ -1,6 +1,6 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/config/pipeline/builder.h>
 #include <tensordict/models/modules/layers/layers.h>
-#include <tensordict/models/pipeline/builder.h>
 #include <tensordict/models/standardize.h>
 
 namespace tensordict {

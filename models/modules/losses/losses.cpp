@@ -1,7 +1,7 @@
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/core/support/raw_memory.h>
-#include <tensordict/models/losses.h>
+#include <tensordict/models/modules/losses.h>
 
 #include <cmath>
 #include <limits>

@@ -1,15 +1,15 @@
 // The registry's types for the losses.
 
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/builtin.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/node.h>
+#include <tensordict/models/config/pipeline/builder.h>
 #include <tensordict/models/fitted.h>
-#include <tensordict/models/losses.h>
 #include <tensordict/models/modules/acting.h>
+#include <tensordict/models/modules/builtin.h>
 #include <tensordict/models/modules/fields.h>
 #include <tensordict/models/modules/flat.h>
-#include <tensordict/models/pipeline/builder.h>
+#include <tensordict/models/modules/losses.h>
 
 namespace tensordict::detail {
 namespace {

@@ -1,6 +1,6 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/losses.h>
-#include <tensordict/models/pipeline/builder.h>
+#include <tensordict/models/config/pipeline/builder.h>
+#include <tensordict/models/modules/losses.h>
 #include <tensordict/nn/support/module_access.h>
 
 #include <set>

@@ -2,8 +2,8 @@
 #include <tensordict/core/io/json.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/document.h>
+#include <tensordict/models/config/support/table.h>
 #include <tensordict/models/runs.h>
-#include <tensordict/models/support/table.h>
 #include <tensordict/models/train/run/plot.h>
 
 #include <spdlog/fmt/fmt.h>

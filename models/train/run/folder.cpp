@@ -1,6 +1,6 @@
 #include <tensordict/core/io/json.h>
 #include <tensordict/models/config/document.h>
-#include <tensordict/models/support/paths.h>
+#include <tensordict/models/config/support/paths.h>
 #include <tensordict/models/train/run/folder.h>
 #include <tensordict/models/train/run/plot.h>
 #include <tensordict/models/train/run/tensorboard.h>

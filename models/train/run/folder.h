@@ -1,8 +1,8 @@
 #pragma once
 
 #include <tensordict/core/io/files.h>
+#include <tensordict/models/model/weights/checkpoint.h>
 #include <tensordict/models/train/run/history.h>
-#include <tensordict/models/weights/checkpoint.h>
 
 namespace tensordict::detail {
 

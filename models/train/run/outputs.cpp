@@ -2,9 +2,9 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/core/support/text.h>
 #include <tensordict/models/config/node.h>
-#include <tensordict/models/outputs.h>
+#include <tensordict/models/model/weights/origin.h>
+#include <tensordict/models/runs.h>
 #include <tensordict/models/train/run/folder.h>
-#include <tensordict/models/weights/origin.h>
 
 #include <set>
 

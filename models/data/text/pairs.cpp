@@ -1,0 +1,202 @@
+// The data type `pairs`: source and target texts for an encoder-decoder.
+
+#include <tensordict/core/support/hash.h>
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/data/padding.h>
+#include <tensordict/models/data/scores.h>
+#include <tensordict/models/data/sources.h>
+#include <tensordict/models/data/text/pair_file.h>
+#include <tensordict/models/data/text/tokens.h>
+
+#include <ATen/ATen.h>
+
+#include <span>
+
+namespace tensordict::detail {
+namespace {
+
+/// Also what the decoder starts from, and the padding.
+constexpr int64_t kEnd = 0;
+
+struct Example {
+  int64_t start;  // of the source's tokens in the store; the target's follow them
+  int32_t source_length;
+  int32_t target_length;  // without the kEnd that closes it
+  int64_t line;
+  std::uint64_t rank;  // a hash of the source, which decides the split
+};
+
+std::vector<Pair> read_or_make_pairs(const Config& config) {
+  const PairFormat format = read_pair_format(config);
+  const bool has_sample = config.get_choice("sample", {"none", "dates"}) == "dates";
+  if (has_sample && !config.has("path")) return date_pairs();
+  return read_pairs(data_path(config, "a file of tab-separated source and target lines"), format);
+}
+
+bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80; }
+
+int64_t length_of(const Pair& pair) {
+  return std::max(std::ranges::count_if(pair.source, starts_character),
+                  std::ranges::count_if(pair.target, starts_character));
+}
+
+void truncate_text(std::string& text, int64_t characters) {
+  text.erase(std::ranges::find_if(text, [&](char byte) { return starts_character(byte) && characters-- == 0; }),
+             text.end());
+}
+
+/// Does what `too_long` says with the pairs that have more than `max_length` characters on a side.
+void limit_lengths(const DataConfig& config, std::vector<Pair>& pairs) {
+  const int64_t limit = config.get_count("max_length", 512);
+  const std::string action = config.get_choice("too_long", {"error", "skip", "truncate"});
+  const auto is_long = [&](const Pair& pair) { return length_of(pair) > limit; };
+  int64_t count = 0;
+  const Pair* first = nullptr;
+  int64_t longest = 0;
+  for (const Pair& pair : pairs) {
+    if (!is_long(pair)) continue;
+    if (count++ == 0) first = &pair;
+    longest = std::max(longest, length_of(pair));
+  }
+  if (first == nullptr) return;
+  const std::string found = c10::str(
+      count, " of ", pairs.size(), " lines ", count == 1 ? "has" : "have", " a text longer than the ", limit,
+      " characters of data.max_length (the first is line ", first->line, ", and the longest has ", longest, ")");
+  if (action == "error") config.fail("max_length", found + "; raise it, or set data.too_long: skip or truncate");
+  if (action == "skip") {
+    if (count == std::ssize(pairs)) config.fail("too_long", found + ", so skipping leaves none");
+    std::erase_if(pairs, is_long);
+  } else {
+    for (Pair& pair : pairs) {
+      truncate_text(pair.source, limit);
+      truncate_text(pair.target, limit);
+    }
+  }
+  config.warn(c10::str(action == "skip" ? "Skipped: " : "Truncated: ", found, "."));
+}
+
+std::size_t bytes_in(const std::vector<Pair>& pairs) {
+  std::size_t bytes = 0;
+  for (const Pair& pair : pairs) bytes += pair.source.size() + pair.target.size();
+  return bytes;
+}
+
+class PairSource final : public PaddedSource {
+ public:
+  PairSource(const DataConfig& config, const std::vector<Pair>& pairs, const TokenizerPtr& tokenizer)
+      : PaddedSource({{"source_mask", Keys{"source"}}, {"target_mask", Keys{"tokens", "targets"}}}),
+        tokens_(tokenizer, bytes_in(pairs)),
+        classes_(tokenizer->size()) {
+    examples_.reserve(pairs.size());
+    for (const Pair& pair : pairs) add(pair);
+    const int64_t wanted = held_out_count(held_out_share(config), std::ssize(examples_));
+    split(std::min(wanted, config.get_count("validation_limit", 2000)));
+    if (config.all_held_out) held_out_ = wanted;
+  }
+
+  Specs specs() const override {
+    const Spec target{{target_length_}, at::kLong, classes_};
+    return {{"source", {{source_length_}, at::kLong, classes_}},
+            {"source_mask", {{source_length_}, at::kBool}},
+            {"tokens", target},
+            {"targets", target},
+            {"target_mask", {{target_length_}, at::kBool}}};
+  }
+
+  TensorDict sample(int64_t batch_size, at::Generator& generator) override {
+    return batch_of(at::randint(held_out_, std::ssize(examples_), {batch_size}, generator, at::kLong));
+  }
+
+  int64_t validation_size() const override { return held_out_; }
+  TensorDict validation(int64_t start, int64_t count) override {
+    return batch_of(at::arange(start, start + count, at::kLong));
+  }
+
+  std::string fingerprint() const override { return fingerprint_.str(); }
+  int64_t line_of(int64_t held_out_row) const { return examples_.at(held_out_row).line; }
+
+ private:
+  void add(const Pair& pair) {
+    fingerprint_.add(pair.source).add("\t").add(pair.target).add("\n");
+    try {
+      const Example example{tokens_.size(), static_cast<int32_t>(tokens_.append(pair.source)),
+                            static_cast<int32_t>(tokens_.append(pair.target)), pair.line,
+                            mix_bits(Fingerprint().add(pair.source).value())};
+      source_length_ = std::max<int64_t>(source_length_, example.source_length);
+      target_length_ = std::max<int64_t>(target_length_, example.target_length + 1);
+      examples_.push_back(example);
+    } catch (const ConfigError& error) {
+      fail<ConfigError>("line ", pair.line, ": ", error.what());
+    }
+  }
+
+  /// Holds out about `wanted` examples, so that no source is on both sides.
+  void split(int64_t wanted) {
+    std::ranges::sort(examples_, {}, [](const Example& example) { return std::pair(example.rank, example.start); });
+    if (wanted == 0) return;
+    const auto same = std::ranges::equal_range(examples_, examples_[wanted - 1].rank, {}, &Example::rank);
+    held_out_ = (same.end() == examples_.end() ? same.begin() : same.end()) - examples_.begin();
+  }
+
+  /// The tokens of one side, padded to the longest among `rows`, and their mask.
+  std::pair<at::Tensor, at::Tensor> padded(std::span<const int64_t> rows, bool is_target) const {
+    const auto side = is_target ? &Example::target_length : &Example::source_length;
+    const int64_t ends = is_target ? 1 : 0;
+    int64_t longest = 0;
+    for (const int64_t row : rows) longest = std::max(longest, examples_[row].*side + ends);
+    const at::Tensor tokens = at::full({std::ssize(rows), longest}, kEnd, at::kLong);
+    const at::Tensor mask = at::zeros({std::ssize(rows), longest}, at::kBool);
+    for (int64_t i = 0; i < std::ssize(rows); ++i) {
+      const Example& example = examples_[rows[i]];
+      tokens_.copy(example.start + (is_target ? example.source_length : 0), example.*side,
+                   tokens.data_ptr<int64_t>() + i * longest);
+      std::fill_n(mask.data_ptr<bool>() + i * longest, example.*side + ends, true);
+    }
+    return {tokens, mask};
+  }
+
+  TensorDict batch_of(const at::Tensor& chosen) const {
+    const std::span rows(chosen.const_data_ptr<int64_t>(), chosen.numel());
+    const auto [source, source_mask] = padded(rows, false);
+    const auto [targets, target_mask] = padded(rows, true);
+    return TensorDict({{"source", source},
+                       {"source_mask", source_mask},
+                       {"tokens", at::constant_pad_nd(targets, {1, -1}, kEnd)},
+                       {"targets", targets},
+                       {"target_mask", target_mask}},
+                      {chosen.numel()});
+  }
+
+  TokenStore tokens_;
+  std::vector<Example> examples_;  // those held out come first
+  int64_t held_out_ = 0;
+  int64_t source_length_ = 0;
+  int64_t target_length_ = 0;
+  int64_t classes_;
+  Fingerprint fingerprint_;
+};
+
+}  // namespace
+
+std::shared_ptr<Dataset> make_pair_data(const DataConfig& config) {
+  std::vector<Pair> pairs = read_or_make_pairs(config);
+  Vocabulary vocabulary(config, true);
+  for (Pair& pair : pairs) {
+    pair.source = vocabulary.spelled(pair.source);
+    pair.target = vocabulary.spelled(pair.target);
+  }
+  limit_lengths(config, pairs);
+  for (const Pair& pair : pairs) {
+    vocabulary.add(pair.source);
+    vocabulary.add(pair.target);
+  }
+  const TokenizerPtr tokenizer = vocabulary.tokenizer();
+  const auto source = std::make_shared<PairSource>(config, pairs, tokenizer);
+  auto data = std::make_shared<Dataset>(Dataset{source, tokenizer});
+  if (config.has("path")) data->locate = [source](int64_t row) { return c10::str("line ", source->line_of(row)); };
+  data->split = [source](const TensorDict& batch) { return source->parts(batch); };
+  data->scores["accuracy"] = exact_match(*data, kEnd);
+  return data;
+}
+
+}  // namespace tensordict::detail

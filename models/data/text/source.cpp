@@ -1,0 +1,88 @@
+// The data type `text`: windows of one long text, each token's target being the next.
+
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/config/support/encoding.h>
+#include <tensordict/models/data/sources.h>
+#include <tensordict/models/data/text/tokens.h>
+#include <tensordict/models/data/tokenizer/stored.h>
+
+#include <ATen/ATen.h>
+
+namespace tensordict::detail {
+namespace {
+
+class TextSource final : public DataSource {
+ public:
+  TextSource(const DataConfig& config, const std::string& text, const TokenizerPtr& tokenizer)
+      : context_(config.get_count("context", 64)),
+        classes_(tokenizer->size()),
+        fingerprint_(Fingerprint().add(text).add(tokenizer->to_json()).str()) {
+    TokenStore store(tokenizer, text.size());
+    store.append(text);
+    const at::Tensor tokens = store.tokens();
+    const int64_t total = tokens.numel();
+    const int64_t held_out = held_out_count(held_out_share(config), total);
+    const int64_t kept = total - held_out;
+    if ((!config.all_held_out && kept <= context_) || (held_out > 0 && held_out <= context_)) {
+      config.fail("path",
+                  c10::str(config.get<std::filesystem::path>("path").string(), " is too short for one window: its ",
+                           total, " tokens give ", kept, " to train on and ", held_out,
+                           " to validate on, and each part needs more than the ", context_, " of data.context"));
+    }
+    if (kept > 0) training_ = tokens.slice(0, 0, kept).unfold(0, context_ + 1, 1);
+    if (held_out > 0) validation_ = tokens.slice(0, kept).unfold(0, context_ + 1, context_);
+  }
+
+  Specs specs() const override {
+    const Spec window{{context_}, at::kLong, classes_};
+    return {{"tokens", window}, {"targets", window}};
+  }
+
+  TensorDict sample(int64_t batch_size, at::Generator& generator) override {
+    const at::Tensor starts = at::randint(training_.size(0), {batch_size}, generator, at::kLong);
+    // Unlike index_select, this never copies the whole of the overlapping windows.
+    return batch_of(training_.index({starts}));
+  }
+
+  int64_t validation_size() const override { return validation_.defined() ? validation_.size(0) : 0; }
+  TensorDict validation(int64_t start, int64_t count) override { return batch_of(validation_.narrow(0, start, count)); }
+  std::string fingerprint() const override { return fingerprint_; }
+
+ private:
+  TensorDict batch_of(const at::Tensor& windows) const {
+    return TensorDict({{"tokens", windows.narrow(1, 0, context_).to(at::kLong).contiguous()},
+                       {"targets", windows.narrow(1, 1, context_).to(at::kLong).contiguous()}},
+                      {windows.size(0)});
+  }
+
+  int64_t context_;
+  int64_t classes_;
+  std::string fingerprint_;
+  at::Tensor training_;    // [windows, context + 1], a view with one window at each token
+  at::Tensor validation_;  // the same, with windows that follow one another
+};
+
+TokenizerPtr tokenizer_of_text(const DataConfig& config, const std::string& text) {
+  Vocabulary vocabulary(config, false);
+  const auto folder = config.get<std::filesystem::path>("tokenizer", {});
+  if (!folder.empty() && (!config.tokenizer || config.grows_tokenizer)) {
+    TokenizerPtr named = pretrained_tokenizer(folder);
+    // With other tokens than the trained model's, its weights or its checkpoint will be refused.
+    if (!config.tokenizer || !keeps_tokens(*named, *config.tokenizer)) return named;
+  }
+  vocabulary.add(text);
+  return vocabulary.tokenizer();
+}
+
+}  // namespace
+
+std::shared_ptr<Dataset> make_text_data(const DataConfig& config) {
+  std::string text = read_text_file(data_path(config, "a text file"), kMaxTextBytes, read_encoding(config));
+  // Editors differ in the blank lines they leave at the end.
+  text.erase(text.find_last_not_of('\n') + 1);
+  if (!text.empty()) text += '\n';
+  const TokenizerPtr tokenizer = tokenizer_of_text(config, text);
+  return std::make_shared<Dataset>(Dataset{std::make_shared<TextSource>(config, text, tokenizer), tokenizer});
+}
+
+}  // namespace tensordict::detail

@@ -1,0 +1,106 @@
+#include <tensordict/core/ops.h>
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/config/document.h>
+#include <tensordict/models/config/pipeline/steps.h>
+#include <tensordict/models/games/trees/tree_rows.h>
+#include <tensordict/models/model/compiled.h>
+#include <tensordict/models/tree_predictions.h>
+
+namespace tensordict {
+namespace detail {
+
+TensorDict TreeRows::gather(const Tree& tree, const at::Tensor& ids) const {
+  TensorDict batch = tree.gather(ids, keys);
+  batch.set_batch_size({ids.numel()});
+  if (sample == Sample::Nodes) return batch;
+  const PaddedNodes list =
+      sample == Sample::Paths ? tree.gather_paths(ids, keys, max_path) : tree.gather_children(ids, keys);
+  return batch.set(list_key(), list.values).set("mask", list.mask);
+}
+
+std::vector<int64_t> TreeRows::list_lengths(const Tree& tree) const {
+  const at::Tensor nodes = tree.nodes().contiguous();
+  const at::IntArrayRef ids(nodes.const_data_ptr<int64_t>(), nodes.numel());
+  std::vector<int64_t> lengths(ids.size());
+  // `nodes` is depth first, so this holds the places of the nodes above the current one.
+  std::vector<std::size_t> above;
+  for (std::size_t place = 0; sample != Sample::Nodes && place < ids.size(); ++place) {
+    while (!above.empty() && ids[above.back()] != tree.parent(ids[place])) above.pop_back();
+    if (sample == Sample::Children && !above.empty()) ++lengths[above.back()];
+    above.push_back(place);
+    if (sample == Sample::Paths) lengths[place] = std::min(std::ssize(above), max_path);
+  }
+  return lengths;
+}
+
+TreeRows read_tree_rows(const Config& config) {
+  TreeRows rows{get_enum<TreeRows::Sample>(config, "sample", {"nodes", "paths", "children"})};
+  rows.max_path = config.get_count("max_path", rows.max_path);
+  if (config.has("max_path") && rows.sample != TreeRows::Sample::Paths) config.fail("max_path", "needs sample: paths");
+  return rows;
+}
+
+namespace {
+
+/// The rows that have what the model reads.
+TreeRows rows_for(const Model& model, const Tree& tree, const std::string& source) {
+  TreeRows rows;
+  if (model.data && model.data->get<std::string>("type", "") == "tree") {
+    rows = read_tree_rows(*model.data);
+  } else if (model.inputs.contains("mask")) {
+    if (!entries_at(model.inputs, {"children"}).empty()) rows.sample = TreeRows::Sample::Children;
+    if (!entries_at(model.inputs, {"path"}).empty()) rows.sample = TreeRows::Sample::Paths;
+  }
+  const Entries read = inputs_of(*model.module, model.inputs);
+  const auto is_read = [&](const Key& key) { return std::ranges::count(read, key, &Entries::value_type::first) > 0; };
+  for (const Key& field : tree.keys(Scope::Leaves)) {
+    if (is_read(field) || is_read(rows.list_key() / field)) rows.keys.push_back(field);
+  }
+  if (rows.keys.empty()) {
+    fail<KeyError>(source, " has none of the fields that the model reads, but ",
+                   list_names(dotted_names(tree.keys(Scope::Leaves))));
+  }
+  return rows;
+}
+
+/// Writes `part` into the rows `places` of `whole`, and into the start of any dimension in which it is shorter.
+void place_rows(TensorDict& whole, const at::Tensor& places, const TensorDict& part) {
+  for (const auto& [key, value] : part.items(Scope::Leaves)) {
+    const at::Tensor& rows = value.tensor();
+    std::vector<int64_t> sizes = rows.sizes().vec();
+    sizes[0] = whole.size(0);
+    if (!whole.contains(key)) whole.set(key, rows.new_zeros(sizes));
+    at::Tensor target = whole.get(key);
+    for (int64_t dim = 1; dim < rows.dim(); ++dim) target = target.narrow(dim, 0, rows.size(dim));
+    target.index_copy_(0, places, rows);
+  }
+}
+
+}  // namespace
+}  // namespace detail
+
+TensorDict predict(const Model& model, const Tree& tree, const PredictOptions& options) {
+  using namespace detail;
+  if (options.batch_size < 1) fail<ConfigError>("the batch size must be at least 1, got ", options.batch_size);
+  const TreeRows rows = rows_for(model, tree, options.source);
+  const at::Tensor ids = tree.nodes();
+  // Longest first, so that each batch has little padding and the first one shows how large the outputs are.
+  const at::Tensor order =
+      at::tensor(rows.list_lengths(tree), at::kLong).argsort(/*stable=*/true, 0, /*descending=*/true);
+  TensorDict output({}, {ids.numel()});
+  Model ready = model;
+  for (const at::Tensor& places : order.split(options.batch_size)) {
+    TensorDict batch = rows.gather(tree, ids.index_select(0, places));
+    // Leaves alone have no children at all, and a model takes no sequence of length 0.
+    if (rows.sample == TreeRows::Sample::Children && batch.get("mask").size(1) == 0) {
+      batch.set("children", pad(batch.get_tensordict("children"), {0, 0, 0, 1}));
+      batch.set("mask", at::zeros({places.numel(), 1}, at::kBool));
+    }
+    ready = compiled_if_asked(ready, batch, options);
+    place_rows(output, places, predict(ready, batch, options));
+  }
+  if (!output.contains("node")) output.set("node", ids);
+  return output;
+}
+
+}  // namespace tensordict

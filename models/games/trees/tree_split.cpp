@@ -1,0 +1,87 @@
+#include <tensordict/models/games/trees/tree_split.h>
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+namespace tensordict::detail {
+namespace {
+
+int64_t share_of(int64_t count, double share) {
+  return static_cast<int64_t>(std::ceil(share * static_cast<double>(count)));
+}
+
+/// The nodes that make rows, depth first.
+at::Tensor row_nodes(const Tree& tree, TreeRows::Sample sample) {
+  const at::Tensor all = tree.nodes().contiguous();
+  return sample == TreeRows::Sample::Children ? all.masked_select(at::isin(all, tree.leaves(), true, true)) : all;
+}
+
+/// The place of each node's parent among `ids`, which are depth first; -1 at the root.
+std::vector<int64_t> parent_places(const Tree& tree, at::IntArrayRef ids) {
+  std::vector<int64_t> parents;
+  std::vector<int64_t> above;
+  for (const NodeId id : ids) {
+    while (!above.empty() && ids[above.back()] != tree.parent(id)) above.pop_back();
+    const int64_t parent = above.empty() ? -1 : above.back();
+    above.push_back(std::ssize(parents));
+    parents.push_back(parent);
+  }
+  return parents;
+}
+
+/// A mask of `wanted` nodes that has all below any of them. Without `tops`, siblings are taken together if they can be.
+at::Tensor hold_out_subtrees(const std::vector<int64_t>& parents, int64_t wanted, bool tops, at::Generator& generator) {
+  constexpr int64_t kFewestSubtrees = 16;
+  const int64_t count = std::ssize(parents);
+  std::vector<int64_t> sizes(count, 1);
+  for (int64_t place = count - 1; place > 0; --place) sizes[parents[place]] += sizes[place];
+  const at::Tensor mask = at::zeros({count}, at::kBool);
+  bool* const held = mask.data_ptr<bool>();
+  const at::Tensor shuffled = at::randperm(count, generator, at::kLong);
+  const std::span order(shuffled.data_ptr<int64_t>(), static_cast<std::size_t>(count));
+
+  const int64_t largest = std::max<int64_t>(wanted / kFewestSubtrees, 1);
+  int64_t left = wanted;
+  const auto take = [&](int64_t start, int64_t stop) {
+    for (int64_t place = start; place < stop; ++place) left -= std::exchange(held[place], true) ? 0 : 1;
+  };
+  for (const int64_t top : order) {
+    const int64_t start = tops ? top : top + 1;
+    const int64_t stop = top + sizes[top];
+    if (!held[top] && stop - start <= std::min(largest, left)) take(start, stop);
+  }
+  // A deep tree has too few small subtrees. In this order each node comes after those below it.
+  if (left > 0) std::ranges::stable_sort(order, {}, [&](int64_t place) { return sizes[place]; });
+  for (std::size_t i = 0; left > 0; ++i) take(order[i], order[i] + 1);
+  return mask;
+}
+
+}  // namespace
+
+at::Tensor hold_out(int64_t count, double share, at::Generator& generator) {
+  return at::randperm(count, generator, at::kLong) < share_of(count, share);
+}
+
+NodeSplit split_by_nodes(const Tree& tree, TreeRows::Sample sample, double share, at::Generator& generator) {
+  const at::Tensor ids = row_nodes(tree, sample);
+  const at::Tensor held = hold_out(ids.numel(), share, generator);
+  return {ids.masked_select(~held), ids.masked_select(held)};
+}
+
+NodeSplit split_by_rows(const Tree& tree, TreeRows::Sample sample, double share, at::Generator& generator) {
+  if (sample == TreeRows::Sample::Nodes) return split_by_nodes(tree, sample, share, generator);
+  const at::Tensor ids = row_nodes(tree, sample);
+  const std::vector<int64_t> parents = parent_places(tree, at::IntArrayRef(ids.const_data_ptr<int64_t>(), ids.numel()));
+  const bool is_paths = sample == TreeRows::Sample::Paths;
+  const at::Tensor held = hold_out_subtrees(parents, share_of(ids.numel(), share), is_paths, generator);
+  const at::Tensor barred = held.clone();
+  for (int64_t place = 1; !is_paths && place < ids.numel(); ++place) {
+    if (held.const_data_ptr<bool>()[place]) barred.data_ptr<bool>()[parents[place]] = true;
+  }
+  return {ids.masked_select(~barred), ids.masked_select(held)};
+}
+
+}  // namespace tensordict::detail

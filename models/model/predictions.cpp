@@ -1,0 +1,224 @@
+#include <tensordict/core/io.h>
+#include <tensordict/core/io/foreign.h>
+#include <tensordict/core/numpy.h>
+#include <tensordict/core/support/message.h>
+#include <tensordict/core/support/text.h>
+#include <tensordict/models/config/pipeline/rekeyed.h>
+#include <tensordict/models/config/pipeline/steps.h>
+#include <tensordict/models/data/sources.h>
+#include <tensordict/models/data/table/rows.h>
+#include <tensordict/models/data/table/writer.h>
+#include <tensordict/models/model/compiled.h>
+#include <tensordict/models/predictions.h>
+#include <tensordict/nn/sequential.h>
+#include <tensordict/nn/support/discard.h>
+
+#include <ATen/ATen.h>
+
+namespace tensordict {
+
+using namespace detail;
+
+namespace {
+
+bool overlaps_any(const Key& key, const Keys& others) {
+  return std::ranges::any_of(others,
+                             [&](const Key& other) { return key.starts_with(other) || other.starts_with(key); });
+}
+
+bool is_csv_path(const std::filesystem::path& path) { return ascii_lower(path.extension().string()) == ".csv"; }
+
+/// Which outputs a table gets.
+struct Choice {
+  Keys outputs;                    // of the model
+  std::optional<Judged> judged{};  // if the class is among them
+  std::optional<Key> class_key{};
+};
+
+Choice choose_outputs(const Model& model, const Keys& keys) {
+  Choice choice{keys, read_judged(*model.data, model.inputs)};
+  if (keys.empty()) {
+    choice.outputs = without_discards(model.module->out_keys());
+    // An input that a step has only rescaled is no prediction.
+    std::erase_if(choice.outputs, [&](const Key& key) { return overlaps_any(key, model.module->in_keys()); });
+    if (choice.outputs.empty()) choice.outputs = without_discards(model.module->out_keys());
+  }
+  if (!choice.judged) return choice;
+  const Key key = Key::from_dotted("predicted_" + choice.judged->label.str());
+  if (std::erase(choice.outputs, key) > 0 || keys.empty()) choice.class_key = key;
+  return choice;
+}
+
+/// The model's outputs for the examples at `positions`. If it fails, the error names the first on which it does.
+TensorDict predict_examples(const Model& model, const TableRows& rows, const at::Tensor& positions,
+                            const PredictOptions& options) {
+  try {
+    return predict(model, rows.batch(positions), options);
+  } catch (const Error& error) {
+    if (positions.numel() == 1) {
+      fail<IoError>(options.source, ":", rows.line(positions.item<int64_t>()), ": ", error.what());
+    }
+    for (const at::Tensor& half : positions.chunk(2)) predict_examples(model, rows, half, options);
+    throw;
+  }
+}
+
+TensorDict predict_all(const Model& model, const TableRows& rows, const Choice& choice, const PredictOptions& options) {
+  constexpr int64_t kGathered = 256;
+  // In the order of the file, which groups may have changed.
+  const at::Tensor positions = rows.held_out().take(rows.rows_at(rows.held_out()).argsort());
+  const int64_t step = std::max<int64_t>(kGathered / options.batch_size, 1) * options.batch_size;
+  const at::Tensor first = positions.slice(0, 0, options.batch_size);
+  const Model ready = options.compiled ? compiled_if_asked(model, rows.batch(first), options) : model;
+  TensorDict all({}, {positions.numel()});
+  for (int64_t start = 0, stop = 0; start < positions.numel(); start = stop) {
+    stop = start + std::min(step, positions.numel() - start);
+    const TensorDict outputs = predict_examples(ready, rows, positions.slice(0, start, stop), options);
+    TensorDict chosen = outputs.empty();
+    if (choice.class_key) {
+      const at::Tensor scores = outputs.get(choice.judged->prediction);
+      chosen.set(*choice.class_key, scores.is_floating_point() ? scores.argmax(-1) : scores);
+    }
+    for (const Key& key : choice.outputs) chosen.set(key, outputs[key]);
+    all.index_put_({at::indexing::Slice(start, stop)}, chosen);
+  }
+  return all;
+}
+
+/// How to read `input` for a model that was trained on `data`.
+TableFormat format_of_input(const DataConfig& data, const std::filesystem::path& input, const PredictOptions& options) {
+  TableFormat format = read_table_format(data);
+  const std::vector<std::string> others = fields_of_other_file(data, input);
+  const auto is_others = [&](const char* field) { return std::ranges::count(others, field) > 0; };
+  if (is_others("encoding")) format.encoding = "auto";
+  if (is_others("delimiter")) format.delimiter.reset();
+  if (is_others("decimal")) format.decimal.reset();
+  if (!options.encoding.empty()) format.encoding = options.encoding;
+  format.encoding_option = "--encoding";
+  format.is_lenient = false;
+  return format;
+}
+
+/// Copies the cells of `input`, and adds to each row that is on one of `lines` the next of `predictions`.
+void write_beside(const std::filesystem::path& input, const TableFormat& format, const TensorDict& predictions,
+                  const std::vector<int64_t>& lines, const std::filesystem::path& output, TableStyle style) {
+  TableFile file(input, format);
+  // What opened the one file will open the other.
+  style.delimiter = !is_csv_path(output) ? '\t' : file.header().delimiter == ';' ? ';' : ',';
+  style.byte_order_mark = file.has_byte_order_mark();
+  TableWriter writer(output, predictions, std::move(style), file.header().names);
+  int64_t next = 0;
+  const auto write = [&](Cells cells, int64_t line) {
+    writer.write(cells, next < std::ssize(lines) && lines[next] == line ? std::optional(next++) : std::nullopt);
+  };
+  while (file.next()) {
+    for (int64_t line = file.line() - file.gap(); line < file.line(); ++line) write({}, line);
+    write(file.cells(), file.line());
+  }
+  if (next < std::ssize(lines)) fail<IoError>(input.string(), " changed while it was being read");
+  writer.finish();
+}
+
+}  // namespace
+
+Model select_outputs(const Model& model, const Keys& keys) {
+  const Keys written = without_discards(model.module->out_keys());
+  for (const Key& key : keys) {
+    if (overlaps_any(key, written)) continue;
+    fail<KeyError>("the model does not write ", quote_key(key), suggest(key.str(), dotted_names(written)));
+  }
+  Keys wanted = written;
+  std::erase_if(wanted, [&](const Key& key) { return !overlaps_any(key, keys); });
+  Model selected = model;
+  if (const auto* sequence = dynamic_cast<const SequentialTensorDict*>(model.module.get())) {
+    selected.module = sequence->select_subsequence(wanted);
+  }
+  Keys targets = without_discards(selected.module->out_keys());
+  std::ranges::replace_if(targets, [&](const Key& key) { return !overlaps_any(key, keys); }, Key("_"));
+  selected.module = with_keys(selected.module, selected.module->in_keys(), targets);
+  return selected;
+}
+
+bool is_table_path(const std::filesystem::path& path) {
+  const std::string extension = ascii_lower(path.extension().string());
+  std::error_code ignored;
+  return (extension == ".csv" || extension == ".tsv" || extension == ".txt") &&
+         !std::filesystem::is_directory(path, ignored);
+}
+
+void save_table(const TensorDict& rows, const std::filesystem::path& path) {
+  const TensorDict flat = rows.reshape({rows.numel()});
+  TableWriter writer(path, flat, {.delimiter = is_csv_path(path) ? ',' : '\t'});
+  for (int64_t row = 0; row < flat.size(0); ++row) writer.write({}, row);
+  writer.finish();
+}
+
+void check_output_format(const std::filesystem::path& path) {
+  if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) return;
+  refuse_foreign_name(path);
+  const std::string type = ascii_lower(path.extension().string());
+  if (type == ".npy") fail<IoError>("cannot write ", path.string(), ": an .npy file has no keys; end the name in .npz");
+  for (const char* other : {".json", ".jsonl", ".pt", ".pth", ".pkl", ".onnx"}) {
+    if (type != other) continue;
+    fail<IoError>("cannot write ", path.string(), ": tensordicts are not saved as ", type,
+                  " files; end the name in .csv, .npz or .safetensors");
+  }
+}
+
+void save_as(const TensorDict& rows, const std::filesystem::path& path) {
+  check_output_format(path);
+  if (is_table_path(path)) return save_table(rows, path);
+  std::error_code ignored;
+  const bool is_npz = !std::filesystem::is_directory(path, ignored) && ascii_lower(path.extension().string()) == ".npz";
+  is_npz ? save_npz(rows, path) : save(rows, path);
+}
+
+TensorDict predict_table(const Model& model, const std::filesystem::path& input, const std::filesystem::path& output,
+                         const Keys& keys, const PredictOptions& options) {
+  if (!model.data || model.data->get<std::string>("type", {}) != "table") {
+    fail<ConfigError>("cannot read ", input.string(),
+                      ": the model's data is not of the type table, so nothing names its columns");
+  }
+  if (options.batch_size < 1) fail<ConfigError>("the batch size must be at least 1, got ", options.batch_size);
+  const Choice choice = choose_outputs(model, keys);
+  Keys needed = choice.outputs;
+  if (choice.class_key) needed.push_back(choice.judged->prediction);
+  const Model selected = select_outputs(model, needed);
+
+  TableFormat format = format_of_input(*model.data, input, options);
+  TableStyle style;
+  if (const TableEntry* label = choice.judged ? format.find(choice.judged->label) : nullptr) {
+    style.names[choice.judged->prediction] = label->schema.names;
+    if (choice.class_key) style.names[*choice.class_key] = label->schema.names;
+  }
+  const Entries read = inputs_of(*selected.module, model.inputs);
+  std::erase_if(format.entries, [&](const TableEntry& entry) {
+    return std::ranges::count(read, entry.key, &Entries::value_type::first) == 0;
+  });
+  if (!format.has_windows()) format.group.clear();
+  for (const TableEntry& entry : format.entries) {
+    if (entry.is_inherited || (entry.is_list && format.missing != TableFormat::Missing::Mean)) continue;
+    fail<ConfigError>("the weights come without a record of what ", quote_key(entry.key),
+                      " held in training; give a run folder or a checkpoint");
+  }
+
+  const TableRows rows(input, std::move(format), 1, model.data->warn);
+  if (rows.held_out().numel() == 0) {
+    fail<IoError>(input.string(), ": nothing can be predicted, since that takes ",
+                  rows.span() > 1 ? c10::str(rows.span(), " rows in a row") : "a row", " without a missing cell");
+  }
+  PredictOptions how = options;
+  how.source = input.string();
+  TensorDict predictions = predict_all(selected, rows, choice, how);
+  const at::Tensor predicted = std::get<0>(rows.rows_at(rows.held_out()).sort());
+  std::vector<int64_t> lines;
+  for (const int64_t row : std::span(predicted.const_data_ptr<int64_t>(), predicted.numel()))
+    lines.push_back(rows.columns().lines[row]);
+  style.decimal = rows.columns().decimal;
+  if (is_table_path(output)) write_beside(input, rows.format(), predictions, lines, output, std::move(style));
+  if (!predictions.contains("line")) predictions.set("line", at::tensor(lines, at::kLong));
+  if (!output.empty() && !is_table_path(output)) save_as(predictions, output);
+  return predictions;
+}
+
+}  // namespace tensordict

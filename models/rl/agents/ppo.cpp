@@ -1,0 +1,283 @@
+// Proximal policy optimisation, with the clipped objective and generalised advantage estimation.
+
+#include <tensordict/models/config/support/raw.h>
+#include <tensordict/models/rl/agents/agent.h>
+#include <tensordict/models/rl/agents/row_picker.h>
+#include <tensordict/models/rl/agents/unrolled.h>
+#include <tensordict/models/rl/gae.h>
+#include <tensordict/models/train/options.h>
+#include <tensordict/nn/support/scopes.h>
+
+#include <ATen/record_function.h>
+
+#include <bit>
+#include <cmath>
+#include <numeric>
+#include <ranges>
+
+namespace tensordict {
+namespace detail {
+namespace {
+
+/// Shifts and scales them to a mean of 0 and a spread of 1. One alone stays as it is.
+void standardize_advantages(std::span<float> advantages) {
+  if (advantages.size() < 2) return;
+  const auto count = static_cast<double>(advantages.size());
+  const double mean = std::reduce(advantages.begin(), advantages.end(), 0.0) / count;
+  const double squares =
+      std::transform_reduce(advantages.begin(), advantages.end(), 0.0, std::plus(),
+                            [&](float advantage) { return (advantage - mean) * (advantage - mean); });
+  const double factor = 1 / (std::sqrt(squares / (count - 1)) + 1e-8);
+  for (float& advantage : advantages) advantage = static_cast<float>((advantage - mean) * factor);
+}
+
+Key action_key(const PolicyLayout& policy) { return policy.actions().is_discrete() ? "action" : "raw_action"; }
+
+/// What `make_likelihood` reads of the model's outputs.
+Keys distribution_keys(const PolicyLayout& policy) {
+  Keys keys = policy.parameters();
+  keys.insert(keys.end(), policy.masks().begin(), policy.masks().end());
+  return keys;
+}
+
+/// Writes the `log_prob` of the action that was taken, and the `entropy`.
+///
+/// A continuous action is the normal sample itself, from before any tanh. A ratio of two likelihoods is then exact, as
+/// the tanh's slope would cancel. The entropy is that of the normal distribution too.
+ModulePtr make_likelihood(const PolicyLayout& policy) {
+  Keys read = distribution_keys(policy);
+  read.push_back(action_key(policy));
+  const auto of_choice = [keys = policy.parameters(), masks = policy.masks()](TensorDict& td) {
+    constexpr double kImpossible = -1000;  // whose probability is 0, and whose product with that is too
+    const at::Tensor log_probs = masked(td.get(keys[0]), td, masks).log_softmax(-1);
+    td.set("log_prob", log_probs.gather(-1, td.get("action").unsqueeze(-1)).squeeze(-1));
+    td.set("entropy", -(log_probs.exp() * log_probs.clamp_min(kImpossible)).sum(-1));
+  };
+  const auto of_vector = [keys = policy.parameters()](TensorDict& td) {
+    const at::Tensor scale = td.get(keys[1]);
+    const at::Tensor distance = (td.get("raw_action") - td.get(keys[0])) / scale;
+    const at::Tensor log_width = scale.log() + kHalfLogTwoPi;
+    td.set("log_prob", (distance.square() * -0.5 - log_width).sum(-1));
+    td.set("entropy", (log_width + 0.5).sum(-1));
+  };
+  const Keys written{Key("log_prob"), Key("entropy")};
+  return policy.actions().is_discrete() ? pure_step("Likelihood", read, written, of_choice)
+                                        : pure_step("Likelihood", read, written, of_vector);
+}
+
+ModulePtr default_ppo_loss(const rl::PpoOptions& options) {
+  const rl::PpoLossOptions own{options.clip, options.value_weight, options.entropy_weight};
+  if (options.loss != nullptr && own != rl::PpoLossOptions()) {
+    throw OptionError(kAlgorithmSection, "loss",
+                      "it replaces the one that clip, value_weight and entropy_weight are for; give them to it");
+  }
+  return std::make_shared<rl::PpoLoss>(own);
+}
+
+class Ppo final : public Agent {
+ public:
+  Ppo(ModulePtr model, const rl::EnvironmentFactory& make, const rl::PpoOptions& options, const TrainOptions& train)
+      : Agent(std::move(model), Environments(make),
+              {.rollout = options.rollout,
+               .gamma = options.gamma,
+               .normalize_reward = options.normalize_reward,
+               .eval_episodes = options.eval_episodes,
+               .samples = true,
+               .on_policy = true},
+              train),
+        options_(options),
+        length_(policy_.state().empty() ? 1 : std::min(options.sequence_length, options.rollout)),
+        batch_size_(train.batch_size),
+        critic_(make_critic(), accelerated_),
+        scorer_(chained({along_sequences(scored_keys()), make_likelihood(policy_)}, {Key("log_prob"), Key("value")}),
+                accelerated_),
+        objective_(make_objective(adopt_loss("loss", options.loss, default_ppo_loss(options)))) {
+    optimize(this->model()->named_parameters());
+    if (options.rollout % length_ != 0) {
+      throw OptionError(kAlgorithmSection, "sequence_length",
+                        c10::str("it must divide the rollout, ", options.rollout));
+    }
+  }
+
+  AlgorithmTraits traits() const override {
+    AlgorithmTraits traits = Agent::traits();
+    traits.supports_ranks = true;
+    return traits;
+  }
+
+ private:
+  /// The steps of all instances, one after another. It shares the collected steps, which are the same tensors each
+  /// time.
+  struct Rollout {
+    TensorDict rows;
+    RowPicker now;
+    RowPicker next;
+  };
+
+  /// What a batch has besides the model's inputs.
+  Keys recorded_keys() const { return {action_key(policy_), "old_log_prob", "old_value", "advantage", "return"}; }
+
+  Keys scored_keys() const {
+    Keys keys = distribution_keys(policy_);
+    keys.emplace_back("value");
+    return keys;
+  }
+
+  /// The part of the model that writes what it can of `wanted`, for the rows that `place` lists.
+  ModulePtr along_sequences(Keys wanted) const {
+    std::erase_if(wanted, [&](const Key& key) { return !writes(*model(), key); });
+    return part_for(policy_.state().empty() ? model() : make_unrolled(model(), wanted, policy_.state(), length_),
+                    wanted, recorded_keys());
+  }
+
+  /// Lists the rows of those sequences, which are one step long unless the policy is recurrent.
+  void place(const auto& sequences) {
+    places_.clear();
+    for (int64_t time = 0; time < length_; ++time) {
+      for (const int64_t sequence : sequences) places_.push_back(sequence * length_ + time);
+    }
+  }
+
+  ModulePtr make_critic() const {
+    check_writes("for PPO, the model", model(), "value", 1, policy_.example());
+    return chained({part_for(model(), {"value"}, {})}, {"value"});
+  }
+
+  Objective make_objective(const ModulePtr& loss) const {
+    Keys given = recorded_keys();
+    Keys provided = given;
+    provided.insert(provided.end(), {Key("log_prob"), Key("entropy")});
+    Objective::Options options{
+        .minimized = loss->out_keys()[0], .logged = {{"entropy", "entropy"}}, .accelerated = accelerated_};
+    if (options_.loss != nullptr) options.logged.emplace("loss", options.minimized);
+    const ModuleList steps{along_sequences(with_keys_of(*loss, provided, scored_keys())), make_likelihood(policy_),
+                           loss};
+    std::ranges::move(policy_.input_keys(), std::back_inserter(given));
+    return {steps, *loss, given, options};
+  }
+
+  Rollout make_rollout(const TensorDict& steps) const {
+    const TensorDict flat = steps.flatten();
+    TensorDict rows = policy_.inputs(flat);
+    for (const Key& key : recorded_keys()) {
+      rows.set(key, key == action_key(policy_) ? flat.get(key) : at::zeros(flat.batch_size(), at::kFloat));
+    }
+    return {rows, RowPicker(rows), RowPicker(policy_.next_inputs(flat))};
+  }
+
+  Metrics learn(TrainStep& step) override {
+    const TensorDict& steps = collect();
+    RECORD_USER_SCOPE("updates");
+    // The statistics stay as they were while acting until the updates are done, unless there were none.
+    if (!is_fitted()) observe();
+    if (!rollout_) rollout_ = make_rollout(steps);
+    assess(steps, *rollout_);
+
+    // A ratio must measure the change of the weights alone, and not that of a mode.
+    const Evaluating as_when_acting(*model());
+    objective_.take_means();
+    double norms = 0;
+    for (int64_t epoch = 0; epoch < options_.epochs; ++epoch) {
+      const at::Tensor order = at::randperm(steps.numel() / length_, at::kLong);
+      for (std::span left(order.const_data_ptr<int64_t>(), order.numel()); !left.empty();) {
+        const auto batch = left.first(std::clamp<int64_t>(batch_size_ / length_, 1, std::ssize(left)));
+        norms +=
+            update(step, *rollout_, batch) * static_cast<double>(batch.size()) / static_cast<double>(order.numel());
+        left = left.subspan(batch.size());
+      }
+    }
+    return report(step, *rollout_, norms / static_cast<double>(options_.epochs));
+  }
+
+  /// Finds what the policy made of each step before learning from it, and how much better that step turned out.
+  void assess(const TensorDict& steps, Rollout& rollout) {
+    constexpr int64_t kChunk = 256;  // whose activations stay in the cache
+    const at::Tensor value = rollout.rows.get("old_value");
+    const auto put = [&](const TensorDict& outputs, const Key& key, const at::Tensor& all) {
+      const at::Tensor found = readable(outputs.get(key), at::kFloat);
+      const std::span<float> to = floats_in(all);
+      const auto* from = found.const_data_ptr<float>();
+      for (const int64_t place : places_) to[place] = *from++;
+    };
+    constexpr int64_t kLeastSequences = 64;
+    const int64_t chunk = std::max(kChunk / length_, kLeastSequences);
+    for (int64_t first = 0, end = steps.numel() / length_; first < end; first += chunk) {
+      place(std::views::iota(first, std::min(first + chunk, end)));
+      const TensorDict outputs = scorer_.predict(rollout.now.pick(places_));
+      put(outputs, "log_prob", rollout.rows.get("old_log_prob"));
+      put(outputs, "value", value);
+    }
+
+    // The next value is that of the next step, except where an episode or the rollout is cut short.
+    const at::Tensor next_value = value.roll(-1);
+    const auto* const done = steps.get({"next", "done"}).const_data_ptr<bool>();
+    const auto* const terminated = steps.get({"next", "terminated"}).const_data_ptr<bool>();
+    for (int64_t row = 0, rows = steps.numel(); row < rows;) {
+      for (places_.clear(); row < rows && std::ssize(places_) < kChunk; ++row) {
+        if (!terminated[row] && (done[row] || (row + 1) % options_.rollout == 0)) places_.push_back(row);
+      }
+      if (places_.empty()) break;
+      // Each size is planned anew, so there are few.
+      places_.resize(std::bit_ceil(places_.size()), places_.front());
+      put(critic_.predict(rollout.next.pick(places_)), "value", next_value);
+    }
+
+    TensorDict scored = steps.copy();
+    normalize(scored.get({"next", "reward"}));
+    scored.set("value", value.view(steps.batch_size())).set({"next", "value"}, next_value.view(steps.batch_size()));
+    rl::gae(scored, {options_.gamma, options_.lambda});
+    for (const char* key : {"advantage", "return"}) rollout.rows.get(key).copy_(scored.get(key).flatten());
+  }
+
+  /// One step of the optimizer on those sequences. Returns the gradients' norm.
+  double update(const TrainStep& step, Rollout& rollout, std::span<const int64_t> sequences) {
+    place(sequences);
+    const TensorDict& batch = rollout.now.pick(places_);
+    if (options_.normalize_advantage) standardize_advantages(floats_in(batch.get("advantage")));
+    optimizer().zero_grad();
+    // The loss is a mean over the rows of all ranks.
+    objective_.backward(batch, 1.0 / step.ranks().size());
+    ++updates_;
+    return optimizer().update(step);
+  }
+
+  Metrics report(const TrainStep& step, const Rollout& rollout, double grad_norm) {
+    const auto variance = [&](const Key& key) { return rollout.rows.get(key).var(/*unbiased=*/false).item<double>(); };
+    const double to_explain = variance("return");
+    Metrics metrics = objective_.take_means();
+    metrics["grad_norm"] = grad_norm;
+    metrics["explained_variance"] = to_explain > 0 ? 1 - variance("advantage") / to_explain : 0;
+    for (auto& [name, value] : metrics) {
+      value = step.ranks().sum(at::scalar_tensor(value, at::kDouble)).item<double>() / step.ranks().size();
+    }
+    metrics["lr"] = optimizer().rate(step.index(), step.steps());
+    return metrics;
+  }
+
+  std::vector<std::vector<std::string>> fallbacks() const override {
+    return {critic_.fallbacks(), scorer_.fallbacks(), objective_.fallbacks()};
+  }
+
+  rl::PpoOptions options_;
+  int64_t length_;  // of a sequence
+  int64_t batch_size_;
+  Pass critic_;
+  Pass scorer_;
+  Objective objective_;
+  std::optional<Rollout> rollout_;
+  std::vector<int64_t> places_;  // of the present batch's rows
+};
+
+}  // namespace
+}  // namespace detail
+
+std::shared_ptr<Algorithm> rl::make_ppo(ModulePtr model, const EnvironmentFactory& make_environment,
+                                        const PpoOptions& options, const TrainOptions& train) {
+  const detail::Ranges check{detail::kAlgorithmSection};
+  check.count("epochs", options.epochs, 1);
+  check.within("lambda", options.lambda, 0, 1);
+  check.count("sequence_length", options.sequence_length, 1);
+  return std::make_shared<detail::Ppo>(std::move(model), make_environment, options, train);
+}
+
+}  // namespace tensordict
