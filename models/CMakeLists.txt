@@ -9,6 +9,7 @@ tensordict_library(models PUBLIC_HEADERS
   agents.h
   arena.h
   config/config.h
+  config/fields.h
   config/source.h
   data/tokenizer.h
   dataset.h

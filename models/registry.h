@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tensordict/models/config/config.h>
+#include <tensordict/models/config/fields.h>
 #include <tensordict/models/config/source.h>
 #include <tensordict/nn/module.h>
 
@@ -51,7 +51,7 @@ class ModuleConfig : public Config {
 };
 
 /// The types that configs can name. Adding a name that is taken replaces it, so a later release's new types never
-/// collide with a program's own.
+/// collide with a program's own. `info` is what `tensordict reference` prints of a type.
 class Registry {
   template <class Kind>
   struct SectionOf {
@@ -70,24 +70,24 @@ class Registry {
   using ModuleFactory = std::function<ModulePtr(const ModuleConfig&)>;
   using DataFactory = std::function<std::shared_ptr<DataSource>(const Config&)>;
 
-  /// Every type in docs/configs.md.
+  /// Every type in docs/reference.md.
   static Registry builtin();
 
-  Registry& add_module(const std::string& type, ModuleFactory factory);
+  Registry& add_module(const std::string& type, ModuleFactory factory, const TypeInfo& info = {});
   /// A loss is a module that writes one number for each row of the batch. Training minimises their mean.
-  Registry& add_loss(const std::string& type, ModuleFactory factory);
-  Registry& add_data(const std::string& type, DataFactory factory);
+  Registry& add_loss(const std::string& type, ModuleFactory factory, const TypeInfo& info = {});
+  Registry& add_data(const std::string& type, DataFactory factory, const TypeInfo& info = {});
 
   /// Adds a type of any other kind of thing, such as `Algorithm` or a class of your own.
   template <class Kind>
-  Registry& add(const std::string& type, Factory<Kind> factory) {
-    kinds_[typeid(Kind)][type] = std::move(factory);
-    return *this;
+  Registry& add(const std::string& type, Factory<Kind> factory, const TypeInfo& info = {}) {
+    return add_any(typeid(Kind), type, std::move(factory), info);
   }
   /// Null if that kind has no such type.
   template <class Kind>
   const Factory<Kind>* find(const std::string& type) const {
-    return std::any_cast<Factory<Kind>>(find_factory(typeid(Kind), type));
+    const Entry* entry = find_entry(typeid(Kind), type);
+    return entry != nullptr ? std::any_cast<Factory<Kind>>(&entry->factory) : nullptr;
   }
   /// Makes what the `type` field of `section` names. Throws ConfigError, with its place, for an unknown type, for a
   /// field that the factory does not read, and for whatever the factory throws.
@@ -101,13 +101,19 @@ class Registry {
  private:
   friend struct detail::RegistryAccess;
 
-  const std::any* find_factory(std::type_index kind, const std::string& type) const;
+  struct Entry {
+    std::type_index kind;
+    std::string type;
+    std::any factory;
+    TypeInfo info;
+  };
+
+  Registry& add_any(std::type_index kind, const std::string& type, std::any factory, const TypeInfo& info);
+  const Entry* find_entry(std::type_index kind, const std::string& type) const;
   std::shared_ptr<void> make_any(std::type_index kind, const Config& section,
                                  const std::function<std::shared_ptr<void>(const std::any&)>& call) const;
 
-  std::map<std::string, ModuleFactory> modules_;
-  std::map<std::string, ModuleFactory> losses_;
-  std::map<std::type_index, std::map<std::string, std::any>> kinds_;
+  std::vector<Entry> entries_;  // in the order in which they came
 };
 
 /// The `model` of a config file, in training mode, or of a run folder with its trained weights and in evaluation mode.

@@ -1,321 +1,186 @@
-// Reads the fields of a finished tree as typed values.
-
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/config/config.h>
 #include <tensordict/models/config/document.h>
-#include <tensordict/models/config/node.h>
+#include <tensordict/models/config/field_access.h>
 
-#include <algorithm>
-#include <array>
-#include <charconv>
 #include <cmath>
-#include <cstdlib>
-#include <limits>
+#include <iterator>
+#include <sstream>
 
 namespace tensordict {
+namespace detail {
 namespace {
 
-using detail::ConfigNode;
-using detail::Place;
-using detail::quote;
-using Sort = ConfigNode::Sort;
-
-/// Every message reads "file:line:column: path: what is wrong".
-[[noreturn]] void fail_at(const Place& place, const ConfigNode& node, const std::string& message) {
-  place.fail(node.parent == nullptr ? message : node.path() + ": " + message);
+std::vector<std::string> choices_in(const char* words) {
+  std::istringstream stream(words);
+  return {std::istream_iterator<std::string>(stream), std::istream_iterator<std::string>()};
 }
 
-constexpr const char* kMapping = "a mapping of fields";
-
-/// For "steps:100" and "steps = 100", which YAML takes for one word.
-std::string separator_advice(const std::string& text) {
-  const bool lacks_separator =
-      text.find_first_of(":=") != std::string::npos || text.find("\uFF1A") != std::string::npos;
-  return lacks_separator ? "; a plain colon and a space part a field from its value" : "";
-}
-
-[[noreturn]] void fail_expected(const ConfigNode& node, const std::string& wanted, const std::string& advice = {}) {
-  constexpr std::size_t kShown = 80;
-  const std::array<std::string, 4> got{"nothing", (node.quoted ? "the text " : "") + quote(node.text.substr(0, kShown)),
-                                       "a list", "a mapping"};
-  fail_at(node.place, node,
-          "expected " + wanted + ", got " + got[static_cast<std::size_t>(node.sort)] +
-              (wanted == kMapping ? separator_advice(node.text) : advice));
-}
-
-/// Looks a field up, and notes that it is known.
-const ConfigNode* ask(const ConfigNode& node, const std::string& field) {
-  if (node.sort != Sort::Mapping && node.sort != Sort::Null) fail_expected(node, kMapping);
-  if (!node.was_asked(field)) node.asked.push_back(field);
-  return node.find(field);
-}
-
-[[noreturn]] void fail_unknown(const ConfigNode& field, const std::vector<std::string>& known) {
-  const ConfigNode& holder = *field.parent;
-  fail_at(
-      field.name_place, holder,
-      (holder.parent == nullptr ? "unknown section " : "unknown field ") + quote(field.name) +
-          (separator_advice(field.name).empty() ? detail::suggest(field.name, known) : separator_advice(field.name)));
-}
-
-template <class T>
-T parse_number(const ConfigNode& node, const std::string& wanted) {
-  if (node.sort != Sort::Scalar || node.quoted) fail_expected(node, wanted);
-  std::string_view text = node.text;
-  if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
-  const std::string_view digits = text.substr(text.starts_with('-') ? 1 : 0);
-  if (digits.size() > 1 && digits[0] == '0' && digits[1] >= '0' && digits[1] <= '9') {
-    fail_expected(node, wanted, "; remove the leading zero, which some YAML readers take for octal");
-  }
-  T value{};
-  const auto [end, error] = std::from_chars(std::to_address(text.begin()), std::to_address(text.end()), value);
-  if (error == std::errc::result_out_of_range) fail_expected(node, wanted, ", which is out of range");
-  if (error != std::errc() || end != std::to_address(text.end()) || !std::isfinite(value)) fail_expected(node, wanted);
-  return value;
-}
-
-const std::string& text_of(const ConfigNode& node, const std::string& wanted) {
-  if (node.sort != Sort::Scalar) fail_expected(node, wanted);
-  return node.text;
-}
-
-template <class T>
-T convert(const ConfigNode& node) {
-  if constexpr (std::is_same_v<T, bool>) {
-    const std::string text = node.quoted ? "" : node.text;
-    if (text == "true" || text == "True" || text == "TRUE") return true;
-    if (text == "false" || text == "False" || text == "FALSE") return false;
-    fail_expected(node, "true or false");
-  } else if constexpr (std::is_same_v<T, int64_t>) {
-    return parse_number<T>(node, "a whole number in plain digits");
-  } else if constexpr (std::is_same_v<T, double>) {
-    return parse_number<T>(node, "a number such as 0.001 or 1e-3");
-  } else if constexpr (std::is_same_v<T, std::string>) {
-    return text_of(node, "a text");
-  } else if constexpr (std::is_same_v<T, Key>) {
-    try {
-      return Key::from_dotted(text_of(node, "a key such as obs or next.obs"));
-    } catch (const KeyError&) {
-      fail_expected(node, "a key such as obs or next.obs");
-    }
-  } else if constexpr (std::is_same_v<T, at::ScalarType>) {
-    if (const auto dtype = detail::parse_dtype(text_of(node, "a dtype"))) return *dtype;
-    fail_at(node.place, node, "unknown dtype " + quote(node.text) + detail::suggest(node.text, detail::dtype_names()));
-  } else if constexpr (std::is_same_v<T, std::filesystem::path>) {
-    if (text_of(node, "a path").empty()) fail_expected(node, "a path");
-    node.read_as_path = true;
-    return detail::path_in(node);
-  } else {
-    if (node.sort != Sort::List) fail_expected(node, "a list in [ ]");
-    T values;
-    values.reserve(node.children.size());
-    for (const ConfigNode& child : node.children) values.push_back(convert<typename T::value_type>(child));
-    return values;
-  }
-}
-
-/// Whether an error says that something is too large, in the words of `check_memory`, LibTorch or the standard library.
-bool is_about_size(const std::exception& error) {
-  const std::string_view message = error.what();
-  const auto has = [&](const char* words) { return message.find(words) != std::string_view::npos; };
-  return has(" of memory") || has("overflow") || has("can't allocate") || has("negative dimension") ||
-         dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
-         dynamic_cast<const std::length_error*>(&error) != nullptr;
-}
-
-/// The whole number that is greatest so far, and where it stands.
-struct GreatestSize {
-  int64_t value = 0;
-  const ConfigNode* node = nullptr;
-
-  void search(const ConfigNode* section) {
-    if (section == nullptr || section->name == "seed" || section->name.ends_with("_limit")) return;
-    for (const ConfigNode& child : section->children) search(&child);
-    int64_t number = 0;
-    const char* const end = section->text.data() + section->text.size();
-    if (std::from_chars(section->text.data(), end, number).ptr == end && number > value) *this = {number, section};
-  }
-};
-
-/// Fails at the size that is likely to have too many digits: the greatest above `harmless` of a section, or of the data
-/// that it gets.
-void blame_size(const ConfigNode& section, int64_t harmless, const std::string& message) {
-  const ConfigNode* root = &section;
-  while (root->parent != nullptr) root = root->parent;
-  GreatestSize greatest{.value = harmless};
-  greatest.search(&section);
-  for (const char* given : {"inputs", "data"}) greatest.search(root->find(given));
-  if (greatest.node != nullptr)
-    fail_at(greatest.node->place, *greatest.node, c10::str(greatest.value, " is too large: ", message));
-}
-
-void check_below(const ConfigNode& node) {
-  detail::check_fields_read(node);
-  for (const ConfigNode& child : node.children) {
-    if (!child.only_defines()) check_below(child);
-  }
+/// Whole numbers in plain digits, as a config must give them.
+std::string spell_bound(double value) {
+  constexpr double kMostDigits = 1e18;
+  const bool is_whole = std::abs(value) < kMostDigits && value == std::floor(value);
+  return is_whole ? std::to_string(static_cast<int64_t>(value)) : spell_number(value);
 }
 
 }  // namespace
 
-bool Config::has(const std::string& field) const {
-  const ConfigNode* found = ask(*node_, field);
-  return found != nullptr && found->sort != Sort::Null;
+template <class T>
+FieldValue field_value(const T& member) {
+  if constexpr (std::is_same_v<T, bool>) {
+    return {{member ? "true" : "false"}};
+  } else if constexpr (std::is_same_v<T, int64_t>) {
+    return {{std::to_string(member)}, {static_cast<double>(member)}};
+  } else if constexpr (std::is_same_v<T, double>) {
+    return {{spell_number(member)}, {member}};
+  } else if constexpr (std::is_same_v<T, Key>) {
+    return {{member.str()}};
+  } else if constexpr (std::is_same_v<T, at::ScalarType>) {
+    return {{dtype_name(member)}};
+  } else if constexpr (std::is_convertible_v<T, std::string>) {
+    return member.empty() ? FieldValue() : FieldValue{{std::string(member)}};
+  } else {
+    FieldValue list{.is_list = true};
+    for (const auto& element : member) {
+      const FieldValue one = field_value(element);
+      list.texts.push_back(one.texts.empty() ? "" : one.texts[0]);
+      list.numbers.insert(list.numbers.end(), one.numbers.begin(), one.numbers.end());
+    }
+    return list;
+  }
 }
 
-int64_t Config::get_count(const std::string& field, int64_t fallback, int64_t least) const {
-  if (!has(field)) return fallback;
-  const auto value = get<int64_t>(field);
-  if (value < least) fail(field, "must be at least " + std::to_string(least) + ", got " + std::to_string(value));
-  return value;
-}
+template FieldValue field_value(const bool&);
+template FieldValue field_value(const int64_t&);
+template FieldValue field_value(const double&);
+template FieldValue field_value(const std::string&);
+template FieldValue field_value(const Key&);
+template FieldValue field_value(const at::ScalarType&);
+template FieldValue field_value(const std::filesystem::path&);
+template FieldValue field_value(const std::vector<int64_t>&);
+template FieldValue field_value(const std::vector<double>&);
+template FieldValue field_value(const std::vector<std::string>&);
+template FieldValue field_value(const Keys&);
 
-int64_t Config::get_count(const std::string& field) const { return get_count(field, get<int64_t>(field)); }
-
-double Config::get_within(const std::string& field, double fallback, double least, double most) const {
-  if (!has(field)) return fallback;
-  const auto value = get<double>(field);
-  if (value < least || value > most) {
-    const bool open = most >= std::numeric_limits<double>::max();
-    fail(field, (open ? "must be at least " + detail::spell_number(least)
-                      : "must be from " + detail::spell_number(least) + " to " + detail::spell_number(most)) +
-                    ", got " + detail::spell_number(value));
+FieldValue FieldAccess::value(const Field& field) {
+  FieldValue value = field.member_ != nullptr ? field.show_(field.member_) : FieldValue();
+  if (value.choice) {
+    const std::vector<std::string> words = choices_in(field.choices_ != nullptr ? field.choices_ : "");
+    value.texts = {*value.choice < words.size() ? words[*value.choice] : std::to_string(*value.choice)};
   }
   return value;
 }
 
-std::string Config::get_choice(const std::string& field, const std::vector<std::string>& choices) const {
-  auto value = get<std::string>(field, choices.at(0));
-  if (std::ranges::count(choices, value) == 0) {
-    fail(field, "unknown value " + quote(value) + detail::suggest(value, choices));
-  }
-  return value;
+std::string FieldAccess::range(const Field& field) {
+  const std::string least = spell_bound(field.least_);
+  const std::string most = spell_bound(field.most_);
+  std::string lower = std::isinf(field.least_) ? "" : (field.is_above_ ? "above " : "at least ") + least;
+  const std::string upper = std::isinf(field.most_) ? "" : (field.is_below_ ? "below " : "at most ") + most;
+  if (lower.empty() || upper.empty()) return lower += upper;
+  return field.is_above_ || field.is_below_ ? lower + " and " + upper : "from " + least + " to " + most;
 }
 
-Config Config::child(const std::string& field) const {
-  if (has(field)) return Config({node_, node_->find(field)});
-  // A field that is left empty is there for an override to fill.
-  if (const ConfigNode* empty = node_->find(field)) {
-    detail::fail<detail::BlankFieldError>(empty->place.str(), ": ", empty->path(),
-                                          " needs a value; write one here, or add ", empty->path(),
-                                          "=VALUE to the command");
+std::string FieldAccess::fault(const Field& field) {
+  const FieldValue value = FieldAccess::value(field);
+  if (field.choices_ != nullptr) {
+    const std::vector<std::string> words = choices_in(field.choices_);
+    for (const std::string& text : value.texts) {
+      if (std::ranges::count(words, text) == 0) return "unknown value " + quote(text) + suggest(text, words);
+    }
   }
-  // Fields that are still to be read look unknown too. The first letter keeps in_features apart from out_features.
-  for (const ConfigNode& other : node_->children) {
-    const bool near = other.name[0] == field[0] && detail::suggest(other.name, {field}).ends_with('?');
-    if (near && !node_->was_asked(other.name)) fail_unknown(other, {field});
+  if (std::isinf(field.least_) && std::isinf(field.most_)) return {};
+  for (std::size_t i = 0; i < value.numbers.size(); ++i) {
+    const double number = value.numbers[i];
+    const bool is_within = (field.is_above_ ? number > field.least_ : number >= field.least_) &&
+                           (field.is_below_ ? number < field.most_ : number <= field.most_);
+    if (is_within && std::abs(number) <= std::numeric_limits<float>::max()) continue;
+    return c10::str(value.is_list ? "every element " : "", "must ", is_within ? "fit a float" : "be " + range(field),
+                    ", got ", value.texts[i]);
   }
-  fail(node_->parent == nullptr ? "the config has no " + quote(field) + " section" : "missing field " + quote(field));
+  return {};
 }
 
-Config Config::section(const std::string& field) const {
-  if (has(field)) {
-    const ConfigNode* found = node_->find(field);
-    if (found->sort != Sort::Mapping) fail_expected(*found, kMapping);
-    return Config({node_, found});
+void FieldAccess::read(const Config& section, const Field& field) {
+  if (field.member_ == nullptr || (!field.is_required_ && !section.has(field.name_))) return;
+  const Config given = section.child(field.name_);
+  std::size_t choice = 0;
+  if (field.choices_ != nullptr && !value(field).is_list) {
+    const std::vector<std::string> words = choices_in(field.choices_);
+    choice = std::ranges::find(words, section.get_choice(field.name_, words)) - words.begin();
   }
-  // The stand-in keeps the tree that it points into alive.
-  const auto both = std::make_shared<std::pair<ConfigNode, std::shared_ptr<const ConfigNode>>>(
-      ConfigNode{.sort = Sort::Mapping, .place = node_->place, .name = field, .parent = node_.get()}, node_);
-  return Config({both, &both->first});
+  field.read_(field.member_, given, choice);
+  if (const std::string wrong = fault(field); !wrong.empty()) given.fail(wrong);
 }
 
-std::vector<std::string> Config::fields() const {
-  if (node_->sort != Sort::Mapping) fail_expected(*node_, kMapping);
+bool FieldAccess::is_given(const Field& field) {
+  const FieldValue held = value(field);
+  if (held.is_list) return true;
+  return !held.texts.empty() && !(field.otherwise_ != nullptr && held.texts[0] == "0" && !fault(field).empty());
+}
+
+void FieldAccess::check(const std::string& section, const Field& field) {
+  const std::string wrong = fault(field);
+  if (!wrong.empty() && is_given(field)) throw OptionError(section, field.name_, wrong);
+}
+
+std::string FieldAccess::fallback(const Field& field) {
+  if (field.otherwise_ != nullptr) return field.otherwise_;
+  if (field.is_required_) return "required";
+  const FieldValue held = value(field);
+  if (held.is_list) return "`[" + c10::Join(", ", held.texts) + "]`";
+  return held.texts.empty() ? "none" : "`" + held.texts[0] + "`";
+}
+
+std::vector<FieldEntry> FieldAccess::entries(const FieldList& list) {
+  std::vector<FieldEntry> entries;
+  for (const Field& field : list.fields_) {
+    entries.push_back(
+        {field.name_, list.defaults_[entries.size()],
+         field.choices_ != nullptr ? "`" + c10::Join("`, `", choices_in(field.choices_)) + "`" : range(field),
+         field.about_, field.may_change_});
+  }
+  return entries;
+}
+
+std::vector<std::string> FieldAccess::changeable(const FieldList& list) {
   std::vector<std::string> names;
-  names.reserve(node_->children.size());
-  for (const ConfigNode& field : node_->children) names.push_back(field.name);
+  for (const Field& field : list.fields_) {
+    if (field.may_change_) names.emplace_back(field.name_);
+  }
   return names;
 }
 
-std::vector<Config> Config::elements() const {
-  if (node_->sort != Sort::List) fail_expected(*node_, "a list");
-  std::vector<Config> all;
-  all.reserve(node_->children.size());
-  for (const ConfigNode& element : node_->children) all.push_back(Config({node_, &element}));
-  return all;
-}
-
-template <class T>
-T Config::as() const {
-  return convert<T>(*node_);
-}
-
-template bool Config::as() const;
-template int64_t Config::as() const;
-template double Config::as() const;
-template std::string Config::as() const;
-template Key Config::as() const;
-template at::ScalarType Config::as() const;
-template std::filesystem::path Config::as() const;
-template std::vector<int64_t> Config::as() const;
-template std::vector<double> Config::as() const;
-template std::vector<std::string> Config::as() const;
-template Keys Config::as() const;
-
-void Config::fail(const std::string& message) const { fail_at(node_->place, *node_, message); }
-
-void Config::fail(const std::string& field, const std::string& message) const {
-  if (const ConfigNode* found = node_->find(field)) fail_at(found->place, *found, message);
-  node_->place.fail((node_->parent == nullptr ? field : node_->path() + "." + field) + ": " + message);
-}
-
-std::filesystem::path detail::path_in(const ConfigNode& node) {
-  // No shell expands the "~" of data.path=~/file.
-  const char* home = node.text.starts_with("~/") ? std::getenv("HOME") : nullptr;
-  return home != nullptr ? std::filesystem::path(home) / node.text.substr(2) : node.place.source->folder / node.text;
-}
-
-int64_t detail::get_depth(const Config& config, const std::string& field, int64_t fallback, int64_t least) {
-  constexpr int64_t kMost = 1000;
-  const int64_t depth = config.get_count(field, fallback, least);
-  if (depth > kMost) config.fail(field, "must be at most " + std::to_string(kMost) + ", got " + std::to_string(depth));
-  return depth;
-}
-
-void detail::fail_blank(const Config& config, const std::string& field, const std::string& message) {
-  try {
-    config.fail(field, message);
-  } catch (const PlacedError& error) {
-    throw BlankFieldError(error.what());
+ConfigNode FieldAccess::mapping(const std::string& name, const Fields& fields) {
+  ConfigNode node{.sort = ConfigNode::Sort::Mapping, .name = name};
+  for (const Field& field : fields) {
+    if (!is_given(field)) continue;
+    const FieldValue held = value(field);
+    ConfigNode list{.sort = ConfigNode::Sort::List};
+    for (const std::string& text : held.texts)
+      list.children.push_back({.sort = ConfigNode::Sort::Scalar, .text = text});
+    node.children.emplace_back(held.is_list ? list : list.children[0]).name = field.name_;
   }
+  return node;
 }
 
-std::string detail::spell_number(double value) {
-  std::array<char, 32> text{};
-  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
+}  // namespace detail
+
+Fields operator+(Fields first, const Fields& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
 }
 
-void detail::rethrow_at(const Config& where, const std::string& prefix) {
-  try {
-    throw;
-  } catch (const PlacedError&) {
-    throw;
-  } catch (const std::exception& error) {
-    // A product of sizes above this wraps around, and then fails in any way.
-    constexpr int64_t kAbsurd = int64_t{1} << 56;
-    constexpr int64_t kUsual = 1000;
-    blame_size(ConfigAccess::node(where), is_about_size(error) ? kUsual : kAbsurd, prefix + plain_message(error));
-    where.fail(prefix + plain_message(error));
-  }
+void read_fields(const Config& section, const Fields& fields) {
+  for (const Field& field : fields) detail::FieldAccess::read(section, field);
 }
 
-void detail::check_fields_read(const ConfigNode& mapping) {
-  if (mapping.sort != Sort::Mapping) return;
-  for (const ConfigNode& field : mapping.children) {
-    if (mapping.was_asked(field.name) || field.only_defines()) continue;
-    // Beside definitions that are in use, the stray one is the mistake and not the section that holds them all.
-    std::vector<std::string> used;
-    for (const ConfigNode& inner : field.children) {
-      if (inner.only_defines()) used.push_back(inner.name);
-    }
-    if (used.empty()) fail_unknown(field, mapping.asked);
-    const ConfigNode& stray = *std::ranges::find_if_not(field.children, &ConfigNode::only_defines);
-    fail_at(stray.place, stray, "nothing refers to this definition" + suggest(stray.name, used));
-  }
+void check_fields(const std::string& section, const Fields& fields) {
+  for (const Field& field : fields) detail::FieldAccess::check(section, field);
 }
 
-void detail::check_all_read(const Config& config) { check_below(ConfigAccess::node(config)); }
+FieldList::FieldList(const Fields& fields) : fields_(fields) {
+  defaults_.reserve(fields.size());
+  for (const Field& field : fields) defaults_.push_back(detail::FieldAccess::fallback(field));
+}
 
 }  // namespace tensordict

@@ -55,6 +55,7 @@ struct ConfigNode {
   bool definition = false;             // lies outside the sections, for references or aliases to use
 
   mutable std::vector<std::string> asked{};
+  mutable std::vector<std::string> may_change{};  // the fields that its type lets a resumed run change
   mutable bool read_as_path = false;
 
   const ConfigNode* find(std::string_view field) const;
@@ -79,6 +80,8 @@ class ConfigBudget {
 
 struct ConfigAccess {
   static const ConfigNode& node(const Config& config) { return *config.node_; }
+  /// Another node of the same tree.
+  static Config beside(const Config& config, const ConfigNode& node) { return Config({config.node_, &node}); }
   /// Finishes a tree.
   static Config adopt(ConfigNode root);
 };

@@ -96,10 +96,13 @@ Fingerprint& Fingerprint::add(std::string_view bytes) {
 }
 
 }  // namespace detail
-Registry& Registry::add_data(const std::string& type, DataFactory factory) {
-  return add<Dataset>(type, [factory = std::move(factory)](const Config& config) {
-    return std::make_shared<Dataset>(Dataset{factory(config)});
-  });
+Registry& Registry::add_data(const std::string& type, DataFactory factory, const TypeInfo& info) {
+  return add<Dataset>(
+      type,
+      [factory = std::move(factory)](const Config& config) {
+        return std::make_shared<Dataset>(Dataset{factory(config)});
+      },
+      info);
 }
 
 }  // namespace tensordict

@@ -6,19 +6,6 @@
 
 namespace tensordict::detail {
 
-/// A mistake in one option, which a config can point to.
-struct OptionError : ConfigError {
-  OptionError(const std::string& section, const std::string& field, const std::string& reason)
-      : ConfigError(section + "." + field + ": " + reason), section(section), field(field), reason(reason) {}
-
-  /// Throws again with the field's place in a config, where `holder` is the section.
-  [[noreturn]] void rethrow_in(const Config& holder) const { holder.fail(field, reason); }
-
-  std::string section;
-  std::string field;
-  std::string reason;
-};
-
 /// Checks the ranges of one section's options, and throws OptionError.
 struct Ranges {
   const char* section;

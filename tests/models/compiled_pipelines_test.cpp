@@ -137,7 +137,8 @@ TEST_CASE("random pipelines of every registered type agree with their compiled s
       types.insert(yaml.substr(at + 6, yaml.find(',', at) - at - 6));
     }
   }
-  const std::vector<std::string> known = detail::type_names(detail::RegistryAccess::modules(Registry::builtin()));
+  const std::vector<std::string> known =
+      detail::RegistryAccess::types(Registry::builtin(), detail::RegistryAccess::kind_of(detail::Role::Module));
   CHECK(types == std::set(known.begin(), known.end()));
 }
 

@@ -186,8 +186,9 @@ TensorDict what_is_built(const Config& root) {
 
 TEST_CASE("the reference has a section for every type, and for no other") {
   const Registry registry = Registry::builtin();
-  check_listed("Modules", detail::type_names(detail::RegistryAccess::modules(registry)));
-  check_listed("Losses", detail::type_names(detail::RegistryAccess::losses(registry)));
+  check_listed("Modules",
+               detail::RegistryAccess::types(registry, detail::RegistryAccess::kind_of(detail::Role::Module)));
+  check_listed("Losses", detail::RegistryAccess::types(registry, detail::RegistryAccess::kind_of(detail::Role::Loss)));
   check_listed("Data", detail::RegistryAccess::types(registry, typeid(Dataset)));
   check_listed("Games", detail::RegistryAccess::types(registry, typeid(TurnBasedGame)));
   check_listed("Environments", detail::RegistryAccess::types(registry, typeid(rl::Environment)));

@@ -1,7 +1,7 @@
 #include <tensordict/core/support/memory.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/document.h>
-#include <tensordict/models/config/node.h>
+#include <tensordict/models/config/field_access.h>
 #include <tensordict/models/config/pipeline/builder.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/support/scopes.h>
@@ -70,8 +70,8 @@ ModulePtr Builder::build(const Config& section, Role role) {
 
 Role Builder::role_of(const Config& section, Role preferred) const {
   const auto type = section.get<std::string>("type");
-  const bool is_loss = RegistryAccess::losses(*registry_).contains(type);
-  if (is_loss == RegistryAccess::modules(*registry_).contains(type)) return preferred;
+  const bool is_loss = knows(Role::Loss, type);
+  if (is_loss == knows(Role::Module, type)) return preferred;
   return is_loss ? Role::Loss : Role::Module;
 }
 
@@ -103,7 +103,7 @@ ModulePtr Builder::build_repeated(const Config& section, const std::string& name
 
 ModulePtr Builder::build_one(const Config& section, const std::string& name, Role role) {
   const bool is_loss = role == Role::Loss;
-  const Registry::ModuleFactory& factory = factory_for(section, is_loss);
+  const Registry::ModuleFactory& factory = factory_for(section, role);
   const std::size_t index = begin_step(section, name, is_loss);
   const std::string type = steps_[index].type;
   const auto state = std::make_shared<StepState>(StepState{this, role, specs_});
@@ -135,18 +135,22 @@ ModulePtr Builder::build_one(const Config& section, const std::string& name, Rol
   return module;
 }
 
-const Registry::ModuleFactory& Builder::factory_for(const Config& section, bool is_loss) const {
-  const auto& modules = RegistryAccess::modules(*registry_);
-  const auto& losses = RegistryAccess::losses(*registry_);
-  const auto& factories = is_loss ? losses : modules;
+bool Builder::knows(Role role, const std::string& type) const {
+  return RegistryAccess::find(*registry_, RegistryAccess::kind_of(role), type) != nullptr;
+}
+
+const Registry::ModuleFactory& Builder::factory_for(const Config& section, Role role) const {
+  const std::type_index kind = RegistryAccess::kind_of(role);
   const auto type = section.get<std::string>("type");
-  if (const auto found = factories.find(type); found != factories.end()) return found->second;
-  if ((is_loss ? modules : losses).contains(type)) {
-    section.fail("type",
-                 quote(type) + (is_loss ? " is a module, not a loss; the losses are " + list_names(type_names(losses))
-                                        : " is a loss, which belongs in the loss section"));
+  if (const auto* found = RegistryAccess::find(*registry_, kind, type)) {
+    ConfigAccess::node(section).may_change = FieldAccess::changeable(found->info.fields);
+    return std::any_cast<const Registry::ModuleFactory&>(found->factory);
   }
-  section.fail("type", "unknown type " + quote(type) + suggest(type, type_names(factories)));
+  const std::vector<std::string> types = RegistryAccess::types(*registry_, kind);
+  if (knows(Role::Module, type))
+    section.fail("type", quote(type) + " is a module, not a loss; the losses are " + list_names(types));
+  if (knows(Role::Loss, type)) section.fail("type", quote(type) + " is a loss, which belongs in the loss section");
+  section.fail("type", "unknown type " + quote(type) + suggest(type, types));
 }
 
 std::size_t Builder::begin_step(const Config& section, const std::string& name, bool is_loss) {

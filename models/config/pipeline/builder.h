@@ -18,21 +18,14 @@ constexpr const char* kLossTerms = "loss_terms";
 /// Which of the registry's types a section may name.
 enum class Role : std::uint8_t { Module, Loss };
 
-/// The names in one of a registry's tables.
-template <class Factories>
-std::vector<std::string> type_names(const Factories& factories) {
-  std::vector<std::string> names;
-  names.reserve(factories.size());
-  for (const auto& entry : factories) names.push_back(entry.first);
-  return names;
-}
-
 struct RegistryAccess {
-  static const auto& modules(const Registry& registry) { return registry.modules_; }
-  static const auto& losses(const Registry& registry) { return registry.losses_; }
-  static std::vector<std::string> types(const Registry& registry, std::type_index kind) {
-    return registry.kinds_.contains(kind) ? type_names(registry.kinds_.at(kind)) : std::vector<std::string>();
+  static std::type_index kind_of(Role role);
+  static const auto& entries(const Registry& registry) { return registry.entries_; }
+  static const auto* find(const Registry& registry, std::type_index kind, const std::string& type) {
+    return registry.find_entry(kind, type);
   }
+  /// In alphabetical order.
+  static std::vector<std::string> types(const Registry& registry, std::type_index kind);
 };
 
 /// What a ModuleConfig knows. It is valid while its factory runs.
@@ -68,7 +61,8 @@ class Builder {
  private:
   ModulePtr build_one(const Config& section, const std::string& name, Role role);
   ModulePtr build_repeated(const Config& section, const std::string& name);
-  const Registry::ModuleFactory& factory_for(const Config& section, bool is_loss) const;
+  const Registry::ModuleFactory& factory_for(const Config& section, Role role) const;
+  bool knows(Role role, const std::string& type) const;
   std::size_t begin_step(const Config& section, const std::string& name, bool is_loss);
   void end_step(std::size_t index, const ModulePtr& module, const Specs& before);
 

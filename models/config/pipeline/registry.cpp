@@ -1,5 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/document.h>
+#include <tensordict/models/config/field_access.h>
 #include <tensordict/models/config/pipeline/builder.h>
 #include <tensordict/models/registry.h>
 
@@ -59,32 +60,54 @@ ModulePtr ModuleConfig::build(const Config& inner) const {
   return module;
 }
 
-Registry& Registry::add_module(const std::string& type, ModuleFactory factory) {
-  modules_[type] = std::move(factory);
+std::type_index detail::RegistryAccess::kind_of(Role role) {
+  struct ModuleKind {};
+  struct LossKind {};
+  return role == Role::Loss ? typeid(LossKind) : typeid(ModuleKind);
+}
+
+std::vector<std::string> detail::RegistryAccess::types(const Registry& registry, std::type_index kind) {
+  std::vector<std::string> names;
+  for (const auto& entry : registry.entries_) {
+    if (entry.kind == kind) names.push_back(entry.type);
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+Registry& Registry::add_module(const std::string& type, ModuleFactory factory, const TypeInfo& info) {
+  return add_any(detail::RegistryAccess::kind_of(detail::Role::Module), type, std::move(factory), info);
+}
+
+Registry& Registry::add_loss(const std::string& type, ModuleFactory factory, const TypeInfo& info) {
+  return add_any(detail::RegistryAccess::kind_of(detail::Role::Loss), type, std::move(factory), info);
+}
+
+Registry& Registry::add_any(std::type_index kind, const std::string& type, std::any factory, const TypeInfo& info) {
+  std::erase_if(entries_, [&](const Entry& entry) { return entry.type == type && entry.kind == kind; });
+  entries_.push_back({kind, type, std::move(factory), info});
   return *this;
 }
 
-Registry& Registry::add_loss(const std::string& type, ModuleFactory factory) {
-  losses_[type] = std::move(factory);
-  return *this;
-}
-
-const std::any* Registry::find_factory(std::type_index kind, const std::string& type) const {
-  const auto table = kinds_.find(kind);
-  return table != kinds_.end() && table->second.contains(type) ? &table->second.at(type) : nullptr;
+const Registry::Entry* Registry::find_entry(std::type_index kind, const std::string& type) const {
+  for (const Entry& entry : entries_) {
+    if (entry.type == type && entry.kind == kind) return &entry;
+  }
+  return nullptr;
 }
 
 std::shared_ptr<void> Registry::make_any(std::type_index kind, const Config& section,
                                          const std::function<std::shared_ptr<void>(const std::any&)>& call) const {
   const auto type = section.get<std::string>("type");
-  const std::any* factory = find_factory(kind, type);
-  if (factory == nullptr) {
+  const Entry* entry = find_entry(kind, type);
+  if (entry == nullptr) {
     section.fail("type", "unknown type " + detail::quote(type) +
                              detail::suggest(type, detail::RegistryAccess::types(*this, kind)));
   }
+  detail::ConfigAccess::node(section).may_change = detail::FieldAccess::changeable(entry->info.fields);
   std::shared_ptr<void> made;
   try {
-    made = call(*factory);
+    made = call(entry->factory);
   } catch (...) {
     detail::rethrow_at(section);
   }
