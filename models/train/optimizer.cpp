@@ -204,7 +204,7 @@ Optimizer::Optimizer(const Weights& weights, const OptimizerOptions& options)
         "the model has no parameters to train. A layer that a lambda captures is not registered: give it to "
         "make_module(layer, in_keys, out_keys) itself, or call register_module in a subclass.");
   }
-  if (impl_->trained.empty()) throw detail::OptionError("optimizer", "groups", "every weight is frozen");
+  if (impl_->trained.empty()) throw OptionError("optimizer", "groups", "every weight is frozen");
 }
 
 Optimizer::Optimizer(Optimizer&&) noexcept = default;

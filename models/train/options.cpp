@@ -42,22 +42,22 @@ std::vector<ParameterGroup> read_groups(const Config& optimizer) {
 }
 
 /// Builds a mapping, leaving out what is not set.
-struct Mapping {
+struct Written {
   ConfigNode node;
 
-  explicit Mapping(std::string name) : node{.sort = ConfigNode::Sort::Mapping, .name = std::move(name)} {}
-  Mapping& add(const char* name, std::string text) {
+  explicit Written(std::string name) : node{.sort = ConfigNode::Sort::Mapping, .name = std::move(name)} {}
+  Written& add(const char* name, std::string text) {
     node.children.push_back({.sort = ConfigNode::Sort::Scalar, .text = std::move(text), .name = name});
     return *this;
   }
-  Mapping& count(const char* name, int64_t value) { return add(name, std::to_string(value)); }
-  Mapping& number(const char* name, std::optional<double> value) {
+  Written& count(const char* name, int64_t value) { return add(name, std::to_string(value)); }
+  Written& number(const char* name, std::optional<double> value) {
     return value ? add(name, spell_number(*value)) : *this;
   }
-  Mapping& flag(const char* name, std::optional<bool> value) {
+  Written& flag(const char* name, std::optional<bool> value) {
     return value ? add(name, *value ? "true" : "false") : *this;
   }
-  Mapping& add(const Mapping& inner) {
+  Written& add(const Written& inner) {
     if (!inner.node.children.empty()) node.children.push_back(inner.node);
     return *this;
   }
@@ -65,8 +65,8 @@ struct Mapping {
 
 const std::string& name_of(OptimizerType type) { return kOptimizerTypes.at(static_cast<std::size_t>(type)); }
 
-Mapping optimizer_fields(const OptimizerOptions& options) {
-  Mapping fields("optimizer");
+Written optimizer_fields(const OptimizerOptions& options) {
+  Written fields("optimizer");
   fields.add("type", name_of(options.type))
       .number("lr", options.lr)
       .add("schedule", kSchedules.at(static_cast<std::size_t>(options.schedule)))
@@ -79,13 +79,13 @@ Mapping optimizer_fields(const OptimizerOptions& options) {
   }
   fields.number("adamw_lr", options.adamw_lr);
   if (options.type != OptimizerType::Sgd) {
-    Mapping betas("betas");
+    Written betas("betas");
     betas.number("", options.beta1).number("", options.beta2).node.sort = ConfigNode::Sort::List;
     fields.add(betas).number("eps", options.eps);
   }
-  Mapping groups("groups");
+  Written groups("groups");
   for (const ParameterGroup& group : options.groups) {
-    Mapping own(group.pattern);
+    Written own(group.pattern);
     own.number("lr", group.lr).number("weight_decay", group.weight_decay).flag("frozen", group.frozen);
     groups.add(group.type ? own.add("type", name_of(*group.type)) : own);
   }
@@ -247,7 +247,7 @@ int64_t read_threads(const Config& root) {
 }
 
 std::string options_yaml(const TrainOptions& options) {
-  Mapping train("train");
+  Written train("train");
   (options.frames > 0 ? train.count("frames", options.frames) : train.count("steps", options.steps))
       .count("batch_size", options.batch_size)
       .count("accumulate", options.accumulate)
@@ -259,7 +259,7 @@ std::string options_yaml(const TrainOptions& options) {
       .flag("keep_best", options.keep_best)
       .add("monitor", options.monitor)
       .flag("maximize", options.maximize);
-  return write_yaml(Mapping("").add(optimizer_fields(options.optimizer)).add(train).node);
+  return write_yaml(Written("").add(optimizer_fields(options.optimizer)).add(train).node);
 }
 
 at::Device device_for(const TrainOptions& options, const TensorDictModule* model) {

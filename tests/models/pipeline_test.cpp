@@ -140,8 +140,8 @@ TEST_CASE("repeat makes copies with weights of their own, each fitted to what re
   CHECK(model->parameters().size() == 6);
   CHECK(model->named_parameters()["deep.0.weight"].size(1) == 4);
   CHECK(model->named_parameters()["deep.2.weight"].size(1) == 6);
-  CHECK_ERROR(ConfigError, "at least 1", build(sequence({kScale}), {"model.repeat=0"}));
-  CHECK_ERROR(ConfigError, "at most 1000", build(sequence({kScale}), {"model.repeat=1001"}));
+  CHECK_ERROR(ConfigError, "from 1 to 1000", build(sequence({kScale}), {"model.repeat=0"}));
+  CHECK_ERROR(ConfigError, "from 1 to 1000", build(sequence({kScale}), {"model.repeat=1001"}));
   CHECK_ERROR(ConfigError, "more than 10000 modules",
               build(sequence({kScale}), {"model.repeat=1000", "model.modules.0.repeat=1000"}));
 }
@@ -204,7 +204,7 @@ TEST_CASE("a model too large for any machine fails before it fills the memory") 
   CHECK_ERROR(ConfigError, "GB of memory", build(text, {"inputs.obs.shape=[4000000, 4000000, 4]"}));
   CHECK_ERROR(ConfigError, "out_features: 9000000000000000000 is too large",
               build(text, {"model.modules.0.out_features=9000000000000000000"}));
-  CHECK_ERROR(ConfigError, "at most 1000", load_pipeline("configs/transformer.yaml", {"model.decoder_layers=1000000"}));
+  CHECK_ERROR(ConfigError, "from 0 to 1000", load_pipeline("configs/transformer.yaml", {"model.decoder_layers=1000000"}));
   CHECK(c10::GetAllocator(at::kCPU) == allocator);
   watch_memory(false);
 }
