@@ -242,6 +242,7 @@ const ScriptCall& Sketch::learn(const c10::OperatorHandle& op, c10::ArrayRef<c10
   const std::vector<at::Tensor> taken(externals_.begin() + static_cast<int64_t>(taken_from_), externals_.end());
   copy_intakes(*call);
   if (!call->runs_at_once) try_out(*call, *passage);
+  if (call->generator.defined()) skip_draw(*call);
   // A view must be of the tensor itself.
   for (std::size_t i = 0; i < call->intakes.size(); ++i) {
     const auto is_view = [&](const ScriptCall::Result& result) {

@@ -35,6 +35,7 @@ bool Sketch::take_call(const c10::OperatorHandle& op, torch::jit::Stack& stack) 
     const ScriptCall& known = *next->calls[0];
     if ((known.generator.defined() && has_generator_moved()) || !matches(known, op, arguments, grad_mode)) continue;
     rehearsal_.reset();
+    if (known.generator.defined()) skip_draw(known);
     copy_intakes(known);
     enter(*next);
     call = &known;
@@ -58,7 +59,6 @@ bool Sketch::take_call(const c10::OperatorHandle& op, torch::jit::Stack& stack) 
     if (call == nullptr) refuse(reason);
   }
   if (call == nullptr || call->runs_at_once) return false;
-  if (call->generator.defined() && state_ == State::Following) note_draw(call->generator);
   for (std::size_t i = 0; state_ == State::Following && !is_proven_ && i < arguments.size(); ++i) {
     for (const Ref ref : call->arguments[i].refs) {
       if (is_external(ref)) used_.add(externals_[external(ref)]);
@@ -162,32 +162,6 @@ void Sketch::answer(const ScriptCall& call, Passage& passage, torch::jit::Stack&
   }
   stack.erase(first, stack.end());
   for (c10::IValue& value : returned) stack.push_back(std::move(value));
-}
-
-// The draw waits, so the generator is moved on meanwhile: setting it to what it was can then be told from leaving it.
-void Sketch::note_draw(const at::Generator& generator) {
-  if (std::ranges::count(drawn_, generator, &Drawn::generator) > 0) return;
-  auto& source = *generator.get<at::CPUGeneratorImpl>();
-  const std::scoped_lock lock(source.mutex_);
-  Drawn& drawn = drawn_.emplace_back(generator, source.engine(), source.engine());
-  drawn.after();
-  source.set_engine(drawn.after);
-}
-
-bool Sketch::has_generator_moved() const {
-  return std::ranges::any_of(drawn_, [](const Drawn& drawn) {
-    const at::mt19937_data_pod now = drawn.generator.get<at::CPUGeneratorImpl>()->engine().data(),
-                               then = drawn.after.data();
-    return now.next_ != then.next_ || now.left_ != then.left_ || now.state_[0] != then.state_[0];
-  });
-}
-
-void Sketch::rewind_generators() {
-  for (const Drawn& drawn : std::exchange(drawn_, {})) {
-    auto& source = *drawn.generator.get<at::CPUGeneratorImpl>();
-    const std::scoped_lock lock(source.mutex_);
-    source.set_engine(drawn.before);
-  }
 }
 
 }  // namespace tensordict::detail

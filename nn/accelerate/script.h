@@ -72,6 +72,7 @@ struct ScriptCall {
   bool grad_mode = false;
   bool runs_at_once = false;  ///< Whether it makes a tensor from changing numbers, and is no part of a plan.
   at::Generator generator{};  ///< Defined if it draws from one.
+  mutable std::optional<int64_t> words{};  ///< How many it takes from that, once known to be always the same.
 };
 
 using Script = std::vector<std::shared_ptr<const ScriptCall>>;

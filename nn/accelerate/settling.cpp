@@ -130,13 +130,13 @@ void Sketch::surface() {
   const Pause pause(*this);
   seal_written(false);
   // A generator that the step has set stays so, after the draws that came before.
-  std::vector<std::pair<at::Generator, at::mt19937>> moved;
+  std::vector<std::pair<at::Generator, Place>> moved;
   for (const Drawn& drawn : has_generator_moved() ? drawn_ : std::vector<Drawn>()) {
-    moved.emplace_back(drawn.generator, drawn.generator.get<at::CPUGeneratorImpl>()->engine());
+    moved.emplace_back(drawn.generator, Place(drawn.generator));
   }
   rewind_generators();
   const auto finish = c10::make_scope_exit([&] {
-    for (const auto& [generator, engine] : moved) generator.get<at::CPUGeneratorImpl>()->set_engine(engine);
+    for (const auto& [generator, place] : moved) place.restore(generator);
     clear();
   });
   Cast cast{externals_};

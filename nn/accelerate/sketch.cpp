@@ -127,11 +127,12 @@ at::Tensor Sketch::issue(Ref ref, Passage& passage) {
   return as_tensor(*held.placeholder);
 }
 
-at::Tensor Sketch::tensor_of(Ref ref) {
-  const auto maker = std::ranges::find_if(
-      path_.rbegin(), path_.rend(), [&](const Passage* passage) { return passage->first_result <= std::max(ref, 0); });
-  return issue(ref, **maker);
+Passage& Sketch::maker_of(Ref ref) const {
+  return **std::ranges::find_if(path_.rbegin(), path_.rend(),
+                                [&](const Passage* passage) { return passage->first_result <= std::max(ref, 0); });
 }
+
+at::Tensor Sketch::tensor_of(Ref ref) { return issue(ref, maker_of(ref)); }
 
 bool Sketch::is_held(Ref ref) const {
   Placeholder* const placeholder = ref < std::ssize(held_) ? held_[ref].placeholder : nullptr;
@@ -228,13 +229,17 @@ std::optional<std::string> Sketch::follow(Passage& start, const Where& where, co
     state_ = State::Idle;
     used_.clear();
   });
-  for (auto passage = path_.rbegin(); passage != path_.rend() && !(*passage)->effects.empty(); ++passage) {
-    for (const auto& call : (*passage)->calls) {
-      if (call->generator.defined()) note_draw(call->generator);
-    }
-  }
+  std::size_t first_pure = path_.size();
+  while (first_pure > 0 && !path_[first_pure - 1]->effects.empty()) --first_pure;
   start.first_result = static_cast<Ref>(held_.size());
   enter(start);
+  try {
+    for (std::size_t i = first_pure; i < mark_.path; ++i) {
+      for (const auto& call : path_[i]->calls) call->generator.defined() ? skip_draw(*call) : void();
+    }
+  } catch (const Unrecordable& error) {
+    refuse(error.what());
+  }
   try {
     listen(compute);
   } catch (...) {

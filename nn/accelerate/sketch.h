@@ -5,7 +5,7 @@
 #include <tensordict/nn/support/attention_shortcut.h>
 #include <tensordict/nn/support/watched_memory.h>
 
-#include <ATen/core/MT19937RNGEngine.h>
+#include <ATen/CPUGeneratorImpl.h>
 #include <c10/core/AutogradState.h>
 
 #include <unordered_set>
@@ -102,6 +102,7 @@ class Sketch final : Placeholder::Owner {
   at::Tensor detached(Placeholder& placeholder) override;
   const at::Tensor& add_external(at::Tensor tensor);
   bool needed_grad(std::size_t place) const { return needed_grad_[place] != 0; }
+  Passage& maker_of(Ref ref) const;
   at::Tensor issue(Ref ref, Passage& passage);
   bool is_held(Ref ref) const;
   void list_held(std::vector<Ref>& refs) const;
@@ -127,7 +128,10 @@ class Sketch final : Placeholder::Owner {
   bool matches(Ref ref, const at::Tensor& tensor, const ScriptCall::Intake*& intake);
   void answer(const ScriptCall& call, Passage& passage, torch::jit::Stack& stack);
   void copy_intakes(const ScriptCall& call);
-  void note_draw(const at::Generator& generator);
+
+  // draws.cpp
+  int64_t draw_on_ones(const ScriptCall& call);
+  void skip_draw(const ScriptCall& call);
   bool has_generator_moved() const;
   void rewind_generators();
 
@@ -153,11 +157,20 @@ class Sketch final : Placeholder::Owner {
   std::size_t sealed_ = 0;  // how many of them
   std::unique_ptr<Rehearsal> rehearsal_;
   std::vector<Ref> rehearsed_;  // the results that it still has
-  /// Where a generator was before the first draw that waits, and where it has been put to tell if it is set.
+  /// All that a generator's next numbers depend on.
+  struct Place {
+    explicit Place(const at::Generator& generator);
+    void restore(const at::Generator& generator) const;
+
+    at::mt19937 engine;
+    std::optional<float> spare_float;
+    std::optional<double> spare_double;
+  };
+  /// Where a generator was before the draws that wait, and where they will leave it.
   struct Drawn {
     at::Generator generator;
-    at::mt19937 before;
-    at::mt19937 after;
+    Place before;
+    Place after;
   };
   std::vector<Drawn> drawn_;
   std::vector<Placeholder::Ptr> touched_;  // those that have become real and are not finished

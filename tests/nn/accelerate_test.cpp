@@ -6,6 +6,8 @@
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/support/repetition.h>
 
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/DistributionsHelper.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/nn/modules/batchnorm.h>
@@ -226,6 +228,42 @@ TEST_CASE("what a module does only in a rare call is done right in that call") {
     const auto rarely = [&](X x, S s) { return s.calls % 7 == 6 ? habit.function(x, s) : 1 - dense(x, s); };
     Twins twins([&] { return between_steps(rarely, false); });
     check_calls(twins, 15);
+  }
+}
+
+TEST_CASE("a generator that is read between draws is where eager code would find it") {
+  const std::vector<std::function<Tensor(X)>> draws{
+      [](X x) { return at::rand({6}) * x; },
+      [](X x) { return at::randn({3}).sum() * x; },  // leaves half of a pair
+      [](X x) { return at::randn_like(x.repeat({40, 1})).mean() * x; },
+      [](X x) { return at::dropout(x.repeat({40, 1}), 0.5, true).mean(0) * x; },
+      [](X x) { return at::multinomial(x.detach().softmax(1), 1) * x; },
+      [](X x) { return at::poisson(x.detach().abs() * 5) * x; }};
+  for (std::size_t i = 0; i < draws.size(); ++i) {
+    for (const bool goes_back : {false, true}) {
+      CAPTURE(i, goes_back);
+      const auto reads = [&](X x, S s) {
+        at::Generator generator = at::detail::getDefaultCPUGenerator();
+        at::Generator early = generator.clone();
+        const Tensor y = draws[i](dense(x, s));
+        const Tensor state = generator.get_state();
+        at::Generator late = generator.clone();
+        const Tensor z = draws[i](y);
+        if (goes_back) generator.set_state(state);
+        const auto next = [](at::Generator& from) {
+          return at::normal_distribution<double>(0, 1)(from.get<at::CPUGeneratorImpl>());
+        };
+        return draws[i](z) + next(early) + next(late);
+      };
+      Twins twins([&] {
+        const auto before = std::make_shared<Custom>([&](X x, S) { return draws[i](x); },
+                                                     std::vector<std::vector<int64_t>>{}, true, "x", "h");
+        return std::make_shared<SequentialTensorDict>(std::vector<SequentialTensorDict::Step>{
+            {"first", before}, {"odd", std::make_shared<Custom>(reads, kWeights, false, "h", "y")}});
+      });
+      check_calls(twins, 8);
+      if (!goes_back && i + 1 < draws.size()) twins.check_planned();
+    }
   }
 }
 
