@@ -25,7 +25,7 @@ at::Tensor as_raw(const at::Tensor& tensor);
 /// The bytes in one row of a contiguous tensor whose first `dims` dimensions number the rows.
 int64_t row_bytes(const at::Tensor& tensor, std::size_t dims);
 
-/// An uninitialised CPU tensor, made without a trip through the dispatcher.
+/// An uninitialised CPU tensor, made without a trip through the dispatcher or, if it is small, the allocator.
 at::Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype);
 
 /// The bytes of a raw tensor that is about to change, of which autograd is told.

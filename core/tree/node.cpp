@@ -143,10 +143,21 @@ at::Tensor Node::get_multiple_items(const Keys& paths) const {
   rows.resize_for_overwrite(paths.size());
   const at::Tensor& field = *find_cell(op, state, start, paths[0]).field;
   int64_t* row = rows.data();
+  // Most paths end in the same short name, which then need not be looked up again.
+  const std::string& name = paths[0].back();
+  const Value* named = name.size() <= PackedLabel::kLongest ? state.source->find(name) : nullptr;
+  const bool is_short = named != nullptr && named->is_tensor() && &Access::tensor(*named) == &field;
+  const PackedLabel ending = is_short ? PackedLabel::of_short(name) : PackedLabel();
   for (const Key& path : paths) {
-    const Cell cell = find_cell(op, state, start, path);
-    if (cell.field != &field) return stack_cells(op, state, start, paths);
-    *row++ = cell.row;
+    const Reached reached = follow(state.topology, start, path, path.size() - 1);
+    const bool ends_alike = is_short && reached.names + 1 == path.size() && path.back().size() == name.size() &&
+                            PackedLabel::of_short(path.back()) == ending;
+    if (!ends_alike) {
+      const Value* other = state.source->find_nested(path, reached.names);
+      if (other == nullptr || !other->is_tensor() || &Access::tensor(*other) != &field)
+        return stack_cells(op, state, start, paths);
+    }
+    *row++ = reached.row;
   }
   if (!is_raw(field)) return field.detach().index_select(0, int64_tensor(rows).to(field.device()));
   at::Tensor result = allocate(replace_prefix(field.sizes(), 1, {std::ssize(rows)}), field.scalar_type());

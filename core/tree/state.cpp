@@ -100,7 +100,10 @@ Ids::Ids(std::string_view op, const at::Tensor& ids, std::string_view what) : te
 }
 
 Ids::Ids(std::string_view op, const at::Tensor& ids, const TreeState& state) : Ids(op, ids) {
-  for (const NodeId id : list_) state.row(op, id);
+  const auto plain = static_cast<std::uint64_t>(state.topology.plain_ids());
+  for (const NodeId id : list_) {
+    if (static_cast<std::uint64_t>(id) >= plain) state.row(op, id);
+  }
 }
 
 at::Tensor Ids::row_tensor() const {

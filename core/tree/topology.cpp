@@ -64,6 +64,7 @@ void Topology::add_at(Row row, Row parent, const Label& label) {
 }
 
 void Topology::find_free_rows() {
+  has_freed_ = std::ranges::any_of(stamps_, [](std::uint32_t stamp) { return stamp != 0; });
   for (auto row = static_cast<Row>(rows_touched() - 1); row >= 0; --row) {
     if ((stamps_[row] & kFree) != 0) links_[row].next = std::exchange(first_free_, row);
   }
@@ -103,6 +104,7 @@ void Topology::free_subtree(Row top) {
     const Row above = parent(row);
     if (above != kNoRow) unlink(row);
     stamps_[row] = (stamps_[row] + 1) | kFree;
+    has_freed_ = true;
     links_[row].next = std::exchange(first_free_, row);
     --size_;
     row = above;

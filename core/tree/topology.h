@@ -36,6 +36,9 @@ class Topology {
     // A free row's stamp is above, and a negative id's upper half below, every generation.
     return (id & kRowMask) < rows_touched() && int64_t{stamps_[id & kRowMask]} == id >> 32;
   }
+  /// Ids below this are nodes, which can be told without reading `stamps_` at random. It is 0 once a row has been
+  /// freed.
+  int64_t plain_ids() const { return has_freed_ ? 0 : size_; }
   static Row row_of(NodeId id) { return static_cast<Row>(id & kRowMask); }
   NodeId id_of(Row row) const { return row == kNoRow ? kNoNode : int64_t{stamps_[row]} << 32 | row; }
   std::uint32_t generation(Row row) const { return stamps_[row] & ~kFree; }
@@ -129,6 +132,7 @@ class Topology {
   Row root_ = 0;
   Row first_free_ = kNoRow;
   int64_t size_ = 1;
+  bool has_freed_ = false;
 };
 
 }  // namespace tensordict::detail

@@ -52,3 +52,18 @@ TEST_CASE("the row kernel scatters like index_copy at every width") {
     REQUIRE(target.equal(expected));
   }
 }
+
+TEST_CASE("a quickly allocated tensor is like one of LibTorch's own") {
+  for (const int64_t rows : {0, 1, 3, 1000, 100'000}) {
+    CAPTURE(rows);
+    const at::Tensor tensor = allocate({rows, 2}, at::kFloat).fill_(7);
+    const at::Tensor wanted = torch::full({rows, 2}, 7.F);
+    CHECK(reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % 64 == 0);
+    CHECK(tensor.key_set() == wanted.key_set());
+    CHECK(tensor.strides() == wanted.strides());
+    CHECK(at::_lazy_clone(tensor).add_(1).equal(wanted + 1));
+    CHECK(tensor.resize_({rows + 50, 2}).slice(0, 0, rows).equal(wanted));
+  }
+  const c10::InferenceMode inference;
+  CHECK(allocate({2}, at::kLong).is_inference());
+}
