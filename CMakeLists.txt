@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(TensorDict VERSION 0.1.0 LANGUAGES CXX
+project(TensorDict VERSION 0.3.0 LANGUAGES CXX
         DESCRIPTION "Keyed tensors, trees and modular networks for LibTorch")
 
 option(TENSORDICT_BUILD_MODELS "Build the models layer and the program (needs yaml-cpp, spdlog, CLI11, PCRE2)" ON)

@@ -3,7 +3,7 @@
 include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/TensorDict)
 configure_package_config_file(cmake/TensorDictConfig.cmake.in TensorDictConfig.cmake INSTALL_DESTINATION ${package_dir})
-# Every release keeps the programs of earlier ones working.
+# A project that asks for an older version gets this one. CHANGELOG.md has the few steps that it may then need.
 write_basic_package_version_file(TensorDictConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES "${PROJECT_BINARY_DIR}/TensorDictConfig.cmake" "${PROJECT_BINARY_DIR}/TensorDictConfigVersion.cmake"
         DESTINATION ${package_dir})

@@ -72,6 +72,9 @@ if(TARGET tensordict)
     # Both write the build's install_manifest.txt.
     set_tests_properties(package.${route} PROPERTIES TIMEOUT 900 RESOURCE_LOCK install_manifest)
   endforeach()
+  add_test(NAME package.version
+           COMMAND ${use_as_a_stranger} -DVERSION=${PROJECT_VERSION} "-DPROGRAM=$<TARGET_FILE:tensordict>"
+                   -P "${CMAKE_CURRENT_SOURCE_DIR}/package/version.cmake")
   # Not a test, since it compiles the whole library again.
   add_custom_target(check_fetch_content COMMAND ${use_as_a_stranger} -DROUTE=fetch -P "${script}" USES_TERMINAL VERBATIM)
 endif()
