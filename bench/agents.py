@@ -25,19 +25,19 @@ def train_here(program: Path, sample: str, frames: int | None, seed: int, more: 
         return {**json.loads((Path(run) / "summary.json").read_text()), "process": cost.seconds}
 
 
-def train_peer(sample: str, frames: int, seed: int) -> Summary:
+def train_peer(script: str, *arguments: object) -> Summary:
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch) / "summary.json"
-        cost = cost_of(sys.executable, ROOT / "bench/peers/sb3_pendulum.py", sample, frames, seed, report)
+        cost = cost_of(sys.executable, ROOT / "bench/peers" / script, *arguments, report)
         summary = json.loads(report.read_text())
-    return {**summary, "process": cost.seconds - summary["evaluation_seconds"]}
+    return {**summary, "process": cost.seconds - summary.get("evaluation_seconds", 0)}
 
 
 def measure_agent(program: Path, sample: str, frames: int | None, rounds: int) -> list[dict[str, Any]]:
     pairs = []
     for seed in range(rounds):
         ours = train_here(program, sample, frames, seed)
-        theirs = train_peer(sample, int(ours["frames"]), seed)
+        theirs = train_peer("sb3_pendulum.py", sample, int(ours["frames"]), seed)
         if any(abs(ours[work] / theirs[work] - 1) > 0.02 for work in ("frames", "updates")):
             sys.exit(f"the sides did different work: {ours} and {theirs}")
         pairs.append((ours, theirs))

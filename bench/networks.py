@@ -3,13 +3,11 @@
 import json
 import statistics
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from agents import ROOT, Summary, train_here
-from text import cost_of
+from agents import train_here, train_peer
 
 Section = dict[str, Any]
 Trunk = Callable[[str, str], list[Section]]
@@ -97,19 +95,11 @@ def pixel_overrides() -> list[str]:
     return [*settings, f"model={sequence(*modules, *heads)}"]
 
 
-def train_peer_on_pixels(frames: int, seed: int) -> Summary:
-    with tempfile.TemporaryDirectory() as scratch:
-        report = Path(scratch) / "summary.json"
-        cost_of(sys.executable, ROOT / "bench/peers/sb3_pixels.py", frames, seed, report)
-        summary: Summary = json.loads(report.read_text())
-        return summary
-
-
 def measure_pixels(program: Path, frames: int | None, rounds: int) -> list[dict[str, Any]]:
     pairs = []
     for seed in range(rounds):
         ours = train_here(program, "ppo_cart_pole", frames or 3072, seed, pixel_overrides())
-        theirs = train_peer_on_pixels(int(ours["frames"]), seed)
+        theirs = train_peer("sb3_pixels.py", int(ours["frames"]), seed)
         if any(ours[work] != theirs[work] for work in ("frames", "updates", "parameters")):
             sys.exit(f"the sides did different work: {ours} and {theirs}")
         pairs.append((ours["seconds"], theirs["seconds"]))

@@ -4,13 +4,12 @@ Each figure is the least of the rounds, less that of the same command on a file 
 """
 
 import argparse
-import os
 import random
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from text import MEGABYTE, cost_of
 
 COLUMNS = [f"c{i}" for i in range(20)]
 SIZES = (100_000, 1_000_000)
@@ -31,17 +30,6 @@ def write_table(path: Path, rows: int) -> None:
             file.writelines(lines)
 
 
-def cost_of(*command: object) -> tuple[float, float, str]:
-    """Seconds, peak megabytes and the output."""
-    start = time.perf_counter()
-    with subprocess.Popen([str(part) for part in command], stdout=subprocess.PIPE, text=True) as process:
-        output = process.stdout.read() if process.stdout else ""
-        _, status, usage = os.wait4(process.pid, 0)
-    if status != 0:
-        sys.exit(f"{command[0]} failed")
-    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6, output
-
-
 def table(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch) / "table.yaml"
@@ -57,7 +45,7 @@ def table(args: argparse.Namespace) -> None:
             for rows, file in files.items():
                 seconds, memory, _ = cost_of(args.bin / "tensordict", "check", config, f"data.path={file}")
                 _, their_memory, their_seconds = cost_of(sys.executable, "-c", PANDAS, file)
-                costs[rows].append((seconds, memory, float(their_seconds), their_memory))
+                costs[rows].append((seconds, memory / MEGABYTE, float(their_seconds), their_memory / MEGABYTE))
 
     least = {rows: [min(figures) for figures in zip(*costs[rows], strict=True)] for rows in costs}
     print("| Rows | Seconds | pandas | Speed-up | Memory, MB | pandas | Memory over tensors |\n" + "|---" * 7 + "|")

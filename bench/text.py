@@ -20,21 +20,23 @@ TINY = ["model.width=8", "model.heads=1", "model.decoder_layers=1", "train.steps
 class Cost(NamedTuple):
     seconds: float
     peak_bytes: int
+    output: str
 
 
 def cost_of(*command: object) -> Cost:
     """Of the whole process. Only one thread works, so that the figures hold on a busy machine."""
-    with tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryFile() as log, tempfile.TemporaryFile() as out:
         arguments = [str(part) for part in command]
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
-        process = subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=log, env=environment)
+        process = subprocess.Popen(arguments, stdout=out, stderr=log, env=environment)
         start = time.perf_counter()
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         if status != 0:
             log.seek(0)
             sys.exit(f"{' '.join(arguments)} failed:\n{log.read().decode()}")
-    return Cost(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+        out.seek(0)
+        return Cost(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), out.read().decode())
 
 
 def cost_of_training(program: Path, config: str, data: Path, *overrides: str) -> Cost:
