@@ -147,7 +147,8 @@ class TensorDict {
   detail::RowsProxy operator[](const at::indexing::Slice& rows) const;
   detail::RowsProxy operator[](const at::Tensor& rows) const;
 
-  /// Copies the rows where `mask`, which broadcasts to the batch, is true. The result has one batch dimension.
+  /// Copies the rows where `mask` is true. The result has one batch dimension. Here and in the next three, a mask with
+  /// fewer dimensions lines up with the first ones or the last, whichever it fits; if it fits both, that is IndexError.
   TensorDict masked_select(const at::Tensor& mask) const;
   /// Fills the rows where `mask` is true. Throws TypeError if a leaf's dtype cannot hold `value`.
   TensorDict& masked_fill_(const at::Tensor& mask, const at::Scalar& value);

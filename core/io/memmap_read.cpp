@@ -4,7 +4,7 @@
 #include <tensordict/core/io/formats.h>
 #include <tensordict/core/io/json.h>
 #include <tensordict/core/io/memmap.h>
-#include <tensordict/core/io/python_levels.h>
+#include <tensordict/core/io/python.h>
 #include <tensordict/core/storage/lazy_stack.h>
 #include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/support/dtype.h>

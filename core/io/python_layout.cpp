@@ -1,6 +1,5 @@
 #include <tensordict/core/io/json.h>
-#include <tensordict/core/io/python_layout.h>
-#include <tensordict/core/io/python_levels.h>
+#include <tensordict/core/io/python.h>
 #include <tensordict/core/storage/walk.h>
 
 namespace tensordict::detail {

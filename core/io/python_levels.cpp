@@ -1,4 +1,4 @@
-#include <tensordict/core/io/python_levels.h>
+#include <tensordict/core/io/python.h>
 #include <tensordict/core/ops.h>
 #include <tensordict/core/storage/uneven.h>
 

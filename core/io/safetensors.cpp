@@ -1,7 +1,7 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/io/formats.h>
 #include <tensordict/core/io/json.h>
-#include <tensordict/core/io/python_layout.h>
+#include <tensordict/core/io/python.h>
 #include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/support/dtype.h>
 

@@ -1,11 +1,24 @@
 #pragma once
 
-// The nearest tensordicts to those of Python, which allows more.
+// Python tensordict's description of a safetensors file, and the nearest tensordicts to its own, which allow more.
 
 #include <tensordict/core/io/json.h>
 #include <tensordict/core/tensordict.h>
 
+#include <map>
+
 namespace tensordict::detail {
+
+/// The string of a file's metadata in which `to_safetensors` describes the tensordict.
+constexpr const char* kPythonLayoutField = "tensordict";
+
+/// The description of a Plain tensordict, whose leaves are stored under the `names` of their keys.
+std::string write_python_layout(const TensorDict& td, const std::map<Key, std::string>& names);
+
+/// The tensordict that `text` describes, which must use each of `tensors` once. Entries that no tensordict here can
+/// hold are left out, and added to `skipped`.
+TensorDict read_python_layout(std::string_view text, std::map<std::string, at::Tensor> tensors,
+                              std::vector<std::string>& skipped);
 
 /// A level of `items`, whose keys are single names. A child with too few batch dimensions gets those of its parent.
 /// A Plain level cannot hold a lazy stack whose members differ. If that is stacked along one of the dimensions of
