@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <ostream>
+#include <sstream>
 #include <unordered_set>
 
 namespace tensordict {
@@ -40,6 +41,18 @@ class Frame {
   const std::string* name_;
   const Frame* outer_;
 };
+
+/// The path that the user wrote. The steps of a pipeline that was taken apart have slashes for the dots that no name
+/// may hold, and a step that only groups such steps has a name that starts with one.
+std::string shown_path(const std::string& path) {
+  std::string shown;
+  std::istringstream names(path);
+  for (std::string name; std::getline(names, name, '.');) {
+    if (!name.starts_with('/')) shown += (shown.empty() ? "" : ".") + name;
+  }
+  std::ranges::replace(shown, '/', '.');
+  return shown;
+}
 
 /// Marks an error that names its module already, so that the modules around it pass it on.
 struct Located {};
@@ -155,7 +168,8 @@ void detail::ModuleAccess::run(TensorDictModule& module, TensorDict& td, const s
 
 std::string detail::ModuleAccess::where(const TensorDictModule& module, const std::string& path) {
   const std::string label = module.label();
-  return path.empty() ? c10::str(label, ": ") : c10::str("step ", detail::quote(path), " (", label, "): ");
+  const std::string shown = shown_path(path);
+  return shown.empty() ? c10::str(label, ": ") : c10::str("step ", detail::quote(shown), " (", label, "): ");
 }
 
 void detail::ModuleAccess::rethrow_as_named() {

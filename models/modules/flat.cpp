@@ -73,8 +73,8 @@ ModulePtr chain(const std::vector<SequentialTensorDict::Step>& steps, const Keys
       module = with_outputs(module, written);
     }
     for (const Key& key : keys_read_by(*module)) needed.add(key);
-    joined.emplace(joined.begin(), module->pure() ? c10::str("from step ", first - steps.begin()) : first->name,
-                   module);
+    // Messages leave out a name that starts with a slash.
+    joined.emplace(joined.begin(), module->pure() ? c10::str('/', first - steps.begin()) : first->name, module);
     end = first;
   }
   return std::make_shared<SequentialTensorDict>(std::move(joined));

@@ -1,4 +1,4 @@
-#include <tensordict/models/profile/flops.h>
+#include <tensordict/models/profile/event.h>
 
 #include <algorithm>
 #include <unordered_map>

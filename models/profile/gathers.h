@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tensordict/models/profile/stopwatch.h>
+#include <tensordict/models/profile/timing.h>
 
 #include <ATen/CPUGeneratorImpl.h>
 

@@ -1,6 +1,6 @@
-#include <tensordict/models/profile/clock.h>
 #include <tensordict/models/profile/ledger.h>
 #include <tensordict/models/profile/summary.h>
+#include <tensordict/models/profile/timing.h>
 
 #include <ranges>
 

@@ -1,7 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/support/autocast.h>
 #include <tensordict/models/profile/gathers.h>
-#include <tensordict/models/profile/kernels.h>
 #include <tensordict/models/profile/ledger.h>
 #include <tensordict/models/profile/observer.h>
 #include <tensordict/nn/compile.h>

@@ -147,6 +147,7 @@ void PassObserver::start_call(const at::RecordFunction& call) {
     for_each_tensor_in(inputs, [&](const at::Tensor& input) { census_->note_input(input); });
   }
   open_.back().is_dispatched = is_dispatched;
+  open_.back().is_kernel = is_kernel;
   if (std::ranges::any_of(open_, [](const Open& outer) { return outer.flops.has_value(); })) return;
   if (is_dispatched) open_.back().flops = flops_of(name, inputs);
   if (is_kernel && inputs.back().toDouble() > 0) open_.back().flops = Flops{inputs.back().toDouble()};
@@ -158,11 +159,16 @@ void PassObserver::end_call(const at::RecordFunction& call) {
   if (open == nullptr) return;
   Event& event = events_.back();
   if (open->flops) event.flops += open->flops->fixed;
+  const auto kernel = std::ranges::find_if(open_.rbegin(), open_.rend(), &Open::is_kernel);
+  const bool is_scratch = kernel != open_.rend() && kernel->has_result;
+  if (kernel != open_.rend() && &*kernel + 1 == open) {
+    kernel->has_result |= std::string_view(call.name()).find("empty") != std::string_view::npos;
+  }
   bool is_first = true;
   for_each_tensor_in(call.outputs(), [&](const at::Tensor& output) {
     if (std::exchange(is_first, false)) {
       if (open->flops) event.flops += open->flops->per_output * static_cast<double>(output.numel());
-      if (census_ != nullptr && !output.is_nested()) event.shape = output.sizes().vec();
+      if (census_ != nullptr && !is_scratch && !output.is_nested()) event.shape = output.sizes().vec();
     }
     const int64_t bytes = census_ != nullptr ? census_->note_output(output) : 0;
     event.allocations += bytes > 0 ? 1 : 0;

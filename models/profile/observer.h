@@ -1,9 +1,8 @@
 #pragma once
 
 #include <tensordict/models/profile/census.h>
-#include <tensordict/models/profile/clock.h>
 #include <tensordict/models/profile/event.h>
-#include <tensordict/models/profile/flops.h>
+#include <tensordict/models/profile/timing.h>
 #include <tensordict/nn/support/watcher.h>
 
 #include <ATen/record_function.h>
@@ -40,6 +39,8 @@ class PassObserver final : ModuleWatcher {
     const TensorDictModule* module = nullptr;
     std::optional<Flops> flops{};
     bool is_dispatched = false;
+    bool is_kernel = false;
+    bool has_result = false;  ///< Of a kernel: the first empty tensor that it made. Later ones are scratch memory.
   };
   using Routes = std::unordered_map<const void*, Route>;
   class Pause;

@@ -1,7 +1,6 @@
 // Profiles the steps of an algorithm, as training takes them.
 
-#include <tensordict/models/profile/clock.h>
-#include <tensordict/models/profile/kernels.h>
+#include <tensordict/models/profile/timing.h>
 #include <tensordict/models/train/algorithm.h>
 
 #include <ATen/Parallel.h>

@@ -235,6 +235,14 @@ TEST_CASE("kernels outside ATen are operations, with the FLOPs that they declare
   CHECK(calls_of(gate.backward.value(), "tensordict::matrix_product") == 4);
 }
 
+TEST_CASE("a part on tuned kernels has the shape of its result, and not of their scratch memory") {
+  if (!tensordict::detail::onednn_supports(at::kFloat)) SKIP("this build has no oneDNN");
+  Fused model;
+  const Profile result = profile_on(model, batch_of({20, 10, 3}));
+  CHECK(part_named(result, "in").shape == Sizes{20, 10, 4});
+  CHECK(part_named(result, "gate").shape == Sizes{20, 10, 4});
+}
+
 TEST_CASE("a convolution's FLOPs follow its stride and its groups") {
   const torch::nn::Conv2d plain(torch::nn::Conv2dOptions(4, 6, 3).stride(2).groups(2));
   const Part part = profile_on(*make_module(plain, {"x"}, {"y"}), batch_of({2, 4, 7, 7})).parts.at(0);

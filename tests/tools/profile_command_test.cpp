@@ -249,6 +249,11 @@ TEST_CASE("profile covers an agent's acting and updates, and self-play's search"
                                   "train.algorithm.epochs=3", "train.batch_size=4"})["steps"];
   CHECK(find_phase(ppo, "acting")["calls"] == 1);
   CHECK(find_phase(find_phase(ppo, "updates"), "optimizer")["calls"] == 3 * 4);
+  // Kernels go by the config's own paths, however the algorithm groups the steps.
+  for (const Json& kernel : ppo["kernels"]) {
+    CHECK_THAT(kernel["module"].get<std::string>(),
+               Catch::Matchers::Matches(R"re(backward|(backward of )?step "\w[\w.]*" .*)re"));
+  }
 
   // Its first steps only act.
   const Json dqn =

@@ -1,8 +1,35 @@
 #pragma once
 
-#include <tensordict/models/profile/clock.h>
+// Taking samples of time, and summing them up.
+
+#include <tensordict/models/profile.h>
+#include <tensordict/nn/accelerate.h>
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <chrono>
 
 namespace tensordict::detail {
+
+/// Microseconds since it was made, read once the device has done its work.
+struct DeviceClock {
+  at::Device device = at::kCPU;
+  std::chrono::steady_clock::time_point origin = std::chrono::steady_clock::now();
+
+  double now_us() const {
+    if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
+    return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - origin).count();
+  }
+};
+
+/// There must be a sample.
+inline Profile::Timing timing_of(std::vector<double> samples) {
+  std::ranges::sort(samples);
+  const std::size_t count = samples.size();
+  return {(samples[(count - 1) / 2] + samples[count / 2]) / 2, samples[(99 * count + 99) / 100 - 1],
+          std::ssize(samples)};
+}
 
 /// The samples of one thing that is timed: one for each round, however often it ran in that.
 struct Series {
@@ -53,5 +80,19 @@ class Stopwatch {
   std::vector<Profile::Span>* spans_;
   int64_t round_ = 0;
 };
+
+/// The means over `count` steps or runs, the costliest first.
+inline std::vector<Profile::Kernel> mean_kernels(const PlanProfile& plans, int64_t count) {
+  const auto runs = static_cast<double>(count);
+  std::vector<Profile::Kernel> kernels;
+  for (const PlanProfile::Kernel& kernel : plans.kernels()) {
+    std::string where = kernel.where;
+    where.erase(where.find_last_not_of(": ") + 1);
+    kernels.push_back({kernel.name, where, static_cast<double>(kernel.calls) / runs, 1e6 * kernel.seconds / runs,
+                       kernel.flops / runs, kernel.bytes / runs});
+  }
+  std::ranges::stable_sort(kernels, std::greater(), &Profile::Kernel::mean_us);
+  return kernels;
+}
 
 }  // namespace tensordict::detail
