@@ -23,7 +23,7 @@ struct ProfileOptions {
   std::function<TensorDict(int64_t)> make_batch{};
   /// Runs as a last step, and the backward pass starts from its outputs rather than from the model's.
   ModulePtr loss{};
-  /// Cuts a batch into pieces that run one by one, as `Dataset::split` does. Their times are summed.
+  /// Cuts a batch into pieces that run one by one, as `DataSource::split_batch` does. Their times are summed.
   std::function<std::vector<TensorDict>(const TensorDict& batch)> split{};
   /// An optimizer's step, which is timed after the backward pass. Give it copies of the weights, with gradients.
   std::function<void()> update{};

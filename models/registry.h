@@ -76,6 +76,7 @@ class Registry {
   Registry& add_module(const std::string& type, ModuleFactory factory, const TypeInfo& info = {});
   /// A loss is a module that writes one number for each row of the batch. Training minimises their mean.
   Registry& add_loss(const std::string& type, ModuleFactory factory, const TypeInfo& info = {});
+  /// With `add<DataSource>` in its place, the factory is given a `DataConfig`.
   Registry& add_data(const std::string& type, DataFactory factory, const TypeInfo& info = {});
 
   /// Adds a type of any other kind of thing, such as `Algorithm` or a class of your own.

@@ -50,7 +50,7 @@ struct TrainOptions {
 
 /// Minimises the mean of the first out key of `loss` over batches of `data`, with one optimizer. Moves the modules to
 /// the device. Throws ConfigError if one reads a key that neither the data nor an earlier one gives.
-std::shared_ptr<Algorithm> make_supervised(ModulePtr model, ModulePtr loss, const Dataset& data,
+std::shared_ptr<Algorithm> make_supervised(ModulePtr model, ModulePtr loss, std::shared_ptr<DataSource> data,
                                            const TrainOptions& options);
 
 /// Takes an algorithm's steps, evaluates, and keeps the run folder. It installs no signal handler and prints nothing.
@@ -65,7 +65,7 @@ class Trainer {
   /// and for a run with other options or data; and IoError for a folder that holds other files or is in use.
   Trainer(std::shared_ptr<Algorithm> algorithm, const TrainOptions& options);
   /// With `make_supervised`.
-  Trainer(ModulePtr model, ModulePtr loss, std::shared_ptr<DataSource> data, const TrainOptions& options);
+  Trainer(ModulePtr model, ModulePtr loss, const std::shared_ptr<DataSource>& data, const TrainOptions& options);
   Trainer(Trainer&&) noexcept;
   Trainer& operator=(Trainer&&) noexcept;
   ~Trainer();
@@ -107,7 +107,7 @@ class AlgorithmConfig : public Config {
   const TrainOptions& options() const { return *options_; }
 
   /// Each of these builds its section once, on the device. Ask for the data first, as it gives the model's inputs.
-  const Dataset& data() const;
+  const std::shared_ptr<DataSource>& data() const;
   ModulePtr model() const;
   /// For inputs that do not come from `data`, and `fields` that modules may leave out.
   ModulePtr model(const Specs& inputs, const InferredFields& fields = {}) const;

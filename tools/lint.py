@@ -25,10 +25,10 @@ ROOMS = {
     "config": ["inferred.h", "registry.h"],
     "modules": ["fitted.h", "modules.h", "standardize.h", "transformer", "transformer.h"],
     "data": ["dataset.h"],
-    "model": ["exported.h", "inference.h", "model.h", "predictions.h"],
+    "model": ["exported.h", "inference.h", "model.h", "predictions.h", "tree_predictions.h"],
     "train": ["runs.h", "train.h"],
     "rl": ["agents.h", "mujoco.h", "network.h", "rl.h"],
-    "games": ["arena.h", "games.h", "search.h", "self_play.h", "tree_predictions.h"],
+    "games": ["arena.h", "games.h", "search.h", "self_play.h"],
     "profile": ["profile.h"],
     "recipe": ["recipe.h"],
 }

@@ -26,6 +26,6 @@ class AllRows {
 
 /// What the factory of `section` makes. Under `all_held_out`, a source that passes over that is opened with
 /// `validation: 1`, if it has that field, or has its training rows listed. Throws ConfigError if neither can be done.
-Dataset open_dataset(const DataConfig& section, const Registry& registry);
+std::shared_ptr<DataSource> open_source(const DataConfig& section, const Registry& registry);
 
 }  // namespace tensordict::detail

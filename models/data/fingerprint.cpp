@@ -79,10 +79,10 @@ std::string BulkHash::str() const {
   return "h" + std::to_string(value);
 }
 
-std::string fingerprint_of(const Dataset& data) {
-  std::string found = data.source->fingerprint();
-  if (found.empty()) found = hash_of_files(data.files);
-  auto* const finite = dynamic_cast<FiniteSource*>(data.source.get());
+std::string fingerprint_of(DataSource& data) {
+  std::string found = data.fingerprint();
+  if (found.empty()) found = hash_of_files(data.files_read());
+  auto* const finite = dynamic_cast<FiniteSource*>(&data);
   return found.empty() && finite != nullptr ? hash_of_rows(*finite) : found;
 }
 

@@ -21,9 +21,11 @@ class BulkHash {
   std::array<std::uint64_t, 4> lanes_{1, 2, 3, 4};
 };
 
-inline bool is_bulk_hash(const std::string& fingerprint) { return fingerprint.starts_with('h'); }
-
 /// The source's own; or else a hash of its files, or of its rows if it can list them.
-std::string fingerprint_of(const Dataset& data);
+std::string fingerprint_of(DataSource& data);
+
+/// If `saved` is the fingerprint that a stored run has of this very data, but held out otherwise than a new run would,
+/// gives `data` that run's split and returns true. No row that the run has trained on is then scored as held out.
+bool migrate_split(DataSource& data, const std::string& saved);
 
 }  // namespace tensordict::detail

@@ -1,7 +1,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/data/gaps.h>
-#include <tensordict/models/data/stored_rows.h>
+#include <tensordict/models/data/stored.h>
 #include <tensordict/nn/support/scopes.h>
 
 #include <cmath>
@@ -31,7 +31,7 @@ std::vector<int64_t> rows_with_gaps(const at::Tensor& values) {
 
 void check_gaps(TensorDictModule& model, TensorDictModule& loss, const DataSource& source, at::Device device) {
   constexpr std::size_t kAtOnce = 16;
-  const auto* stored = dynamic_cast<const StoredRows*>(&source);
+  const auto* stored = dynamic_cast<const StoredSource*>(&source);
   if (stored == nullptr) return;
   std::map<Key, std::vector<int64_t>> gaps;
   for (const TensorDictModule* module : {&model, &loss}) {

@@ -43,22 +43,12 @@ void cut_rows(const RowLengths& lengths, const std::vector<int64_t>& rows, const
 
 }  // namespace
 
-TensorDict PaddedSource::state() const {
-  TensorDict state({}, {});
-  if (splits_) state.set("splits_batches", at::ones({}, at::kBool));
-  return state;
-}
-
-void PaddedSource::load_state(const TensorDict& state) {
-  splits_ = !sequences_.empty() && state.contains("splits_batches");
-}
-
-std::vector<TensorDict> PaddedSource::parts(const TensorDict& batch) const {
-  if (!splits_) return {batch};
+std::vector<TensorDict> split_by_length(const TensorDict& batch, const std::vector<PaddedKeys>& sequences,
+                                        const LeastSaving& least) {
   std::vector<at::Tensor> counts;
   RowLengths lengths;
   std::vector<int64_t> totals(batch.size(0));
-  for (const PaddedKeys& sequence : sequences_) {
+  for (const PaddedKeys& sequence : sequences) {
     const at::Tensor& count = counts.emplace_back(batch.get(sequence.mask).sum(1));
     std::ranges::transform(totals, lengths.emplace_back(count.const_data_ptr<int64_t>(), totals.size()), totals.begin(),
                            std::plus());
@@ -67,20 +57,20 @@ std::vector<TensorDict> PaddedSource::parts(const TensorDict& batch) const {
   std::iota(rows.begin(), rows.end(), 0);
   std::ranges::stable_sort(rows, {}, [&](int64_t row) { return totals[row]; });
   std::vector<std::vector<int64_t>> groups;
-  cut_rows(lengths, rows, least_, groups);
+  cut_rows(lengths, rows, least, groups);
 
   // A share of a batch, as a rank takes, may be padded for a row that is not in it.
   const int64_t needed = padded_sizes(lengths, rows).back();
   int64_t held = 0;
-  for (const PaddedKeys& sequence : sequences_) held += batch.get(sequence.mask).numel();
-  if (groups.size() == 1 && static_cast<double>(held - needed) <= least_.share * static_cast<double>(held))
+  for (const PaddedKeys& sequence : sequences) held += batch.get(sequence.mask).numel();
+  if (groups.size() == 1 && static_cast<double>(held - needed) <= least.share * static_cast<double>(held))
     return {batch};
 
   std::vector<TensorDict> parts;
   for (const std::vector<int64_t>& group : groups) {
     const at::Tensor chosen = at::tensor(group, at::kLong);
     TensorDict& part = parts.emplace_back(batch.index({chosen}));
-    for (std::size_t i = 0; i < sequences_.size(); ++i) {
+    for (std::size_t i = 0; i < sequences.size(); ++i) {
       const int64_t longest = std::max<int64_t>(counts[i].index({chosen}).max().item<int64_t>(), 1);
       const auto trim = [&](const Key& key) {
         const Value value = part[key];
@@ -91,8 +81,8 @@ std::vector<TensorDict> PaddedSource::parts(const TensorDict& batch) const {
                    value.tensordict().index({at::indexing::Slice(), at::indexing::Slice(0, longest)}).contiguous());
         }
       };
-      trim(sequences_[i].mask);
-      std::ranges::for_each(sequences_[i].values, trim);
+      trim(sequences[i].mask);
+      std::ranges::for_each(sequences[i].values, trim);
     }
   }
   return parts;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tensordict/models/config/source.h>
+#include <tensordict/core/tensordict.h>
 
 namespace tensordict::detail {
 
@@ -16,25 +16,8 @@ struct LeastSaving {
   int64_t positions = 256;
 };
 
-/// A source of padded sequences, whose batches are run in parts.
-class PaddedSource : public DataSource {
- public:
-  /// The rows of `batch`, in parts of similar length that have only the padding they need.
-  std::vector<TensorDict> parts(const TensorDict& batch) const;
-
-  // Parts round otherwise than a whole batch, and draw other dropout, so a run that began without them goes on so.
-  TensorDict state() const override;
-  void load_state(const TensorDict& state) override;
-
- protected:
-  /// Without any `sequences`, batches stay whole.
-  explicit PaddedSource(std::vector<PaddedKeys> sequences, const LeastSaving& least = {})
-      : sequences_(std::move(sequences)), least_(least), splits_(!sequences_.empty()) {}
-
- private:
-  std::vector<PaddedKeys> sequences_;
-  LeastSaving least_;
-  bool splits_;
-};
+/// The rows of `batch`, in parts of similar length that have only the padding they need.
+std::vector<TensorDict> split_by_length(const TensorDict& batch, const std::vector<PaddedKeys>& sequences,
+                                        const LeastSaving& least = {});
 
 }  // namespace tensordict::detail

@@ -1,13 +1,12 @@
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/config/support/raw.h>
 #include <tensordict/models/data/scores.h>
-#include <tensordict/models/transformer/decode.h>
+#include <tensordict/nn/module.h>
 
 namespace tensordict::detail {
 namespace {
-
-constexpr int64_t kScoredRows = 256;
 
 struct Tally {
   double count = 0;
@@ -45,36 +44,21 @@ Metrics summarize_tallies(const Tallies& tallies, const std::vector<std::string>
   return metrics;
 }
 
-/// The mean over the held-out rows of what `count` sums over a batch of them.
-Score held_out_mean(const Dataset& data, std::function<double(TensorDictModule&, const TensorDict&)> count) {
-  return [rows = Dataset{.source = data.source, .locate = data.locate, .split = data.split}, count = std::move(count)](
-             TensorDictModule& model, at::Device device) -> std::optional<double> {
-    const int64_t total = rows.source->validation_size();
-    if (total == 0) return std::nullopt;
-    double sum = 0;
-    for_each_held_out(rows, kScoredRows, [&](const TensorDict& batch) { sum += count(model, batch.to(device)); });
-    return sum / static_cast<double>(total);
-  };
-}
-
 }  // namespace
 
-std::vector<TensorDict> parts_of(const Dataset& data, const TensorDict& batch) {
-  return data.split ? data.split(batch) : std::vector<TensorDict>(1, batch);
-}
-
-void for_each_held_out(const Dataset& data, int64_t rows, const std::function<void(const TensorDict&)>& visit) {
-  const int64_t total = data.source->validation_size();
+void for_each_held_out(DataSource& data, int64_t rows, const std::function<void(const TensorDict&)>& visit) {
+  const int64_t total = data.validation_size();
   for (int64_t start = 0; start < total; start += rows) {
     const int64_t count = std::min(rows, total - start);
     try {
-      for (const TensorDict& part : parts_of(data, data.source->validation(start, count))) visit(part);
+      for (const TensorDict& part : data.split_batch(data.validation(start, count))) visit(part);
     } catch (const std::exception&) {
       for (int64_t row = start; row < start + count; ++row) {
         try {
-          visit(data.source->validation(row, 1));
+          visit(data.validation(row, 1));
         } catch (const Error& error) {
-          fail<ConfigError>("held-out row ", row, data.locate ? " (" + data.locate(row) + ")" : "", ": ", error.what());
+          const std::string place = data.locate_row(row);
+          fail<ConfigError>("held-out row ", row, place.empty() ? "" : " (" + place + ")", ": ", error.what());
         }
       }
       throw;
@@ -82,32 +66,30 @@ void for_each_held_out(const Dataset& data, int64_t rows, const std::function<vo
   }
 }
 
-Report label_accuracy(const Dataset& data, Key prediction, Key label, std::vector<std::string> names) {
-  return [rows = Dataset{.source = data.source, .locate = data.locate}, prediction = std::move(prediction),
-          label = std::move(label), names = std::move(names)](TensorDictModule& model, at::Device device) {
-    Tallies tallies;
-    for_each_held_out(rows, kScoredRows, [&](const TensorDict& batch) {
-      const at::Tensor truth = batch.get(label);  // before the model can replace it
-      at::Tensor chosen = model.forward(batch.to(device)).get(prediction);
-      if (chosen.is_floating_point()) chosen = chosen.argmax(-1);
-      if (chosen.sizes() != truth.sizes() || truth.is_floating_point()) {
-        fail<ConfigError>("data.accuracy: ", quote_key(prediction), " gives labels of shape ", chosen.sizes(), ", but ",
-                          quote_key(label), " is ", dtype_name(truth.scalar_type()), " ", truth.sizes());
-      }
-      add_labels(tallies, readable(chosen, at::kLong), readable(truth, at::kLong));
-    });
-    return summarize_tallies(tallies, names);
-  };
+std::optional<Judged> read_judged(const Config& config, const Specs& specs) {
+  if (!config.has("accuracy")) return std::nullopt;
+  const auto keys = config.get<Keys>("accuracy");
+  if (keys.size() != 2) config.fail("accuracy", "accuracy takes two keys: the model's prediction and the data's label");
+  if (!specs.contains(keys[1])) {
+    config.fail("accuracy", "the data has no key " + quote_key(keys[1]) + suggest(keys[1].str(), dotted_names(specs)));
+  }
+  return Judged{keys[0], keys[1]};
 }
 
-Score exact_match(const Dataset& data, int64_t end) {
-  return held_out_mean(data, [end](TensorDictModule& model, const TensorDict& batch) {
-    const at::Tensor targets = batch.get("targets");
-    TensorDict prompt = batch.select({"source", "source_mask"});
-    prompt.set("tokens", batch.get("tokens").narrow(1, 0, 1));
-    const at::Tensor made = decode(model, prompt, {.max_tokens = targets.size(1), .stop_token = end});
-    return at::constant_pad_nd(made, {0, targets.size(1) - made.size(1)}, end).eq(targets).all(1).sum().item<double>();
+Metrics label_accuracy(DataSource& data, TensorDictModule& model, at::Device device, const Judged& judged,
+                       const std::vector<std::string>& names) {
+  Tallies tallies;
+  for_each_held_out(data, kScoredRows, [&](const TensorDict& batch) {
+    const at::Tensor truth = batch.get(judged.label);  // before the model can replace it
+    at::Tensor chosen = model.forward(batch.to(device)).get(judged.prediction);
+    if (chosen.is_floating_point()) chosen = chosen.argmax(-1);
+    if (chosen.sizes() != truth.sizes() || truth.is_floating_point()) {
+      fail<ConfigError>("data.accuracy: ", quote_key(judged.prediction), " gives labels of shape ", chosen.sizes(),
+                        ", but ", quote_key(judged.label), " is ", dtype_name(truth.scalar_type()), " ", truth.sizes());
+    }
+    add_labels(tallies, readable(chosen, at::kLong), readable(truth, at::kLong));
   });
+  return summarize_tallies(tallies, names);
 }
 
 }  // namespace tensordict::detail

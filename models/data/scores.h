@@ -6,19 +6,31 @@
 
 namespace tensordict::detail {
 
-/// What `data.split` makes of a batch, or else the batch.
-std::vector<TensorDict> parts_of(const Dataset& data, const TensorDict& batch);
+/// How many rows a score gives the model at once.
+constexpr int64_t kScoredRows = 256;
 
-/// Calls `visit` with the held-out rows, at most `rows` at a time. If it throws, the error names the first row for
-/// which it does so alone.
-void for_each_held_out(const Dataset& data, int64_t rows, const std::function<void(const TensorDict&)>& visit);
+/// Calls `visit` with the held-out rows, at most `rows` at a time and in the parts of `split_batch`. If it throws, the
+/// error names the first row for which it does so alone.
+void for_each_held_out(DataSource& data, int64_t rows, const std::function<void(const TensorDict&)>& visit);
 
-/// How well the model's `prediction` matches `label`: `accuracy`, `majority` (the share of the commonest class),
+/// Which of a model's outputs is compared with which entry of the data.
+struct Judged {
+  Key prediction;
+  Key label;
+};
+
+/// The `accuracy` field, whose label is one of `specs`; nothing if it is left out.
+std::optional<Judged> read_judged(const Config& config, const Specs& specs);
+
+/// For `DataSource::score_names`.
+inline std::vector<std::string> names_of(const std::optional<Judged>& judged) {
+  return judged ? std::vector<std::string>{"accuracy"} : std::vector<std::string>();
+}
+
+/// How well the prediction matches the label: `accuracy`, `majority` (the share of the commonest class),
 /// `balanced_accuracy` (the mean recall) and, for up to 20 classes, `recall_NAME`. A class without one of `names` goes
-/// by its number. Holds on to `data` without its scores.
-Report label_accuracy(const Dataset& data, Key prediction, Key label, std::vector<std::string> names = {});
-
-/// The share of `targets` that greedy decoding of `source` gives exactly, their `end` token included.
-Score exact_match(const Dataset& data, int64_t end);
+/// by its number.
+Metrics label_accuracy(DataSource& data, TensorDictModule& model, at::Device device, const Judged& judged,
+                       const std::vector<std::string>& names = {});
 
 }  // namespace tensordict::detail

@@ -1,7 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/core/support/text.h>
 #include <tensordict/models/config/node.h>
-#include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/config/support/encoding.h>
 #include <tensordict/models/data/all_rows.h>
 #include <tensordict/models/data/builtin.h>
@@ -18,10 +17,16 @@ TensorDict DataSource::validation(int64_t /*start*/, int64_t /*count*/) {
 namespace detail {
 
 void register_data(Registry& registry) {
-  registry.add<Dataset>("text", make_text_data)
-      .add<Dataset>("pairs", make_pair_data)
-      .add<Dataset>("table", make_table_data)
-      .add<Dataset>("tensordict", make_stored_data);
+  registry.add<DataSource>("text", make_text_data)
+      .add<DataSource>("pairs", make_pair_data)
+      .add<DataSource>("table", make_table_data)
+      .add<DataSource>("tensordict", make_stored_data)
+      .add<DataSource>("tree", make_tree_data);
+}
+
+std::shared_ptr<Algorithm> with_producer(std::shared_ptr<Algorithm> learner, DataSource& data, at::Device device) {
+  auto* const produced = dynamic_cast<ProducedSource*>(&data);
+  return produced != nullptr ? produced->producer(std::move(learner), device) : learner;
 }
 
 std::filesystem::path data_path(const Config& config, std::string_view what) {
@@ -67,16 +72,6 @@ std::vector<std::string> fields_of_other_file(const Config& data, const std::fil
   return fields;
 }
 
-std::optional<Judged> read_judged(const Config& config, const Specs& specs) {
-  if (!config.has("accuracy")) return std::nullopt;
-  const auto keys = config.get<Keys>("accuracy");
-  if (keys.size() != 2) config.fail("accuracy", "accuracy takes two keys: the model's prediction and the data's label");
-  if (!specs.contains(keys[1])) {
-    config.fail("accuracy", "the data has no key " + quote_key(keys[1]) + suggest(keys[1].str(), dotted_names(specs)));
-  }
-  return Judged{keys[0], keys[1]};
-}
-
 double held_out_share(const DataConfig& config, double most) {
   const double share = config.get_within("validation", 0.1, 0, config.all_held_out ? 1 : most);
   if (config.all_held_out) AllRows::grant();
@@ -96,13 +91,9 @@ Fingerprint& Fingerprint::add(std::string_view bytes) {
 }
 
 }  // namespace detail
+
 Registry& Registry::add_data(const std::string& type, DataFactory factory, const TypeInfo& info) {
-  return add<Dataset>(
-      type,
-      [factory = std::move(factory)](const Config& config) {
-        return std::make_shared<Dataset>(Dataset{factory(config)});
-      },
-      info);
+  return add<DataSource>(type, std::move(factory), info);
 }
 
 }  // namespace tensordict

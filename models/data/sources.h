@@ -1,15 +1,20 @@
 #pragma once
 
-// The built-in data types but the trees; docs/configs.md explains their fields.
+// The built-in data types, and what they share; docs/configs.md explains their fields.
 
 #include <tensordict/models/dataset.h>
 
 namespace tensordict::detail {
 
-std::shared_ptr<Dataset> make_text_data(const DataConfig& config);
-std::shared_ptr<Dataset> make_pair_data(const DataConfig& config);
-std::shared_ptr<Dataset> make_stored_data(const DataConfig& config);
-std::shared_ptr<Dataset> make_table_data(const DataConfig& config);
+std::shared_ptr<DataSource> make_text_data(const DataConfig& config);
+std::shared_ptr<DataSource> make_pair_data(const DataConfig& config);
+std::shared_ptr<DataSource> make_stored_data(const DataConfig& config);
+std::shared_ptr<DataSource> make_table_data(const DataConfig& config);
+std::shared_ptr<DataSource> make_tree_data(const DataConfig& config);
+
+inline bool is_produced(const DataSource& data) { return dynamic_cast<const ProducedSource*>(&data) != nullptr; }
+/// `learner`, inside the algorithm that makes the rows of `data` if that is a ProducedSource.
+std::shared_ptr<Algorithm> with_producer(std::shared_ptr<Algorithm> learner, DataSource& data, at::Device device);
 
 /// The largest text file that is read.
 constexpr std::size_t kMaxTextBytes = std::size_t{1} << 30;
@@ -28,13 +33,6 @@ std::optional<char> read_delimiter(const Config& config);
 /// The fields of `data` that tell how its own file is spelled, and so say nothing of `file`: `encoding`, `delimiter`
 /// and `decimal`, unless `file` is that file or an override gave them.
 std::vector<std::string> fields_of_other_file(const Config& data, const std::filesystem::path& file);
-
-struct Judged {
-  Key prediction;
-  Key label;
-};
-/// The `accuracy` field, whose label is one of `specs`; nothing if it is left out.
-std::optional<Judged> read_judged(const Config& config, const Specs& specs);
 
 /// The `validation` field, of at most `most`; or 1, if every row is to be held out.
 double held_out_share(const DataConfig& config, double most = 0.9);

@@ -1,17 +1,17 @@
 // The data type `tensordict`: the rows of any stored tensordict, which stays mapped.
 
 #include <tensordict/core/io.h>
-#include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/shape.h>
-#include <tensordict/models/config/support/raw.h>
+#include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/data/all_rows.h>
 #include <tensordict/models/data/fingerprint.h>
 #include <tensordict/models/data/held_out.h>
-#include <tensordict/models/data/scores.h>
 #include <tensordict/models/data/sources.h>
-#include <tensordict/models/data/stored_rows.h>
+#include <tensordict/models/data/stored.h>
 
 #include <ATen/ATen.h>
+
+#include <limits>
 
 namespace tensordict {
 namespace detail {
@@ -45,101 +45,86 @@ TensorDict open_rows(const DataConfig& config, const std::filesystem::path& path
   return rows;
 }
 
-class StoredSource final : public StoredRows {
- public:
-  /// Without a config, which would record the split, the fingerprint does.
-  StoredSource(const TensorDict& stored, const DataOptions& options, bool has_config)
-      : StoredRows(stored.flatten()),
-        held_out_(held_out_count(options.validation, rows().size(0))),
-        kept_(rows().size(0) - held_out_),
-        split_(options.split),
-        seed_(options.seed),
-        salt_(has_config ? "" : std::to_string(held_out_)) {
-    if (kept_ == 0 || held_out_ == 0) return;
-    if (split_ == DataOptions::Split::Auto) sorted_by_ = sorting_entry(stored);
-    if (!sorted_by_ && split_ != DataOptions::Split::Random) return;
-    order_ = at::arange(rows().size(0), at::kLong);
-    move_random_to_end({order_.data_ptr<int64_t>(), static_cast<std::size_t>(order_.numel())}, held_out_, options.seed);
-  }
-
-  const std::optional<Key>& sorted_by() const { return sorted_by_; }
-  int64_t place_of_held_out(int64_t row) const {
-    return order_.defined() ? order_.const_data_ptr<int64_t>()[kept_ + row] : kept_ + row;
-  }
-
-  int64_t training_size() const override { return kept_; }
-  TensorDict training(int64_t start, int64_t count) override {
-    return in_order(at::arange(start, start + count, at::kLong));
-  }
-
-  TensorDict sample(int64_t batch_size, at::Generator& generator) override {
-    if (kept_ == 0) fail<ConfigError>("every row is held out, so there is none to train on");
-    return take(draw_rows(kept_, batch_size, generator, order_));
-  }
-
-  int64_t validation_size() const override { return held_out_; }
-  TensorDict validation(int64_t start, int64_t count) override {
-    return in_order(at::arange(kept_ + start, kept_ + start + count, at::kLong));
-  }
-
-  std::string fingerprint() const override {
-    if (!recognized_.empty()) return recognized_;
-    const bool is_drawn = !salt_.empty() && order_.defined();
-    return BulkHash().add(rows()).str() + (salt_.empty() ? "" : "/" + salt_) + (is_drawn ? c10::str("/", seed_) : "");
-  }
-
-  void recognize(const std::string& fingerprint) override {
-    if (split_ == DataOptions::Split::Random || is_bulk_hash(fingerprint) || fingerprint != sampled_hash()) return;
-    recognized_ = fingerprint;
-    order_.reset();
-  }
-
- private:
-  TensorDict in_order(const at::Tensor& positions) const {
-    return take(order_.defined() ? order_.take(positions) : positions);
-  }
-
-  /// What saved runs may have, which then held out the last rows: of a leaf beyond 16 MiB, it covers 4,096 blocks.
-  std::string sampled_hash() const {
-    constexpr std::size_t kBlock = 4096;
-    constexpr std::size_t kBlocks = 4096;
-    Fingerprint fingerprint;
-    fingerprint.add(salt_);
-    for (const auto& [key, value] : rows().items(Scope::Leaves)) {
-      const at::Tensor leaf = readable(value.tensor(), value.tensor().scalar_type());
-      fingerprint.add(c10::str(key, dtype_name(leaf.scalar_type()), leaf.sizes()));
-      const std::string_view bytes(static_cast<const char*>(leaf.const_data_ptr()), leaf.nbytes());
-      const std::size_t stride = std::max(kBlock, bytes.size() / kBlocks);
-      for (std::size_t at = 0; at < bytes.size(); at += stride) fingerprint.add(bytes.substr(at, kBlock));
-    }
-    return fingerprint.str();
-  }
-
-  int64_t held_out_;
-  int64_t kept_;
-  DataOptions::Split split_;
-  int64_t seed_;
-  std::string salt_;
-  std::optional<Key> sorted_by_;
-  at::Tensor order_;  // of the rows, with the held-out ones last; undefined for that in which they are stored
-  std::string recognized_;
-};
-
 }  // namespace
 
-std::shared_ptr<Dataset> make_stored_data(const DataConfig& config) {
+StoredSource::StoredSource(const TensorDict& stored, const DataOptions& options, const DataConfig* config)
+    : rows_(stored.flatten()),
+      specs_(specs_of(rows_)),
+      options_(options),
+      kept_(rows_.size(0) - held_out_count(options.validation, rows_.size(0))),
+      salt_(config != nullptr ? "" : std::to_string(validation_size())),
+      judged_(config != nullptr ? read_judged(*config, specs_) : std::nullopt) {
+  if (kept_ == 0 || validation_size() == 0) return;
+  const auto sorted_by = options.split == DataOptions::Split::Auto ? sorting_entry(stored) : std::nullopt;
+  if (sorted_by && config != nullptr && config->grows_tokenizer) {
+    config->warn("The rows are sorted by " + quote_key(*sorted_by) +
+                 ", so a new run draws the held-out ones at random. If they are a series, set data.split=last.");
+  }
+  if (!sorted_by && options.split != DataOptions::Split::Random) return;
+  order_ = at::arange(rows_.size(0), at::kLong);
+  move_random_to_end({order_.data_ptr<int64_t>(), static_cast<std::size_t>(order_.numel())}, validation_size(),
+                     options.seed);
+}
+
+TensorDict StoredSource::sample(int64_t batch_size, at::Generator& generator) {
+  if (kept_ == 0) fail<ConfigError>("every row is held out, so there is none to train on");
+  return take(draw_rows(kept_, batch_size, generator, order_));
+}
+
+TensorDict StoredSource::training(int64_t start, int64_t count) {
+  return take(order_.defined() ? order_.narrow(0, start, count) : at::arange(start, start + count, at::kLong));
+}
+
+std::string StoredSource::locate_row(int64_t row) const {
+  return c10::str("row ", order_.defined() ? order_.const_data_ptr<int64_t>()[kept_ + row] : kept_ + row,
+                  " of the data");
+}
+
+Metrics StoredSource::score(TensorDictModule& model, at::Device device) {
+  return judged_ ? label_accuracy(*this, model, device, *judged_) : Metrics();
+}
+
+std::string StoredSource::fingerprint() const {
+  const std::string hash = BulkHash().add(rows_).str();
+  return salt_.empty() ? hash : hash + "/" + salt_ + (order_.defined() ? c10::str("/", options_.seed) : "");
+}
+
+TensorDict StoredSource::take(const at::Tensor& positions) const {
+  // Indexing by a tensor copies, so a module that works in place cannot change the data.
+  TensorDict batch = rows_.index({positions});
+  if (!converts_) return batch;
+  batch = batch.to_tensordict();
+  for (const auto& [key, spec] : specs_) batch.set(key, batch.get(key).to(spec.dtype));
+  return batch;
+}
+
+void StoredSource::convert_to(const Specs& wanted) {
+  for (auto& [key, spec] : specs_) {
+    const auto found = wanted.find(key);
+    if (found == wanted.end() || !at::isFloatingType(spec.dtype) || !at::isFloatingType(found->second.dtype)) continue;
+    converts_ |= std::exchange(spec.dtype, found->second.dtype) != found->second.dtype;
+  }
+}
+
+Specs StoredSource::usual_specs(Specs specs) const {
+  for (auto& [key, spec] : specs) {
+    if (at::isFloatingType(spec.dtype)) spec.dtype = at::kFloat;
+    if (!at::isIntegralType(spec.dtype, /*includeBool=*/false) || spec.classes > 0 || !specs_.contains(key)) continue;
+    const at::Tensor values = rows_.get(key);
+    if (values.numel() == 0 || values.is_floating_point()) continue;
+    // ATen cannot compare its wider unsigned types.
+    const auto [least, most] =
+        (at::isBarebonesUnsignedType(values.scalar_type()) ? values.to(at::kLong) : values).aminmax();
+    if (least.item<int64_t>() >= 0 && most.item<int64_t>() < std::numeric_limits<int64_t>::max()) {
+      spec.classes = most.item<int64_t>() + 1;
+    }
+  }
+  return specs;
+}
+
+std::shared_ptr<DataSource> make_stored_data(const DataConfig& config) {
   const TensorDict rows = open_rows(config, data_path(config, "a .safetensors file or a memmap folder"));
-  const auto source = std::make_shared<StoredSource>(rows, read_split(config), /*has_config=*/true);
-  if (source->sorted_by() && config.grows_tokenizer) {
-    config.warn("The rows are sorted by " + quote_key(*source->sorted_by()) +
-                ", so a new run draws the held-out ones at random. If they are a series, set data.split=last.");
-  }
-  auto data = std::make_shared<Dataset>(Dataset{source});
-  data->locate = [source](int64_t row) { return c10::str("row ", source->place_of_held_out(row), " of the data"); };
-  if (const auto judged = read_judged(config, source->specs())) {
-    data->reports["accuracy"] = label_accuracy(*data, judged->prediction, judged->label);
-  }
-  return data;
+  return std::make_shared<StoredSource>(rows, read_split(config), &config);
 }
 
 }  // namespace detail
@@ -154,7 +139,7 @@ std::shared_ptr<DataSource> make_data(const TensorDict& rows, const DataOptions&
   }
   DataOptions own = options;
   if (own.validation > 0 && own.validation < 1 && detail::AllRows::grant()) own.validation = 1;
-  return std::make_shared<detail::StoredSource>(rows.detach().cpu(), own, /*has_config=*/false);
+  return std::make_shared<detail::StoredSource>(rows.detach().cpu(), own, nullptr);
 }
 
 }  // namespace tensordict

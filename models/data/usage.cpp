@@ -1,5 +1,5 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/data/stored_rows.h>
+#include <tensordict/models/data/stored.h>
 #include <tensordict/models/data/table/rounding.h>
 #include <tensordict/models/data/table/source.h>
 #include <tensordict/models/data/usage.h>
@@ -134,7 +134,7 @@ Restrictions restrictions_of(const TableRows& rows) {
   return all;
 }
 
-Restrictions restrictions_of(const StoredRows& stored) {
+Restrictions restrictions_of(const StoredSource& stored) {
   constexpr int64_t kMostCells = 1 << 20;
   Restrictions all;
   for (const auto& [key, spec] : stored.specs()) {
@@ -158,10 +158,10 @@ Restrictions restrictions_of(const StoredRows& stored) {
 
 }  // namespace
 
-void check_usage(const Dataset& data, std::span<const BuiltStep> steps) {
+void check_usage(const DataSource& data, std::span<const BuiltStep> steps) {
   Restrictions known;
-  if (const auto* table = dynamic_cast<const TableData*>(data.source.get())) known = restrictions_of(table->rows());
-  if (const auto* stored = dynamic_cast<const StoredRows*>(data.source.get())) known = restrictions_of(*stored);
+  if (const auto* table = dynamic_cast<const TableSource*>(&data)) known = restrictions_of(table->rows());
+  if (const auto* stored = dynamic_cast<const StoredSource*>(&data)) known = restrictions_of(*stored);
   if (known.empty()) return;
   for (const StepFamily family : split_families(steps)) check_step_usage(family, known);
 }

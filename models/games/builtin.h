@@ -4,7 +4,8 @@
 
 namespace tensordict::detail {
 
-void register_tree_data(Registry& registry);
+/// Gives the data type `tree` its field `game`.
+void register_game_trees(Registry& registry);
 void register_games(Registry& registry);
 void register_self_play(Registry& registry);
 

@@ -5,6 +5,7 @@
 #include <tensordict/core/support/text.h>
 #include <tensordict/models/config/pipeline/rekeyed.h>
 #include <tensordict/models/config/pipeline/steps.h>
+#include <tensordict/models/data/scores.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/table/rows.h>
 #include <tensordict/models/data/table/writer.h>

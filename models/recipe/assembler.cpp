@@ -5,7 +5,7 @@
 #include <tensordict/models/config/pipeline/rekeyed.h>
 #include <tensordict/models/config/support/memory_guard.h>
 #include <tensordict/models/data/all_rows.h>
-#include <tensordict/models/data/stored_rows.h>
+#include <tensordict/models/data/stored.h>
 #include <tensordict/models/recipe/assembler.h>
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -97,21 +97,21 @@ Assembler::Assembler(Config root, const Registry& registry, AssemblerOptions opt
   if (options_.scoring && !inputs_ && !trained_inputs_.empty()) inputs_ = trained_inputs_;
 }
 
-const Dataset& Assembler::data() {
-  if (data_) return *data_;
+const std::shared_ptr<DataSource>& Assembler::data() {
+  if (data_) return data_;
   const MemoryGuard guard;
   DataConfig section{root_.child("data"), options_.all_held_out, options_.tokenizer, options_.warn,
                      !options_.scoring,   options_.schema,       registry_};
   section.accelerate = root_.section("train").get<bool>("accelerate", section.accelerate);
-  Dataset opened = open_dataset(section, *registry_);
-  if (auto* stored = dynamic_cast<StoredRows*>(opened.source.get()); stored != nullptr && inputs_) {
+  std::shared_ptr<DataSource> opened = open_source(section, *registry_);
+  if (auto* stored = dynamic_cast<StoredSource*>(opened.get()); stored != nullptr && inputs_) {
     stored->convert_to(*inputs_);
   }
-  const bool inherits = opened.tokenizer && !options_.scoring;
+  const bool inherits = opened->tokenizer() && !options_.scoring;
   // Inputs that only record what the trained model had are no limit.
   if (inherits && inputs_ == trained_inputs_) inputs_.reset();
-  set_inputs(inherits ? at_least(opened.source->specs(), trained_inputs_) : opened.source->specs());
-  return data_.emplace(std::move(opened));
+  set_inputs(inherits ? at_least(opened->specs(), trained_inputs_) : opened->specs());
+  return data_ = std::move(opened);
 }
 
 void Assembler::set_inputs(Specs given) {
@@ -146,7 +146,7 @@ ModulePtr Assembler::model() {
 }
 
 bool Assembler::adapt_data() {
-  auto* stored = data_ ? dynamic_cast<StoredRows*>(data_->source.get()) : nullptr;
+  auto* stored = dynamic_cast<StoredSource*>(data_.get());
   if (stored == nullptr) return false;
   const Specs before = std::exchange(*inputs_, stored->usual_specs(*inputs_));
   stored->convert_to(*inputs_);
@@ -188,7 +188,7 @@ void Assembler::check_all_used() const {
   const auto check_used = [](const Config& holder, const char* field, bool used) {
     if (!used && holder.has(field)) holder.fail(field, "this algorithm does not use it; leave it out");
   };
-  check_used(root_, "data", data_.has_value());
+  check_used(root_, "data", has_data());
   check_used(root_, "loss", loss_ != nullptr);
   check_used(root_.section("train"), "metrics", has_metrics_);
 }

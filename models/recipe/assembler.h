@@ -30,8 +30,8 @@ class Assembler {
   const Registry& registry() const { return *registry_; }
 
   /// Ask for it before the model, since the inputs are then the data's, once the declared ones agree with them.
-  const Dataset& data();
-  bool has_data() const { return data_.has_value(); }
+  const std::shared_ptr<DataSource>& data();
+  bool has_data() const { return data_ != nullptr; }
   /// Gives the inputs in place of the data.
   void set_inputs(Specs given);
   /// Opens the data if nothing else tells them.
@@ -60,7 +60,7 @@ class Assembler {
   AssemblerOptions options_;
   std::optional<Specs> inputs_;
   Specs trained_inputs_;
-  std::optional<Dataset> data_;
+  std::shared_ptr<DataSource> data_;
   std::optional<Builder> builder_;
   ModulePtr model_;
   ModulePtr loss_;

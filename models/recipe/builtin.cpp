@@ -15,7 +15,7 @@ Registry Registry::builtin() {
   detail::register_losses(registry);
   detail::register_transformer(registry);
   detail::register_data(registry);
-  detail::register_tree_data(registry);
+  detail::register_game_trees(registry);
   detail::register_environments(registry);
   detail::register_games(registry);
   detail::register_self_play(registry);

@@ -56,10 +56,10 @@ Model open_model(const std::filesystem::path& path, const OpenOptions& options, 
   if (adopts) blank.emplace();
   Model model{assembler.model(), known.value_or(assembler.inputs())};
   blank.reset();
-  if (assembler.has_data()) model.tokenizer = assembler.data().tokenizer;
+  if (assembler.has_data()) model.tokenizer = assembler.data()->tokenizer();
   if (assembler.root().has("data")) model.data = DataConfig{assembler.root().child("data")};
   if (model.data && options.warn) model.data->warn = options.warn;
-  if (model.data && assembler.has_data()) model.data->schema = assembler.data().schema;
+  if (model.data && assembler.has_data()) model.data->schema = assembler.data()->schema();
   if (options.weights.empty() && origin.sort() == Origin::Sort::Config) {
     detail::refuse_edits(options.edits);
     return model;

@@ -1,6 +1,7 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/support/device.h>
 #include <tensordict/models/config/support/memory_guard.h>
+#include <tensordict/models/data/sources.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/recipe/trained.h>
 #include <tensordict/models/train/groups.h>
@@ -55,11 +56,10 @@ struct Idle final : Algorithm {
 };
 
 /// Lets data that the model makes have its first rows.
-void fill_data(const Dataset& data, const ModulePtr& model, int64_t seed, at::Device device) {
+void fill_data(DataSource& data, const ModulePtr& model, int64_t seed, at::Device device) {
   const detail::Evaluating evaluating(*model);
   TrainStep step(0, 1, seed, device);
-  data.source->before_step(0, *model, device, step.generator());
-  if (data.producer) data.producer(std::make_shared<Idle>(model), device)->step(step);
+  detail::with_producer(std::make_shared<Idle>(model), data, device)->step(step);
 }
 
 /// False if there is none. Data that is not `needed`, such as a trained model's, may have gone.
@@ -137,11 +137,11 @@ Profile Recipe::profile(ProfileOptions options, const std::filesystem::path& tra
   if (options.batch_sizes.empty()) options.batch_sizes = ProfileOptions().batch_sizes;
 
   at::Generator generator = at::detail::createCPUGenerator(options_.seed);
-  DataSource* data = has_data ? assembler.data().source.get() : nullptr;
+  DataSource* data = has_data ? assembler.data().get() : nullptr;
   if (data != nullptr) {
-    fill_data(assembler.data(), model, options_.seed, device);
+    fill_data(*data, model, options_.seed, device);
     options.make_batch = [&](int64_t size) { return data->sample(size, generator); };
-    options.split = assembler.data().split;
+    options.split = [&](const TensorDict& batch) { return data->split_batch(batch); };
   }
   const auto choose_tree = [&] {
     if (data != nullptr && data->tree() != nullptr) return *data->tree();

@@ -29,7 +29,7 @@ namespace {
 
 std::shared_ptr<Algorithm> build_supervised(const AlgorithmConfig& config) {
   config.root().child("loss");  // Before the data is opened, which can take a while.
-  const Dataset& data = config.data();
+  const std::shared_ptr<DataSource> data = config.data();
   const ModulePtr model = config.model();
   const ModulePtr loss = config.loss();
   TrainOptions options = config.options();
@@ -69,13 +69,12 @@ bool overrides_file(const std::vector<std::string>& overrides) {
 }
 
 /// Whether `data` is what the run of `saved` was trained on. If so, it has that run's split from now on.
-bool is_data_of(const Checkpoint& saved, const Dataset& data, const Config& root) {
+bool is_data_of(const Checkpoint& saved, DataSource& data, const Config& root) {
   if (saved.fingerprint.empty()) {
     const Config then = parse_config(saved.config, kRunCheckpoint);
     return flatten_config(then.section("data")) == flatten_config(root.section("data"));
   }
-  data.source->recognize(saved.fingerprint);
-  return fingerprint_of(data) == saved.fingerprint;
+  return migrate_split(data, saved.fingerprint) || fingerprint_of(data) == saved.fingerprint;
 }
 
 /// `schema` without what it says of the entries that the model does not name, such as the classes of a label.
@@ -134,7 +133,7 @@ void watch_memory(bool on) { allow_memory_guards(on); }
 
 const Config& AlgorithmConfig::root() const { return assembler_->root(); }
 const Registry& AlgorithmConfig::registry() const { return assembler_->registry(); }
-const Dataset& AlgorithmConfig::data() const { return assembler_->data(); }
+const std::shared_ptr<DataSource>& AlgorithmConfig::data() const { return assembler_->data(); }
 ModulePtr AlgorithmConfig::model() const { return on_device(assembler_->model()); }
 ModulePtr AlgorithmConfig::loss() const { return on_device(assembler_->loss()); }
 
@@ -195,9 +194,7 @@ std::shared_ptr<Algorithm> Recipe::build_algorithm(Assembler& assembler, TrainOp
       train.has("algorithm") ? assembler.registry().make<Algorithm>(config) : build_supervised(config);
   if (algorithm->model() != assembler.model()) config.fail("the algorithm's model must be that of the model section");
   assembler.check_all_used();
-  if (assembler.has_data() && assembler.data().producer)
-    algorithm = assembler.data().producer(algorithm, *options.device);
-  return algorithm;
+  return assembler.has_data() ? with_producer(algorithm, *assembler.data(), *options.device) : algorithm;
 }
 
 Trainer Recipe::trainer(const Run& run) const {
@@ -228,7 +225,7 @@ Trainer Recipe::trainer(const Run& run) const {
     how.schema = schema_of_inputs(how.schema, root_.child("model"));
     algorithm = build_algorithm(assembler.emplace(assemble(how)), options);
   }
-  if (begins && assembler->has_data()) check_usage(assembler->data(), assembler->builder().steps());
+  if (begins && assembler->has_data()) check_usage(*assembler->data(), assembler->builder().steps());
   Trainer trainer = placing_errors(
       root_, [&] { return Trainer(std::make_unique<TrainingLoop>(algorithm, options, assembler->resolved_yaml())); });
   if (run.ranks.is_leader()) assembler->warn_of_lost_keys();
@@ -257,30 +254,31 @@ Metrics Recipe::evaluate() const {
   how.all_held_out = split_given ? data.get<double>("validation", 0) == 1 : path_given;
   // The training data, which has only moved, keeps its split. A program's own source may know it only when so split.
   const bool may_have_moved = saved != nullptr && path_given && !split_given && root_.has("data");
-  if (may_have_moved && Registry::builtin().find<Dataset>(data.get<std::string>("type")) == nullptr) {
+  if (may_have_moved && Registry::builtin().find<DataSource>(data.get<std::string>("type")) == nullptr) {
     AssemblerOptions usual = how;
     usual.all_held_out = false;
     try {
-      how.all_held_out = !is_data_of(*saved, Assembler(root_, registry_, usual).data(), root_);
+      how.all_held_out = !is_data_of(*saved, *Assembler(root_, registry_, usual).data(), root_);
     } catch (const Error&) {
       how.all_held_out = true;  // A test file may be too small to split.
     }
   }
   Assembler assembler = assemble(how);
-  if (may_have_moved && how.all_held_out && is_data_of(*saved, assembler.data(), root_)) {
+  if (may_have_moved && how.all_held_out && is_data_of(*saved, *assembler.data(), root_)) {
     how.all_held_out = false;
     assembler = assemble(how);
   } else if (const std::string strict = schema_for_new_rows(how.schema);
-             path_given && strict != how.schema && !(saved != nullptr && is_data_of(*saved, assembler.data(), root_))) {
+             path_given && strict != how.schema &&
+             !(saved != nullptr && is_data_of(*saved, *assembler.data(), root_))) {
     how.schema = strict;
     assembler = assemble(how);
   }
-  if (trained && path_given && how.schema.empty() && !assembler.data().schema.empty()) {
+  if (trained && path_given && how.schema.empty() && !assembler.data()->schema().empty()) {
     // Weights alone do not say how their categories were numbered. The config's own file does.
     try {
-      how.schema = Assembler(origin_->config({}), registry_, as_trained(trained, registry_)).data().schema;
+      how.schema = Assembler(origin_->config({}), registry_, as_trained(trained, registry_)).data()->schema();
     } catch (const Error& error) {
-      if (names_categories(assembler.data().schema)) {
+      if (names_categories(assembler.data()->schema())) {
         fail<ConfigError>("these weights come without the names of their categories, and the config's own data, which ",
                           "would give them, did not open: ", plain_message(error), "; evaluate the run's folder");
       }
@@ -288,8 +286,8 @@ Metrics Recipe::evaluate() const {
     assembler = assemble(how);
   }
   if (saved != nullptr && !how.all_held_out && root_.has("data")) {
-    const Dataset& opened = assembler.data();
-    if (!is_data_of(*saved, opened, root_) && !split_given && !saved->fingerprint.empty() && !opened.producer) {
+    DataSource& opened = *assembler.data();
+    if (!is_data_of(*saved, opened, root_) && !split_given && !saved->fingerprint.empty() && !is_produced(opened)) {
       open_.warn("The data is no longer what the model was trained on.");
     }
   }
@@ -298,7 +296,7 @@ Metrics Recipe::evaluate() const {
   const std::shared_ptr<Algorithm> algorithm = build_algorithm(assembler, options);
   // Rows that the model made under other settings need not fit, so only its weights are loaded.
   const bool makes_other_data =
-      assembler.has_data() && assembler.data().producer &&
+      assembler.has_data() && is_produced(*assembler.data()) &&
       std::ranges::any_of(open_.overrides, [](const std::string& one) { return one.starts_with("data."); });
   if (saved != nullptr && own_weights && open_.edits.empty() && !makes_other_data) {
     load_whole_state(*algorithm, saved->tensors);
@@ -307,7 +305,7 @@ Metrics Recipe::evaluate() const {
   }
   Metrics metrics = evaluate_at(*algorithm, options.seed, saved != nullptr ? saved->step : 0, *options.device);
   if (metrics.empty()) fail<ConfigError>("there is nothing to evaluate: no rows are held out. Add data.path=TEST_FILE");
-  if (const int64_t rows = assembler.has_data() ? assembler.data().source->validation_size() : 0) {
+  if (const int64_t rows = assembler.has_data() ? assembler.data()->validation_size() : 0) {
     metrics.emplace("rows", static_cast<double>(rows));
   }
   return metrics;
@@ -339,13 +337,13 @@ Recipe::Outline Recipe::check() const {
     const ModulePtr loss = root_.has("loss") ? assembler.loss() : nullptr;
     placing_errors(root_, [&] {
       const std::vector<ModulePtr> metrics = assembler.metrics();
-      const LoggedKeys logged(loss.get(), metrics, assembler.has_data() ? assembler.data() : Dataset());
+      const LoggedKeys logged(loss.get(), metrics, assembler.has_data() ? assembler.data().get() : nullptr);
       assign_groups(weights_of(*model, loss.get()), options_.optimizer.groups);
       const std::string fault = loss ? join_loss(model, loss, metrics, assembler.inputs()) : std::string();
       if (!fault.empty()) throw ConfigError(fault);
     });
   }
-  if (whole && assembler.has_data()) check_usage(assembler.data(), assembler.builder().steps());
+  if (whole && assembler.has_data()) check_usage(*assembler.data(), assembler.builder().steps());
   assembler.warn_of_lost_keys();
   return {outline_table(assembler.builder().steps()), outline_dot(assembler.inputs(), assembler.builder().steps())};
 }

@@ -51,13 +51,15 @@ struct AlgorithmTraits {
   std::shared_ptr<const Tokenizer> tokenizer{};
   /// Goes into summary.json. `parameters` is the model's count unless it is given.
   Metrics summary{};
-  /// The data's `Dataset::schema`, which is saved with the run.
+  /// The data's `DataSource::schema`, which is saved with the run.
   std::string schema{};
   /// How many frames a step takes from environments, on all ranks together. Above 0, a run may be given in frames,
   /// and its summary has `frames`, and the `seconds` that the steps took.
   int64_t frames_per_step = 0;
   /// A mistake for which a new run is refused. One that has begun may go on, and be scored.
   std::string refusal{};
+  /// What it learns from, if that is a source. A run that goes on from a stored one gives it that run's split.
+  std::shared_ptr<DataSource> data{};
 };
 
 /// A way to learn: what one step is, how to evaluate, and what a checkpoint must hold. A `Trainer` does the rest.
@@ -83,8 +85,6 @@ class Algorithm {
   virtual void load_state(const TensorDict& /*state*/) {}
   /// A short text that changes when the data does, so that a run is not resumed on other data.
   virtual std::string fingerprint() const { return {}; }
-  /// As `DataSource::recognize`.
-  virtual void recognize(const std::string& /*fingerprint*/) {}
   virtual AlgorithmTraits traits() const { return {}; }
 
  protected:

@@ -56,12 +56,11 @@ double MeanTotals::operator[](std::size_t position) const {
   return here_[position] + (gathered_.defined() ? gathered_.const_data_ptr<float>()[position] : 0);
 }
 
-LoggedKeys::LoggedKeys(const TensorDictModule* loss, std::vector<ModulePtr> metrics, const Dataset& data)
+LoggedKeys::LoggedKeys(const TensorDictModule* loss, std::vector<ModulePtr> metrics, const DataSource* data)
     : metrics_(std::move(metrics)) {
   // Those of metrics.jsonl and summary.json.
   std::vector<std::string> taken{"step", "loss", "lr", "grad_norm", "step_ms"};
-  for (const auto& score : data.scores) taken.push_back(score.first);
-  for (const auto& report : data.reports) taken.push_back(report.first);
+  if (data != nullptr) std::ranges::move(data->score_names(), std::back_inserter(taken));
   std::vector<std::string> of_metrics;
   for (const ModulePtr& metric : metrics_) {
     for (const Key& key : metric->out_keys()) {

@@ -25,7 +25,7 @@ class MeanTotals {
 class LoggedKeys {
  public:
   /// Throws OptionError for a metric whose name is taken. A loss's result with such a name gets a number after it.
-  LoggedKeys(const TensorDictModule* loss, std::vector<ModulePtr> metrics, const Dataset& data);
+  LoggedKeys(const TensorDictModule* loss, std::vector<ModulePtr> metrics, const DataSource* data);
 
   const std::vector<std::string>& names() const { return names_; }
   /// Runs the metrics on what the model and the loss wrote, and adds each result to `totals`, in the order of `names`

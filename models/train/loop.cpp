@@ -1,5 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/support/memory_guard.h>
+#include <tensordict/models/data/fingerprint.h>
 #include <tensordict/models/data/tokenizer.h>
 #include <tensordict/models/model/weights/origin.h>
 #include <tensordict/models/train/loop.h>
@@ -89,10 +90,12 @@ void TrainingLoop::identify_data(const std::optional<Checkpoint>& earlier) {
   std::string known = earlier ? earlier->fingerprint : std::string();
   if (!earlier && leads() && !options_.init.empty()) known = fingerprint_of_weights(options_.init);
   known = options_.ranks.broadcast(known);
-  if (!known.empty()) algorithm_->recognize(known);
+  const std::shared_ptr<DataSource> data = algorithm_->traits().data;
+  const bool is_known = data && migrate_split(*data, known);
   // A run that was saved without one has nothing to compare.
   if (options_.ranks.any(earlier && known.empty())) return;
-  if (!options_.out.empty() || options_.ranks.size() > 1) run_.fingerprint = algorithm_->fingerprint();
+  if (!options_.out.empty() || options_.ranks.size() > 1)
+    run_.fingerprint = is_known ? known : algorithm_->fingerprint();
 }
 
 void TrainingLoop::start() {

@@ -4,7 +4,8 @@
 #include <tensordict/models/data/fingerprint.h>
 #include <tensordict/models/data/gaps.h>
 #include <tensordict/models/data/scores.h>
-#include <tensordict/models/data/stored_rows.h>
+#include <tensordict/models/data/sources.h>
+#include <tensordict/models/data/stored.h>
 #include <tensordict/models/fitted.h>
 #include <tensordict/models/train/frozen.h>
 #include <tensordict/models/train/groups.h>
@@ -29,19 +30,20 @@ namespace {
 class Supervised final : public Algorithm {
  public:
   /// The modules are on `device` already.
-  Supervised(ModulePtr model, ModulePtr loss, Dataset data, const TrainOptions& options, at::Device device)
+  Supervised(ModulePtr model, ModulePtr loss, std::shared_ptr<DataSource> data, const TrainOptions& options,
+             at::Device device)
       : Algorithm(std::move(model)),
         loss_(std::move(loss)),
         data_(std::move(data)),
         batch_size_(options.batch_size),
         accumulate_(options.accumulate),
         device_(device),
-        is_stored_(dynamic_cast<const StoredRows*>(data_.source.get()) != nullptr),
-        refusal_(join_loss(this->model(), loss_, options.metrics, data_.source->specs())),
+        is_stored_(dynamic_cast<const StoredSource*>(data_.get()) != nullptr),
+        refusal_(join_loss(this->model(), loss_, options.metrics, data_->specs())),
         frozen_(*this->model(), loss_.get(), options.optimizer.groups),
-        undo_({this->model(), loss_}, data_.producer ? nullptr : data_.source),
+        undo_({this->model(), loss_}, is_produced(*data_) ? nullptr : data_),
         objective_(this->model(), loss_, options, device),
-        logged_(loss_.get(), options.metrics, data_),
+        logged_(loss_.get(), options.metrics, data_.get()),
         optimizer_(weights_of(*this->model(), loss_.get()), options.optimizer) {}
 
   Metrics step(TrainStep& step) override {
@@ -62,11 +64,11 @@ class Supervised final : public Algorithm {
   Metrics evaluate() override {
     const Evaluating evaluating(*loss_);
     Metrics metrics;
-    const auto total = static_cast<double>(data_.source->validation_size());
+    const auto total = static_cast<double>(data_->validation_size());
     double loss = 0;
     MeanTotals totals;
     totals.reset(logged_.names().size() + 1);
-    for_each_held_out(data_, batch_size_, [&](const TensorDict& batch) {
+    for_each_held_out(*data_, batch_size_, [&](const TensorDict& batch) {
       const TensorDict outputs = objective_.forward(batch);
       const at::Tensor losses = objective_.row_losses(outputs).to(at::kFloat);
       const auto sum = losses.sum(at::kDouble).item<double>();
@@ -83,27 +85,21 @@ class Supervised final : public Algorithm {
     for (std::size_t i = 0; total > 0 && i < logged_.names().size(); ++i)
       metrics["val_" + logged_.names()[i]] = totals[i + 1];
     if (total > 0) metrics["val_loss"] = loss / total;
-    if (const auto value = data_.source->accuracy(*model(), device_)) metrics["accuracy"] = *value;
-    for (const auto& [name, score] : data_.scores) {
-      if (const auto value = score(*model(), device_)) metrics[name] = *value;
-    }
-    for (const auto& report : data_.reports) metrics.merge(report.second(*model(), device_));
+    metrics.merge(data_->score(*model(), device_));
     return metrics;
   }
 
   TensorDict state() const override {
-    return TensorDict(
-        {{"loss", state_dict(*loss_)}, {"optimizer", optimizer_.state()}, {"data", data_.source->state()}}, {});
+    return TensorDict({{"loss", state_dict(*loss_)}, {"optimizer", optimizer_.state()}, {"data", data_->state()}}, {});
   }
 
   void load_state(const TensorDict& state) override {
     load_state_dict(*loss_, state.get_tensordict("loss"));
     optimizer_.load_state(state.get_tensordict("optimizer"));
-    data_.source->load_state(state.get_tensordict("data").to_tensordict());
+    data_->load_state(state.get_tensordict("data").to_tensordict());
   }
 
-  std::string fingerprint() const override { return fingerprint_of(data_); }
-  void recognize(const std::string& fingerprint) override { data_.source->recognize(fingerprint); }
+  std::string fingerprint() const override { return fingerprint_of(*data_); }
 
   AlgorithmTraits traits() const override {
     Metrics summary{{"batch_size", static_cast<double>(batch_size_)}};
@@ -111,10 +107,11 @@ class Supervised final : public Algorithm {
       summary["parameters"] += static_cast<double>(weight.numel());
     return {.supports_ranks = true,
             .saves_after_failed_step = is_whole_,
-            .tokenizer = data_.tokenizer,
+            .tokenizer = data_->tokenizer(),
             .summary = summary,
-            .schema = data_.schema,
-            .refusal = refusal_};
+            .schema = data_->schema(),
+            .refusal = refusal_,
+            .data = data_};
   }
 
  private:
@@ -122,7 +119,7 @@ class Supervised final : public Algorithm {
     // Every rank draws the same rows, and takes its own share of them.
     const TensorDict rows = draw(step, batch_size_ * accumulate_);
     // Not earlier, since weights that are loaded bring their own statistics.
-    if (!fitted_) fit({model(), loss_}, *data_.source, device_);
+    if (!fitted_) fit({model(), loss_}, *data_, device_);
     model()->train();
     if (!loss_->is_training()) loss_->train();
     frozen_.rest();
@@ -161,7 +158,7 @@ class Supervised final : public Algorithm {
     const Evaluating evaluating_loss(*loss_);
     try {
       const TensorDict rows = last_rows_->index({at::indexing::Slice(0, batch_size_)});
-      return objective_.row_losses(objective_.forward(parts_of(data_, rows)[0])).mean().item<double>() <=
+      return objective_.row_losses(objective_.forward(data_->split_batch(rows)[0])).mean().item<double>() <=
              kSlack * (std::abs(*first_loss_) + 1);
     } catch (const Error&) {
       return false;
@@ -170,16 +167,9 @@ class Supervised final : public Algorithm {
 
   TensorDict draw(TrainStep& step, int64_t count) {
     RECORD_USER_SCOPE("batch");
-    if (is_stored_) return data_.source->sample(count, step.generator());
+    if (is_stored_) return data_->sample(count, step.generator());
     std::optional<TensorDict> rows;
-    step.alike_on_all_ranks([&] {
-      {
-        const at::NoGradGuard no_grad;
-        model()->eval();
-        data_.source->before_step(step.index(), *model(), device_, step.generator());
-      }
-      rows = data_.source->sample(count, step.generator());
-    });
+    step.alike_on_all_ranks([&] { rows = data_->sample(count, step.generator()); });
     if (rows->dim() != 1 || rows->size(0) != count) {
       fail<ShapeError>("the data source gave batch size ", rows->batch_size(), " when asked for ", count, " rows");
     }
@@ -189,7 +179,7 @@ class Supervised final : public Algorithm {
   /// A model that mixes rows would learn something else from parts, so it gets the whole batch.
   std::vector<TensorDict> training_parts(const TensorDict& batch) {
     if (mixes_rows_ == true) return std::vector<TensorDict>(1, batch);
-    std::vector<TensorDict> parts = parts_of(data_, batch);
+    std::vector<TensorDict> parts = data_->split_batch(batch);
     if (parts.size() == 1 || mixes_rows_.has_value()) return parts;
     const TensorDict& most = *std::ranges::max_element(parts, {}, [](const TensorDict& part) { return part.size(0); });
     mixes_rows_ = mixes_rows(*model(), most.size(0) > 1 ? most : batch, device_);
@@ -221,11 +211,11 @@ class Supervised final : public Algorithm {
   }
 
   ModulePtr loss_;
-  Dataset data_;
+  std::shared_ptr<DataSource> data_;
   int64_t batch_size_;
   int64_t accumulate_;
   at::Device device_;
-  bool is_stored_;  // such a source uses neither the model nor the default generators
+  bool is_stored_;  // such a source does not use the default generators
   bool fitted_ = false;
   bool is_whole_ = true;            // false once an update has been left half done
   std::optional<bool> mixes_rows_;  // found out when a batch first comes in parts
@@ -243,17 +233,16 @@ class Supervised final : public Algorithm {
 }  // namespace
 }  // namespace detail
 
-std::shared_ptr<Algorithm> make_supervised(ModulePtr model, ModulePtr loss, const Dataset& data,
+std::shared_ptr<Algorithm> make_supervised(ModulePtr model, ModulePtr loss, std::shared_ptr<DataSource> data,
                                            const TrainOptions& options) {
   using namespace detail;
-  if (!model || !loss || !data.source)
-    fail<ConfigError>("the ", !model ? "model" : !loss ? "loss" : "data", " is null");
+  if (!model || !loss || !data) fail<ConfigError>("the ", !model ? "model" : !loss ? "loss" : "data", " is null");
   check_options(options);
   if (options.batch_size < options.ranks.size()) {
     throw OptionError("train", "batch_size",
                       c10::str("each of the ", options.ranks.size(), " ranks needs a row of the batch"));
   }
-  check_wiring(*model, *loss, options.metrics, data.source->specs());
+  check_wiring(*model, *loss, options.metrics, data->specs());
   const at::Device device = device_for(options, model.get());
   if (options.device) model->to(device);
   loss->to(device);
@@ -261,8 +250,8 @@ std::shared_ptr<Algorithm> make_supervised(ModulePtr model, ModulePtr loss, cons
     metric->to(device);
     metric->eval();
   }
-  check_gaps(*model, *loss, *data.source, device);
-  return std::make_shared<Supervised>(std::move(model), std::move(loss), data, options, device);
+  check_gaps(*model, *loss, *data, device);
+  return std::make_shared<Supervised>(std::move(model), std::move(loss), std::move(data), options, device);
 }
 
 }  // namespace tensordict

@@ -1,7 +1,17 @@
+#include <tensordict/models/data/sources.h>
 #include <tensordict/models/train/loop.h>
 #include <tensordict/models/train/options.h>
 
 namespace tensordict {
+namespace {
+
+std::shared_ptr<Algorithm> supervised_on(ModulePtr model, ModulePtr loss, const std::shared_ptr<DataSource>& data,
+                                         const TrainOptions& options) {
+  const std::shared_ptr<Algorithm> learner = make_supervised(std::move(model), std::move(loss), data, options);
+  return detail::with_producer(learner, *data, detail::device_for(options, learner->model().get()));
+}
+
+}  // namespace
 
 Trainer::Trainer(std::unique_ptr<detail::TrainingLoop> loop) : loop_(std::move(loop)) {}
 
@@ -11,8 +21,8 @@ Trainer::Trainer(std::shared_ptr<Algorithm> algorithm, const TrainOptions& optio
   loop_ = std::make_unique<detail::TrainingLoop>(std::move(algorithm), options, detail::options_yaml(options));
 }
 
-Trainer::Trainer(ModulePtr model, ModulePtr loss, std::shared_ptr<DataSource> data, const TrainOptions& options)
-    : Trainer(make_supervised(std::move(model), std::move(loss), {std::move(data)}, options), options) {}
+Trainer::Trainer(ModulePtr model, ModulePtr loss, const std::shared_ptr<DataSource>& data, const TrainOptions& options)
+    : Trainer(supervised_on(std::move(model), std::move(loss), data, options), options) {}
 
 Trainer::Trainer(Trainer&&) noexcept = default;
 Trainer& Trainer::operator=(Trainer&&) noexcept = default;

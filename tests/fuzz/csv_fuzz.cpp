@@ -40,7 +40,7 @@ void read_as_table(const std::filesystem::path& file, unsigned choice) {
                                "missing: drop, windows: {x: [-1, 0], y: [1, 2]}, group: c, validation: 0.5"};
   const std::string yaml =
       std::string("{path: fuzz.csv, columns: {x: [a, b], y: c}, ") + kFields[choice % kFields.size()] + "}";
-  const auto source = make_table_data({parse_config(yaml, file)})->source;
+  const auto source = make_table_data({parse_config(yaml, file)});
   const tensordict::TensorDict held_out = source->validation(0, source->validation_size());
   if (!held_out.get("x").isfinite().all().item<bool>()) __builtin_trap();
 }

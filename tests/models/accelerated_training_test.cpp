@@ -133,7 +133,7 @@ TEST_CASE_METHOD(Regression, "a run says once what stays eager, and a profile sh
   REQUIRE(warnings.size() == 1);
   CHECK_THAT(warnings[0], Catch::Matchers::ContainsSubstring("model.flip"));
 
-  const Profile found = profile(*make_supervised(model, loss, {make_data(rows)}, {}), {.repeats = 4});
+  const Profile found = profile(*make_supervised(model, loss, make_data(rows), {}), {.repeats = 4});
   REQUIRE(found.steps.has_value());
   CHECK(found.steps->samples == 4);
   CHECK_THAT(to_table(found), Catch::Matchers::ContainsSubstring("Stayed eager:\n    step \"model.flip\""));

@@ -156,7 +156,7 @@ TensorDict what_is_built(const Config& root) {
   at::manual_seed(0);
   const Registry registry = Registry::builtin();
   if (!root.has("model")) {
-    const auto source = registry.make<Dataset>({root.child("data")})->source;
+    const auto source = registry.make<DataSource>({root.child("data")});
     detail::check_all_read(root);
     at::Generator generator = at::detail::createCPUGenerator(0);
     return TensorDict({{"sample", source->sample(20, generator)}, {"held_out", at::tensor(source->validation_size())}},
@@ -189,7 +189,7 @@ TEST_CASE("the reference has a section for every type, and for no other") {
   check_listed("Modules",
                detail::RegistryAccess::types(registry, detail::RegistryAccess::kind_of(detail::Role::Module)));
   check_listed("Losses", detail::RegistryAccess::types(registry, detail::RegistryAccess::kind_of(detail::Role::Loss)));
-  check_listed("Data", detail::RegistryAccess::types(registry, typeid(Dataset)));
+  check_listed("Data", detail::RegistryAccess::types(registry, typeid(DataSource)));
   check_listed("Games", detail::RegistryAccess::types(registry, typeid(TurnBasedGame)));
   check_listed("Environments", detail::RegistryAccess::types(registry, typeid(rl::Environment)));
 }
@@ -211,7 +211,7 @@ TEST_CASE("every example of the reference builds, and a type's table has the fie
       } else if (root.has("env")) {
         CHECK_NOTHROW(registry.make<rl::Environment>(root.child("env")));
       } else {
-        CHECK_NOTHROW(registry.make<Dataset>({root.child("data")}));
+        CHECK_NOTHROW(registry.make<DataSource>({root.child("data")}));
         CHECK_NOTHROW(detail::check_all_read(root));
       }
       collect_asked(detail::ConfigAccess::node(root), section.types, asked);

@@ -39,10 +39,10 @@ std::string utf16(std::u16string_view text, bool big_endian) {
   return bytes;
 }
 
-std::vector<std::string> decode_rows(const Dataset& data, const at::Tensor& tokens) {
+std::vector<std::string> decode_rows(const DataSource& data, const at::Tensor& tokens) {
   std::vector<std::string> rows;
   for (const at::Tensor& row : tokens.contiguous().unbind()) {
-    rows.push_back(data.tokenizer->decode({row.data_ptr<int64_t>(), static_cast<size_t>(row.numel())}));
+    rows.push_back(data.tokenizer()->decode({row.data_ptr<int64_t>(), static_cast<size_t>(row.numel())}));
   }
   return rows;
 }
@@ -132,7 +132,7 @@ TEST_CASE("data.encoding names any encoding, and a byte-order mark overrides it"
   dir.write("text.txt", "\xE9t\xE9 \xE9t\xE9");
   const auto data =
       make_text_data({parse_config("{path: text.txt, context: 3, validation: 0, encoding: latin1}", dir / "c.yaml")});
-  CHECK(data->tokenizer->decode(data->tokenizer->encode("été")) == "été");
+  CHECK(data->tokenizer()->decode(data->tokenizer()->encode("été")) == "été");
 }
 
 TEST_CASE("characters and line endings are whole wherever a block of the file ends") {
@@ -187,7 +187,7 @@ TEST_CASE("no held-out source is trained on, even if it is repeated") {
   for (int i = 0; i < 300; ++i) lines += std::to_string(i % 50) + "\t" + std::to_string(i) + "\n";
   dir.write("pairs.tsv", lines);
   const auto data = make_pair_data({parse_config("{path: pairs.tsv, validation: 0.2}", dir / "c.yaml")});
-  const auto source = data->source;
+  const auto source = data;
   REQUIRE(source->validation_size() == 60);
   const auto held_out = decode_rows(*data, source->validation(0, 60).get("source"));
   at::Generator generator = at::detail::createCPUGenerator(0);
@@ -206,7 +206,7 @@ TEST_CASE("text trains on its start and validates on windows of its end") {
   const TempDir dir;
   dir.write("text.txt", "abcdefghijklmnopqrs\r\n\r\n");
   const auto data = make_text_data({parse_config("{path: text.txt, context: 3, validation: 0.4}", dir / "c.yaml")});
-  const auto source = data->source;
+  const auto source = data;
   CHECK(source->specs().at("tokens") == Spec{{3}, at::kLong, 20});
   const TensorDict held_out = source->validation(0, source->validation_size());
   CHECK(decode_rows(*data, held_out.get("tokens")) == std::vector<std::string>{"mno", "pqr"});
@@ -225,7 +225,7 @@ TEST_CASE("stored rows are sampled and held out, from either format") {
   save(TensorDict({{"id", ids.view({4, 5})}, {{"next", "twice"}, ids.view({4, 5}) * 2}}, {4, 5}), dir / "rows");
   for (const char* yaml : {"{path: rows.safetensors, keys: [id, next]}", "{path: rows}"}) {
     const auto data = make_stored_data({parse_config(yaml, dir / "c.yaml")});
-    const auto source = data->source;
+    const auto source = data;
     at::Generator generator = at::detail::createCPUGenerator(0);
     const TensorDict batch = source->sample(500, generator);
     CHECK(batch.get("id").max().item<int64_t>() == 17);

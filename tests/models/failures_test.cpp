@@ -101,7 +101,7 @@ TEST_CASE("a failure in the model, the data or a write loses no step, in any typ
     return std::make_shared<Brittle>(config.in_keys(), throws, ruins);
   });
   registry.add_data("cursor", [&](const Config& config) {
-    return std::make_shared<Cursor>(registry.make<Dataset>({config.child("of")})->source, draws);
+    return std::make_shared<Cursor>(registry.make<DataSource>({config.child("of")}), draws);
   });
   const auto restore = c10::make_scope_exit([] { tensordict::detail::save_fault = nullptr; });
   tensordict::detail::save_fault = [&](std::string_view) { return writes.blows() ? ENOSPC : 0; };

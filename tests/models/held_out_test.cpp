@@ -19,9 +19,7 @@ namespace fs = std::filesystem;
 namespace {
 
 std::shared_ptr<DataSource> open_data(const TempDir& dir, const std::string& fields) {
-  return Registry::builtin()
-      .make<Dataset>({tensordict::detail::parse_config("{" + fields + "}", dir / "c.yaml")})
-      ->source;
+  return Registry::builtin().make<DataSource>({tensordict::detail::parse_config("{" + fields + "}", dir / "c.yaml")});
 }
 
 TensorDict held_out(DataSource& data) { return data.validation(0, data.validation_size()); }

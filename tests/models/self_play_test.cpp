@@ -37,10 +37,10 @@ struct Idle : Algorithm {
 /// A sample of the positions of one round.
 TensorDict positions_of(const std::shared_ptr<TurnBasedGame>& game, const ModulePtr& network,
                         const SelfPlayOptions& options) {
-  const Dataset data = detail::self_play_data(game, options);
+  const auto data = detail::self_play_data(game, options);
   TrainStep step(0, 1);
-  data.producer(std::make_shared<Idle>(network), at::kCPU)->step(step);
-  return data.source->sample(500, step.generator());
+  data->producer(std::make_shared<Idle>(network), at::kCPU)->step(step);
+  return data->sample(500, step.generator());
 }
 
 }  // namespace
@@ -125,9 +125,9 @@ TEST_CASE("every batch of self-play is full, although games differ in length") {
         return std::pair(at::zeros(legal.sizes()), at::zeros({legal.size(0)}));
       },
       {"legal"}, {"logits", "value"});
-  const Dataset data =
+  const auto data =
       detail::self_play_data(game, {.games = 32, .play_every = 1, .simulations = 1, .search = {.accelerate = false}});
-  const auto algorithm = data.producer(std::make_shared<Idle>(network), at::kCPU);
+  const auto algorithm = data->producer(std::make_shared<Idle>(network), at::kCPU);
   for (int64_t index = 0; index < 10; ++index) {
     TrainStep step(index, 10);
     batches.clear();

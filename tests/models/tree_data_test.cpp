@@ -1,9 +1,8 @@
 #include <tensordict/core/ops.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/games/rules/solved_game.h>
-#include <tensordict/models/games/self_play/sources.h>
-#include <tensordict/models/games/trees/sources.h>
 #include <tensordict/models/model/weights/checkpoint.h>
+#include <tensordict/models/modules.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/nn/module.h>
 
@@ -21,14 +20,15 @@ using namespace tensordict;
 
 namespace {
 
-Dataset open_tree_data(const std::string& fields) {
-  return *tensordict::detail::make_tree_data({tensordict::detail::parse_config("{" + fields + "}", "data.yaml")});
+std::shared_ptr<DataSource> open_source(const std::string& type, const std::string& fields) {
+  return Registry::builtin().make<DataSource>(
+      {tensordict::detail::parse_config("{type: " + type + ", " + fields + "}", "data.yaml")});
 }
 
-std::shared_ptr<DataSource> open_tree(const std::string& fields) { return open_tree_data(fields).source; }
+std::shared_ptr<DataSource> open_tree(const std::string& fields) { return open_source("tree", fields); }
 
-Dataset open_self_play(const std::string& fields) {
-  return *tensordict::detail::make_self_play_data({tensordict::detail::parse_config("{" + fields + "}", "data.yaml")});
+std::shared_ptr<ProducedSource> open_self_play(const std::string& fields) {
+  return std::dynamic_pointer_cast<ProducedSource>(open_source("self_play", fields));
 }
 
 std::vector<int64_t> list(const at::Tensor& tensor) {
@@ -118,13 +118,13 @@ Trainer trainer_of(const std::string& config, const std::vector<std::string>& ov
 }
 
 /// Lets `player` make the data for a step, and learns nothing from it.
-void play(const Dataset& data, const ModulePtr& player, int64_t index) {
+void play(const std::shared_ptr<ProducedSource>& data, const ModulePtr& player, int64_t index) {
   struct Watcher : Algorithm {
     explicit Watcher(const ModulePtr& model) : Algorithm(model) {}
     Metrics step(TrainStep& /*step*/) override { return {}; }
   };
   TrainStep step(index, index + 1);
-  data.producer(std::make_shared<Watcher>(player), at::kCPU)->step(step);
+  data->producer(std::make_shared<Watcher>(player), at::kCPU)->step(step);
 }
 
 }  // namespace
@@ -156,9 +156,8 @@ TEST_CASE("the sample game's tree holds every game, with minimax targets") {
   for (const int64_t board : codes(data->validation(0, data->validation_size()).get("board"))) {
     hits += is_optimal(board, first_free(board)) ? 1 : 0;
   }
-  const Score accuracy = open_tree_data("sample: paths").scores.at("accuracy");
-  CHECK(accuracy(perfect, at::kCPU) == 1.0);
-  CHECK(accuracy(naive, at::kCPU) == hits / static_cast<double>(data->validation_size()));
+  CHECK(data->score(perfect, at::kCPU).at("accuracy") == 1.0);
+  CHECK(data->score(naive, at::kCPU).at("accuracy") == hits / static_cast<double>(data->validation_size()));
 }
 
 TEST_CASE("a held-out position is nowhere in a training row, by any move order") {
@@ -228,10 +227,9 @@ TEST_CASE("a saved tree gives nodes, paths and children") {
 }
 
 TEST_CASE("self-play records the search's policy and the outcome for the player to move") {
-  const Dataset games = open_self_play("games: 64, simulations: 8, random_moves: 5, noise: 0");
-  const auto data = games.source;
+  const auto data = open_self_play("games: 64, simulations: 8, random_moves: 5, noise: 0");
   at::Generator generator = at::detail::createCPUGenerator(0);
-  play(games, std::make_shared<ScriptedPlayer>(true), 0);
+  play(data, std::make_shared<ScriptedPlayer>(true), 0);
   const TensorDict rows = data->sample(2000, generator);
   const std::vector<int64_t> boards = codes(rows.get("board"));
   std::vector<int64_t> values(boards.size());
@@ -245,24 +243,23 @@ TEST_CASE("self-play records the search's policy and the outcome for the player 
 
 TEST_CASE("self-play keeps the newest positions, and goes on exactly from its state") {
   const std::string fields = "games: 8, simulations: 4, play_every: 2, buffer: 100";
-  const Dataset games = open_self_play(fields);
-  const auto data = games.source;
+  const auto data = open_self_play(fields);
   const auto naive = std::make_shared<ScriptedPlayer>(false);
   at::Generator generator = at::detail::createCPUGenerator(0);
   CHECK_ERROR(ConfigError, "no games", data->sample(1, generator));
-  play(games, naive, 0);
+  play(data, naive, 0);
   const TensorDict first = data->state().clone();
 
-  const Dataset resumed = open_self_play(fields);
-  resumed.source->load_state(first);
+  const auto resumed = open_self_play(fields);
+  resumed->load_state(first);
   at::Generator copy = generator.clone();
   for (const int64_t step : {2, 4}) {
-    play(games, naive, step);
+    play(data, naive, step);
     play(resumed, naive, step);
-    CHECK(equal(data->sample(50, generator), resumed.source->sample(50, copy)));
+    CHECK(equal(data->sample(50, generator), resumed->sample(50, copy)));
   }
   CHECK(data->state().get({"rows", "board"}).size(0) == 100);
-  CHECK_THROWS_AS(open_self_play("buffer: 99").source->load_state(first), ShapeError);
+  CHECK_THROWS_AS(open_self_play("buffer: 99")->load_state(first), ShapeError);
 }
 
 TEST_CASE("self-play's accuracy counts every game against perfect play, as either side") {
@@ -272,11 +269,17 @@ TEST_CASE("self-play's accuracy counts every game against perfect play, as eithe
   double losses = 0;
   count_games(0, true, games, losses);
   count_games(0, false, games, losses);
-  CHECK(open_self_play("test_simulations: 0").scores.at("accuracy")(naive, at::kCPU) == 1 - losses / games);
-  CHECK(open_self_play("simulations: 200").scores.at("accuracy")(naive, at::kCPU) > 1 - losses / games);
-  CHECK(open_self_play("").scores.at("accuracy")(perfect, at::kCPU) == 1.0);
-  CHECK_FALSE(
-      open_self_play("game: {rows: 6, columns: 7, k: 4, gravity: true}").scores.at("accuracy")(naive, at::kCPU));
+  CHECK(open_self_play("test_simulations: 0")->score(naive, at::kCPU).at("accuracy") == 1 - losses / games);
+  CHECK(open_self_play("simulations: 200")->score(naive, at::kCPU).at("accuracy") > 1 - losses / games);
+  CHECK(open_self_play("")->score(perfect, at::kCPU).at("accuracy") == 1.0);
+  const auto guess = parse_module(
+      "{type: sequential, modules: [{type: linear, in_keys: [board], out_keys: [logits], out_features: 7}, "
+      "{type: linear, in_keys: [board], out_keys: [value], out_features: 1}]}",
+      {{"board", {.shape = {84}}}});
+  const at::NoGradGuard no_grad;
+  CHECK_FALSE(open_self_play("test_games: 2, game: {rows: 6, columns: 7, k: 4, gravity: true}")
+                  ->score(*guess, at::kCPU)
+                  .contains("accuracy"));
 }
 
 TEST_CASE("a self-play run that is stopped between two rounds resumes bit for bit") {

@@ -39,7 +39,7 @@ Opened open_table(std::string_view bytes, const std::string& fields) {
   Opened opened;
   DataConfig config{tensordict::detail::parse_config("{path: t.csv, " + fields + "}", dir / "c.yaml")};
   config.warn = [&](const std::string& message) { opened.warnings.push_back(message); };
-  opened.source = std::dynamic_pointer_cast<FiniteSource>(tensordict::detail::make_table_data(config)->source);
+  opened.source = std::dynamic_pointer_cast<FiniteSource>(tensordict::detail::make_table_data(config));
   return opened;
 }
 
@@ -420,8 +420,7 @@ TEST_CASE("the forecast sample beats repeating the last value, and predicts for 
   REQUIRE(cli({"train", "configs/forecast.yaml", "train.steps=150", "train.threads=1", "--out", dir / "run"}).status ==
           0);
   const auto source =
-      tensordict::detail::make_table_data({tensordict::detail::load_config("configs/forecast.yaml").child("data")})
-          ->source;
+      tensordict::detail::make_table_data({tensordict::detail::load_config("configs/forecast.yaml").child("data")});
   const TensorDict held_out = source->validation(0, source->validation_size());
   const at::Tensor last = held_out.get("past").select(1, -1).select(1, 1).view({-1, 1, 1});
   CHECK(read_summary(dir / "run")["val_loss"] < 0.6 * (held_out.get("future") - last).abs().mean().item<double>());

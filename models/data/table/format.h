@@ -60,7 +60,7 @@ struct TableFormat {
 
 /// The fields of the data type `table` but `path`, `validation` and `accuracy`, with `config.schema` in the entries.
 TableFormat read_table_format(const DataConfig& config);
-/// For `Dataset::schema`.
+/// For `DataSource::schema`.
 std::string write_schema(const TableFormat& format);
 /// What that wrote, for rows that its run did not begin with. Any other text stays as it is.
 std::string schema_for_new_rows(const std::string& schema);

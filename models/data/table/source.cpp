@@ -1,8 +1,5 @@
-// The data type `table`: named columns of a CSV file, as rows or as windows over a series.
-
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/data/held_out.h>
-#include <tensordict/models/data/scores.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/table/source.h>
 
@@ -10,41 +7,6 @@
 
 namespace tensordict::detail {
 namespace {
-
-class TableSource final : public TableData {
- public:
-  TableSource(TableRows rows, DataOptions::Split split, bool is_drawn)
-      : rows_(std::move(rows)), split_(split), is_drawn_(is_drawn) {}
-
-  const TableRows& rows() const override { return rows_; }
-  Specs specs() const override { return rows_.specs(); }
-  std::string fingerprint() const override { return rows_.fingerprint() + (is_drawn_ ? "/random" : ""); }
-  void recognize(const std::string& fingerprint) override {
-    if (!is_drawn_ || split_ != DataOptions::Split::Auto || fingerprint != rows_.fingerprint()) return;
-    rows_.hold_out_last();
-    is_drawn_ = false;
-  }
-
-  TensorDict sample(int64_t batch_size, at::Generator& generator) override {
-    if (training_size() == 0) fail<ConfigError>("every row is held out, so there is none to train on");
-    return rows_.batch(draw_rows(training_size(), batch_size, generator, rows_.training()));
-  }
-
-  int64_t training_size() const override { return rows_.training().numel(); }
-  TensorDict training(int64_t start, int64_t count) override {
-    return rows_.batch(rows_.training().narrow(0, start, count));
-  }
-
-  int64_t validation_size() const override { return rows_.held_out().numel(); }
-  TensorDict validation(int64_t start, int64_t count) override {
-    return rows_.batch(rows_.held_out().narrow(0, start, count));
-  }
-
- private:
-  TableRows rows_;
-  DataOptions::Split split_;
-  bool is_drawn_;
-};
 
 void check_examples(const DataConfig& config, const TableRows& rows, double share, const std::string& file) {
   const int64_t trained = rows.training().numel();
@@ -90,7 +52,17 @@ void check_categories(const DataConfig& config, const TableRows& rows, std::size
 
 }  // namespace
 
-std::shared_ptr<Dataset> make_table_data(const DataConfig& config) {
+TensorDict TableSource::sample(int64_t batch_size, at::Generator& generator) {
+  if (training_size() == 0) fail<ConfigError>("every row is held out, so there is none to train on");
+  return rows_.batch(draw_rows(training_size(), batch_size, generator, rows_.training()));
+}
+
+Metrics TableSource::score(TensorDictModule& model, at::Device device) {
+  if (!judged_) return {};
+  return label_accuracy(*this, model, device, *judged_, rows_.format().find(judged_->label)->schema.names);
+}
+
+std::shared_ptr<DataSource> make_table_data(const DataConfig& config) {
   TableFormat format = read_table_format(config);
   const auto [share, split, seed] = read_split(config);
   if (split == DataOptions::Split::Random && format.has_windows()) {
@@ -99,21 +71,13 @@ std::shared_ptr<Dataset> make_table_data(const DataConfig& config) {
   const bool is_series = format.has_windows() || !format.group.empty();
   const bool is_drawn = split == DataOptions::Split::Random || (split == DataOptions::Split::Auto && !is_series);
   const std::filesystem::path path = data_path(config, "a CSV or TSV file");
-  const auto source = std::make_shared<TableSource>(
-      TableRows(path, std::move(format), share, config.warn, is_drawn ? std::optional(seed) : std::nullopt), split,
-      is_drawn);
+  auto source = std::make_shared<TableSource>(
+      config, TableRows(path, std::move(format), share, config.warn, is_drawn ? std::optional(seed) : std::nullopt),
+      split, is_drawn);
   const TableRows& rows = source->rows();
   check_examples(config, rows, share, path.string());
   for (std::size_t i = 0; i < rows.format().entries.size(); ++i) check_categories(config, rows, i, path.string());
-  auto data = std::make_shared<Dataset>(Dataset{.source = source, .schema = write_schema(rows.format())});
-  data->locate = [source](int64_t row) {
-    return c10::str("line ", source->rows().line(source->rows().held_out()[row].item<int64_t>()));
-  };
-  if (const auto judged = read_judged(config, source->specs())) {
-    data->reports["accuracy"] =
-        label_accuracy(*data, judged->prediction, judged->label, rows.format().find(judged->label)->schema.names);
-  }
-  return data;
+  return source;
 }
 
 }  // namespace tensordict::detail

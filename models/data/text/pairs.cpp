@@ -7,6 +7,7 @@
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/text/pair_file.h>
 #include <tensordict/models/data/text/tokens.h>
+#include <tensordict/models/transformer/decode.h>
 
 #include <ATen/ATen.h>
 
@@ -81,12 +82,10 @@ std::size_t bytes_in(const std::vector<Pair>& pairs) {
   return bytes;
 }
 
-class PairSource final : public PaddedSource {
+class PairSource final : public DataSource {
  public:
   PairSource(const DataConfig& config, const std::vector<Pair>& pairs, const TokenizerPtr& tokenizer)
-      : PaddedSource({{"source_mask", Keys{"source"}}, {"target_mask", Keys{"tokens", "targets"}}}),
-        tokens_(tokenizer, bytes_in(pairs)),
-        classes_(tokenizer->size()) {
+      : tokenizer_(tokenizer), tokens_(tokenizer, bytes_in(pairs)), has_lines_(config.has("path")) {
     examples_.reserve(pairs.size());
     for (const Pair& pair : pairs) add(pair);
     const int64_t wanted = held_out_count(held_out_share(config), std::ssize(examples_));
@@ -95,8 +94,8 @@ class PairSource final : public PaddedSource {
   }
 
   Specs specs() const override {
-    const Spec target{{target_length_}, at::kLong, classes_};
-    return {{"source", {{source_length_}, at::kLong, classes_}},
+    const Spec target{{target_length_}, at::kLong, tokenizer_->size()};
+    return {{"source", {{source_length_}, at::kLong, tokenizer_->size()}},
             {"source_mask", {{source_length_}, at::kBool}},
             {"tokens", target},
             {"targets", target},
@@ -112,8 +111,32 @@ class PairSource final : public PaddedSource {
     return batch_of(at::arange(start, start + count, at::kLong));
   }
 
+  std::vector<TensorDict> split_batch(const TensorDict& batch) const override {
+    return split_by_length(batch, {{"source_mask", Keys{"source"}}, {"target_mask", Keys{"tokens", "targets"}}});
+  }
+  std::string locate_row(int64_t row) const override {
+    return has_lines_ ? c10::str("line ", examples_.at(row).line) : "";
+  }
+
+  /// The share of the targets that greedy decoding gives exactly, their end included.
+  Metrics score(TensorDictModule& model, at::Device device) override {
+    if (held_out_ == 0) return {};
+    double right = 0;
+    for_each_held_out(*this, kScoredRows, [&](const TensorDict& rows) {
+      const TensorDict batch = rows.to(device);
+      const at::Tensor targets = batch.get("targets");
+      TensorDict prompt = batch.select({"source", "source_mask"});
+      prompt.set("tokens", batch.get("tokens").narrow(1, 0, 1));
+      const at::Tensor made = decode(model, prompt, {.max_tokens = targets.size(1), .stop_token = kEnd});
+      right +=
+          at::constant_pad_nd(made, {0, targets.size(1) - made.size(1)}, kEnd).eq(targets).all(1).sum().item<double>();
+    });
+    return {{"accuracy", right / static_cast<double>(held_out_)}};
+  }
+  std::vector<std::string> score_names() const override { return {"accuracy"}; }
+
+  TokenizerPtr tokenizer() const override { return tokenizer_; }
   std::string fingerprint() const override { return fingerprint_.str(); }
-  int64_t line_of(int64_t held_out_row) const { return examples_.at(held_out_row).line; }
 
  private:
   void add(const Pair& pair) {
@@ -167,18 +190,19 @@ class PairSource final : public PaddedSource {
                       {chosen.numel()});
   }
 
+  TokenizerPtr tokenizer_;
   TokenStore tokens_;
+  bool has_lines_;
   std::vector<Example> examples_;  // those held out come first
   int64_t held_out_ = 0;
   int64_t source_length_ = 0;
   int64_t target_length_ = 0;
-  int64_t classes_;
   Fingerprint fingerprint_;
 };
 
 }  // namespace
 
-std::shared_ptr<Dataset> make_pair_data(const DataConfig& config) {
+std::shared_ptr<DataSource> make_pair_data(const DataConfig& config) {
   std::vector<Pair> pairs = read_or_make_pairs(config);
   Vocabulary vocabulary(config, true);
   for (Pair& pair : pairs) {
@@ -190,13 +214,7 @@ std::shared_ptr<Dataset> make_pair_data(const DataConfig& config) {
     vocabulary.add(pair.source);
     vocabulary.add(pair.target);
   }
-  const TokenizerPtr tokenizer = vocabulary.tokenizer();
-  const auto source = std::make_shared<PairSource>(config, pairs, tokenizer);
-  auto data = std::make_shared<Dataset>(Dataset{source, tokenizer});
-  if (config.has("path")) data->locate = [source](int64_t row) { return c10::str("line ", source->line_of(row)); };
-  data->split = [source](const TensorDict& batch) { return source->parts(batch); };
-  data->scores["accuracy"] = exact_match(*data, kEnd);
-  return data;
+  return std::make_shared<PairSource>(config, pairs, vocabulary.tokenizer());
 }
 
 }  // namespace tensordict::detail

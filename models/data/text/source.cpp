@@ -15,7 +15,7 @@ class TextSource final : public DataSource {
  public:
   TextSource(const DataConfig& config, const std::string& text, const TokenizerPtr& tokenizer)
       : context_(config.get_count("context", 64)),
-        classes_(tokenizer->size()),
+        tokenizer_(tokenizer),
         fingerprint_(Fingerprint().add(text).add(tokenizer->to_json()).str()) {
     TokenStore store(tokenizer, text.size());
     store.append(text);
@@ -34,7 +34,7 @@ class TextSource final : public DataSource {
   }
 
   Specs specs() const override {
-    const Spec window{{context_}, at::kLong, classes_};
+    const Spec window{{context_}, at::kLong, tokenizer_->size()};
     return {{"tokens", window}, {"targets", window}};
   }
 
@@ -46,6 +46,7 @@ class TextSource final : public DataSource {
 
   int64_t validation_size() const override { return validation_.defined() ? validation_.size(0) : 0; }
   TensorDict validation(int64_t start, int64_t count) override { return batch_of(validation_.narrow(0, start, count)); }
+  TokenizerPtr tokenizer() const override { return tokenizer_; }
   std::string fingerprint() const override { return fingerprint_; }
 
  private:
@@ -56,7 +57,7 @@ class TextSource final : public DataSource {
   }
 
   int64_t context_;
-  int64_t classes_;
+  TokenizerPtr tokenizer_;
   std::string fingerprint_;
   at::Tensor training_;    // [windows, context + 1], a view with one window at each token
   at::Tensor validation_;  // the same, with windows that follow one another
@@ -76,13 +77,13 @@ TokenizerPtr tokenizer_of_text(const DataConfig& config, const std::string& text
 
 }  // namespace
 
-std::shared_ptr<Dataset> make_text_data(const DataConfig& config) {
+std::shared_ptr<DataSource> make_text_data(const DataConfig& config) {
   std::string text = read_text_file(data_path(config, "a text file"), kMaxTextBytes, read_encoding(config));
   // Editors differ in the blank lines they leave at the end.
   text.erase(text.find_last_not_of('\n') + 1);
   if (!text.empty()) text += '\n';
   const TokenizerPtr tokenizer = tokenizer_of_text(config, text);
-  return std::make_shared<Dataset>(Dataset{std::make_shared<TextSource>(config, text, tokenizer), tokenizer});
+  return std::make_shared<TextSource>(config, text, tokenizer);
 }
 
 }  // namespace tensordict::detail

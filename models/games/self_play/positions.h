@@ -1,12 +1,13 @@
 #pragma once
 
+#include <tensordict/models/dataset.h>
 #include <tensordict/models/games.h>
 #include <tensordict/models/rl/replay_buffer.h>
 
 namespace tensordict::detail {
 
 /// The latest positions of self-play, each sampled under a random symmetry.
-class PlayedPositions final : public DataSource {
+class PlayedPositions : public ProducedSource {
  public:
   /// `example` has the entries of the rows. `symmetries` are as a TurnBasedGame gives them.
   PlayedPositions(const TensorDict& example, int64_t capacity, const TensorDict& symmetries);

@@ -140,25 +140,52 @@ class SelfPlay final : public Algorithm {
   int64_t ended_ = 0;
 };
 
-/// Every evaluation has the same seed, and so the same openings.
-Report test_match(const std::shared_ptr<const TurnBasedGame>& game, const SelfPlayOptions& options) {
-  const Player opponent = options.opponent ? options.opponent : rollout_player(game, kUsualRollouts);
-  return [=](TensorDictModule& model, at::Device device) -> Metrics {
-    SearchOptions search = without_noise(options.search);
+class SelfPlayData final : public PlayedPositions, public std::enable_shared_from_this<SelfPlayData> {
+ public:
+  SelfPlayData(std::shared_ptr<const TurnBasedGame> game, SelfPlayOptions options, const TensorDict& example,
+               Score accuracy)
+      : PlayedPositions(example, options.buffer, options.symmetries ? game->symmetries() : TensorDict({}, {0})),
+        game_(std::move(game)),
+        options_(std::move(options)),
+        accuracy_(std::move(accuracy)) {
+    if (!options_.opponent) options_.opponent = rollout_player(game_, kUsualRollouts);
+  }
+
+  std::shared_ptr<Algorithm> producer(std::shared_ptr<Algorithm> learner, at::Device device) override {
+    return std::make_shared<SelfPlay>(std::move(learner), SelfPlay::Parts{game_, options_, shared_from_this()}, device);
+  }
+
+  /// Every evaluation has the same seed, and so the same openings.
+  Metrics score(TensorDictModule& model, at::Device device) override {
+    if (options_.test_games == 0) return {};
+    SearchOptions search = without_noise(options_.search);
     search.device = device;
-    const Player agent = search_player(game, ModulePtr(ModulePtr(), &model),
-                                       options.test_simulations.value_or(options.simulations), search);
-    if (game->players() > 1) {
-      const ArenaResult result = play_arena(*game, agent, opponent, {.games = options.test_games});
-      return {{"score", result.score.value}, {"elo", result.elo.value}};
+    const Player agent = search_player(game_, ModulePtr(ModulePtr(), &model),
+                                       options_.test_simulations.value_or(options_.simulations), search);
+    if (game_->players() > 1) {
+      const ArenaResult result = play_arena(*game_, agent, options_.opponent, {.games = options_.test_games});
+      Metrics metrics{{"score", result.score.value}, {"elo", result.elo.value}};
+      if (const auto value = accuracy_ ? accuracy_(model, device) : std::nullopt) metrics["accuracy"] = *value;
+      return metrics;
     }
     at::Generator generator = at::detail::createCPUGenerator(0);
-    const Referee referee(*game, game->start(1), generator);
+    const Referee referee(*game_, game_->start(1), generator);
     const auto choose = [&](const TensorDict& states, const at::Tensor&) { return agent(states, generator); };
-    const at::Tensor returns = referee.play_out(referee.openings(at::zeros({options.test_games}, at::kLong)), choose);
+    const at::Tensor returns = referee.play_out(referee.openings(at::zeros({options_.test_games}, at::kLong)), choose);
     return {{"return", returns.mean().item<double>()}};
-  };
-}
+  }
+  std::vector<std::string> score_names() const override {
+    if (options_.test_games == 0) return {};
+    std::vector<std::string> names{game_->players() > 1 ? "score" : "return"};
+    if (accuracy_) names.emplace_back("accuracy");
+    return names;
+  }
+
+ private:
+  std::shared_ptr<const TurnBasedGame> game_;
+  SelfPlayOptions options_;
+  Score accuracy_;
+};
 
 ModulePtr usual_loss(const TurnBasedGame& game, TensorDictModule& model, const SearchOptions& search,
                      at::Device device) {
@@ -181,21 +208,14 @@ void check_field_fits(const char* field, double bytes) {
   }
 }
 
-Dataset self_play_data(std::shared_ptr<const TurnBasedGame> game, SelfPlayOptions options) {
+std::shared_ptr<ProducedSource> self_play_data(std::shared_ptr<const TurnBasedGame> game, SelfPlayOptions options,
+                                               Score accuracy) {
   check_self_play(options);
   const TensorDict example = RunningGames(game, options).example();
   check_sizes(*game, options, example);
   if (options.search.unit == 0) options.search.unit = unit_of(*game);
-  const auto positions = std::make_shared<PlayedPositions>(
-      example, options.buffer, options.symmetries ? game->symmetries() : TensorDict({}, {0}));
   const Search checking_its_options(game, game->start(1), options.search);
-  Dataset data{positions};
-  if (options.test_games > 0) data.reports[game->players() > 1 ? "score" : "return"] = test_match(game, options);
-  data.producer = [parts = SelfPlay::Parts{std::move(game), std::move(options), positions}](
-                      std::shared_ptr<Algorithm> learner, at::Device device) {
-    return std::make_shared<SelfPlay>(std::move(learner), parts, device);
-  };
-  return data;
+  return std::make_shared<SelfPlayData>(std::move(game), std::move(options), example, std::move(accuracy));
 }
 
 }  // namespace detail
@@ -205,11 +225,11 @@ std::shared_ptr<Algorithm> make_self_play(const std::shared_ptr<const TurnBasedG
   if (!game || !model) detail::fail<ConfigError>("make_self_play: the ", game ? "model" : "game", " is null");
   SelfPlayOptions playing = options;
   playing.search.accelerate = options.search.accelerate && train.accelerate;
-  const Dataset data = detail::self_play_data(game, playing);
+  const auto data = detail::self_play_data(game, playing);
   const at::Device device = detail::device_for(train, model.get());
   if (train.device) model->to(device);
   if (!loss) loss = detail::usual_loss(*game, *model, options.search, device);
-  return data.producer(make_supervised(std::move(model), std::move(loss), data, train), device);
+  return data->producer(make_supervised(std::move(model), std::move(loss), data, train), device);
 }
 
 }  // namespace tensordict

@@ -61,23 +61,21 @@ SelfPlayOptions read_options(const DataConfig& config, const std::shared_ptr<con
 
 }  // namespace
 
-std::shared_ptr<Dataset> make_self_play_data(const DataConfig& config) {
+std::shared_ptr<DataSource> make_self_play_data(const DataConfig& config) {
   const Config rules = config.section("game");
   const auto game = config.registry != nullptr ? make_game(rules, *config.registry) : make_game(rules);
   try {
     const SelfPlayOptions options = read_options(config, game);
-    auto data = std::make_shared<Dataset>(self_play_data(game, options));
-    if (options.test_games > 0 && rules.get<std::string>("type", "k_in_a_row") == "k_in_a_row") {
-      data->scores["accuracy"] = against_perfect_play(
-          read_game(rules), options.test_simulations.value_or(options.simulations), without_noise(options.search));
-    }
-    return data;
+    if (rules.get<std::string>("type", "k_in_a_row") != "k_in_a_row") return self_play_data(game, options);
+    return self_play_data(game, options,
+                          against_perfect_play(read_game(rules), options.test_simulations.value_or(options.simulations),
+                                               without_noise(options.search)));
   } catch (const OptionError& error) {
     error.rethrow_in(config);
   }
 }
 
-void register_self_play(Registry& registry) { registry.add<Dataset>("self_play", make_self_play_data); }
+void register_self_play(Registry& registry) { registry.add<DataSource>("self_play", make_self_play_data); }
 
 }  // namespace detail
 

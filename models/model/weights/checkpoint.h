@@ -24,7 +24,7 @@ struct Checkpoint {
   std::string fingerprint{};  // of the data
   int64_t extended_from = 0;  // the steps taken when the run was last extended, if it was,
   int64_t extended_to = 0;    // and those that it is to take in all
-  std::string schema{};       // Dataset::schema
+  std::string schema{};       // DataSource::schema
   std::string unlogged{};     // the last step's line of the metrics, if that could not be written
 };
 

@@ -1,6 +1,8 @@
-#include <tensordict/models/games/trees/tree_split.h>
+#include <tensordict/models/data/sources.h>
+#include <tensordict/models/data/trees/split.h>
 
 #include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
 
 #include <algorithm>
 #include <cmath>
@@ -61,27 +63,51 @@ at::Tensor hold_out_subtrees(const std::vector<int64_t>& parents, int64_t wanted
 
 }  // namespace
 
+NodePool::NodePool(const at::Tensor& ids, const at::Tensor& groups) {
+  const auto [sorted, order] = (groups.defined() ? groups : at::zeros_like(ids)).sort(/*stable=*/true, 0, false);
+  ids_ = ids.index_select(0, order);
+  sizes_ = std::get<2>(at::unique_consecutive(sorted, false, /*return_counts=*/true));
+  starts_ = sizes_.cumsum(0) - sizes_;
+}
+
+at::Tensor NodePool::draw(int64_t count, at::Generator& generator) const {
+  return draw_from(at::randint(groups(), {count}, generator, at::kLong), generator);
+}
+
+at::Tensor NodePool::draw_from(const at::Tensor& groups, at::Generator& generator) const {
+  const at::Tensor within = at::rand(groups.sizes(), generator, at::kDouble) * sizes_.index_select(0, groups);
+  return ids_.index_select(0, starts_.index_select(0, groups) + within.to(at::kLong));
+}
+
+at::Generator TreeShare::generator() const { return at::detail::createCPUGenerator(seed); }
+
+TreeShare read_tree_share(const DataConfig& config) {
+  return {held_out_share(config, 1), config.get_count("seed", 0, 0)};
+}
+
 at::Tensor hold_out(int64_t count, double share, at::Generator& generator) {
   return at::randperm(count, generator, at::kLong) < share_of(count, share);
 }
 
-NodeSplit split_by_nodes(const Tree& tree, TreeRows::Sample sample, double share, at::Generator& generator) {
+NodeSplit split_by_nodes(const Tree& tree, TreeRows::Sample sample, const TreeShare& share) {
+  at::Generator generator = share.generator();
   const at::Tensor ids = row_nodes(tree, sample);
-  const at::Tensor held = hold_out(ids.numel(), share, generator);
-  return {ids.masked_select(~held), ids.masked_select(held)};
+  const at::Tensor held = hold_out(ids.numel(), share.validation, generator);
+  return {NodePool(ids.masked_select(~held)), ids.masked_select(held)};
 }
 
-NodeSplit split_by_rows(const Tree& tree, TreeRows::Sample sample, double share, at::Generator& generator) {
-  if (sample == TreeRows::Sample::Nodes) return split_by_nodes(tree, sample, share, generator);
+NodeSplit split_by_rows(const Tree& tree, TreeRows::Sample sample, const TreeShare& share) {
+  if (sample == TreeRows::Sample::Nodes) return split_by_nodes(tree, sample, share);
+  at::Generator generator = share.generator();
   const at::Tensor ids = row_nodes(tree, sample);
   const std::vector<int64_t> parents = parent_places(tree, at::IntArrayRef(ids.const_data_ptr<int64_t>(), ids.numel()));
   const bool is_paths = sample == TreeRows::Sample::Paths;
-  const at::Tensor held = hold_out_subtrees(parents, share_of(ids.numel(), share), is_paths, generator);
+  const at::Tensor held = hold_out_subtrees(parents, share_of(ids.numel(), share.validation), is_paths, generator);
   const at::Tensor barred = held.clone();
   for (int64_t place = 1; !is_paths && place < ids.numel(); ++place) {
     if (held.const_data_ptr<bool>()[place]) barred.data_ptr<bool>()[parents[place]] = true;
   }
-  return {ids.masked_select(~barred), ids.masked_select(held)};
+  return {NodePool(ids.masked_select(~barred)), ids.masked_select(held)};
 }
 
 }  // namespace tensordict::detail
