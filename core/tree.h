@@ -135,6 +135,12 @@ class Tree {
   /// For each id, its children in the order they were added.
   PaddedNodes gather_children(const at::Tensor& ids) const;
   PaddedNodes gather_children(const at::Tensor& ids, const Keys& keys) const;
+  /// A forest of one tree for each id: that node and all below it, depth first. It has their `id`s too.
+  TensorDict gather_subtrees(const at::Tensor& ids) const;
+  TensorDict gather_subtrees(const at::Tensor& ids, const Keys& keys) const;
+  /// The same for the paths from the root down to the ids, depth first, with each node once.
+  TensorDict gather_ancestors(const at::Tensor& ids) const;
+  TensorDict gather_ancestors(const at::Tensor& ids, const Keys& keys) const;
   /// Overwrites the fields that `values` has. Its batch broadcasts to [*ids.shape, *batch]. The last repeat wins.
   Tree& scatter_(const at::Tensor& ids, const TensorDict& values);
   /// As `scatter_`, but adds, once for each time an id occurs.
@@ -198,6 +204,10 @@ class Node {
 /// The root of a new tree with room for `n_nodes`. The tensors at the top of `td` are the fields, and its nested
 /// tensordicts become children.
 Node make_tree(const TensorDict& td, int64_t n_nodes);
+
+/// Joins forests with equal keys, and shifts `parent`. A forest is a tensordict of batch size [nodes] whose int64
+/// `parent` is a row, or -1 at a root. Rows come in any order, and siblings are ordered by row.
+TensorDict cat_forests(c10::ArrayRef<TensorDict> forests);
 
 /// Saves the nodes, their ids and the capacity as a tensordict, in either of `save`'s formats.
 void save(const Tree& tree, const std::filesystem::path& path);

@@ -3,6 +3,7 @@ tensordict_library(nn EXCEPT simd PUBLIC_HEADERS
   adamw.h
   compile.h
   distributions.h
+  fold.h
   linear.h
   make_module.h
   module.h

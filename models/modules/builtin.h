@@ -5,6 +5,7 @@
 namespace tensordict::detail {
 
 void register_composition(Registry& registry);
+void register_folds(Registry& registry);
 void register_layers(Registry& registry);
 void register_policies(Registry& registry);
 void register_losses(Registry& registry);

@@ -11,6 +11,7 @@ Registry Registry::builtin() {
   Registry registry;
   detail::register_composition(registry);
   detail::register_layers(registry);
+  detail::register_folds(registry);
   detail::register_policies(registry);
   detail::register_losses(registry);
   detail::register_transformer(registry);

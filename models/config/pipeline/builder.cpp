@@ -186,7 +186,10 @@ ModulePtr Builder::find(const Config& reference) const {
 
 void Builder::require(const Key& key, const Config& where) const {
   if (!entries_at(specs_, {key}).empty()) return;
-  where.fail("no input or earlier module produces " + quote_key(key) + suggest(key.str(), dotted_names(specs_)));
+  const bool is_sent = key.size() > 1 && (key[0] == "children" || key[0] == "parent");
+  where.fail("no input or earlier module produces " + quote_key(key) +
+             (is_sent ? "; if a fold sends it to its cell, give its shape in zeros" : "") +
+             suggest(key.str(), dotted_names(specs_)));
 }
 
 std::string logged_name(const Config& section, const TensorDictModule& module) {
