@@ -43,6 +43,9 @@ std::string value_at(const FlatConfig& config, const std::string& path);
 /// The paths at which the configs are not all alike.
 std::vector<std::string> differing_paths(const std::vector<FlatConfig>& configs);
 
+/// The paths of the fields that the types which have been built let a resumed run change.
+std::vector<std::string> changeable_paths(const Config& config);
+
 /// Rethrows the current exception as a ConfigError at `where`, unless it names its own place.
 [[noreturn]] void rethrow_at(const Config& where, const std::string& prefix = {});
 

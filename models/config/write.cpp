@@ -93,4 +93,15 @@ std::vector<std::string> differing_paths(const std::vector<FlatConfig>& configs)
   return paths;
 }
 
+std::vector<std::string> changeable_paths(const Config& config) {
+  std::vector<std::string> paths;
+  for (std::vector nodes{&ConfigAccess::node(config)}; !nodes.empty();) {
+    const ConfigNode& node = *nodes.back();
+    nodes.pop_back();
+    for (const std::string& field : node.may_change) paths.push_back(node.path() + "." + field);
+    for (const ConfigNode& child : node.children) nodes.push_back(&child);
+  }
+  return paths;
+}
+
 }  // namespace tensordict::detail

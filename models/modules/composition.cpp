@@ -45,7 +45,30 @@ ModulePtr make_sequential(const ModuleConfig& config) {
 }  // namespace
 
 void register_composition(Registry& registry) {
-  registry.add_module("sequential", make_sequential).add_module("shared", make_shared_step);
+  registry.add_module("sequential", make_sequential,
+                      {"Runs modules in order; each sees what the earlier ones wrote. Its keys follow from theirs.",
+                       {Field("modules", "A list of modules.").required()},
+                       R"(inputs: {hidden: {shape: [8]}}
+model:
+  type: sequential
+  repeat: 4
+  modules:
+    - {type: linear, in_keys: [hidden], out_features: 8}
+    - {type: tanh, in_keys: [hidden]})"});
+  registry.add_module("shared", make_shared_step,
+                      {"Runs an earlier module again, with the same weights. They are stored once, under their first "
+                       "name. `in_keys` and `out_keys` are the module's own unless given: one key for each of its own, "
+                       "in order. `_` discards an output.",
+                       {Field("module",
+                              "The earlier module's `name`. The latest of that name is taken; `encoder.norm` picks the "
+                              "one inside `encoder`.")
+                            .required()},
+                       R"(inputs: {obs: {shape: [4]}, next.obs: {shape: [4]}}
+model:
+  type: sequential
+  modules:
+    - {type: linear, name: critic, in_keys: [obs], out_keys: [value], out_features: 1}
+    - {type: shared, module: critic, in_keys: [next.obs], out_keys: [next.value]})"});
 }
 
 }  // namespace tensordict::detail

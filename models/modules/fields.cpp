@@ -1,5 +1,6 @@
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/config/node.h>
 #include <tensordict/models/modules/fields.h>
 
 #include <algorithm>
@@ -33,12 +34,14 @@ int64_t float_width(const ModuleConfig& config, const std::string& field) {
   return config.input_width(0, field);
 }
 
-std::vector<int64_t> get_counts(const Config& config, const std::string& field) {
-  auto counts = config.get<std::vector<int64_t>>(field, {});
-  if (std::ranges::any_of(counts, [](int64_t count) { return count < 1; })) {
-    config.fail(field, "every element of " + field + " must be at least 1");
-  }
-  return counts;
+Field inferred_width(const char* field) {
+  return Field(field, "The input's width; checked if given.").otherwise("inferred");
+}
+
+std::vector<double> get_numbers(const Config& config, const std::string& field, const std::vector<double>& fallback) {
+  if (!config.has(field)) return fallback;
+  const bool is_list = ConfigAccess::node(config.child(field)).sort == ConfigNode::Sort::List;
+  return is_list ? config.get<std::vector<double>>(field) : std::vector{config.get<double>(field)};
 }
 
 }  // namespace tensordict::detail

@@ -27,7 +27,9 @@ UnaryKeys unary_keys(const ModuleConfig& config);
 void expect_floating(const ModuleConfig& config, std::size_t position);
 /// The last dimension of the first input, which is floating-point. `field` may state it too.
 int64_t float_width(const ModuleConfig& config, const std::string& field = "in_features");
-/// A list of positive integers, empty if it is left out.
-std::vector<int64_t> get_counts(const Config& config, const std::string& field);
+/// The row of that field.
+Field inferred_width(const char* field = "in_features");
+/// A field that is one number or a list of them.
+std::vector<double> get_numbers(const Config& config, const std::string& field, const std::vector<double>& fallback);
 
 }  // namespace tensordict::detail

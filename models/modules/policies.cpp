@@ -5,7 +5,6 @@
 #include <tensordict/models/modules/builtin.h>
 #include <tensordict/models/modules/heads.h>
 #include <tensordict/models/modules/layers/layers.h>
-#include <tensordict/models/modules/mlp.h>
 #include <tensordict/nn/probabilistic.h>
 #include <tensordict/nn/sequential.h>
 
@@ -16,6 +15,66 @@ namespace tensordict::detail {
 namespace {
 
 using Steps = std::vector<SequentialTensorDict::Step>;
+
+struct PolicyOptions {
+  std::string distribution = "categorical";
+  std::string interaction = "auto";
+  bool reparameterize = true;
+  MlpOptions net{};
+  std::string init = "uniform";
+  bool state_dependent_scale = true;
+  double min_scale = 1e-3;
+  double initial_scale = 1;
+};
+
+Field interaction_field(PolicyOptions& o) {
+  return Field("interaction", o.interaction, "`auto` is a sample in training and the mode in evaluation.")
+      .choices("auto sample mode");
+}
+
+Fields continuous_fields(PolicyOptions& o) {
+  return {Field("reparameterize", o.reparameterize, "Whether gradients flow through a continuous sample."),
+          Field("low",
+                "One number, or one for each element. A `tanh_normal` is squashed into the bounds, and a `normal` "
+                "clipped to them.")
+              .otherwise("an environment's; else `-1` for a `tanh_normal`"),
+          Field("high", "With lists, a `tanh_normal`'s `log_prob` is that of the action as it lies from -1 to 1.")
+              .otherwise("likewise, `1`")};
+}
+
+Fields probabilistic_fields(PolicyOptions& o) {
+  return Fields{Field("distribution", o.distribution, "").choices("categorical normal tanh_normal"),
+                interaction_field(o)} +
+         continuous_fields(o);
+}
+
+Fields head_fields(PolicyOptions& o) {
+  return hidden_fields(o.net) + Fields{Field("init", o.init,
+                                             "As PyTorch's layers, or as is usual for PPO: zero biases, and gains of "
+                                             "√2 but in the last layer, where an actor has 0.01 and a value 1.")
+                                           .choices("uniform orthogonal")};
+}
+
+Fields actor_fields(PolicyOptions& o) {
+  return Fields{Field("actions", "The number of choices, or the width of a continuous action.")
+                    .otherwise("an environment's; else required"),
+                interaction_field(o)} +
+         head_fields(o);
+}
+
+Fields continuous_actor_fields(PolicyOptions& o) {
+  return actor_fields(o) + continuous_fields(o) +
+         Fields{Field("distribution", o.distribution,
+                      "A `normal`'s `loc` and `scale` are stretched so that -1 and 1 become the bounds.")
+                    .choices("tanh_normal normal"),
+                Field("state_dependent_scale", o.state_dependent_scale,
+                      "If false, the scale is the exponential of the weight `scale.log_scale`, for every input."),
+                Field("min_scale", o.min_scale, "A scale that depends on the state is this plus a softplus.")
+                    .within(0, 1e6),
+                Field("initial_scale", o.initial_scale,
+                      "Where one that does not begins. Both count in halves of the range between the bounds.")
+                    .within(1e-6, 1e6)};
+}
 
 Family family_named(const std::string& name) {
   return name == "tanh_normal" ? Family::TanhNormal : name == "normal" ? Family::Normal : Family::Categorical;
@@ -38,14 +97,14 @@ std::vector<double> get_bound(const ModuleConfig& config, const std::string& fie
 }
 
 /// Adds the steps that pick an action of `width` elements, after those of an actor's network if there are any.
-void add_sampler(Steps& steps, const ModuleConfig& config, const std::string& family, const Keys& in, const Keys& out,
+void add_sampler(Steps& steps, const ModuleConfig& config, const PolicyOptions& o, const Keys& in, const Keys& out,
                  int64_t width = 0) {
-  ProbabilisticOptions options{.family = family_named(family)};
-  const std::string interaction = config.get_choice("interaction", {"auto", "sample", "mode"});
-  if (interaction != "auto") options.interaction = interaction == "sample" ? Interaction::Sample : Interaction::Mode;
+  ProbabilisticOptions options{.family = family_named(o.distribution)};
+  if (o.interaction != "auto")
+    options.interaction = o.interaction == "sample" ? Interaction::Sample : Interaction::Mode;
   ModulePtr bounds;
   if (options.family != Family::Categorical) {
-    options.reparameterize = config.get<bool>("reparameterize", true);
+    options.reparameterize = o.reparameterize;
     std::vector<double> low = get_bound(config, "low", out[0], width);
     std::vector<double> high = get_bound(config, "high", out[0], width);
     const std::size_t count = std::max(low.size(), high.size());
@@ -67,9 +126,11 @@ void add_sampler(Steps& steps, const ModuleConfig& config, const std::string& fa
   if (bounds) steps.emplace_back("bound", bounds);
 }
 
-/// Draws the weights of `net` anew if the `init` field says so, with `last_gain` for its last layer.
-ModulePtr initialized(ModulePtr net, const Config& config, double last_gain) {
-  if (config.get_choice("init", {"uniform", "orthogonal"}) == "uniform") return net;
+/// The `mlp` of a head, with `last_gain` for its last layer if it is orthogonal.
+ModulePtr make_net(const PolicyOptions& o, const Key& in, int64_t in_features, const Key& out, int64_t out_features,
+                   double last_gain) {
+  ModulePtr net = std::make_shared<Mlp>(in, out, MlpOptions{in_features, o.net.hidden, out_features, o.net.activation});
+  if (o.init == "uniform") return net;
   const at::NoGradGuard no_grad;
   const auto layers = net->children();
   for (const auto& child : layers) {
@@ -88,15 +149,17 @@ ModulePtr initialized(ModulePtr net, const Config& config, double last_gain) {
 constexpr double kActorGain = 0.01;
 
 ModulePtr build_probabilistic(const ModuleConfig& config) {
-  const std::string family = config.get_choice("distribution", {"categorical", "normal", "tanh_normal"});
-  const Keys in = family == "categorical"
+  const PolicyOptions o = read_fields(config, probabilistic_fields);
+  if (o.distribution == "categorical" && !o.reparameterize)
+    config.fail("reparameterize", "only a continuous distribution has it");
+  const Keys in = o.distribution == "categorical"
                       ? expect_keys(config, "in_keys", config.in_keys(), {1, 2}, "[logits] or [logits, mask]")
                       : expect_keys(config, "in_keys", config.in_keys(), {2}, "[loc, scale]");
   const Keys out = expect_keys(config, "out_keys", config.out_keys({"action", "log_prob"}), {1, 2},
                                "[action] or [action, log_prob]");
   const Spec* loc = config.find_input(in[0]);
   Steps steps;
-  add_sampler(steps, config, family, in, out, loc == nullptr || loc->shape.empty() ? 1 : loc->shape.back());
+  add_sampler(steps, config, o, in, out, loc == nullptr || loc->shape.empty() ? 1 : loc->shape.back());
   return steps.size() == 1 ? steps[0].module : std::make_shared<SequentialTensorDict>(std::move(steps));
 }
 
@@ -114,12 +177,13 @@ ModulePtr build_discrete_actor(const ModuleConfig& config) {
   const Keys out = expect_keys(config, "out_keys", config.out_keys({"action", "log_prob", "logits"}), {3},
                                "[action, log_prob, logits]");
   const int64_t actions = inferring(config, "actions").get_count("actions");
-  Steps steps{{"net", initialized(make_mlp(config, in[0], out[2], actions), config, kActorGain)}};
+  const PolicyOptions o = read_fields(config, actor_fields);
+  Steps steps{{"net", make_net(o, in[0], float_width(config), out[2], actions, kActorGain)}};
   in[0] = out[2];
   if (in.size() == 1 && out[0] == Key("action") && is_shown_legal(config, actions)) {
     steps.emplace_back("mask", make_cloneable<MaskOrAll>(out[2], in.emplace_back("legal")));
   }
-  add_sampler(steps, config, "categorical", in, Keys{out[0], out[1]});
+  add_sampler(steps, config, o, in, Keys{out[0], out[1]});
   return std::make_shared<SequentialTensorDict>(std::move(steps));
 }
 
@@ -127,23 +191,22 @@ ModulePtr build_continuous_actor(const ModuleConfig& config) {
   const Keys in = expect_keys(config, "in_keys", config.in_keys(), {1}, "[input]");
   const Keys out = expect_keys(config, "out_keys", config.out_keys({"action", "log_prob", "loc", "scale"}), {4},
                                "[action, log_prob, loc, scale]");
-  const std::string family = config.get_choice("distribution", {"tanh_normal", "normal"});
+  const PolicyOptions o = read_fields(config, continuous_actor_fields, {"tanh_normal"});
   const int64_t actions = inferring(config, "actions").get_count("actions");
-  const bool from_state = config.get<bool>("state_dependent_scale", true);
-  const double usual = from_state ? 1 : 1e-3;
-  if (const char* other = from_state ? "initial_scale" : "min_scale"; config.get<double>(other, usual) != usual) {
-    config.fail(other, c10::str("it needs state_dependent_scale: ", from_state ? "false" : "true"));
+  const bool from_state = o.state_dependent_scale;
+  if (const PolicyOptions usual; from_state ? o.initial_scale != usual.initial_scale : o.min_scale != usual.min_scale) {
+    config.fail(from_state ? "initial_scale" : "min_scale",
+                c10::str("it needs state_dependent_scale: ", from_state ? "false" : "true"));
   }
   // Unsigned, so that doubling an absurd count is refused by the allocation instead of overflowing.
   const auto width = from_state ? static_cast<int64_t>(2 * static_cast<uint64_t>(actions)) : actions;
-  Steps steps{{"net", initialized(make_mlp(config, in[0], out[2], width), config, kActorGain)}};
+  Steps steps{{"net", make_net(o, in[0], float_width(config), out[2], width, kActorGain)}};
   if (from_state) {
-    steps.emplace_back("split", make_cloneable<LocScale>(out[2], out[3], config.get_within("min_scale", 1e-3, 0, 1e6)));
+    steps.emplace_back("split", make_cloneable<LocScale>(out[2], out[3], o.min_scale));
   } else {
-    const double initial = config.get_within("initial_scale", 1, 1e-6, 1e6);
-    steps.emplace_back("scale", make_cloneable<SharedScale>(out[2], out[3], actions, initial));
+    steps.emplace_back("scale", make_cloneable<SharedScale>(out[2], out[3], actions, o.initial_scale));
   }
-  add_sampler(steps, config, family, Keys{out[2], out[3]}, Keys{out[0], out[1]}, actions);
+  add_sampler(steps, config, o, Keys{out[2], out[3]}, Keys{out[0], out[1]}, actions);
   return std::make_shared<SequentialTensorDict>(std::move(steps));
 }
 
@@ -153,11 +216,10 @@ ModulePtr build_value_head(const ModuleConfig& config) {
   int64_t width = 0;
   for (std::size_t i = 0; i < in.size(); ++i) width += config.input_shape(i).empty() ? 1 : config.input_shape(i).back();
   if (in.empty()) config.fail("in_keys", "in_keys must have a key or more");
-  if (in.size() == 1) return initialized(make_mlp(config, in[0], out[0], 1), config, 1);
-  const auto net =
-      std::make_shared<Mlp>(out[0], out[0], MlpOptions{width, get_counts(config, "hidden"), 1, get_activation(config)});
+  const PolicyOptions o = read_fields(config, head_fields);
+  if (in.size() == 1) return make_net(o, in[0], float_width(config), out[0], 1, 1);
   return std::make_shared<SequentialTensorDict>(
-      Steps{{"concat", make_cloneable<Concat>(in, out, -1)}, {"net", initialized(net, config, 1)}});
+      Steps{{"concat", make_cloneable<Concat>(in, out, -1)}, {"net", make_net(o, out[0], width, out[0], 1, 1)}});
 }
 
 ModulePtr build_actor_critic(const ModuleConfig& config) {
@@ -169,11 +231,43 @@ ModulePtr build_actor_critic(const ModuleConfig& config) {
 }  // namespace
 
 void register_policies(Registry& registry) {
-  registry.add_module("probabilistic", build_probabilistic);
-  registry.add_module("discrete_actor", build_discrete_actor);
-  registry.add_module("continuous_actor", build_continuous_actor);
-  registry.add_module("value_head", build_value_head);
-  registry.add_module("actor_critic", build_actor_critic);
+  registry.add_module("probabilistic", build_probabilistic,
+                      {"Picks an action from a [distribution](modules.md#distributions). `in_keys` is `[logits]` or "
+                       "`[logits, mask]` for `categorical`, and otherwise `[loc, scale]`. `out_keys` is `[action, "
+                       "log_prob]` unless given, and may be just the first.",
+                       probabilistic_fields,
+                       "inputs: {loc: {shape: [2]}, scale: {shape: [2]}}\nmodel: {type: probabilistic, in_keys: [loc, "
+                       "scale], distribution: tanh_normal}"});
+  registry.add_module(
+      "discrete_actor", build_discrete_actor,
+      {"An [`mlp`](#mlp), named `net`, and a [`probabilistic`](#probabilistic) step. It reads `[input]` or `[input, "
+       "mask]`, where the bool mask is true for allowed actions; without one, it keeps to the `legal` of the config's "
+       "`env`. It writes `[action, log_prob, logits]`, and the logits are not masked. To imitate recorded actions, "
+       "give `out_keys` other names than the data's.",
+       actor_fields,
+       "inputs: {obs: {shape: [4]}}\nmodel: {type: discrete_actor, in_keys: [obs], hidden: [64, 64], actions: 2}"});
+  registry.add_module(
+      "continuous_actor", build_continuous_actor,
+      {"The same for continuous actions. It reads `[input]` and writes `[action, log_prob, loc, scale]`.",
+       {continuous_actor_fields, {"tanh_normal"}},
+       "inputs: {obs: {shape: [4]}}\nmodel: {type: continuous_actor, in_keys: [obs], hidden: [64, 64], actions: 2, "
+       "low: -2, high: 2}"});
+  registry.add_module(
+      "value_head", build_value_head,
+      {"An [`mlp`](#mlp) with an output of shape `[1]`. `out_keys` is `[value]` unless given. Several `in_keys`, such "
+       "as `[obs, action]`, are concatenated, and the `mlp` is then named `net`.",
+       head_fields, "inputs: {obs: {shape: [4]}}\nmodel: {type: value_head, in_keys: [obs], hidden: [64]}"});
+  registry.add_module("actor_critic", build_actor_critic,
+                      {"A sequence of three named modules, whose keys follow from theirs. In C++, "
+                       "`dynamic_cast<SequentialTensorDict&>(*model).select_subsequence({\"action\"})` gives the trunk "
+                       "and the actor alone.",
+                       {Field("trunk", "").required(), Field("actor", "").required(), Field("critic", "").required()},
+                       R"(inputs: {obs: {shape: [4]}, legal: {shape: [3], dtype: bool}}
+model:
+  type: actor_critic
+  trunk: {type: mlp, in_keys: [obs], out_keys: [hidden], out_features: 64, activate_last: true}
+  actor: {type: discrete_actor, in_keys: [hidden, legal], actions: 3}
+  critic: {type: value_head, in_keys: [hidden]})"});
 }
 
 }  // namespace tensordict::detail

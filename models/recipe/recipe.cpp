@@ -226,8 +226,10 @@ Trainer Recipe::trainer(const Run& run) const {
     algorithm = build_algorithm(assembler.emplace(assemble(how)), options);
   }
   if (begins && assembler->has_data()) check_usage(*assembler->data(), assembler->builder().steps());
-  Trainer trainer = placing_errors(
-      root_, [&] { return Trainer(std::make_unique<TrainingLoop>(algorithm, options, assembler->resolved_yaml())); });
+  Trainer trainer = placing_errors(root_, [&] {
+    return Trainer(
+        std::make_unique<TrainingLoop>(algorithm, options, assembler->resolved_yaml(), changeable_paths(root_)));
+  });
   if (run.ranks.is_leader()) assembler->warn_of_lost_keys();
   return trainer;
 }

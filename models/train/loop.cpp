@@ -43,11 +43,13 @@ int64_t best_step(const History& history, const TrainOptions& options) {
 
 }  // namespace
 
-TrainingLoop::TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions options, std::string config)
+TrainingLoop::TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions options, std::string config,
+                           std::vector<std::string> changeable)
     : algorithm_(std::move(algorithm)),
       options_(std::move(options)),
       device_(device_for(options_, model().get())),
       run_{.tensors = TensorDict({}, {}), .config = std::move(config)},
+      changeable_(std::move(changeable)),
       frozen_(*model(), nullptr, options_.optimizer.groups),
       broken_weights_(count_broken_weights(*model())) {
   if (!options_.warn) options_.warn = [](const std::string&) {};
@@ -110,7 +112,7 @@ void TrainingLoop::start() {
 }
 
 void TrainingLoop::resume(const Checkpoint& earlier) {
-  check_resumable(earlier, run_, options_.out);
+  check_resumable(earlier, run_, changeable_, options_.out);
   load_whole_state(*algorithm_, earlier.tensors);
   run_.step = earlier.step;
   // With `resume`, the same command line again goes on with the extension that it began.

@@ -14,8 +14,10 @@ Metrics evaluate_at(Algorithm& algorithm, int64_t seed, int64_t step, at::Device
 /// All that a Trainer does. With several ranks, each takes the steps, and the leader does the rest.
 class TrainingLoop {
  public:
-  /// `config` is the resolved YAML that describes the run.
-  TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions options, std::string config);
+  /// `config` is the resolved YAML that describes the run, and `changeable` the paths in it that its types let a
+  /// resumed run change.
+  TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions options, std::string config,
+               std::vector<std::string> changeable = {});
 
   Metrics step();
   Metrics run(const Trainer::Callback& callback);
@@ -56,6 +58,7 @@ class TrainingLoop {
   TrainOptions options_;
   at::Device device_;
   Checkpoint run_;  // without its tensors
+  std::vector<std::string> changeable_;
   std::optional<RunFolder> folder_;
   FrozenParts frozen_;
   History history_;

@@ -1,6 +1,6 @@
 #include <tensordict/core/support/device.h>
 #include <tensordict/models/config/document.h>
-#include <tensordict/models/config/node.h>
+#include <tensordict/models/config/field_access.h>
 #include <tensordict/models/config/support/device_name.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/nn/kernels/product.h>
@@ -15,13 +15,108 @@ namespace tensordict {
 namespace detail {
 namespace {
 
-// In the order of the enumerators.
-const std::vector<std::string> kOptimizerTypes{"adamw", "sgd", "muon"};
-const std::vector<std::string> kSchedules{"cosine", "linear", "constant"};
+constexpr const char* kOptimizerTypes = "adamw sgd muon";
 
-template <class T>
-std::optional<T> get_optional(const Config& config, const std::string& field) {
-  return config.has(field) ? std::optional(config.get<T>(field)) : std::nullopt;
+/// The options, with the fields that a config spells otherwise.
+struct OptimizerSection {
+  OptimizerOptions options{};
+  std::vector<double> betas{options.beta1, options.beta2};
+};
+
+struct TrainSection {
+  TrainOptions options{};
+  std::string precision = options.bfloat16 ? "bfloat16" : "float32";
+  std::string device = "cpu";
+  int64_t threads = 0;
+};
+
+Fields rule_fields(OptimizerOptions& o) {
+  return {
+      Field("type", o.type, "`sgd` is that of `torch::optim`. [Training](training.md#the-optimizer) explains `muon`.")
+          .choices(kOptimizerTypes),
+      Field("lr", o.lr, "The rate after the warm-up.").at_least(0),
+      Field("schedule", o.schedule, "From then to the last step.").choices("cosine linear constant"),
+      Field("final_lr", o.final_lr, "The rate at the last step. A `constant` schedule has none.")
+          .at_least(0)
+          .otherwise("`lr` / 10"),
+      Field("warmup_steps", o.warmup_steps, "Over these the rate rises linearly.").at_least(0),
+      Field("weight_decay", o.weight_decay,
+            "`adamw` decays weights of two or more dimensions, so not biases and norms. `sgd` decays all.")
+          .at_least(0)
+          .otherwise("`0.01`; for `sgd`, 0; for Muon's matrices, 0.1"),
+      Field("clip", o.clip, "The greatest joint norm of the gradients; 0 for none.").at_least(0),
+      Field("momentum", o.momentum, "For `sgd` and `muon`.").within(0, 1).otherwise("0; for `muon`, 0.95"),
+      Field("nesterov", o.nesterov, "Likewise.").otherwise("false; for `muon`, true"),
+      Field("adamw_lr", o.adamw_lr, "For `muon`: the rate of the weights that it leaves to AdamW.")
+          .at_least(0)
+          .otherwise("`lr`"),
+      Field("groups",
+            "[Patterns of weights' names](training.md#the-optimizer), each with its own `lr`, `weight_decay` or "
+            "`type`, or `frozen: true`.")};
+}
+
+Fields optimizer_fields(OptimizerSection& s) {
+  const Fields adam{Field("betas", s.betas, "For the weights that AdamW takes.").at_least(0).below(1),
+                    Field("eps", s.options.eps, "Likewise.").within(1e-30, 1)};
+  return s.options.type == OptimizerType::Sgd ? rule_fields(s.options) : rule_fields(s.options) + adam;
+}
+
+Fields group_fields(ParameterGroup& o) {
+  return {Field("lr", o.lr, "").at_least(0), Field("weight_decay", o.weight_decay, "").at_least(0),
+          Field("frozen", o.frozen, ""), Field("type", o.type, "").choices(kOptimizerTypes)};
+}
+
+/// Those that all ranks share, and that a run without a config records.
+Fields course_fields(TrainSection& s) {
+  TrainOptions& o = s.options;
+  return {Field("steps", o.steps, "").at_least(1),
+          Field("frames", o.frames,
+                "For an [agent](agents.md), in place of `steps`: the run ends with the step that reaches this many.")
+              .at_least(1)
+              .otherwise("none"),
+          Field("batch_size", o.batch_size, "").at_least(1),
+          Field("accumulate", o.accumulate,
+                "Batches whose gradients make one step. Together they have at most 16,777,216 rows.")
+              .at_least(1),
+          Field("seed", o.seed, "For the initial weights, the batches and dropout."),
+          Field("precision", s.precision, "`auto` is [the faster of the two](training.md#precision-and-devices).")
+              .choices("float32 bfloat16 auto"),
+          Field("eval_every", o.eval_every, "In steps; 0 for only at the end.").at_least(0).may_change(),
+          Field("checkpoint_every", o.checkpoint_every, "Likewise.").at_least(0).may_change(),
+          Field("patience", o.patience,
+                "Ends the run after this many evaluations in a row without a better `monitor`; 0 for never.")
+              .at_least(0)
+              .may_change(),
+          Field("keep_best", o.keep_best, "Whether the run's model is that of the best evaluation, and not the last."),
+          Field("monitor", o.monitor, "The result of an evaluation that those two go by."),
+          Field("maximize", o.maximize,
+                "Whether higher is better: true for `score` and a name that ends in `accuracy`, `return` or `elo`, "
+                "false for `loss`, `error`, `mse` or `mae`, and otherwise required.")
+              .otherwise("by the name")};
+}
+
+Fields train_fields(TrainSection& s) {
+  TrainOptions& o = s.options;
+  return course_fields(s) +
+         Fields{
+             Field("checkpoint_seconds", o.checkpoint_seconds,
+                   "A checkpoint also comes after this long without one; 0 for never.")
+                 .at_least(0)
+                 .may_change(),
+             Field("threads", s.threads, "0 for LibTorch's choice.").within(0, 1024).may_change(),
+             Field("device", s.device, "Or `cuda`, or `cuda:N`.").may_change(),
+             Field(
+                 "accelerate", o.accelerate,
+                 "Whether modules run as [planned kernels](accelerate.md). It changes only the speed and the rounding.")
+                 .may_change(),
+             Field("tensorboard", o.tensorboard, "Whether to write event files into the run folder.").may_change(),
+             Field("init", o.init,
+                   "Weights to start from: a run folder, a checkpoint, a stored state dict or a Hugging Face folder.")
+                 .may_change(),
+             Field("metrics", "A list of losses or modules to [log](training.md#metrics).").may_change(),
+             Field("algorithm",
+                   "One of the [algorithms](#algorithms), or [one of your own](toolkit.md#an-algorithm-of-your-own).")
+                 .otherwise("`{type: supervised}`")};
 }
 
 std::vector<ParameterGroup> read_groups(const Config& optimizer) {
@@ -32,67 +127,29 @@ std::vector<ParameterGroup> read_groups(const Config& optimizer) {
   }
   std::vector<ParameterGroup> groups;
   for (const std::string& pattern : section.fields()) {
-    if (!section.has(pattern)) continue;
-    const Config group = section.section(pattern);
-    groups.push_back({pattern, get_optional<double>(group, "lr"), get_optional<double>(group, "weight_decay"),
-                      group.get<bool>("frozen", false)});
-    if (group.has("type")) groups.back().type = get_enum<OptimizerType>(group, "type", kOptimizerTypes);
+    if (section.has(pattern)) groups.push_back(read_fields(section.section(pattern), group_fields, {pattern}));
   }
   return groups;
 }
 
-/// Builds a mapping, leaving out what is not set.
-struct Written {
-  ConfigNode node;
-
-  explicit Written(std::string name) : node{.sort = ConfigNode::Sort::Mapping, .name = std::move(name)} {}
-  Written& add(const char* name, std::string text) {
-    node.children.push_back({.sort = ConfigNode::Sort::Scalar, .text = std::move(text), .name = name});
-    return *this;
+ConfigNode optimizer_node(const OptimizerOptions& options) {
+  OptimizerSection section{options};
+  const bool has_momentum = options.type != OptimizerType::AdamW;
+  section.options.momentum = has_momentum ? std::optional(momentum_of(options)) : std::nullopt;
+  section.options.nesterov = has_momentum ? std::optional(is_nesterov(options)) : std::nullopt;
+  ConfigNode node = FieldAccess::mapping("optimizer", optimizer_fields(section));
+  if (!options.groups.empty()) node.children.push_back(FieldAccess::mapping("groups", {}));
+  for (ParameterGroup& group : section.options.groups) {
+    node.children.back().children.push_back(FieldAccess::mapping(group.pattern, group_fields(group)));
   }
-  Written& count(const char* name, int64_t value) { return add(name, std::to_string(value)); }
-  Written& number(const char* name, std::optional<double> value) {
-    return value ? add(name, spell_number(*value)) : *this;
-  }
-  Written& flag(const char* name, std::optional<bool> value) {
-    return value ? add(name, *value ? "true" : "false") : *this;
-  }
-  Written& add(const Written& inner) {
-    if (!inner.node.children.empty()) node.children.push_back(inner.node);
-    return *this;
-  }
-};
-
-const std::string& name_of(OptimizerType type) { return kOptimizerTypes.at(static_cast<std::size_t>(type)); }
-
-Written optimizer_fields(const OptimizerOptions& options) {
-  Written fields("optimizer");
-  fields.add("type", name_of(options.type))
-      .number("lr", options.lr)
-      .add("schedule", kSchedules.at(static_cast<std::size_t>(options.schedule)))
-      .number("final_lr", options.final_lr)
-      .count("warmup_steps", options.warmup_steps)
-      .number("weight_decay", options.weight_decay)
-      .number("clip", options.clip);
-  if (options.type != OptimizerType::AdamW) {
-    fields.number("momentum", momentum_of(options)).flag("nesterov", is_nesterov(options));
-  }
-  fields.number("adamw_lr", options.adamw_lr);
-  if (options.type != OptimizerType::Sgd) {
-    Written betas("betas");
-    betas.number("", options.beta1).number("", options.beta2).node.sort = ConfigNode::Sort::List;
-    fields.add(betas).number("eps", options.eps);
-  }
-  Written groups("groups");
-  for (const ParameterGroup& group : options.groups) {
-    Written own(group.pattern);
-    own.number("lr", group.lr).number("weight_decay", group.weight_decay).flag("frozen", group.frozen);
-    groups.add(group.type ? own.add("type", name_of(*group.type)) : own);
-  }
-  return fields.add(groups);
+  return node;
 }
 
 }  // namespace
+
+FieldList optimizer_field_list() { return optimizer_fields; }
+
+FieldList train_field_list() { return train_fields; }
 
 void Ranges::count(const char* field, int64_t value, int64_t least) const {
   if (value < least) throw OptionError(section, field, c10::str("must be at least ", least, ", got ", value));
@@ -128,61 +185,36 @@ bool is_nesterov(const OptimizerOptions& options) {
 }
 
 void check_options(const OptimizerOptions& options) {
+  check_fields("optimizer", optimizer_fields, {options});
+  const auto refuse = [](bool is_wrong, const char* field, const std::string& reason) {
+    if (is_wrong) throw OptionError("optimizer", field, reason);
+  };
   const bool is_muon = options.type == OptimizerType::Muon;
-  const Ranges check{"optimizer"};
-  check.positive("lr", options.lr);
-  check.positive("final_lr", options.final_lr);
-  check.count("warmup_steps", options.warmup_steps, 0);
-  check.positive("weight_decay", options.weight_decay);
-  check.positive("clip", options.clip);
-  if (!(options.beta1 >= 0 && options.beta1 < 1 && options.beta2 >= 0 && options.beta2 < 1)) {
-    throw OptionError("optimizer", "betas", "betas must be two numbers from 0 to less than 1");
-  }
-  check.within("eps", options.eps, 1e-30, 1);
-  check.within("momentum", momentum_of(options), 0, 1);
-  if (momentum_of(options) > 0 && options.type == OptimizerType::AdamW) {
-    throw OptionError("optimizer", "momentum",
-                      "only the types sgd and muon have it; AdamW's is the first of its betas");
-  }
-  if (is_muon && momentum_of(options) == 1) {
-    throw OptionError("optimizer", "momentum", "must be below 1, or Muon never sees a gradient");
-  }
-  check.positive("adamw_lr", options.adamw_lr);
-  if (options.adamw_lr && !is_muon) throw OptionError("optimizer", "adamw_lr", "only the type muon has it; use lr");
-  if (is_nesterov(options) && momentum_of(options) == 0)
-    throw OptionError("optimizer", "nesterov", "needs a momentum above 0");
-  if (options.final_lr && options.schedule == OptimizerOptions::Schedule::Constant) {
-    throw OptionError("optimizer", "final_lr", "a constant schedule has none; leave it out, or set it to null");
-  }
+  const double momentum = momentum_of(options);
+  refuse(momentum > 0 && options.type == OptimizerType::AdamW, "momentum",
+         "only the types sgd and muon have it; AdamW's is the first of its betas");
+  refuse(is_muon && momentum == 1, "momentum", "must be below 1, or Muon never sees a gradient");
+  refuse(options.adamw_lr && !is_muon, "adamw_lr", "only the type muon has it; use lr");
+  refuse(is_nesterov(options) && momentum == 0, "nesterov", "needs a momentum above 0");
+  refuse(options.final_lr && options.schedule == OptimizerOptions::Schedule::Constant, "final_lr",
+         "a constant schedule has none; leave it out, or set it to null");
   for (const ParameterGroup& group : options.groups) {
-    check.positive("groups", group.lr, "the lr of " + quote(group.pattern) + " ");
-    check.positive("groups", group.weight_decay, "the weight_decay of " + quote(group.pattern) + " ");
-    if (group.type && (!is_muon || group.type == OptimizerType::Sgd || group.frozen)) {
-      throw OptionError(
-          "optimizer", "groups",
-          quote(group.pattern) + " has a type, but only under muon may a trained group choose adamw or muon");
-    }
-    if (group.frozen && (group.lr || group.weight_decay)) {
-      throw OptionError("optimizer", "groups", quote(group.pattern) + " is frozen, so it has no lr or weight_decay");
-    }
+    const std::string name = quote(group.pattern);
+    check_fields("optimizer.groups." + name, group_fields, group);
+    refuse(group.type && (!is_muon || group.type == OptimizerType::Sgd || group.frozen), "groups",
+           name + " has a type, but only under muon may a trained group choose adamw or muon");
+    refuse(group.frozen && (group.lr || group.weight_decay), "groups",
+           name + " is frozen, so it has no lr or weight_decay");
   }
 }
 
 void check_options(const TrainOptions& options) {
   constexpr int64_t kMostRows = 1 << 24;
-  const Ranges check{"train"};
-  check.count("steps", options.steps, 1);
-  check.count("frames", options.frames, 0);
-  check.count("batch_size", options.batch_size, 1);
-  check.count("accumulate", options.accumulate, 1);
+  check_fields("train", train_fields, {options});
   if (options.batch_size > kMostRows / options.accumulate) {
     throw OptionError("train", options.batch_size > kMostRows ? "batch_size" : "accumulate",
                       c10::str("the batches of a step have at most ", kMostRows, " rows"));
   }
-  check.count("eval_every", options.eval_every, 0);
-  check.count("checkpoint_every", options.checkpoint_every, 0);
-  check.positive("checkpoint_seconds", options.checkpoint_seconds);
-  check.count("patience", options.patience, 0);
   if (options.patience > 0 && options.eval_every == 0) {
     throw OptionError("train", "patience", "counts evaluations, so eval_every must be above 0");
   }
@@ -197,36 +229,17 @@ int64_t planned_steps(const TrainOptions& options, const AlgorithmTraits& traits
 
 TrainOptions read_train_options(const Config& root) {
   const Config train = root.section("train");
-  TrainOptions options;
-  for (const auto& [field, value] : {std::pair{"steps", &options.steps},
-                                     {"batch_size", &options.batch_size},
-                                     {"accumulate", &options.accumulate},
-                                     {"seed", &options.seed},
-                                     {"eval_every", &options.eval_every},
-                                     {"checkpoint_every", &options.checkpoint_every},
-                                     {"patience", &options.patience}}) {
-    *value = train.get<int64_t>(field, *value);
-  }
-  options.frames = train.get_count("frames", 0);
+  auto [options, precision, device, threads] = read_fields(train, train_fields);
   if (train.has("frames") && train.has("steps")) train.fail("steps", "give steps or frames, and set the other to null");
-  const auto device = train.get<std::string>("device", "cpu");
   try {
     options.device = parse_device(device);
   } catch (const ConfigError& error) {
     train.fail("device", error.what());
   }
-  const std::string precision = train.get_choice("precision", {"float32", "bfloat16", "auto"});
   const bool is_supervised = train.section("algorithm").get<std::string>("type", "supervised") == "supervised";
   const bool bfloat16_pays = is_supervised && (!options.device->is_cpu() || processor_has_bfloat16());
   options.bfloat16 = precision == "bfloat16" || (precision == "auto" && bfloat16_pays);
-  options.accelerate = train.get<bool>("accelerate", options.accelerate);
-  options.checkpoint_seconds = train.get<double>("checkpoint_seconds", options.checkpoint_seconds);
-  options.keep_best = train.get<bool>("keep_best", options.keep_best);
-  options.monitor = train.get<std::string>("monitor", options.monitor);
-  options.maximize = get_optional<bool>(train, "maximize");
-  options.tensorboard = train.get<bool>("tensorboard", options.tensorboard);
-  options.init = train.get<std::filesystem::path>("init", {});
-  for (const char* read_later : {"threads", "metrics", "algorithm"}) train.has(read_later);
+  for (const char* read_later : {"metrics", "algorithm"}) train.has(read_later);
   check_fields_read(ConfigAccess::node(train));
   options.optimizer = read_optimizer(root.section("optimizer"));
   try {
@@ -235,31 +248,16 @@ TrainOptions read_train_options(const Config& root) {
   } catch (const OptionError& error) {
     error.rethrow_in(train);
   }
-  return options;
+  return std::move(options);
 }
 
-int64_t read_threads(const Config& root) {
-  constexpr int64_t kMostThreads = 1024;
-  const Config train = root.section("train");
-  const int64_t threads = train.get_count("threads", 0, 0);
-  if (threads > kMostThreads) train.fail("threads", c10::str("at most ", kMostThreads, " threads are allowed"));
-  return threads;
-}
+int64_t read_threads(const Config& root) { return read_fields(root.section("train"), train_fields).threads; }
 
 std::string options_yaml(const TrainOptions& options) {
-  Written train("train");
-  (options.frames > 0 ? train.count("frames", options.frames) : train.count("steps", options.steps))
-      .count("batch_size", options.batch_size)
-      .count("accumulate", options.accumulate)
-      .count("seed", options.seed)
-      .add("precision", options.bfloat16 ? "bfloat16" : "float32")
-      .count("eval_every", options.eval_every)
-      .count("checkpoint_every", options.checkpoint_every)
-      .count("patience", options.patience)
-      .flag("keep_best", options.keep_best)
-      .add("monitor", options.monitor)
-      .flag("maximize", options.maximize);
-  return write_yaml(Written("").add(optimizer_fields(options.optimizer)).add(train).node);
+  TrainSection section{options};
+  ConfigNode train = FieldAccess::mapping("train", course_fields(section));
+  std::erase_if(train.children, [&](const ConfigNode& field) { return field.name == "steps" && options.frames > 0; });
+  return write_yaml({.sort = ConfigNode::Sort::Mapping, .children = {optimizer_node(options.optimizer), train}});
 }
 
 at::Device device_for(const TrainOptions& options, const TensorDictModule* model) {
@@ -280,27 +278,14 @@ at::Device device_for(const TrainOptions& options, const TensorDictModule* model
 
 OptimizerOptions read_optimizer(const Config& section) {
   using namespace detail;
-  OptimizerOptions options{.type = get_enum<OptimizerOptions::Type>(section, "type", kOptimizerTypes)};
-  options.lr = section.get<double>("lr", options.lr);
-  options.schedule = get_enum<OptimizerOptions::Schedule>(section, "schedule", kSchedules);
-  options.final_lr = get_optional<double>(section, "final_lr");
-  options.warmup_steps = section.get<int64_t>("warmup_steps", options.warmup_steps);
-  options.weight_decay = get_optional<double>(section, "weight_decay");
-  options.clip = section.get<double>("clip", options.clip);
-  options.momentum = get_optional<double>(section, "momentum");
-  options.nesterov = get_optional<bool>(section, "nesterov");
-  options.adamw_lr = get_optional<double>(section, "adamw_lr");
-  if (options.type == OptimizerOptions::Type::Sgd) {
-    for (const char* field : {"betas", "eps"}) {
-      if (section.has(field)) section.fail(field, "only AdamW has it; leave it out, or set it to null");
-    }
-  } else {
-    const auto betas = section.get<std::vector<double>>("betas", {options.beta1, options.beta2});
-    if (betas.size() != 2) section.fail("betas", "betas must be two numbers from 0 to less than 1");
-    options.beta1 = betas[0];
-    options.beta2 = betas[1];
-    options.eps = section.get<double>("eps", options.eps);
+  auto [options, betas] = read_fields(section, optimizer_fields);
+  for (const char* field : {"betas", "eps"}) {
+    if (options.type == OptimizerType::Sgd && section.has(field))
+      section.fail(field, "only AdamW has it; leave it out, or set it to null");
   }
+  if (betas.size() != 2) section.fail("betas", "betas must be two numbers from 0 to less than 1");
+  options.beta1 = betas[0];
+  options.beta2 = betas[1];
   options.groups = read_groups(section);
   check_all_read(section);
   try {
@@ -308,7 +293,7 @@ OptimizerOptions read_optimizer(const Config& section) {
   } catch (const OptionError& error) {
     error.rethrow_in(section);
   }
-  return options;
+  return std::move(options);
 }
 
 }  // namespace tensordict

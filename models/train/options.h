@@ -33,6 +33,10 @@ int64_t planned_steps(const TrainOptions& options, const AlgorithmTraits& traits
 TrainOptions read_train_options(const Config& root);
 int64_t read_threads(const Config& root);
 
+/// Their tables, for the reference and for resuming.
+FieldList optimizer_field_list();
+FieldList train_field_list();
+
 /// Those sections as YAML, for the record of a run that has no config.
 std::string options_yaml(const TrainOptions& options);
 

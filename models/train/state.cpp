@@ -1,8 +1,10 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/document.h>
+#include <tensordict/models/config/field_access.h>
 #include <tensordict/models/data/tokenizer/stored.h>
 #include <tensordict/models/model/weights/edits.h>
 #include <tensordict/models/model/weights/origin.h>
+#include <tensordict/models/train/options.h>
 #include <tensordict/models/train/state.h>
 #include <tensordict/nn/state.h>
 
@@ -21,7 +23,6 @@ FlatConfig fields_of_run(const Checkpoint& run) {
 /// What tells two runs apart, passing over the fields at and below `free`. `words` joins a field's two values.
 std::vector<std::string> run_differences(const Checkpoint& a, const Checkpoint& b, std::vector<std::string> free,
                                          const std::function<std::string(std::string, std::string)>& words) {
-  free.insert(free.end(), {"train.threads", "train.device", "train.init"});
   // Data that is known by its contents may move.
   if (!b.fingerprint.empty()) free.insert(free.end(), {"data.path", "data.tokenizer"});
   const FlatConfig first = fields_of_run(a);
@@ -112,12 +113,11 @@ std::string fingerprint_of_weights(const std::filesystem::path& from) {
   }
 }
 
-void check_resumable(const Checkpoint& earlier, const Checkpoint& now, const std::filesystem::path& folder) {
-  const std::vector<std::string> differences = run_differences(
-      earlier, now,
-      {"train.eval_every", "train.checkpoint_every", "train.checkpoint_seconds", "train.patience", "train.metrics",
-       "train.tensorboard", "train.accelerate"},
-      [](const std::string& before, const std::string& after) {
+void check_resumable(const Checkpoint& earlier, const Checkpoint& now, std::vector<std::string> changeable,
+                     const std::filesystem::path& folder) {
+  for (const std::string& field : FieldAccess::changeable(train_field_list())) changeable.push_back("train." + field);
+  const std::vector<std::string> differences =
+      run_differences(earlier, now, std::move(changeable), [](const std::string& before, const std::string& after) {
         return before == after ? " is not what the run was trained on" : " was " + before + " and is now " + after;
       });
   if (differences.empty()) return;
@@ -131,8 +131,9 @@ void check_ranks_agree(const Checkpoint& run, const Ranks& ranks) {
   Checkpoint leaders = run;
   leaders.config = ranks.broadcast(run.config);
   leaders.fingerprint = ranks.broadcast(run.fingerprint);
-  const std::vector<std::string> differences =
-      run_differences(leaders, run, {}, [](const std::string& theirs, const std::string& ours) {
+  const std::vector<std::string> differences = run_differences(
+      leaders, run, {"train.threads", "train.device", "train.init"},
+      [](const std::string& theirs, const std::string& ours) {
         return theirs == ours ? " is other data than rank 0's" : " is " + ours + ", and " + theirs + " on rank 0";
       });
   // The launcher ends the job at the first exit, so every rank must have the cause.

@@ -21,7 +21,9 @@ void load_trained_weights(Algorithm& algorithm, const std::filesystem::path& fro
 std::string fingerprint_of_weights(const std::filesystem::path& from);
 
 /// Throws ConfigError, naming what differs, unless the run that saved `earlier` can go on as `now` describes.
-void check_resumable(const Checkpoint& earlier, const Checkpoint& now, const std::filesystem::path& folder);
+/// What may differ are the paths in `changeable`, and the fields of `train` whose table says so.
+void check_resumable(const Checkpoint& earlier, const Checkpoint& now, std::vector<std::string> changeable,
+                     const std::filesystem::path& folder);
 
 /// Throws ConfigError on every rank, naming what differs, unless all describe the same run.
 void check_ranks_agree(const Checkpoint& run, const Ranks& ranks);

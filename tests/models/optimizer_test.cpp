@@ -132,5 +132,5 @@ TEST_CASE("bad options of an optimizer are refused by name") {
   CHECK_ERROR(ConfigError, "\"trun\" matches no weight", make({.groups = {{.pattern = "trun", .frozen = true}}}));
   CHECK_ERROR(ConfigError, "put it first", make({.groups = {{.pattern = "*", .lr = 1}, {.pattern = "head", .lr = 2}}}));
   CHECK_ERROR(ConfigError, "every weight is frozen", make({.groups = {{.pattern = "*", .frozen = true}}}));
-  CHECK_ERROR(ConfigError, "the lr of \"head\"", make({.groups = {{.pattern = "head", .lr = -1}}}));
+  CHECK_ERROR(ConfigError, "groups.\"head\".lr: must be at least 0", make({.groups = {{.pattern = "head", .lr = -1}}}));
 }

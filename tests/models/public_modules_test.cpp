@@ -50,7 +50,7 @@ TEST_CASE("each public class is its YAML type, and can be copied") {
 TEST_CASE("public classes and parse_module name what is wrong") {
   CHECK_ERROR(ConfigError, "at least 1", Mlp("x", "y", {.in_features = 2}));
   CHECK_ERROR(ConfigError, "did you mean \"tanh\"", Mlp("x", "y", {2, {}, 2, "tahn"}));
-  CHECK_ERROR(ConfigError, "multiple of heads", TransformerBlock({.width = 6}, {.input = {"x"}, .output = "y"}));
+  CHECK_ERROR(ConfigError, "must divide the width", TransformerBlock({.width = 6}, {.input = {"x"}, .output = "y"}));
   CHECK_ERROR(ConfigError, "a name of its own", WeightedSumLoss({{"a", nullptr}}));
   CHECK_ERROR(ConfigError, "parse_module:1:28: model: unknown field \"rate\"",
               parse_module("{type: tanh, in_keys: [x], rate: 1}", {{"x", {{1}}}}).get());

@@ -183,7 +183,7 @@ TEST_CASE("dropout acts in training, and neither in evaluation nor in decoding")
 }
 
 TEST_CASE("bad options and inputs are named") {
-  CHECK_ERROR(ConfigError, "multiple of heads (3)", Transformer({.width = 16, .heads = 3}));
+  CHECK_ERROR(ConfigError, "heads (3) must divide the width (16)", Transformer({.width = 16, .heads = 3}));
   CHECK_ERROR(ConfigError, "encoder_layers", Transformer({.decoder_layers = 0}));
   Transformer model(small(1, 1));
   const auto with = [&](const Key& key, const at::Tensor& value) {

@@ -73,8 +73,7 @@ TEST_CASE_METHOD(Capped, "a config past a limit is refused under a cap") {
   CHECK_THAT(check("model: " + repeated("[", 200'000)), ContainsSubstring("nests more than 64 levels"));
   CHECK_THAT(check(tenfold("&l", "*l", "")), ContainsSubstring("more than 100000 values"));
   CHECK_THAT(check(tenfold("", "${l", "}")), ContainsSubstring("more than 100000 values"));
-  CHECK_THAT(check(kInputs + "model: {type: tanh, in_keys: [x], repeat: 1000000000}"),
-             ContainsSubstring("at most 1000"));
+  CHECK_THAT(check(kInputs + "model: {type: tanh, in_keys: [x], repeat: 1000000000}"), ContainsSubstring(" to 1000"));
   CHECK_THAT(
       check(kInputs + "model: {type: sequential, repeat: 1000, modules: [{type: tanh, in_keys: [x], repeat: 1000}]}"),
       ContainsSubstring("more than 10000 modules"));

@@ -12,7 +12,6 @@ struct NamedActivation {
   at::Tensor (*function)(const at::Tensor&);
 };
 
-/// The first is the default of an `activation` field.
 constexpr auto kActivations = std::to_array<NamedActivation>({
     {"relu", [](const at::Tensor& x) { return x.relu(); }},
     {"leaky_relu", [](const at::Tensor& x) { return at::leaky_relu(x); }},
@@ -38,9 +37,25 @@ std::vector<std::string> activation_names() {
   return names;
 }
 
+struct ClampOptions {
+  double low = -1;
+  double high = 1;
+};
+
+Fields clamp_fields(ClampOptions& o) { return {Field("low", o.low, ""), Field("high", o.high, "")}; }
+
+ModulePtr build_clamp(const ModuleConfig& config) {
+  const ClampOptions o = read_fields(config, clamp_fields);
+  if (o.low > o.high) config.fail("low", "low must not be above high");
+  return make_unary(unary_keys(config), "clamp", [o](const at::Tensor& x) { return x.clamp(o.low, o.high); });
+}
+
 }  // namespace
 
-std::string get_activation(const Config& config) { return config.get_choice("activation", activation_names()); }
+Field activation_field(std::string& activation) {
+  static const std::string kNames = c10::Join(" ", activation_names());
+  return Field("activation", activation, "").choices(kNames.c_str());
+}
 
 auto find_activation(const std::string& name) -> at::Tensor (*)(const at::Tensor&) {
   for (const NamedActivation& activation : kActivations) {
@@ -50,24 +65,28 @@ auto find_activation(const std::string& name) -> at::Tensor (*)(const at::Tensor
 }
 
 void register_activations(Registry& registry) {
+  const TypeInfo info{
+      "PyTorch's functions with their default settings. The last two act on the last dimension, and the others on each "
+      "element.",
+      {},
+      "inputs: {hidden: {shape: [8]}}\nmodel: {type: gelu, in_keys: [hidden]}"};
   for (const NamedActivation& activation : kActivations) {
-    registry.add_module(activation.name, [activation](const ModuleConfig& config) {
+    const auto build = [activation](const ModuleConfig& config) {
       return make_unary(unary_keys(config), activation.name, activation.function);
-    });
+    };
+    registry.add_module(activation.name, build, info);
   }
-  registry.add_module("clamp", [](const ModuleConfig& config) {
-    const auto low = config.get<double>("low", -1);
-    const auto high = config.get<double>("high", 1);
-    if (low > high) config.fail("low", "low must not be above high");
-    return make_unary(unary_keys(config), "clamp", [low, high](const at::Tensor& x) { return x.clamp(low, high); });
-  });
   for (const NamedActivation& normalizer : kNormalizers) {
-    registry.add_module(normalizer.name, [normalizer](const ModuleConfig& config) {
+    const auto build = [normalizer](const ModuleConfig& config) {
       const UnaryKeys keys = unary_keys(config);
       if (config.input_shape(0).empty()) config.fail("in_keys", "the input has no feature dimension to normalise");
       return make_unary(keys, normalizer.name, normalizer.function);
-    });
+    };
+    registry.add_module(normalizer.name, build, info);
   }
+  registry.add_module("clamp", build_clamp,
+                      {"Cuts each element off at the bounds.", clamp_fields,
+                       "inputs: {action: {shape: [2]}}\nmodel: {type: clamp, in_keys: [action], low: -2, high: 2}"});
 }
 
 }  // namespace tensordict::detail

@@ -8,11 +8,11 @@ namespace {
 
 /// The same along every spatial dimension.
 struct Window {
-  int64_t rank;  // spatial dimensions
-  int64_t kernel_size;
-  int64_t stride;
-  int64_t padding;
-  bool bias;
+  int64_t rank = 0;  // spatial dimensions
+  int64_t kernel_size = 3;
+  int64_t stride = 1;
+  int64_t padding = 0;
+  bool bias = true;
 };
 
 class Conv : public TensorDictModule {
@@ -75,7 +75,31 @@ class ConvNet : public TensorDictModule {
   std::vector<std::shared_ptr<Conv>> layers_;
 };
 
-Window get_window(const ModuleConfig& config) {
+struct ConvOptions {
+  Window window{};
+  int64_t out_channels = 0;
+  std::vector<int64_t> channels{};
+  std::string activation = "relu";
+  bool flatten = true;
+};
+
+Fields window_fields(Window& o) {
+  return {Field("kernel_size", o.kernel_size, "One number, for every spatial dimension.").at_least(1),
+          Field("stride", o.stride, "Likewise.").at_least(1), Field("padding", o.padding, "Likewise.").at_least(0),
+          Field("bias", o.bias, ""), Field("in_channels", "Checked if given.").otherwise("inferred")};
+}
+
+Fields conv_fields(ConvOptions& o) {
+  return window_fields(o.window) + Fields{Field("out_channels", o.out_channels, "").required().at_least(1)};
+}
+
+Fields convnet_fields(ConvOptions& o) {
+  return window_fields(o.window) +
+         Fields{Field("channels", o.channels, "Each layer's output channels.").required().at_least(1),
+                activation_field(o.activation), Field("flatten", o.flatten, "Whether the output is one vector.")};
+}
+
+int64_t spatial_rank(const ModuleConfig& config) {
   expect_floating(config, 0);
   const std::vector<int64_t>& shape = config.input_shape(0);
   if (shape.size() < 2 || shape.size() > 4) {
@@ -85,30 +109,37 @@ Window get_window(const ModuleConfig& config) {
   if (config.get_count("in_channels", shape[0]) != shape[0]) {
     config.fail("in_channels", c10::str("the input has ", shape[0], " channels"));
   }
-  return {.rank = std::ssize(shape) - 1,
-          .kernel_size = config.get_count("kernel_size", 3),
-          .stride = config.get_count("stride", 1),
-          .padding = config.get_count("padding", 0, 0),
-          .bias = config.get<bool>("bias", true)};
+  return std::ssize(shape) - 1;
+}
+
+ModulePtr build_conv(const ModuleConfig& config) {
+  const UnaryKeys keys = unary_keys(config);
+  const ConvOptions o = read_fields(config, conv_fields, {{spatial_rank(config)}});
+  return make_cloneable<Conv>(keys, config.input_shape(0)[0], o.out_channels, o.window);
+}
+
+ModulePtr build_convnet(const ModuleConfig& config) {
+  const UnaryKeys keys = unary_keys(config);
+  ConvOptions o = read_fields(config, convnet_fields, {{spatial_rank(config)}});
+  if (o.channels.empty()) config.fail("channels", "channels must list each layer's output channels, such as [16, 32]");
+  o.channels.insert(o.channels.begin(), config.input_shape(0)[0]);
+  return make_cloneable<ConvNet>(keys, o.channels, o.window, find_activation(o.activation), o.flatten);
 }
 
 }  // namespace
 
 void register_convolutions(Registry& registry) {
-  registry.add_module("conv", [](const ModuleConfig& config) {
-    const UnaryKeys keys = unary_keys(config);
-    const Window window = get_window(config);
-    return make_cloneable<Conv>(keys, config.input_shape(0)[0], config.get_count("out_channels"), window);
-  });
-  registry.add_module("convnet", [](const ModuleConfig& config) {
-    const UnaryKeys keys = unary_keys(config);
-    const Window window = get_window(config);
-    std::vector<int64_t> channels = get_counts(config, "channels");
-    if (channels.empty()) config.fail("channels", "channels must list each layer's output channels, such as [16, 32]");
-    channels.insert(channels.begin(), config.input_shape(0)[0]);
-    return make_cloneable<ConvNet>(keys, channels, window, find_activation(get_activation(config)),
-                                   config.get<bool>("flatten", true));
-  });
+  const char* const about =
+      "Convolve an input of shape `[channels, ...]` over its 1, 2 or 3 spatial dimensions. `conv` is one layer. "
+      "`convnet` is several with the same window, each followed by the activation, and named `0.weight`, `2.weight`.";
+  registry.add_module("conv", build_conv,
+                      {about, conv_fields,
+                       "inputs: {pixels: {shape: [3, 32, 32]}}\nmodel: {type: conv, in_keys: [pixels], out_channels: "
+                       "8, kernel_size: 1}"});
+  registry.add_module("convnet", build_convnet,
+                      {about, convnet_fields,
+                       "inputs: {pixels: {shape: [3, 32, 32]}}\nmodel: {type: convnet, in_keys: [pixels], channels: "
+                       "[16, 32], stride: 2}"});
 }
 
 }  // namespace tensordict::detail

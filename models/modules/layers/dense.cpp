@@ -10,10 +10,10 @@ namespace tensordict::detail {
 namespace {
 
 struct NormOptions {
-  bool rms;
-  int64_t width;
-  double eps;
-  bool bias;
+  bool rms = false;
+  int64_t width = 0;
+  double eps = 1e-5;
+  bool bias = !rms;
 };
 
 class Norm : public TensorDictModule {
@@ -66,12 +66,65 @@ class Embedding : public TensorDictModule {
   at::Tensor weight_;
 };
 
-ModulePtr build_norm(const ModuleConfig& config, bool rms) {
+struct LinearOptions {
+  int64_t out_features = 0;
+  bool bias = true;
+};
+
+Fields linear_fields(LinearOptions& o) {
+  return {Field("out_features", o.out_features, "The output's width.").required().at_least(1), inferred_width(),
+          Field("bias", o.bias, "")};
+}
+
+ModulePtr build_linear(const ModuleConfig& config) {
   const UnaryKeys keys = unary_keys(config);
-  return make_cloneable<Norm>(keys, NormOptions{.rms = rms,
-                                                .width = float_width(config),
-                                                .eps = config.get_within("eps", 1e-5, 0, 1),
-                                                .bias = !rms && config.get<bool>("bias", true)});
+  const int64_t in_features = float_width(config);
+  const auto [out_features, bias] = read_fields(config, linear_fields);
+  return make_module(std::make_shared<Linear>(in_features, out_features, bias), keys.in, keys.out);
+}
+
+Fields mlp_fields(MlpOptions& o) {
+  return hidden_fields(o) +
+         Fields{Field("out_features", o.out_features, "The output's width.").required().at_least(1),
+                Field("activate_last", o.activate_last, "Whether the last layer has the activation too.")};
+}
+
+ModulePtr build_mlp(const ModuleConfig& config) {
+  const UnaryKeys keys = unary_keys(config);
+  return std::make_shared<Mlp>(keys.in[0], keys.out[0], read_fields(config, mlp_fields, {float_width(config)}));
+}
+
+Fields norm_fields(NormOptions& o) {
+  const Fields fields{Field("eps", o.eps, "").within(0, 1), inferred_width()};
+  return o.rms ? fields : fields + Fields{Field("bias", o.bias, "")};
+}
+
+template <bool kRms>
+ModulePtr build_norm(const ModuleConfig& config) {
+  const UnaryKeys keys = unary_keys(config);
+  return make_cloneable<Norm>(keys, read_fields(config, norm_fields, {kRms, float_width(config)}));
+}
+
+struct DropoutOptions {
+  double p = 0.5;
+};
+
+Fields dropout_fields(DropoutOptions& o) { return {Field("p", o.p, "The share that is zeroed.").within(0, 1)}; }
+
+ModulePtr build_dropout(const ModuleConfig& config) {
+  return make_cloneable<Dropout>(unary_keys(config), read_fields(config, dropout_fields).p);
+}
+
+struct EmbeddingOptions {
+  int64_t count = 0;
+  int64_t width = 0;
+};
+
+Fields lookup_fields(EmbeddingOptions& o) {
+  return {Field("embedding_dim", o.width, "The vectors' width.").required().at_least(1),
+          Field("num_embeddings", o.count, "How many vectors there are.")
+              .at_least(std::max(static_cast<double>(o.count), 1.0))
+              .otherwise("the input's `classes`")};
 }
 
 ModulePtr build_embedding(const ModuleConfig& config) {
@@ -80,6 +133,7 @@ ModulePtr build_embedding(const ModuleConfig& config) {
   if (!at::isIntegralType(input.dtype, /*includeBool=*/true)) {
     config.fail("in_keys", quote_key(keys.in[0]) + " must hold integers; list a table's column in data.categories");
   }
+  const auto [count, width] = read_fields(config, lookup_fields, {input.classes});
   if (!config.has("num_embeddings")) {
     constexpr const char* kRemedy = "; list a table's column of codes in data.categories";
     if (input.classes == 0) {
@@ -87,7 +141,7 @@ ModulePtr build_embedding(const ModuleConfig& config) {
                            " is not known to count from 0", kRemedy));
     }
     constexpr int64_t kMany = 1 << 20;
-    const auto row_bytes = static_cast<double>(config.get_count("embedding_dim")) * sizeof(float);
+    const auto row_bytes = static_cast<double>(width) * sizeof(float);
     try {
       if (input.classes > kMany) check_memory(static_cast<double>(input.classes) * row_bytes);
     } catch (const ConfigError& error) {
@@ -95,32 +149,34 @@ ModulePtr build_embedding(const ModuleConfig& config) {
                                       ", and with a vector for each ", error.what(), kRemedy));
     }
   }
-  const int64_t count = input.classes > 0 ? config.get_count("num_embeddings", input.classes, input.classes)
-                                          : config.get_count("num_embeddings");
-  return make_cloneable<Embedding>(keys, count, config.get_count("embedding_dim"));
+  return make_cloneable<Embedding>(keys, count, width);
 }
 
 }  // namespace
 
 void register_dense(Registry& registry) {
-  registry.add_module("linear", [](const ModuleConfig& config) {
-    const UnaryKeys keys = unary_keys(config);
-    const int64_t in_features = float_width(config);
-    return make_module(
-        std::make_shared<Linear>(in_features, config.get_count("out_features"), config.get<bool>("bias", true)),
-        keys.in, keys.out);
-  });
-  registry.add_module("mlp", [](const ModuleConfig& config) {
-    const UnaryKeys keys = unary_keys(config);
-    return make_mlp(config, keys.in[0], keys.out[0], config.get_count("out_features"),
-                    config.get<bool>("activate_last", false));
-  });
-  registry.add_module("layer_norm", [](const ModuleConfig& config) { return build_norm(config, /*rms=*/false); });
-  registry.add_module("rms_norm", [](const ModuleConfig& config) { return build_norm(config, /*rms=*/true); });
-  registry.add_module("dropout", [](const ModuleConfig& config) {
-    return make_cloneable<Dropout>(unary_keys(config), config.get_within("p", 0.5, 0, 1));
-  });
-  registry.add_module("embedding", build_embedding);
+  registry.add_module(
+      "linear", build_linear,
+      {"`x @ weight.T + bias` on the last dimension.", linear_fields,
+       "inputs: {obs: {shape: [4]}}\nmodel: {type: linear, in_keys: [obs], out_keys: [hidden], out_features: 8}"});
+  registry.add_module("mlp", build_mlp,
+                      {"Linear layers with an activation between them. They are named as in a Python `nn.Sequential`: "
+                       "`0.weight`, `2.weight`.",
+                       mlp_fields,
+                       "inputs: {obs: {shape: [4]}}\nmodel: {type: mlp, in_keys: [obs], out_keys: [value], hidden: "
+                       "[64, 64], out_features: 1}"});
+  const char* const norm = "Normalise the last dimension, and scale it by a learnt `weight`.";
+  registry.add_module(
+      "layer_norm", build_norm<false>,
+      {norm, norm_fields, "inputs: {hidden: {shape: [8]}}\nmodel: {type: layer_norm, in_keys: [hidden]}"});
+  registry.add_module("rms_norm", build_norm<true>, {norm, {norm_fields, {.rms = true}}});
+  registry.add_module("dropout", build_dropout,
+                      {"Zeroes random elements in training.", dropout_fields,
+                       "inputs: {hidden: {shape: [8]}}\nmodel: {type: dropout, in_keys: [hidden], p: 0.1}"});
+  registry.add_module(
+      "embedding", build_embedding,
+      {"Replaces each integer by a learnt vector.", lookup_fields,
+       "inputs: {tokens: {shape: [16], classes: 100}}\nmodel: {type: embedding, in_keys: [tokens], embedding_dim: 8}"});
 }
 
 }  // namespace tensordict::detail

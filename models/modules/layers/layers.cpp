@@ -32,8 +32,8 @@ at::Tensor uniform_weight(at::IntArrayRef shape, int64_t fan) {
 }
 
 void register_layers(Registry& registry) {
-  register_activations(registry);
   register_dense(registry);
+  register_activations(registry);
   register_standardize(registry);
   register_convolutions(registry);
   register_recurrent(registry);

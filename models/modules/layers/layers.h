@@ -3,6 +3,7 @@
 // What the files of the layer types share with each other and with the policies.
 
 #include <tensordict/models/modules/fields.h>
+#include <tensordict/models/modules/mlp.h>
 
 #include <functional>
 
@@ -10,17 +11,16 @@ namespace tensordict::detail {
 
 using Activation = std::function<at::Tensor(const at::Tensor&)>;
 
-/// The `activation` field, which names an element-wise activation type.
-std::string get_activation(const Config& config);
+/// The row of an `activation` field, which names an element-wise activation type.
+Field activation_field(std::string& activation);
 /// Throws ConfigError for any other name.
 auto find_activation(const std::string& name) -> at::Tensor (*)(const at::Tensor&);
 
 /// A module of one input and one output without weights, which prints as `label`.
 ModulePtr make_unary(const UnaryKeys& keys, std::string label, Activation function);
 
-/// Linear layers from the first input through the widths in the `hidden` field to `out_features`.
-ModulePtr make_mlp(const ModuleConfig& config, const Key& in_key, const Key& out_key, int64_t out_features,
-                   bool activate_last = false);
+/// The fields that every type with an `mlp` inside has.
+Fields hidden_fields(MlpOptions& o);
 
 class Concat final : public TensorDictModule {
  public:

@@ -1,6 +1,5 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/modules/layers/layers.h>
-#include <tensordict/models/modules/mlp.h>
 
 namespace tensordict {
 namespace {
@@ -44,11 +43,9 @@ ModulePtr Mlp::rebuild(Cloner& /*cloner*/) const {
 
 std::string Mlp::label() const { return "MLP(" + c10::Join(", ", all_widths(options_)) + ")"; }
 
-ModulePtr detail::make_mlp(const ModuleConfig& config, const Key& in_key, const Key& out_key, int64_t out_features,
-                           bool activate_last) {
-  return std::make_shared<Mlp>(in_key, out_key,
-                               MlpOptions{float_width(config), get_counts(config, "hidden"), out_features,
-                                          get_activation(config), activate_last});
+Fields detail::hidden_fields(MlpOptions& o) {
+  return {Field("hidden", o.hidden, "The widths of the hidden layers.").at_least(1), activation_field(o.activation),
+          inferred_width()};
 }
 
 }  // namespace tensordict

@@ -1,5 +1,5 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/config/document.h>
+#include <tensordict/models/config/field_access.h>
 #include <tensordict/models/modules/layers/layers.h>
 
 #include <ATen/autocast_mode.h>
@@ -8,11 +8,11 @@ namespace tensordict::detail {
 namespace {
 
 struct RecurrentOptions {
-  bool lstm;
-  bool sequence;  // whether the input has a time dimension
-  int64_t input_size;
-  int64_t hidden_size;
-  int64_t num_layers;
+  bool lstm = false;
+  bool sequence = false;  // whether the input has a time dimension
+  int64_t input_size = 0;
+  int64_t hidden_size = 0;
+  int64_t num_layers = 1;
 };
 
 /// A GRU or an LSTM. The state comes from the in keys after the first, or from the optional keys.
@@ -120,26 +120,37 @@ class Recurrent : public TensorDictModule {
   std::vector<at::Tensor> weights_;
 };
 
-ModulePtr build_recurrent(const ModuleConfig& config, bool lstm) {
-  const std::size_t parts = lstm ? 2 : 1;
-  const std::string state = lstm ? "h, c]" : "h]";
+Fields recurrent_fields(RecurrentOptions& o) {
+  return {Field("hidden_size", o.hidden_size, "The width of the state and the output.").required().at_least(1),
+          Field("num_layers", o.num_layers, "").within(1, kMaxDepth),
+          Field("state_keys", "Where to read the state if it is there. A missing state is zero."),
+          inferred_width("input_size")};
+}
+
+template <bool kLstm>
+ModulePtr build_recurrent(const ModuleConfig& config) {
+  const std::size_t parts = kLstm ? 2 : 1;
+  const std::string state = kLstm ? "h, c]" : "h]";
   const Keys in = expect_keys(config, "in_keys", config.in_keys(), {1, 1 + parts}, "[input] or [input, " + state);
   const Keys out = expect_keys(config, "out_keys", config.out_keys(), {1, 1 + parts}, "[output] or [output, " + state);
   const Keys optional = expect_keys(config, "state_keys", config.get<Keys>("state_keys", {}), {0, parts}, "[" + state);
   if (in.size() > 1 && !optional.empty()) config.fail("state_keys", "the state is in in_keys already");
-  return make_cloneable<Recurrent>(in, out, optional,
-                                   RecurrentOptions{.lstm = lstm,
-                                                    .sequence = config.input_shape(0).size() > 1,
-                                                    .input_size = float_width(config, "input_size"),
-                                                    .hidden_size = config.get_count("hidden_size"),
-                                                    .num_layers = get_depth(config, "num_layers", 1)});
+  const RecurrentOptions given{kLstm, config.input_shape(0).size() > 1, float_width(config, "input_size")};
+  return make_cloneable<Recurrent>(in, out, optional, read_fields(config, recurrent_fields, given));
 }
 
 }  // namespace
 
 void register_recurrent(Registry& registry) {
-  registry.add_module("gru", [](const ModuleConfig& config) { return build_recurrent(config, /*lstm=*/false); });
-  registry.add_module("lstm", [](const ModuleConfig& config) { return build_recurrent(config, /*lstm=*/true); });
+  const TypeInfo info{
+      "An input of shape `[width]` is one step, and one of `[time, width]` a sequence. The state is `h` for a GRU and "
+      "`h, c` for an LSTM, each of shape `[num_layers, hidden_size]`. `in_keys` is the input and then, if it must be "
+      "present, the state. `out_keys` is the output and then, if it is wanted, the final state. The weights have "
+      "PyTorch's names.",
+      recurrent_fields,
+      "inputs: {obs: {shape: [4]}}\nmodel: {type: lstm, in_keys: [obs], state_keys: [h, c], out_keys: [hidden, next.h, "
+      "next.c], hidden_size: 16}"};
+  registry.add_module("gru", build_recurrent<false>, info).add_module("lstm", build_recurrent<true>, info);
 }
 
 }  // namespace tensordict::detail

@@ -70,21 +70,47 @@ ModulePtr Standardize::rebuild(Cloner& /*cloner*/) const {
   return std::make_shared<Standardize>(in_keys()[0], out_keys()[0], options_);
 }
 
+namespace {
+
+Fields standardize_fields(StandardizeOptions& o) {
+  return {Field(
+      "restore", o.restore,
+      "A key of the data. The module then works the other way, and gives its input that entry's mean and spread.")};
+}
+
+ModulePtr build_standardize(const ModuleConfig& config) {
+  const detail::UnaryKeys keys = detail::unary_keys(config);
+  StandardizeOptions options = read_fields(config, standardize_fields);
+  const Spec* measured = &config.input(0);
+  if (options.restore) {
+    detail::Builder::of(config).require(*options.restore, config.child("restore"));
+    measured = config.find_input(*options.restore);
+    if (measured == nullptr) config.fail("restore", detail::quote_key(*options.restore) + " is not a tensor");
+  }
+  // One feature needs no dimension, so that a restored [6] may stand for a target of [6, 1].
+  if (!measured->shape.empty() && measured->shape.back() > 1) options.features = measured->shape.back();
+  return std::make_shared<Standardize>(keys.in[0], keys.out[0], options);
+}
+
+}  // namespace
+
 void detail::register_standardize(Registry& registry) {
-  registry.add_module("standardize", [](const ModuleConfig& config) {
-    const UnaryKeys keys = unary_keys(config);
-    StandardizeOptions options;
-    const Spec* measured = &config.input(0);
-    if (config.has("restore")) {
-      options.restore = config.get<Key>("restore");
-      Builder::of(config).require(*options.restore, config.child("restore"));
-      measured = config.find_input(*options.restore);
-      if (measured == nullptr) config.fail("restore", quote_key(*options.restore) + " is not a tensor");
-    }
-    // One feature needs no dimension, so that a restored [6] may stand for a target of [6, 1].
-    if (!measured->shape.empty() && measured->shape.back() > 1) options.features = measured->shape.back();
-    return std::make_shared<Standardize>(keys.in[0], keys.out[0], options);
-  });
+  registry.add_module(
+      "standardize", build_standardize,
+      {"Subtracts the mean and divides by the standard deviation, for each place of the last dimension. Both are "
+       "measured once, before the first step, on the training rows as they reach the module, and are saved with the "
+       "weights: resuming, `train.init` and `eval` do not measure them again. An [agent](agents.md) goes on measuring "
+       "while it acts.\n\nNaN is left out of them, a constant feature is only shifted, and integers become float32. A "
+       "value over 1,000 deviations from the mean is never magnified, so a sensor that rests within its noise and then "
+       "moves counts as one that was constant. In C++ it is `Standardize`.",
+       standardize_fields,
+       R"(inputs: {obs: {shape: [4]}, price: {shape: [1]}}
+model:
+  type: sequential
+  modules:
+    - {type: standardize, in_keys: [obs]}
+    - {type: linear, in_keys: [obs], out_keys: [guess], out_features: 1}
+    - {type: standardize, in_keys: [guess], restore: price})"});
 }
 
 }  // namespace tensordict

@@ -58,9 +58,24 @@ class Residual : public TensorDictModule {
   ModulePtr inner_;
 };
 
+struct WiringOptions {
+  int64_t start_dim = 0;
+  int64_t end_dim = -1;
+  int64_t dim = -1;
+  at::ScalarType dtype = at::kFloat;
+};
+
+Fields flatten_fields(WiringOptions& o) {
+  return {Field("start_dim", o.start_dim, "The first to merge, counted without the batch."),
+          Field("end_dim", o.end_dim, "The last.")};
+}
+Fields concat_fields(WiringOptions& o) {
+  return {Field("dim", o.dim, "The dimension to join along, counted without the batch.")};
+}
+Fields cast_fields(WiringOptions& o) { return {Field("dtype", o.dtype, "A PyTorch dtype's name.")}; }
+
 /// A dimension of a feature shape of `rank`, counted from the end so that it holds for any batch.
-int64_t get_dim(const Config& config, const std::string& field, int64_t fallback, int64_t rank) {
-  const auto dim = config.get<int64_t>(field, fallback);
+int64_t from_end(const Config& config, const std::string& field, int64_t dim, int64_t rank) {
   if (dim < -rank || dim >= rank) {
     config.fail(field, c10::str(field, " is ", dim, ", but the input has ", rank, " feature dimensions"));
   }
@@ -81,8 +96,9 @@ ModulePtr build_flatten(const ModuleConfig& config) {
   const UnaryKeys keys = unary_keys(config);
   const int64_t rank = std::ssize(config.input_shape(0));
   if (rank == 0) return make_unary(keys, "flatten", [](const at::Tensor& x) { return x.unsqueeze(-1); });
-  const int64_t start = get_dim(config, "start_dim", 0, rank);
-  const int64_t end = get_dim(config, "end_dim", -1, rank);
+  const WiringOptions o = read_fields(config, flatten_fields);
+  const int64_t start = from_end(config, "start_dim", o.start_dim, rank);
+  const int64_t end = from_end(config, "end_dim", o.end_dim, rank);
   if (start > end) config.fail("start_dim", "start_dim comes after end_dim");
   return make_unary(keys, "flatten", [start, end](const at::Tensor& x) { return x.flatten(start, end); });
 }
@@ -97,6 +113,22 @@ ModulePtr build_residual(const ModuleConfig& config) {
   return make_cloneable<Residual>(keys, inner);
 }
 
+ModulePtr build_cast(const ModuleConfig& config) {
+  const at::ScalarType dtype = read_fields(config, cast_fields).dtype;
+  return make_unary(unary_keys(config), "cast", [dtype](const at::Tensor& x) { return x.to(dtype); });
+}
+
+ModulePtr build_concat(const ModuleConfig& config) {
+  const Keys in = several_inputs(config);
+  const int64_t rank = std::max<int64_t>(std::ssize(config.input_shape(0)), 1);
+  return make_cloneable<Concat>(in, one_output(config),
+                                from_end(config, "dim", read_fields(config, concat_fields).dim, rank));
+}
+
+ModulePtr build_add(const ModuleConfig& config) {
+  return make_cloneable<Add>(several_inputs(config), one_output(config));
+}
+
 }  // namespace
 
 void Concat::compute(TensorDict& td) {
@@ -109,20 +141,28 @@ void Concat::compute(TensorDict& td) {
 }
 
 void register_wiring(Registry& registry) {
-  registry.add_module("flatten", build_flatten);
-  registry.add_module("residual", build_residual);
-  registry.add_module("cast", [](const ModuleConfig& config) {
-    const auto dtype = config.get<at::ScalarType>("dtype", at::kFloat);
-    return make_unary(unary_keys(config), "cast", [dtype](const at::Tensor& x) { return x.to(dtype); });
-  });
-  registry.add_module("concat", [](const ModuleConfig& config) {
-    const Keys in = several_inputs(config);
-    const int64_t rank = std::max<int64_t>(std::ssize(config.input_shape(0)), 1);
-    return make_cloneable<Concat>(in, one_output(config), get_dim(config, "dim", -1, rank));
-  });
-  registry.add_module("add", [](const ModuleConfig& config) {
-    return make_cloneable<Add>(several_inputs(config), one_output(config));
-  });
+  registry.add_module(
+      "flatten", build_flatten,
+      {"Merges feature dimensions, never the batch. One number becomes a vector of one.", flatten_fields,
+       "inputs: {board: {shape: [2, 3, 3]}}\nmodel: {type: flatten, in_keys: [board]}"});
+  registry.add_module("cast", build_cast,
+                      {"Converts an entry to another dtype.", cast_fields,
+                       "inputs: {pixels: {shape: [3, 32, 32], dtype: uint8}}\nmodel: {type: cast, in_keys: [pixels]}"});
+  registry.add_module(
+      "residual", build_residual,
+      {"Runs a module, and adds the in key's earlier value to what the module wrote at the out key.",
+       {Field("module", "Writes the out key, in the input's shape. Its weights are under `module`.").required()},
+       "inputs: {x: {shape: [8]}}\nmodel: {type: residual, in_keys: [x], module: {type: mlp, in_keys: [x], hidden: "
+       "[32], out_features: 8}}"});
+  registry.add_module("concat", build_concat,
+                      {"Joins two or more entries into one, and takes shape `[]` as `[1]`.", concat_fields,
+                       "inputs: {obs: {shape: [4]}, reward: {shape: []}}\nmodel: {type: concat, in_keys: [obs, "
+                       "reward], out_keys: [features]}"});
+  registry.add_module(
+      "add", build_add,
+      {"Sums two or more entries into one. Features broadcast against features.",
+       {},
+       "inputs: {obs: {shape: [4]}, goal: {shape: [4]}}\nmodel: {type: add, in_keys: [obs, goal], out_keys: [sum]}"});
 }
 
 }  // namespace tensordict::detail

@@ -1,7 +1,6 @@
 // The registry's types for the losses.
 
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/config/document.h>
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/config/pipeline/builder.h>
 #include <tensordict/models/fitted.h>
@@ -82,6 +81,14 @@ class BalancedCrossEntropy : public FittedModule {
   ModulePtr loss_;
 };
 
+Fields cross_entropy_fields(CrossEntropyOptions& o) {
+  return {Field("label_smoothing", o.label_smoothing, "The share of the target that is spread evenly over the classes.")
+              .within(0, 1),
+          Field("class_weights",
+                "A factor for each class's terms, as a list; or `balanced`, under which each class of the training "
+                "rows weighs as much in all. The mean is still over the positions.")};
+}
+
 ModulePtr build_cross_entropy(const ModuleConfig& config, bool normalize) {
   const auto [in, options] = masked_keys(config, 2, normalize ? "logits, target" : "log_probs, target");
   expect_floating(config, 0);
@@ -98,8 +105,8 @@ ModulePtr build_cross_entropy(const ModuleConfig& config, bool normalize) {
                                " holds neither whole numbers nor a probability for each class; list a table's column "
                                "of labels in data.categories, or cast them");
   }
-  const double smoothing = normalize ? config.get_within("label_smoothing", 0, 0, 1) : 0.0;
-  CrossEntropyOptions all{options.mask, options.out_key, smoothing, normalize};
+  CrossEntropyOptions all{options.mask, options.out_key, 0, normalize};
+  if (normalize) read_fields(config, cross_entropy_fields(all));
   if (normalize && config.has("class_weights")) {
     const Config field = config.child("class_weights");
     if (ConfigAccess::node(field).text == "balanced")
@@ -124,20 +131,21 @@ std::optional<Acting> acting_on(const ModuleConfig& config, const Key& key) {
   return find_acting(steps, key);
 }
 
-std::vector<double> get_numbers(const Config& config, const std::string& field, const std::vector<double>& fallback) {
-  if (!config.has(field)) return fallback;
-  const bool is_list = ConfigAccess::node(config.child(field)).sort == ConfigNode::Sort::List;
-  return is_list ? config.get<std::vector<double>>(field) : std::vector{config.get<double>(field)};
+Fields nll_fields(Family& family) {
+  return {Field("distribution", family, "")
+              .choices("categorical normal tanh_normal")
+              .otherwise("that of the actor that draws from the first in key; else `categorical`"),
+          Field("low",
+                "A bound of a `tanh_normal`: one number, or one for each element. A target beyond it counts as on it.")
+              .otherwise("that actor's; else `-1`"),
+          Field("high", "Likewise.").otherwise("that actor's; else `1`")};
 }
 
 ModulePtr build_nll(const ModuleConfig& config) {
   const Keys keys = config.in_keys();
   const std::optional<Acting> found = keys.empty() ? std::nullopt : acting_on(config, keys[0]);
   const Acting actor = found.value_or(Acting{Family::Categorical});
-  // The names are in the order of the enumerators.
-  const auto family = config.has("distribution")
-                          ? get_enum<Family>(config, "distribution", {"categorical", "normal", "tanh_normal"})
-                          : actor.family;
+  const Family family = read_fields(config, nll_fields, actor.family);
   if (family == Family::Categorical) {
     if (actor.family != family) {
       config.fail("distribution", c10::str("the actor draws from a ", family_name(actor.family), "; leave it out"));
@@ -176,13 +184,58 @@ ModulePtr build_weighted_sum(const ModuleConfig& config) {
 }  // namespace
 
 void register_losses(Registry& registry) {
-  registry.add_loss("cross_entropy", [](const ModuleConfig& config) { return build_cross_entropy(config, true); })
-      .add_loss("mse", build_comparison<MseLoss>)
-      .add_loss("mae", build_comparison<MaeLoss>)
-      .add_loss("accuracy", build_comparison<Accuracy>)
-      .add_loss("mean", build_mean)
-      .add_loss("nll", build_nll)
-      .add_loss("weighted_sum", build_weighted_sum);
+  registry.add_loss(
+      "cross_entropy", [](const ModuleConfig& config) { return build_cross_entropy(config, true); },
+      {"`in_keys` is `[logits, target]`, with the classes in the last dimension. An integer target holds labels, and a "
+       "floating-point one probabilities. A mask in the shape of the logits tells which classes are allowed.",
+       cross_entropy_fields,
+       R"(inputs: {obs: {shape: [4]}, label: {shape: [], classes: 3}}
+model: {type: linear, in_keys: [obs], out_keys: [logits], out_features: 3}
+loss: {type: cross_entropy, in_keys: [logits, label]})"});
+  const TypeInfo errors{"The mean squared error, and the mean absolute one. `in_keys` is `[prediction, target]`.",
+                        {},
+                        R"(inputs: {obs: {shape: [4]}, return: {shape: []}}
+model: {type: value_head, in_keys: [obs]}
+loss: {type: mse, in_keys: [value, return]})"};
+  registry.add_loss("mse", build_comparison<MseLoss>, errors).add_loss("mae", build_comparison<MaeLoss>, errors);
+  registry.add_loss("mean", build_mean,
+                    {"The mean of an entry, which makes a loss of any term that the model computes itself. `in_keys` "
+                     "is `[term]`. For a term from each copy of a `repeat`, add them up as they come.",
+                     {},
+                     R"(inputs: {hidden: {shape: [8]}}
+model:
+  type: sequential
+  modules:
+    - {type: softplus, in_keys: [hidden], out_keys: [total]}
+    - type: sequential
+      repeat: 3
+      modules:
+        - {type: linear, in_keys: [hidden], out_features: 8}
+        - {type: softplus, in_keys: [hidden], out_keys: [activity]}
+        - {type: add, in_keys: [total, activity], out_keys: [total]}
+loss: {type: mean, in_keys: [total]})"});
+  registry.add_loss("accuracy", build_comparison<Accuracy>,
+                    {"For `train.metrics`, since it has no gradient: the share of positions that are right. `in_keys` "
+                     "is `[prediction, label]`, and a prediction is labels, or scores over the last dimension."});
+  registry.add_loss("nll", build_nll,
+                    {"The negative log-likelihood. For `categorical`, `in_keys` is `[log_probs, target]`, as in "
+                     "`cross_entropy` but normalised already, unless they are an actor's logits. Otherwise it is "
+                     "`[loc, scale, target]`, and the last dimension is summed.",
+                     nll_fields,
+                     R"(inputs: {obs: {shape: [4]}, recorded: {shape: [2]}}
+model: {type: continuous_actor, in_keys: [obs], actions: 2}
+loss: {type: nll, in_keys: [loc, scale, recorded]})"});
+  registry.add_loss(
+      "weighted_sum", build_weighted_sum,
+      {"A sum of losses, whose in keys follow from theirs.",
+       {Field("terms", "A list of losses, each of which may have a `weight` (1 unless given).").required()},
+       R"(inputs: {obs: {shape: [4]}, near: {shape: [2]}, far: {shape: [2]}}
+model: {type: linear, in_keys: [obs], out_keys: [guess], out_features: 2}
+loss:
+  type: weighted_sum
+  terms:
+    - {type: mse, in_keys: [guess, near]}
+    - {type: mse, in_keys: [guess, far], weight: 0.1})"});
 }
 
 }  // namespace tensordict::detail

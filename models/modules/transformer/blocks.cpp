@@ -1,5 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/core/support/raw_memory.h>
+#include <tensordict/models/modules/transformer/fields.h>
 #include <tensordict/models/modules/transformer/stack.h>
 #include <tensordict/nn/support/eager.h>
 
@@ -146,7 +147,7 @@ TransformerBlock::TransformerBlock(const TransformerOptions& options, BlockWirin
     : TensorDictModule(sequence_keys(wiring.input, wiring.memory), {wiring.output}),
       options_(options),
       wiring_(with_memory_width(std::move(wiring), options)) {
-  check_block_options(options);
+  check_options(options);
   if (depth < 1) fail<ConfigError>("a block's depth must be at least 1, not ", depth);
   const double out_std = options.zero_init ? 0 : options.init_std / std::sqrt(2 * static_cast<double>(depth));
   attention_norm_ = register_module("attention_norm", std::make_shared<LayerNorm>(options, options.width));

@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/modules/transformer/fields.h>
 #include <tensordict/models/modules/transformer/layers.h>
 #include <tensordict/models/modules/transformer/operations.h>
 #include <tensordict/nn/kernels/attention.h>
@@ -11,20 +12,6 @@
 
 namespace tensordict::detail {
 namespace {
-
-void check_rotary_options(const TransformerOptions& options) {
-  if (head_width_of(options) % 2 != 0) {
-    fail<ConfigError>("rotary positions need an even head_width, not ", head_width_of(options));
-  }
-  if (!(options.rotary_base > 0 && options.rotary_stretch > 0)) {
-    fail<ConfigError>("rotary_base and rotary_stretch must be positive");
-  }
-  const bool has_waves = options.rotary_short_wave != 0 || options.rotary_long_wave != 0;
-  if (has_waves && !(options.rotary_short_wave > 0 && options.rotary_short_wave < options.rotary_long_wave)) {
-    fail<ConfigError>("rotary_short_wave (", options.rotary_short_wave,
-                      ") must be positive and below rotary_long_wave (", options.rotary_long_wave, ")");
-  }
-}
 
 // [..., T, heads, head width] to [B, heads, T, head width].
 at::Tensor heads_first(const at::Tensor& heads) {
@@ -40,24 +27,6 @@ at::Tensor join_heads(const at::Tensor& heads, const at::Tensor& x, int64_t widt
 }
 
 }  // namespace
-
-void check_block_options(const TransformerOptions& options) {
-  if (options.head_width < 0) fail<ConfigError>("head_width must be 0 or more, not ", options.head_width);
-  if (options.width < 1 || options.heads < 1 || (options.head_width == 0 && options.width % options.heads != 0)) {
-    fail<ConfigError>("width (", options.width, ") must be a positive multiple of heads (", options.heads, ")");
-  }
-  if (options.kv_heads < 0 || options.heads % kv_heads_of(options) != 0) {
-    fail<ConfigError>("kv_heads (", options.kv_heads, ") must divide heads (", options.heads, ")");
-  }
-  if (options.positions == TransformerOptions::Positions::Rotary) check_rotary_options(options);
-  if (!(options.embedding_std.value_or(1) > 0)) fail<ConfigError>("embedding_std must be positive");
-  if (options.hidden_width < 0) fail<ConfigError>("hidden_width must be 0 or more, not ", options.hidden_width);
-  for (const double rate :
-       {options.dropout, options.attention_dropout.value_or(0), options.embedding_dropout.value_or(0)}) {
-    if (!(rate >= 0 && rate < 1)) fail<ConfigError>("dropout must be at least 0 and below 1, not ", rate);
-  }
-  if (!(options.norm_eps > 0 && options.init_std > 0)) fail<ConfigError>("norm_eps and init_std must be positive");
-}
 
 int64_t kv_heads_of(const TransformerOptions& options) {
   return options.kv_heads > 0 ? options.kv_heads : options.heads;
@@ -104,7 +73,7 @@ Attention::Attention(const TransformerOptions& options, int64_t memory_width, do
       kv_heads_(kv_heads_of(options)),
       rotary_(options.positions == TransformerOptions::Positions::Rotary),
       dropout_(options.attention_dropout.value_or(options.dropout)) {
-  check_block_options(options);
+  check_options(options);
   head_width_ = head_width_of(options);
   const auto projection = [&](const char* name, int64_t width, int64_t heads) {
     return register_module(

@@ -11,9 +11,6 @@
 
 namespace tensordict::detail {
 
-/// Throws ConfigError if the options that shape a block are out of range.
-void check_block_options(const TransformerOptions& options);
-
 /// The sizes that the options may leave at 0.
 int64_t kv_heads_of(const TransformerOptions& options);
 int64_t head_width_of(const TransformerOptions& options);

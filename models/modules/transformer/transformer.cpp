@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/modules/transformer/fields.h>
 #include <tensordict/models/modules/transformer/stack.h>
 #include <tensordict/models/transformer.h>
 
@@ -33,12 +34,10 @@ at::Tensor pool(const at::Tensor& hidden, const at::Tensor& mask, TransformerOpt
 
 Transformer::Transformer(const TransformerOptions& options, const TransformerKeys& keys)
     : TensorDictModule(input_keys(options, keys), {keys.output}), options_(options), keys_(keys) {
-  detail::check_block_options(options);
-  if (options.encoder_layers < 0 || options.decoder_layers < 0 || in_keys().empty()) {
-    detail::fail<ConfigError>(
-        "a Transformer needs encoder_layers, decoder_layers or both, and neither can be negative");
+  detail::check_options(options);
+  if (in_keys().empty()) {
+    throw OptionError("Transformer", "decoder_layers", "a Transformer needs encoder_layers, decoder_layers or both");
   }
-  if (options.out_features < 0) detail::fail<ConfigError>("out_features must be 0 or more, not ", options.out_features);
 
   if (options.encoder_layers > 0) {
     TransformerOptions source = options;

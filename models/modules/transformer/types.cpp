@@ -1,12 +1,9 @@
 // The registry's types for the Transformer and its parts.
 
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/config/document.h>
 #include <tensordict/models/modules/builtin.h>
 #include <tensordict/models/modules/transformer/blocks.h>
-
-#include <algorithm>
-#include <limits>
+#include <tensordict/models/modules/transformer/fields.h>
 
 namespace tensordict::detail {
 namespace {
@@ -74,56 +71,42 @@ SequenceSizes read_sizes(const ModuleConfig& config, const Input& input, const s
   return sizes;
 }
 
-void read_common(const Config& config, Options& options) {
-  options.bias = config.get<bool>("bias", options.bias);
-  options.dropout = config.get_within("dropout", options.dropout, 0, 0.99);
-  options.init_std = config.get_within("init_std", options.init_std, 1e-9, 10);
+/// The rows of the fields that `read_sizes` reads.
+Fields size_fields() {
+  return {Field("vocab_size", "Of a sequence of tokens.").otherwise("the input's `classes`"),
+          Field("features", "The width of a sequence of floats.").otherwise("inferred"),
+          Field("context", "The greatest length. Decoding slides a window of this many tokens.")
+              .otherwise("the input's length")};
 }
 
-void read_norm(const Config& config, Options& options) {
-  options.norm = get_enum<Options::Norm>(config, "norm", {"layer", "rms"});
-  options.norm_weights = config.get<bool>("norm_weights", options.norm_weights);
-  options.norm_eps = config.get_within("norm_eps", options.norm_eps, 1e-30, 1);
+Fields whole_fields(Options& o) {
+  return transformer_fields(o) + size_fields() +
+         Fields{Field("source_vocab_size", "The same three for the encoder.").otherwise("the input's `classes`"),
+                Field("source_features", "").otherwise("inferred"),
+                Field("source_context", "").otherwise("the input's length")};
 }
 
-void read_attention(const Config& config, Options& options) {
-  options.heads = config.get_count("heads", options.heads);
-  options.head_width = config.get_count("head_width", 0);
-  if (options.head_width == 0 && options.width % options.heads != 0) {
-    config.fail("heads", c10::str("heads (", options.heads, ") must divide the width (", options.width, ")"));
-  }
-  options.kv_heads = config.get_count("kv_heads", 0);
-  if (options.kv_heads > 0 && options.heads % options.kv_heads != 0) {
-    config.fail("kv_heads", c10::str("kv_heads (", options.kv_heads, ") must divide heads (", options.heads, ")"));
-  }
-  constexpr double kAny = std::numeric_limits<double>::max();
-  options.rotary_base = config.get_within("rotary_base", options.rotary_base, 1, kAny);
-  options.rotary_stretch = config.get_within("rotary_stretch", options.rotary_stretch, 1e-3, kAny);
-  options.rotary_short_wave = config.get_within("rotary_short_wave", 0, 0, kAny);
-  options.rotary_long_wave = config.get_within("rotary_long_wave", 0, 0, kAny);
-  options.qk_norm = config.get<bool>("qk_norm", options.qk_norm);
-  options.qkv_bias = config.get<bool>("qkv_bias", options.bias);
-  options.attention_out_bias = config.get<bool>("attention_out_bias", options.bias);
-  options.zero_init = config.get<bool>("zero_init", options.zero_init);
-  read_norm(config, options);
+Fields sequence_embedding_fields(Options& o) {
+  return embedding_fields(o) + common_fields(o) + size_fields() +
+         Fields{Field("positions", o.positions, "For blocks with rotary positions, `none`.")
+                    .choices("learned sinusoidal none")};
 }
 
-void read_block(const Config& config, Options& options) {
-  read_attention(config, options);
-  options.hidden_width = config.get_count("hidden_width", 4 * options.width);
-  options.pre_norm = config.get<bool>("pre_norm", options.pre_norm);
-  options.activation =
-      get_enum<Options::Activation>(config, "activation", {"gelu", "gelu_tanh", "relu", "silu", "squared_relu"});
-  options.gated = config.get<bool>("gated", options.gated);
-  options.feed_forward_bias = config.get<bool>("feed_forward_bias", options.bias);
+/// A block, or attention alone.
+struct PartOptions {
+  bool causal = false;
+  Options options{};
+  std::string positions = "none";
+};
+
+Fields part_fields(PartOptions& o) {
+  return Fields{Field("causal", o.causal, "Whether a position sees only itself and earlier ones."),
+                Field("width", "Of the first input and the output.").otherwise("inferred"),
+                Field("positions", o.positions, "").choices("none rotary")} +
+         attention_fields(o.options) + common_fields(o.options);
 }
 
-void read_embedding(const Config& config, Options& options) {
-  options.width = config.get_count("width", options.width);
-  options.positions = get_enum<Options::Positions>(config, "positions", {"learned", "sinusoidal", "none", "rotary"});
-  options.embedding_norm = config.get<bool>("embedding_norm", options.embedding_norm);
-  options.embedding_std = config.get_within("embedding_std", options.init_std, 1e-9, 10);
-}
+Fields block_fields(PartOptions& o) { return part_fields(o) + feed_forward_fields(o.options); }
 
 void set_sizes(Options& options, const SequenceSizes& sizes) {
   options.vocab_size = sizes.vocab_size;
@@ -132,20 +115,10 @@ void set_sizes(Options& options, const SequenceSizes& sizes) {
 }
 
 ModulePtr make_transformer(const ModuleConfig& config) {
-  Options options;
-  read_common(config, options);
-  read_embedding(config, options);
-  read_block(config, options);
-  options.encoder_layers = get_depth(config, "encoder_layers", options.encoder_layers, 0);
-  options.decoder_layers = get_depth(config, "decoder_layers", options.decoder_layers, 0);
-  options.out_features = config.get_count("out_features", 0, 0);
-  options.pool = get_enum<Options::Pool>(config, "pool", {"none", "last", "mean"});
-  options.tie_head = config.get<bool>("tie_head", options.tie_head);
-  options.attention_dropout = config.get_within("attention_dropout", options.dropout, 0, 0.99);
-  options.embedding_dropout = config.get_within("embedding_dropout", options.dropout, 0, 0.99);
+  Options options = read_fields(config, whole_fields);
   const bool encodes = options.encoder_layers > 0;
   const bool decodes = options.decoder_layers > 0;
-  if (!encodes && !decodes) config.fail("decoder_layers", "a Transformer needs encoder_layers, decoder_layers or both");
+  if (!encodes && !decodes) return std::make_shared<Transformer>(options);  // which says what is missing
 
   TransformerKeys keys;
   Keys usual;
@@ -173,19 +146,16 @@ ModulePtr make_transformer(const ModuleConfig& config) {
 
 ModulePtr make_embedding(const ModuleConfig& config) {
   const Input input = read_inputs(config, config.in_keys(), 1, 1)[0];
-  Options options;
-  read_common(config, options);
-  read_embedding(config, options);
-  read_norm(config, options);
-  if (options.positions == Options::Positions::Rotary) {
+  if (config.get<std::string>("positions", "") == "rotary") {
     config.fail("positions", "attention applies rotary positions, so give them to the blocks, and none here");
   }
+  Options options = read_fields(config, sequence_embedding_fields);
   set_sizes(options, read_sizes(config, input, ""));
   return std::make_shared<SequenceEmbedding>(options, input.keys, read_output(config, config.out_keys()));
 }
 
-// Also sets the width, which is the first input's.
-BlockWiring read_wiring(const ModuleConfig& config, std::size_t most_inputs, Options& options) {
+// Also sets the positions, and the width, which is the first input's.
+BlockWiring read_wiring(const ModuleConfig& config, std::size_t most_inputs, PartOptions& o) {
   const std::vector<Input> inputs = read_inputs(config, config.in_keys(), 1, most_inputs);
   for (const Input& input : inputs) {
     const Spec& spec = config.input(input.position);
@@ -194,11 +164,9 @@ BlockWiring read_wiring(const ModuleConfig& config, std::size_t most_inputs, Opt
                   quote_key(input.keys.values) + " must be floats [length, width], as sequence_embedding gives");
     }
   }
-  read_common(config, options);
-  options.width = config.input_width(0, "width");
-  const bool rotary = config.get_choice("positions", {"none", "rotary"}) == "rotary";
-  options.positions = rotary ? Options::Positions::Rotary : Options::Positions::None;
-  BlockWiring wiring{.input = inputs[0].keys, .output = read_output(config, config.out_keys())};
+  o.options.width = config.input_width(0, "width");
+  o.options.positions = o.positions == "rotary" ? Options::Positions::Rotary : Options::Positions::None;
+  BlockWiring wiring{.input = inputs[0].keys, .causal = o.causal, .output = read_output(config, config.out_keys())};
   if (inputs.size() == 2) {
     wiring.memory = inputs[1].keys;
     wiring.memory_width = config.input_shape(inputs[1].position).back();
@@ -207,33 +175,79 @@ BlockWiring read_wiring(const ModuleConfig& config, std::size_t most_inputs, Opt
 }
 
 ModulePtr make_attention(const ModuleConfig& config) {
-  Options options;
-  BlockWiring wiring = read_wiring(config, 2, options);
-  read_attention(config, options);
-  wiring.causal = config.get<bool>("causal", false);
+  PartOptions o = read_fields(config, part_fields);
+  const BlockWiring wiring = read_wiring(config, 2, o);
   if (wiring.causal && wiring.memory) config.fail("causal", "attention to a second sequence cannot be causal");
-  if (options.positions == Options::Positions::Rotary && wiring.memory) {
+  if (o.positions == "rotary" && wiring.memory) {
     config.fail("positions", "attention to a second sequence cannot have rotary positions");
   }
-  return std::make_shared<MultiHeadAttention>(options, wiring);
+  return std::make_shared<MultiHeadAttention>(o.options, wiring);
 }
 
-ModulePtr make_block(const ModuleConfig& config, bool decoder) {
-  Options options;
-  BlockWiring wiring = read_wiring(config, decoder ? 2 : 1, options);
-  read_block(config, options);
-  wiring.causal = config.get<bool>("causal", decoder);
-  return std::make_shared<TransformerBlock>(options, wiring);
+template <bool kDecoder>
+ModulePtr make_block(const ModuleConfig& config) {
+  PartOptions o = read_fields(config, block_fields, {.causal = kDecoder});
+  const BlockWiring wiring = read_wiring(config, kDecoder ? 2 : 1, o);
+  return std::make_shared<TransformerBlock>(o.options, wiring);
 }
 
 }  // namespace
 
 void register_transformer(Registry& registry) {
-  registry.add_module("transformer", make_transformer)
-      .add_module("sequence_embedding", make_embedding)
-      .add_module("attention", make_attention)
-      .add_module("encoder_block", [](const ModuleConfig& config) { return make_block(config, false); })
-      .add_module("decoder_block", [](const ModuleConfig& config) { return make_block(config, true); });
+  registry.add_module(
+      "transformer", make_transformer,
+      {R"(A causal decoder, an encoder, or both. A sequence is integer tokens `[length]` or floats `[length, features]`, and
+may be shorter when the model runs. In `in_keys`, any sequence may be followed by its mask: bool `[length]`, true at
+real positions. Padding has no effect on the real positions' output. `out_keys` is `[logits]` unless given.
+
+| Model | Set | `in_keys`, unless given |
+|---|---|---|
+| Decoder | nothing | `[tokens]` |
+| Encoder-decoder | `encoder_layers` | `[source, source_mask, tokens]`; the mask only if it exists |
+| Encoder | `encoder_layers`, and `decoder_layers: 0` | `[source, source_mask]`; likewise |
+
+Llama's layout is `positions: rotary, norm: rms, gated: true, activation: silu, bias: false`. In C++ it is
+`Transformer({.width = 32})` from `<tensordict/models/transformer.h>`, and `decode` generates from it. The next three
+entries are its parts, which `configs/transformer_blocks.yaml` puts together.)",
+       whole_fields,
+       R"(inputs: {source: {shape: [20], classes: 50}, source_mask: {shape: [20], dtype: bool}, tokens: {shape: [10], classes: 30}}
+model: {type: transformer, width: 32, encoder_layers: 2, decoder_layers: 2}
+---
+inputs: {past: {shape: [48, 5]}, plan: {shape: [12, 2]}}
+model: {type: transformer, in_keys: [past, plan], out_keys: [forecast], width: 32, encoder_layers: 2, out_features: 1})"});
+  registry.add_module(
+      "sequence_embedding", make_embedding,
+      {"Turns one sequence, with an optional mask, into floats `[length, width]` that carry their position.",
+       sequence_embedding_fields,
+       R"(inputs: {words: {shape: [20], classes: 50}, audio: {shape: [100, 13]}}
+model:
+  type: sequential
+  modules:
+    - {type: sequence_embedding, in_keys: [words], out_keys: [text], width: 32}
+    - {type: sequence_embedding, in_keys: [audio], out_keys: [sound], width: 32, positions: sinusoidal})"});
+  const char* const block =
+      "Self-attention and a feed-forward layer on floats `[length, width]`, each with its norm and residual sum. A "
+      "`decoder_block` may list a second sequence, of any width, and then attends to that too. A mask follows its "
+      "sequence in `in_keys`. For `init_std`, a block counts as one layer. Put a `layer_norm` or an `rms_norm` after "
+      "the last of a row of blocks that have `pre_norm`.";
+  registry.add_module("encoder_block", make_block<false>, {block, block_fields});
+  registry.add_module(
+      "decoder_block", make_block<true>,
+      {block,
+       {block_fields, {.causal = true}},
+       R"(inputs: {memory: {shape: [20, 16]}, mask: {shape: [20], dtype: bool}, hidden: {shape: [10, 32]}}
+model:
+  type: sequential
+  modules:
+    - {type: encoder_block, in_keys: [memory, mask], out_keys: [memory], repeat: 2}
+    - {type: decoder_block, in_keys: [hidden, memory, mask], out_keys: [hidden], repeat: 2})"});
+  registry.add_module(
+      "attention", make_attention,
+      {"Multi-head attention alone, with its projections: of a sequence of floats `[length, width]` to itself, or to a "
+       "second one, which rules out `causal` and rotary positions. A mask follows its sequence in `in_keys`.",
+       part_fields,
+       R"(inputs: {query: {shape: [1, 32]}, objects: {shape: [12, 7]}, present: {shape: [12], dtype: bool}}
+model: {type: attention, in_keys: [query, objects, present], out_keys: [summary], heads: 2})"});
 }
 
 }  // namespace tensordict::detail
