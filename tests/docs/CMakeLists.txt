@@ -4,7 +4,8 @@
 #  - The `#include` and `using namespace` lines that open a block go to the top. Nothing else is included but <cassert>.
 #  - The rest of a block goes to file scope if it starts, comments aside, with class, struct, template or namespace.
 #    Otherwise it goes into main, in the page's order, so later blocks see the variables of earlier ones.
-#  - A block that defines main is a program of its own, and is run only if main takes no arguments.
+#  - A block that defines main is a program of its own, with the includes and the file scope of the blocks before it:
+#    docs_tutorial_1 and so on. It is run only if main takes no arguments.
 # `assert` is enabled. A program links the highest layer it includes, and runs in an empty folder that has a link to
 # configs/. Errors are reported at their line in the page.
 
@@ -52,6 +53,7 @@ function(tensordict_doc_page page)
   file(READ "${page}" rest)
   set(enable_assert "#undef NDEBUG\n#include <cassert>\n")
   set(line 1)
+  set(mains 0)
   foreach(part top declarations statements)
     set(${part} "")
   endforeach()
@@ -79,10 +81,10 @@ function(tensordict_doc_page page)
     math(EXPR line "${line} - 1")
     set(body "#line ${line} \"${page}\"\n${block}")
 
-    if(block MATCHES "int main\\(\\)")
-      tensordict_doc_program(${name}_${line} "${opening}${enable_assert}${body}" TRUE)
-    elseif(block MATCHES "int main\\(")
-      tensordict_doc_program(${name}_${line} "${opening}${enable_assert}${body}" FALSE)
+    if(block MATCHES "int main\\((\\))?")
+      string(COMPARE EQUAL "${CMAKE_MATCH_1}" ")" run)
+      math(EXPR mains "${mains} + 1")
+      tensordict_doc_program(${name}_${mains} "${top}${opening}${enable_assert}${declarations}${body}" ${run})
     elseif(block MATCHES "^(//[^\n]*\n+)*(class|struct|template|namespace) ")
       string(APPEND top "${opening}")
       string(APPEND declarations "${body}")
@@ -92,7 +94,7 @@ function(tensordict_doc_page page)
     endif()
     tensordict_advance_line("${block}")
   endwhile()
-  if(NOT top STREQUAL "")
+  if(NOT top STREQUAL "" AND NOT (mains AND statements STREQUAL ""))
     tensordict_doc_program(${name} "${top}${enable_assert}${declarations}int main() {\n${statements}}\n" TRUE)
   endif()
 endfunction()
@@ -102,3 +104,11 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${pages})
 foreach(page IN LISTS pages)
   tensordict_doc_page("${page}")
 endforeach()
+
+if(TARGET tensordict)
+  add_test(NAME docs.tutorial
+           COMMAND "${CMAKE_COMMAND}" "-DPAGE=${PROJECT_SOURCE_DIR}/docs/tutorial.md" "-DPROGRAM=$<TARGET_FILE:tensordict>"
+                   "-DFIRST=$<TARGET_FILE:docs_tutorial_1>" "-DSECOND=$<TARGET_FILE:docs_tutorial_2>"
+                   "-DFOLDER=${CMAKE_CURRENT_BINARY_DIR}/tutorial" -P "${CMAKE_CURRENT_SOURCE_DIR}/tutorial.cmake")
+  set_tests_properties(docs.tutorial PROPERTIES TIMEOUT 600)
+endif()
