@@ -17,6 +17,7 @@
 #include <tensordict/nn/adamw.h>
 #include <tensordict/nn/compile.h>
 #include <tensordict/nn/distributions.h>
+#include <tensordict/nn/export_c.h>
 #include <tensordict/nn/fold.h>
 #include <tensordict/nn/linear.h>
 #include <tensordict/nn/make_module.h>

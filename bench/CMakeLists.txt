@@ -21,7 +21,7 @@ if(TARGET networks_bench)
   target_link_libraries(networks_bench PRIVATE TensorDict::cli)
 endif()
 if(TARGET deploy_bench)
-  target_link_libraries(deploy_bench PRIVATE onnxruntime::onnxruntime)
+  target_link_libraries(deploy_bench PRIVATE onnxruntime::onnxruntime ${CMAKE_DL_LIBS})
 endif()
-set_source_files_properties(models/self_play_bench.cpp PROPERTIES
+set_source_files_properties(models/deploy_bench.cpp models/self_play_bench.cpp PROPERTIES
                             COMPILE_DEFINITIONS TENSORDICT_CONFIGS="${PROJECT_SOURCE_DIR}/configs")

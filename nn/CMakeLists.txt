@@ -3,6 +3,7 @@ tensordict_library(nn EXCEPT simd PUBLIC_HEADERS
   adamw.h
   compile.h
   distributions.h
+  export_c.h
   fold.h
   linear.h
   make_module.h

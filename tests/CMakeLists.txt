@@ -2,7 +2,7 @@ find_package(Catch2 3 REQUIRED)
 
 # Tests spend their time in the library, so they are compiled without optimisation, which is several times faster.
 function(tensordict_test_target target)
-  target_link_libraries(${target} PRIVATE torch Catch2::Catch2)
+  target_link_libraries(${target} PRIVATE torch Catch2::Catch2 ${CMAKE_DL_LIBS})
   target_include_directories(${target} PRIVATE "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
   target_compile_features(${target} PRIVATE cxx_std_20)
   target_compile_options(${target} PRIVATE -O0)

@@ -1,7 +1,9 @@
-// Small networks on one thread: compiled, beside bare LibTorch under InferenceMode and ONNX Runtime.
+// Small networks on one thread: compiled and exported as C, beside bare LibTorch under InferenceMode and ONNX Runtime.
 
 #include <tensordict/models/modules.h>
+#include <tensordict/models/predictions.h>
 #include <tensordict/nn/compile.h>
+#include <tensordict/nn/export_c.h>
 #include <tensordict/nn/onnx.h>
 
 #include <ATen/Parallel.h>
@@ -10,8 +12,10 @@
 #include <c10/util/tempfile.h>
 #include <torch/nn/modules/rnn.h>
 
+#include <dlfcn.h>
 #include <onnxruntime_cxx_api.h>
 
+#include <cstdlib>
 #include <functional>
 
 #include "../interleave.h"
@@ -54,6 +58,31 @@ class OnnxSession {
   Ort::RunOptions options_;
 };
 
+/// An export of one input and one output, compiled by $CC and loaded.
+class CExport {
+ public:
+  CExport(TensorDictModule& module, const TensorDict& inputs, const Key& y)
+      : in_(inputs.get(module.in_keys()[0])), out_(module.forward(inputs.clone()).get(y).detach().clone().zero_()) {
+    const c10::TempDir folder = c10::make_tempdir();
+    const std::filesystem::path source = folder.name + "/net.c", library = folder.name + "/net.so";
+    export_c(module, inputs, source);
+    const std::string command = c10::str("${CC:-cc} -O2 -march=native -shared -fPIC ", source, " -o ", library, " -lm");
+    TORCH_CHECK(std::system(command.c_str()) == 0, command, " failed");  // NOLINT(*-env33-c, *-command-processor)
+    run_ = reinterpret_cast<decltype(run_)>(dlsym(dlopen(library.c_str(), RTLD_NOW), "net_run"));
+    for (const char* file : {"/net.c", "/net.h", "/net.so"}) std::filesystem::remove(folder.name + file);
+  }
+
+  std::function<void()> call() const {
+    return [run = run_, in = in_.data_ptr(), out = out_.data_ptr()] { run(in, out); };
+  }
+  at::Tensor output() const { return out_; }
+
+ private:
+  at::Tensor in_;
+  at::Tensor out_;
+  void (*run_)(const void* in, void* out) = nullptr;
+};
+
 struct Side {
   std::string name;
   std::function<void()> call;
@@ -73,18 +102,25 @@ void take_turn(Side& side) {
   for (int i = 0; i < kCalls; ++i) side.singles.push_back(bench::microseconds(std::cref(side.call)));
 }
 
-/// Adds the compiled module and ONNX Runtime to `sides`, and times them all. Each must agree on `y`.
-void race(benchmark::State& state, TensorDictModule& module, const TensorDict& inputs, std::vector<Side> sides) {
+/// Adds the compiled module and ONNX Runtime to `sides`, and times them all. Each must agree on the output `y`.
+void race(benchmark::State& state, TensorDictModule& module, const TensorDict& inputs, std::vector<Side> sides,
+          const Key& y = "y") {
   const std::shared_ptr<CompiledModule> compiled = compile(module, inputs);
   OnnxSession onnx(module, inputs);
   const TensorDict td = inputs.copy();
   const auto compiled_y = [&] {
-    const std::span<const float> y = compiled->output<float>("y");
-    return at::tensor(at::ArrayRef(y.data(), y.size()));
+    const std::span<const float> values = compiled->output<float>(y);
+    return at::tensor(at::ArrayRef(values.data(), values.size()));
   };
   sides.push_back({"compiled", [&] { compiled->run(); }, compiled_y});
-  sides.push_back({"forward", [&] { compiled->forward(td); }, [&] { return td.get("y"); }});
-  sides.push_back({"onnx", [&] { onnx.run(); }, [&] { return onnx.output("y"); }});
+  sides.push_back({"forward", [&] { compiled->forward(td); }, [&] { return td.get(y); }});
+  sides.push_back({"onnx", [&] { onnx.run(); }, [&] { return onnx.output(y); }});
+
+  const bool has_c = inputs.numel() == 1 && inputs.keys().size() == 1;
+  if (has_c) {
+    const CExport exported(module, inputs, y);
+    sides.push_back({"c", exported.call(), [exported] { return exported.output(); }});
+  }
 
   const c10::InferenceMode inference;
   for (Side& side : sides) {
@@ -102,6 +138,7 @@ void race(benchmark::State& state, TensorDictModule& module, const TensorDict& i
   for (const std::string name : {"libtorch", "onnx"}) {
     state.counters["speedup_on_" + name] = state.counters[name + "_us"] / state.counters["compiled_us"];
   }
+  if (has_c) state.counters["c_speedup_on_onnx"] = state.counters["onnx_us"] / state.counters["c_us"];
 }
 
 template <int kIn, int... kWidths>
@@ -156,6 +193,18 @@ void lstm_step(benchmark::State& state) {
         {"uncompiled", [&] { module->forward(td); }, [&] { return td.get("y"); }}});
 }
 
+/// The sample's policy, from an observation to an action, as `export --keys action` writes it.
+void pendulum(benchmark::State& state) {
+  at::set_num_threads(1);
+  const Model model = select_outputs(open_model(TENSORDICT_CONFIGS "/ppo_pendulum.yaml"), {"action"});
+  const ModulePtr module = model.module;
+  module->eval();
+  const TensorDict inputs = example_inputs(model), td = inputs.copy();
+  race(state, *module, inputs, {{"libtorch", [&] { module->forward(td); }, [&] { return td.get("action"); }}},
+       "action");
+}
+
+BENCHMARK(pendulum);
 BENCHMARK(mlp<4, 64, 64, 16>)->Name("4-64-64-16")->ArgName("batch")->Arg(1)->Arg(16)->Arg(256);
 BENCHMARK(mlp<48, 512, 256, 128, 16>)->Name("48-512-256-128-16")->ArgName("batch")->Arg(1)->Arg(16)->Arg(256);
 BENCHMARK(lstm_step);

@@ -19,7 +19,15 @@ void record_call(Recorder& recorder, const Call& call, std::vector<at::Tensor>& 
 
 }  // namespace
 
-SizedPlan plan_at(const Graph& graph, Snapshot& snapshot, const std::vector<at::Tensor>& inputs,
+std::vector<bool> SizedTape::is_bound() const {
+  std::vector<bool> flags(tape.buffers.size());
+  for (const auto* operands : {&inputs, &outputs}) {
+    for (const Operand& operand : *operands) flags[operand.buffer] = true;
+  }
+  return flags;
+}
+
+SizedTape tape_at(const Graph& graph, const Snapshot& snapshot, const std::vector<at::Tensor>& inputs,
                   c10::ArrayRef<int64_t> sizes) {
   const c10::InferenceMode ordinary(false);
   const at::NoGradGuard no_grad;
@@ -76,15 +84,19 @@ SizedPlan plan_at(const Graph& graph, Snapshot& snapshot, const std::vector<at::
     }
     made.push_back(operand);
   }
-  const Tape& tape = recorder.tape;
-  std::vector<bool> is_bound(tape.buffers.size());
-  for (const auto* operands : {&given, &made}) {
-    for (const Operand& operand : *operands) is_bound[operand.buffer] = true;
-  }
+  return {std::move(recorder.tape), std::move(given), std::move(made), table_bytes};
+}
+
+SizedPlan plan_at(const Graph& graph, Snapshot& snapshot, const std::vector<at::Tensor>& inputs,
+                  c10::ArrayRef<int64_t> sizes) {
+  const c10::InferenceMode ordinary(false);
+  const at::NoGradGuard no_grad;
+  const SizedTape sized = tape_at(graph, snapshot, inputs, sizes);
   const Packer packer = [&](const at::Tensor& memory, const Operand& matrix) {
     return snapshot.packed(memory, matrix);
   };
-  return {make_plan(tape, 0, tape.operations.size(), is_bound, packer), is_bound.size(), given, made, table_bytes};
+  return {make_plan(sized.tape, 0, sized.tape.operations.size(), sized.is_bound(), packer), sized.tape.buffers.size(),
+          sized.inputs, sized.outputs, sized.table_bytes};
 }
 
 }  // namespace tensordict::detail

@@ -139,6 +139,8 @@ void add_reduction(Planner& planner, const Reducing& how, const Operand& in, con
                   ? reducing_kernel<double>(reduce_plain<double>, how)
                   : reducing_kernel<float>(kernels != nullptr ? kernels->reduce : reduce_plain<float>, how),
        .flops = static_cast<double>(in.numel())});
+  planner.describe(
+      Form::Reduce{how.kind, how.scale, in.viewed({blocks, how.count, how.width}), out.viewed({blocks, how.width})});
 }
 
 }  // namespace
@@ -150,13 +152,13 @@ int64_t parts_of_sum(int64_t rows, int64_t width) {
   return parts;
 }
 
-std::optional<at::ScalarType> working_dtype(at::ScalarType dtype, int64_t numel) {
+std::optional<at::ScalarType> working_dtype(const Planner& planner, at::ScalarType dtype, int64_t numel) {
   if (dtype == at::kBool) dtype = at::kFloat;
   if (dtype == at::kFloat && element_kernels() != nullptr) return dtype;
   // Beyond this, ATen's vectors are faster than plain loops.
   constexpr int64_t kMostPlain = 1024;
   const bool is_known = dtype == at::kFloat || dtype == at::kDouble || dtype == at::kLong;
-  return is_known && numel <= kMostPlain ? std::optional(dtype) : std::nullopt;
+  return is_known && (numel <= kMostPlain || planner.is_portable()) ? std::optional(dtype) : std::nullopt;
 }
 
 Algebra::Factor::Factor(const Term& term) : Operand(term.value()) {}
@@ -223,6 +225,7 @@ void Algebra::Term::into(const Operand& out) const {
                            ? formula_kernel<double>(apply_plain<double>, how, all)
                            : formula_kernel<float>(kernels != nullptr ? kernels->apply : apply_plain<float>, how, all),
                 .flops = formula_ == Formula::Copy ? 0 : static_cast<double>(out.numel())});
+  planner_.describe(Form::Elements{formula_, all[0], all[1], all[2], all[3], a_});
 }
 
 Operand Algebra::reduce(Reduction kind, const Factor& x, at::IntArrayRef dims, double scale, const Operand& out) const {

@@ -80,7 +80,7 @@ Lowering by_rule(Needs needs, Rule rule) {
     if (planner.operation().results.size() != 1 || planner.find("dim")) return false;
     const Operand out = planner.result();
     const std::optional<at::ScalarType> wanted = needs == Needs::Compared ? compared_dtype(planner) : out.dtype;
-    const std::optional<at::ScalarType> dtype = wanted ? working_dtype(*wanted, out.numel()) : wanted;
+    const std::optional<at::ScalarType> dtype = wanted ? working_dtype(planner, *wanted, out.numel()) : wanted;
     if (!dtype || !can_copy(*dtype, out.dtype)) return false;
     if ((out.dtype == at::kBool) != (needs == Needs::Compared || needs == Needs::Bools)) return false;
     // With `out`, ATen computes in the inputs' dtype.

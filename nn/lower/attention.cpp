@@ -23,8 +23,9 @@ bool lower_attention(Planner& planner) {
   const Operand query = planner.tensor(named("query")), key = planner.tensor(named("key"));
   const int64_t longest = std::max(query.sizes[2], key.sizes[2]), width = query.sizes[3];
   // Both directions must agree on this, as the kernel here leaves out the logarithms of the sums that ATen's keeps.
-  if (!planner.is_all_floats() || longest > ShortAttention::kLongest || longest * width > ShortAttention::kLargest ||
-      key.sizes[0] != query.sizes[0] || key.sizes[1] != query.sizes[1] || planner.number(named("dropout_p")) != 0) {
+  const bool is_short = longest <= ShortAttention::kLongest && longest * width <= ShortAttention::kLargest;
+  if (!planner.is_all_floats() || (!is_short && !planner.is_portable()) || key.sizes[0] != query.sizes[0] ||
+      key.sizes[1] != query.sizes[1] || planner.number(named("dropout_p")) != 0) {
     return false;
   }
   Operand mask = planner.tensor(named("attn_mask"));
@@ -70,6 +71,8 @@ bool lower_attention(Planner& planner) {
     is_backward ? kernels.backward(problem, &placed[5], work) : kernels.forward(problem, work);
   };
   planner.add(std::move(step));
+  if (!is_backward)
+    planner.describe(Form::Attention{shape.scale, shape.causal, all[0], all[1], all[2], all[3], all[4]});
   for (std::size_t i = first_result; i < all.size(); ++i) copy(planner, all[i], planner.result(i - first_result));
   return true;
 }

@@ -71,6 +71,7 @@ void add_transposition(Planner& planner, Operand in, Operand out) {
                  loop(rows,
                       [&](const auto& by) { transpose(at[0] + by[0], in_row, at[1] + by[1], out_row, height, width); });
                }});
+  planner.describe(Form::Elements{Formula::Copy, out, in});
 }
 
 bool lower_join(Planner& planner) {
@@ -206,6 +207,7 @@ void copy(Planner& planner, const Operand& from, const Operand& to) {
                        out_step, loop.empty() ? rows : width);
                  });
                }});
+  planner.describe(Form::Elements{Formula::Copy, out, in});
 }
 
 Operand converted(Planner& planner, const Operand& from, at::ScalarType dtype) {

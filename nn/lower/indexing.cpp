@@ -41,6 +41,21 @@ std::array<int64_t, 3> around(const Operand& operand, int64_t dim, int64_t count
   return {before, count, operand.numel() / before / operand.sizes[dim]};
 }
 
+using Move = Form::Indexed::Move;
+
+/// `near` is [blocks, indices, width], and `far` is [blocks, rows, width].
+Form::Indexed between_rows(Move move, const Operand& near, const Operand& indices, const Operand& far, bool wraps,
+                           std::optional<int64_t> skipped = {}) {
+  return {move,
+          near,
+          indices.unsqueezed(1).expanded(near.sizes),
+          far.narrowed(1, 0, 1).expanded(near.sizes),
+          far.strides[1],
+          far.sizes[1],
+          wraps,
+          skipped};
+}
+
 bool take_rows(Planner& planner, const Operand& source, int64_t dim, const Operand& given, bool wraps) {
   if (source.dim() == 0) return false;
   const Operand indices = flat_indices(planner, given);
@@ -62,6 +77,7 @@ bool take_rows(Planner& planner, const Operand& source, int64_t dim, const Opera
                      }
                    }
                  }});
+    planner.describe(between_rows(Move::Take, to.transposed(), indices, from, wraps));
   });
   return true;
 }
@@ -91,6 +107,8 @@ bool add_to_rows(Planner& planner, const Operand& base, int64_t dim, const Opera
                        }
                      },
                  .flops = static_cast<double>(from.numel())});
+    planner.describe(between_rows(Move::Add, from.viewed(shape), indices, out.viewed(around(out, dim, out.sizes[dim])),
+                                  wraps, skipped));
   });
   return true;
 }
@@ -108,33 +126,41 @@ int64_t dim_of(const Planner& planner) {
   return c10::maybe_wrap_dim(planner.literal(1).toInt(), planner.tensor(0).dim());
 }
 
-/// Calls `move` for each index, with the element of `near` at its own place, and that of `far` at the place it names.
-template <class T, class Move>
-void add_by_index(Planner& planner, Operand near, Operand indices, Operand far, int64_t dim, bool writes_far,
-                  Move move) {
+/// For each index, the element of `near` at its own place meets that of `far` at the place it names.
+template <class T, Move kMove>
+void add_by_index(Planner& planner, Operand near, Operand indices, Operand far, int64_t dim) {
+  const bool writes_far = kMove != Move::Take;
+  const int64_t size = far.sizes[dim];
   const Use all_of_far = whole(far, writes_far);
-  const Bounds bounds(planner, far.sizes[dim]);
+  const Bounds bounds(planner, size);
   const int64_t stride = std::exchange(far.strides[dim], 0);
   near.sizes = far.sizes = indices.sizes;
   collapse({&near, &indices, &far});
   planner.add({.name = step_name(planner.name(), indices.sizes),
                .uses = {whole(near, !writes_far), whole(indices), all_of_far},
-               .run = [loop = Loop<3>({near, indices, far}, near.dim()), count = near.sizes[0], bounds, stride, move](
+               .run = [loop = Loop<3>({near, indices, far}, near.dim()), count = near.sizes[0], bounds, stride](
                           Addresses at, int64_t /*rows*/) {
                  loop(count, [&](const auto& by) {
-                   move(at.get<T>(0)[by[0]], at.get<T>(2)[by[2] + bounds(at.get<int64_t>(1)[by[1]]) * stride]);
+                   T& own = at.get<T>(0)[by[0]];
+                   T& named = at.get<T>(2)[by[2] + bounds(at.get<int64_t>(1)[by[1]]) * stride];
+                   if constexpr (kMove == Move::Take) {
+                     own = named;
+                   } else {
+                     named = kMove == Move::Add ? named + own : own;
+                   }
                  });
                }});
+  planner.describe(Form::Indexed{kMove, near, indices, far, stride, size});
 }
 
 template <class T>
 void add_gather(Planner& planner, const Operand& out, const Operand& indices, const Operand& source, int64_t dim) {
-  add_by_index<T>(planner, out, indices, source, dim, false, [](T& near, T far) { near = far; });
+  add_by_index<T, Move::Take>(planner, out, indices, source, dim);
 }
 
 template <class T>
 void add_scatter(Planner& planner, const Operand& source, const Operand& indices, const Operand& out, int64_t dim) {
-  add_by_index<T>(planner, source, indices, out, dim, true, [](T near, T& far) { far = near; });
+  add_by_index<T, Move::Put>(planner, source, indices, out, dim);
 }
 
 bool lower_gather(Planner& planner) {
@@ -159,8 +185,7 @@ bool lower_scatter(Planner& planner) {
   if (source.dim() != out.dim()) return false;
   copy(planner, planner.tensor(0), out);
   if (adds) {
-    add_by_index<float>(planner, source, indices, out, dim_of(planner), true,
-                        [](float near, float& far) { far += near; });
+    add_by_index<float, Move::Add>(planner, source, indices, out, dim_of(planner));
   } else {
     (out.dtype == at::kFloat ? add_scatter<float> : add_scatter<int64_t>)(planner, source, indices, out,
                                                                           dim_of(planner));
@@ -182,18 +207,10 @@ bool lower_likelihood(Planner& planner) {
   const std::size_t first = planner.name().ends_with("backward") ? 1 : 0;
   const Operand in = planner.tensor(first), given = planner.tensor(first + 1);
   if (!a.is_complete() || in.dtype != at::kFloat || in.dim() != 2 || given.dtype != at::kLong) return false;
-  const Operand labels = planner.scratch(at::kLong, {in.sizes[0], 1}),
-                counts = planner.scratch(at::kFloat, labels.sizes);
-  planner.add({.name = step_name("labels", given.sizes),
-               .rows = in.sizes[0],
-               .uses = {by_rows(contiguous(planner, given)), by_rows(labels, kWrites), by_rows(counts, kWrites)},
-               .run = [ignored = planner.literal(first + 4).toInt()](Addresses at, int64_t rows) {
-                 for (int64_t row = 0; row < rows; ++row) {
-                   const int64_t label = at.get<int64_t>(0)[row];
-                   at.get<int64_t>(1)[row] = label == ignored ? 0 : label;
-                   at[2][row] = label == ignored ? 0 : 1;
-                 }
-               }});
+  const Algebra integers(planner, at::kLong);
+  const Operand column = contiguous(planner, given).viewed({in.sizes[0], 1});
+  const Operand is_counted = integers.of(Formula::Unequal, column, planner.literal(first + 4).toScalar()).value();
+  const Operand labels = integers.mul(column, is_counted).value(), counts = converted(planner, is_counted, at::kFloat);
   const auto picked = [&](const Operand& source) {
     Operand out = planner.scratch(at::kFloat, labels.sizes);
     add_gather<float>(planner, out, labels, source.expanded(in.sizes), 1);

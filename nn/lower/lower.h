@@ -109,6 +109,6 @@ class Algebra {
 int64_t parts_of_sum(int64_t rows, int64_t width);
 
 /// The dtype in which Algebra computes a result of `dtype` and `numel`, if there is one.
-std::optional<at::ScalarType> working_dtype(at::ScalarType dtype, int64_t numel);
+std::optional<at::ScalarType> working_dtype(const Planner& planner, at::ScalarType dtype, int64_t numel);
 
 }  // namespace tensordict::detail

@@ -76,6 +76,7 @@ void add_product(Planner& planner, const Operand& a, const Operand& b, const Ope
     multiply(product);
   };
   planner.add(std::move(step));
+  planner.describe(Form::Product{a, b, extras.bias, out, extras.adds, extras.relu});
 }
 
 /// `mm`, `mv`, `dot` and those that add to them. The arguments are the addend if there is one, the factors, and then
@@ -137,12 +138,14 @@ bool lower_batched_product(Planner& planner) {
              });
            },
        .flops = 2 * static_cast<double>(a.numel() * shape.columns)});
+  planner.describe(Form::Product{a, b.unsqueezed(1), {}, out, has_addend});
   return true;
 }
 
 }  // namespace
 
 void multiply(Planner& planner, const Operand& a, const Operand& b, const Operand& out, const ProductExtras& extras) {
+  if (planner.is_portable()) return add_product(planner, a, b, {}, out, extras);
   if (const Operand kept = planner.packed_constant(b)) return add_product(planner, a, b, kept, out, extras);
   if (!is_faster_swapped(a, b)) {
     return add_product(planner, a, b, is_read_in_place(a, b) ? Operand() : packed(planner, b), out, extras);

@@ -52,6 +52,7 @@ void add_place_of_extreme(Planner& planner, bool largest, const Operand& places)
                      at.get<int64_t>(1)[row] = best;
                    }
                  }});
+    planner.describe(Form::PlaceOfExtreme{largest, in, out.viewed({count})});
   });
 }
 
@@ -67,7 +68,7 @@ Lowering reduction(Reduction kind) {
     const std::string_view name = planner.name();
     // float32 counts so many exactly.
     const bool counts = in.dtype == at::kBool && in.numel() <= 1 << 24;
-    const std::optional<at::ScalarType> dtype = working_dtype(counts ? at::kFloat : out.dtype, in.numel());
+    const std::optional<at::ScalarType> dtype = working_dtype(planner, counts ? at::kFloat : out.dtype, in.numel());
     const bool has_places = planner.operation().results.size() > 1;
     const std::optional<int> dim = planner.find("dim");
     if (!dtype || !can_copy(in.dtype, *dtype) || !can_copy(*dtype, out.dtype) || planner.find("other") ||
@@ -166,6 +167,7 @@ bool lower_check(Planner& planner) {
                      if (!*at.get<bool>(0)) fail<Error>(message);
                    },
                .is_ordered = true});
+  planner.describe(Form::Check{flag});
   return true;
 }
 

@@ -19,19 +19,20 @@ bool lower_layer_norm(Planner& planner) {
   if (!planner.is_all_floats() || !planner.result().is_contiguous()) return false;
   const RowNorm shape{.width = c10::multiply_integers(planner.literal(1).toIntVector()),
                       .eps = static_cast<float>(planner.number(4))};
-  const Operand in = as_rows(planner, planner.tensor(0), shape.width);
-  planner.add(
-      {.name = step_name("layer_norm", in.sizes),
-       .rows = in.sizes[0],
-       .uses = {by_rows(in), whole(contiguous(planner, planner.tensor(2))),
-                whole(contiguous(planner, planner.tensor(3))), by_rows(planner.result().viewed(in.sizes), kWrites),
-                by_rows(as_rows(planner, planner.result(1), 1), kWrites),
-                by_rows(as_rows(planner, planner.result(2), 1), kWrites)},
-       .run =
-           [normalize = dense_kernels()->normalize, shape](Addresses at, int64_t rows) {
-             normalize({shape.width, at[1], at[2], shape.eps, true, at[4], at[5]}, at[0], at[3], rows);
-           },
-       .flops = 7 * static_cast<double>(in.numel())});
+  const Operand in = as_rows(planner, planner.tensor(0), shape.width), out = planner.result().viewed(in.sizes);
+  const Operand weight = as_rows(planner, planner.tensor(2), shape.width),
+                bias = as_rows(planner, planner.tensor(3), shape.width);
+  const Operand means = as_rows(planner, planner.result(1), 1), scales = as_rows(planner, planner.result(2), 1);
+  planner.add({.name = step_name("layer_norm", in.sizes),
+               .rows = in.sizes[0],
+               .uses = {by_rows(in), whole(weight), whole(bias), by_rows(out, kWrites), by_rows(means, kWrites),
+                        by_rows(scales, kWrites)},
+               .run =
+                   [normalize = dense_kernels()->normalize, shape](Addresses at, int64_t rows) {
+                     normalize({shape.width, at[1], at[2], shape.eps, true, at[4], at[5]}, at[0], at[3], rows);
+                   },
+               .flops = 7 * static_cast<double>(in.numel())});
+  planner.describe(Form::LayerNorm{shape.eps, in, weight, bias, out, means, scales});
   return true;
 }
 
@@ -195,6 +196,7 @@ bool lower_softmax(Planner& planner) {
                  .run = [softmax = dense_kernels()->softmax, width, logarithm](
                             Addresses at, int64_t count) { softmax(at[0], at[1], count, width, logarithm); },
                  .flops = 4 * static_cast<double>(in.numel())});
+    planner.describe(Form::Softmax{logarithm, rows, out.viewed(rows.sizes)});
     return true;
   }
   const Algebra a(planner);

@@ -14,6 +14,9 @@ namespace {
 
 using Numbers = at::DimVector;
 
+// Beyond this, ATen is faster than a step for each element of a window.
+constexpr int64_t kMostTaps = 25;
+
 /// From [batch, channels, positions...] to [batch, positions..., channels].
 Operand channels_last(Operand pictures) {
   for (int64_t dim = 1; dim + 1 < pictures.dim(); ++dim) pictures = pictures.transposed(dim, dim + 1);
@@ -23,6 +26,10 @@ Operand channels_last(Operand pictures) {
 Operand channels_first(Operand pictures) {
   for (int64_t dim = pictures.dim() - 1; dim > 1; --dim) pictures = pictures.transposed(dim, dim - 1);
   return pictures;
+}
+
+Operand with_channels_last(Planner& planner, const Operand& pictures) {
+  return channels_first(contiguous(planner, channels_last(pictures)));
 }
 
 /// The offset of every index into `sizes`, in order.
@@ -109,16 +116,12 @@ Window window_of(const Planner& planner, const Numbers& size, const Numbers& str
 /// A convolution of one group, as products of its windows, which are read in place, and its weights.
 class Convolution {
  public:
-  static std::optional<Convolution> of(Planner& planner, const Operand& out) {
-    const Operand in = planner.tensor(*planner.find("input")), weight = planner.tensor(*planner.find("weight"));
-    constexpr int64_t kMostBytes = 1 << 30;  // for offsets of 32 bits, with room for padding
-    if (!planner.is_all_floats() || planner.literal(*planner.find("transposed")).toBool() ||
-        planner.literal(*planner.find("groups")).toInt() != 1 ||
-        std::max(in.span_bytes(), out.span_bytes()) > kMostBytes) {
-      return std::nullopt;
-    }
-    return Convolution(planner, in, weight, out);
-  }
+  Convolution(Planner& planner, Window window, Operand in, Operand weight, Operand out)
+      : planner_(planner),
+        in_(std::move(in)),
+        weight_(std::move(weight)),
+        out_(std::move(out)),
+        window_(std::move(window)) {}
 
   void forward(const Operand& bias) const {
     const Operand pictures = window_.padded(planner_, in_);
@@ -127,6 +130,7 @@ class Convolution {
     const Operand taps = by_channel ? window_.taps(pictures) : channels_last(window_.taps(pictures));
     const Operand weights =
         contiguous(planner_, (by_channel ? weight_ : channels_last(weight_)).permuted(outputs_last()));
+    const Operand biases = contiguous(planner_, bias);
     fill_contiguous(planner_, channels_last(out_), [&](const Operand& out) {
       add("convolution", {.depth = depth(), .columns = outputs(), .b_row = outputs()}, positions(),
           {by_rows(pictures),
@@ -135,7 +139,11 @@ class Convolution {
            whole(weights),
            by_rows(out, kWrites),
            {},
-           whole(contiguous(planner_, bias))});
+           whole(biases)});
+      Operand windows = window_.corners(pictures, out_).selected(1, 0);
+      windows.sizes.append(taps.sizes.begin() + 1, taps.sizes.end());
+      windows.strides.append(taps.strides.begin() + 1, taps.strides.end());
+      planner_.describe(Form::Product{windows, weights, biases, out});
     });
   }
 
@@ -175,19 +183,7 @@ class Convolution {
     copy(planner_, inside, result);
   }
 
-  void bias_grad(const Operand& result) const {
-    const Operand grad = contiguous(planner_, channels_last(out_));
-    Algebra(planner_).sum(grad.viewed({grad.numel() / outputs(), outputs()}), 0, result);
-  }
-
  private:
-  Convolution(Planner& planner, Operand in, Operand weight, Operand out)
-      : planner_(planner),
-        in_(std::move(in)),
-        weight_(std::move(weight)),
-        out_(std::move(out)),
-        window_(window_of(planner, Numbers(weight_.sizes.begin() + 2, weight_.sizes.end()), {1})) {}
-
   int64_t outputs() const { return weight_.sizes[0]; }
   int64_t depth() const { return weight_.numel() / outputs(); }
   int64_t positions() const { return out_.numel() / out_.sizes[0] / outputs(); }
@@ -230,37 +226,114 @@ class Convolution {
   Window window_;
 };
 
-bool lower_convolution(Planner& planner) {
-  const std::optional<Convolution> convolution = Convolution::of(planner, planner.result());
-  if (convolution) convolution->forward(planner.tensor(2));
-  return convolution.has_value();
-}
+/// A convolution in which each channel is a group, as a formula for each element of the window.
+class Depthwise {
+ public:
+  Depthwise(Planner& planner, Window window, Operand in, Operand weight, Operand out)
+      : planner_(planner),
+        in_(std::move(in)),
+        weight_(std::move(weight)),
+        out_(std::move(out)),
+        window_(std::move(window)) {}
 
-bool lower_convolution_backward(Planner& planner) {
-  const std::optional<Convolution> convolution = Convolution::of(planner, planner.tensor(0));
-  if (!convolution) return false;
-  if (planner.result(0)) convolution->input_grad(planner.result(0));
-  if (planner.result(1)) convolution->weight_grad(planner.result(1));
-  if (planner.result(2)) convolution->bias_grad(planner.result(2));
+  void forward(const Operand& bias) const {
+    const Algebra a(planner_);
+    Operand total = bias ? by_channel(bias) : bias;
+    int64_t next = 0;
+    window_.for_each_tap(padded_input(), out_, [&](const Operand& tap) {
+      const Operand factor = factors(next++);
+      const Algebra::Term term = total ? a.mul_add(tap, factor, total) : a.mul(tap, factor);
+      if (next == taps()) return term.into(out_);
+      total = term.value();
+    });
+  }
+
+  void weight_grad(const Operand& result) const {
+    const Algebra a(planner_);
+    const Operand grad = with_channels_last(planner_, out_), sums = planner_.scratch(at::kFloat, {taps(), channels()});
+    Numbers dims(out_.dim() - 1);
+    std::iota(dims.begin(), dims.end(), 1);
+    dims[0] = 0;
+    int64_t next = 0;
+    window_.for_each_tap(padded_input(), out_,
+                         [&](const Operand& tap) { a.sum(a.mul(grad, tap), dims, sums.selected(0, next++)); });
+    copy(planner_, sums.transposed().viewed(result.sizes), result);
+  }
+
+  void input_grad(const Operand& result) const {
+    const Operand grad = with_channels_last(planner_, out_);
+    const auto [all, inside] = window_.room(planner_, in_, 0);
+    int64_t next = 0;
+    window_.for_each_tap(all, out_,
+                         [&](const Operand& tap) { Algebra(planner_).mul_add(grad, factors(next++), tap).into(tap); });
+    copy(planner_, inside, result);
+  }
+
+ private:
+  int64_t channels() const { return weight_.sizes[0]; }
+  int64_t taps() const { return weight_.numel() / channels(); }
+  Operand padded_input() const { return with_channels_last(planner_, window_.padded(planner_, in_)); }
+  Operand by_channel(Operand numbers) const {
+    while (numbers.dim() + 1 < out_.dim()) numbers = numbers.unsqueezed(1);
+    return numbers;
+  }
+  Operand factors(int64_t tap) const {
+    return by_channel(
+        contiguous(planner_, reshaped(planner_, weight_, {channels(), taps()}).transposed()).selected(0, tap));
+  }
+
+  Planner& planner_;
+  Operand in_;
+  Operand weight_;
+  Operand out_;  // or its gradient
+  Window window_;
+};
+
+bool lower_convolution(Planner& planner) {
+  const bool is_backward = planner.name().ends_with("backward");
+  const Operand in = planner.tensor(*planner.find("input")), weight = planner.tensor(*planner.find("weight"));
+  const Operand out = is_backward ? planner.tensor(0) : planner.result();
+  const int64_t groups = planner.literal(*planner.find("groups")).toInt();
+  const bool is_depthwise = groups > 1 && in.sizes[1] == groups && out.sizes[1] == groups;
+  constexpr int64_t kMostBytes = 1 << 30;  // for offsets of 32 bits, with room for padding
+  constexpr int64_t kMostGroups = 16;
+  const bool has_few_steps = is_depthwise ? weight.numel() / groups <= kMostTaps : groups <= kMostGroups;
+  if (!planner.is_all_floats() || planner.literal(*planner.find("transposed")).toBool() ||
+      std::max(in.span_bytes(), out.span_bytes()) > kMostBytes || (!has_few_steps && !planner.is_portable())) {
+    return false;
+  }
+  const Window window = window_of(planner, Numbers(weight.sizes.begin() + 2, weight.sizes.end()), {1});
+  const int64_t parts = is_depthwise ? 1 : groups;
+  for (int64_t index = 0; index < parts; ++index) {
+    const auto part = [&](const Operand& all, int64_t dim) {
+      return all ? all.narrowed(dim, index * (all.sizes[dim] / parts), all.sizes[dim] / parts) : all;
+    };
+    const auto add_steps = [&](const auto& convolution) {
+      if (!is_backward) return convolution.forward(part(planner.tensor(2), 0));
+      if (planner.result(0)) convolution.input_grad(part(planner.result(0), 1));
+      if (planner.result(1)) convolution.weight_grad(part(planner.result(1), 0));
+    };
+    is_depthwise ? add_steps(Depthwise(planner, window, in, weight, out))
+                 : add_steps(Convolution(planner, window, part(in, 1), part(weight, 0), part(out, 1)));
+  }
+  if (is_backward && planner.result(2)) {
+    const Operand grad = contiguous(planner, channels_last(out));
+    Algebra(planner).sum(grad.viewed({grad.numel() / out.sizes[1], out.sizes[1]}), 0, planner.result(2));
+  }
   return true;
 }
 
 /// The window of a pooling over pictures, if it stays within them and their padding.
 std::optional<Window> pooling_window(const Planner& planner, const Operand& in, const Operand& out) {
-  constexpr int64_t kMostTaps = 25;
   const Numbers size = per_dim(planner, "kernel_size", 2, {1});
   Window window = window_of(planner, size, size);
-  if (in.dtype != at::kFloat || in.dim() != 4 || size[0] * size[1] > kMostTaps || in.span_bytes() > 1 << 30)
-    return std::nullopt;
+  const bool has_few_steps = size[0] * size[1] <= kMostTaps || planner.is_portable();
+  if (in.dtype != at::kFloat || in.dim() != 4 || !has_few_steps || in.span_bytes() > 1 << 30) return std::nullopt;
   for (const int i : {0, 1}) {
     const int64_t reach = (out.sizes[i + 2] - 1) * window.stride[i] + (size[i] - 1) * window.dilation[i];
     if (reach >= in.sizes[i + 2] + 2 * window.padding[i]) return std::nullopt;
   }
   return window;
-}
-
-Operand with_channels_last(Planner& planner, const Operand& pictures) {
-  return channels_first(contiguous(planner, channels_last(pictures)));
 }
 
 bool lower_average_pooling(Planner& planner) {
@@ -343,8 +416,7 @@ bool lower_max_pooling_backward(Planner& planner) {
 }  // namespace
 
 void add_windows(Lowerings& table) {
-  table["convolution"] = lower_convolution;
-  table["convolution_backward"] = lower_convolution_backward;
+  table["convolution"] = table["convolution_backward"] = lower_convolution;
   table["avg_pool2d"] = table["avg_pool2d_backward"] = lower_average_pooling;
   table["max_pool2d_with_indices"] = lower_max_pooling;
   table["max_pool2d_with_indices_backward"] = lower_max_pooling_backward;

@@ -10,6 +10,8 @@
 
 namespace tensordict::detail {
 
+struct Form;
+
 /// Where a kernel finds its operands, in the order of its step's accesses. An absent one is null.
 class Addresses {
  public:
@@ -46,6 +48,7 @@ struct PlanStep {
   bool is_ordered = false;   ///< Whether it has an effect besides its writes: a check, or a random draw.
   bool is_fallback = false;  ///< Whether it calls ATen.
   Where where{};
+  std::shared_ptr<const Form> form{};  ///< Only in a step that is to be exported.
 
   double bytes() const;
 };

@@ -84,6 +84,10 @@ Plan make_plan(const Tape& tape, std::size_t begin, std::size_t end, std::vector
   return Planner(tape, begin, end, std::move(is_bound), packer).plan();
 }
 
+PortableSteps make_portable_steps(const Tape& tape, std::vector<bool> is_bound) {
+  return Planner(tape, 0, tape.operations.size(), std::move(is_bound), {}).portable_steps();
+}
+
 Planner::Planner(const Tape& tape, std::size_t begin, std::size_t end, std::vector<bool> is_bound, const Packer& packer)
     : buffers_(tape.buffers),
       operations_(tape.operations.begin() + static_cast<int64_t>(begin),
@@ -182,6 +186,10 @@ void Planner::add(PlanStep step) {
   steps_.push_back(std::move(step));
 }
 
+void Planner::describe(Form::What what) {
+  if (is_portable_) steps_.back().form = std::make_shared<const Form>(Form{std::move(what)});
+}
+
 bool Planner::is_touched(BufferId buffer, std::size_t after, std::size_t before) const {
   const auto next = std::ranges::upper_bound(touching_[buffer], after);
   return next != touching_[buffer].end() && *next < before;
@@ -262,7 +270,7 @@ void Planner::fall_back() {
   add(std::move(step));
 }
 
-Plan Planner::plan() {
+void Planner::lower_all() {
   for (now_ = 0; now_ < operations_.size(); ++now_) {
     if (is_done_[now_]) continue;
     // No kernel needs to think of empty tensors, but for the results that some leave so.
@@ -272,7 +280,17 @@ Plan Planner::plan() {
     }
     if ((has_empty && !name().starts_with("native_batch_norm")) || !lower(*this)) fall_back();
   }
+}
+
+Plan Planner::plan() {
+  lower_all();
   return {std::move(steps_), buffers_, is_bound_};
+}
+
+PortableSteps Planner::portable_steps() {
+  is_portable_ = true;
+  lower_all();
+  return {std::move(steps_), std::move(buffers_)};
 }
 
 }  // namespace tensordict::detail

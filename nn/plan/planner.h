@@ -2,6 +2,7 @@
 
 // What turns the operations of a tape into the steps of a plan.
 
+#include <tensordict/nn/plan/form.h>
 #include <tensordict/nn/plan/plan.h>
 
 namespace tensordict::detail {
@@ -13,6 +14,14 @@ using Packer = std::function<at::Tensor(const at::Tensor& memory, const Operand&
 /// to them is the plan's result.
 Plan make_plan(const Tape& tape, std::size_t begin, std::size_t end, std::vector<bool> is_bound,
                const Packer& packer = {});
+
+/// All of a tape as steps with their forms, for an export: nothing in them is laid out for this processor, and no
+/// operation is left to ATen only because that would be faster.
+struct PortableSteps {
+  std::vector<PlanStep> steps;
+  std::vector<Buffer> buffers;
+};
+PortableSteps make_portable_steps(const Tape& tape, std::vector<bool> is_bound);
 
 /// Gives buffers that are not bound the layouts that save copies.
 void choose_layouts(std::vector<Operation>& operations, const std::vector<Buffer>& buffers,
@@ -27,6 +36,8 @@ class Planner {
  public:
   Planner(const Tape& tape, std::size_t begin, std::size_t end, std::vector<bool> is_bound, const Packer& packer);
   Plan plan();
+  PortableSteps portable_steps();
+  bool is_portable() const { return is_portable_; }
 
   /// The operation that is being planned.
   const Operation& operation() const { return operations_[now_]; }
@@ -64,8 +75,11 @@ class Planner {
   Operand fuse_sum();
 
   void add(PlanStep step);
+  /// Gives the step that was added last its form, without which it cannot be exported.
+  void describe(Form::What what);
 
  private:
+  void lower_all();
   void fall_back();
   /// The next operation that touches the result, if that takes it whole and nothing else needs it as it is.
   std::optional<std::size_t> sole_reader() const;
@@ -75,6 +89,7 @@ class Planner {
   std::vector<Operation> operations_;
   std::vector<bool> is_bound_;
   const Packer& packer_;
+  bool is_portable_ = false;
   std::size_t now_ = 0;
   std::vector<bool> is_done_;
   std::vector<std::vector<std::size_t>> touching_;  ///< For each of the tape's buffers, its operations in order.

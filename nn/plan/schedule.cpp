@@ -1,6 +1,6 @@
 // From steps to a plan: which are needed, which run together, and where their buffers lie.
 
-#include <tensordict/nn/plan/plan.h>
+#include <tensordict/nn/plan/schedule.h>
 
 #include <algorithm>
 #include <numeric>
@@ -17,20 +17,6 @@ constexpr int64_t kTileBytes = 12 << 10;
 constexpr int64_t kMostSharedBytes = 160 << 10;
 constexpr std::size_t kMostFused = 48;
 constexpr int64_t kFewestUnits = 4;
-
-Steps needed_steps(Steps steps, std::vector<bool> is_needed) {
-  Steps kept;
-  for (PlanStep& step : std::views::reverse(steps)) {
-    const auto serves = [&](const Use& use) -> bool { return use.writes && is_needed[use.buffer]; };
-    if (!step.is_ordered && std::ranges::none_of(step.uses, serves)) continue;
-    for (const Use& use : step.uses) {
-      if (use.buffer != kNoBuffer) is_needed[use.buffer] = true;
-    }
-    kept.push_back(std::move(step));
-  }
-  std::ranges::reverse(kept);
-  return kept;
-}
 
 /// Whether `test` holds for two uses of one buffer, of which one writes.
 template <class Test>
@@ -113,31 +99,6 @@ int64_t tile_of(const Steps& pass, int64_t units) {
   return tile;
 }
 
-/// Hands out the first gap that fits.
-class ArenaLayout {
- public:
-  int64_t take(int64_t bytes, std::size_t now, std::size_t until) {
-    bytes = aligned(std::max<int64_t>(bytes, 1));
-    std::erase_if(taken_, [&](const Taken& taken) { return taken.until < now; });
-    int64_t start = 0;
-    auto next = taken_.begin();
-    for (; next != taken_.end() && next->start - start < bytes; ++next) start = next->end;
-    taken_.insert(next, {start, start + bytes, until});
-    size_ = std::max(size_, start + bytes);
-    return start;
-  }
-  int64_t size() const { return size_; }
-
- private:
-  struct Taken {
-    int64_t start;
-    int64_t end;
-    std::size_t until;
-  };
-  std::vector<Taken> taken_;
-  int64_t size_ = 0;
-};
-
 struct Lifetime {
   std::size_t first_pass = SIZE_MAX;
   std::size_t last_pass = 0;
@@ -164,6 +125,31 @@ std::vector<Lifetime> find_lifetimes(const std::vector<Steps>& passes, std::size
 }
 
 }  // namespace
+
+Steps needed_steps(Steps steps, std::vector<bool> is_needed) {
+  Steps kept;
+  for (PlanStep& step : std::views::reverse(steps)) {
+    const auto serves = [&](const Use& use) -> bool { return use.writes && is_needed[use.buffer]; };
+    if (!step.is_ordered && std::ranges::none_of(step.uses, serves)) continue;
+    for (const Use& use : step.uses) {
+      if (use.buffer != kNoBuffer) is_needed[use.buffer] = true;
+    }
+    kept.push_back(std::move(step));
+  }
+  std::ranges::reverse(kept);
+  return kept;
+}
+
+int64_t ArenaLayout::take(int64_t bytes, std::size_t now, std::size_t until) {
+  bytes = aligned(std::max<int64_t>(bytes, 1));
+  std::erase_if(taken_, [&](const Taken& taken) { return taken.until < now; });
+  int64_t start = 0;
+  auto next = taken_.begin();
+  for (; next != taken_.end() && next->start - start < bytes; ++next) start = next->end;
+  taken_.insert(next, {start, start + bytes, until});
+  size_ = std::max(size_, start + bytes);
+  return start;
+}
 
 double PlanStep::bytes() const {
   double total = 0;

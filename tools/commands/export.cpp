@@ -1,6 +1,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/predictions.h>
 #include <tensordict/models/runs.h>
+#include <tensordict/nn/export_c.h>
 #include <tensordict/nn/onnx.h>
 #include <tensordict/tools/commands/weight_arguments.h>
 #include <tensordict/tools/samples.h>
@@ -18,9 +19,24 @@ struct ExportArguments {
   std::vector<std::string> keys;
 };
 
-void write_onnx_file(const ExportArguments& arguments, const Model& whole) {
+/// `keys`, and the next value of each state that they depend on, without which C could take only one step.
+Keys with_next_states(const Model& whole, Keys keys) {
+  const Keys& written = whole.module->out_keys();
+  for (std::size_t known = 0; std::exchange(known, keys.size()) < keys.size();) {
+    const ModulePtr part = select_outputs(whole, keys).module;
+    for (const Key& state : part->optional_keys()) {
+      const Key next = std::ranges::count(written, Key("next") / state) > 0 ? Key("next") / state : state;
+      if (std::ranges::count(written, next) > 0 && std::ranges::count(keys, next) == 0) keys.push_back(next);
+    }
+  }
+  return keys;
+}
+
+/// As ONNX, or else as C.
+void write_recording(const ExportArguments& arguments, const Model& whole, bool is_onnx) {
   const Keys keys = read_keys(arguments.keys);
-  const ModulePtr module = (keys.empty() ? whole : select_outputs(whole, keys)).module;
+  const ModulePtr module =
+      (keys.empty() ? whole : select_outputs(whole, is_onnx ? keys : with_next_states(whole, keys))).module;
   // Of the whole model, whose outputs tell the shapes of its state.
   const TensorDict example = example_inputs(whole);
   Keys read = module->in_keys();
@@ -32,29 +48,40 @@ void write_onnx_file(const ExportArguments& arguments, const Model& whole) {
                            "to keep it, list it in the config's inputs."));
     }
   }
+  Keys written = module->out_keys();
+  std::erase(written, Key("_"));
+  if (!is_onnx) {
+    const CFootprint footprint = export_c(*module, example, arguments.output);
+    std::cout << "Wrote " << arguments.output << " and its header, with " << footprint.weight_bytes
+              << " bytes of weights and " << footprint.stack_bytes << " of stack. It reads "
+              << list_names(dotted_names(read)) << " and writes " << list_names(dotted_names(written)) << '\n';
+    return;
+  }
   export_onnx(*module, example, arguments.output);
-  std::vector<std::string> written;
-  for (const Key& key : module->out_keys())
-    written.push_back(key.str() + (std::ranges::count(read, key) > 0 ? "_out" : ""));
+  std::vector<std::string> names;
+  for (const Key& key : written) names.push_back(key.str() + (std::ranges::count(read, key) > 0 ? "_out" : ""));
   std::cout << "Wrote " << arguments.output << ", which reads " << list_names(dotted_names(read)) << " and writes "
-            << list_names(written) << '\n';
+            << list_names(names) << '\n';
 }
 
 void export_model(const ExportArguments& arguments, const Registry& registry) {
   // A folder's name may have a dot too, as in Llama-3.2.
   const std::string ending = std::filesystem::path(arguments.output).extension().string();
-  for (const char* other : {".pt", ".pth", ".bin", ".safetensors", ".gguf", ".pt2", ".npz", ".csv", ".xlsx", ".zip"}) {
+  for (const char* other :
+       {".pt", ".pth", ".bin", ".safetensors", ".gguf", ".pt2", ".npz", ".csv", ".xlsx", ".zip", ".h", ".cpp"}) {
     if (ending != other) continue;
-    fail<ConfigError>("--output must be a folder, or a file whose name ends in .onnx, got ", arguments.output);
+    fail<ConfigError>("--output must be a folder, or a file whose name ends in .onnx or .c, got ", arguments.output);
   }
   const bool is_onnx = ending == ".onnx";
-  if (!is_onnx && !arguments.keys.empty()) fail<ConfigError>("--keys needs an --output whose name ends in .onnx");
+  const bool is_recorded = is_onnx || ending == ".c";
+  if (!is_recorded && !arguments.keys.empty())
+    fail<ConfigError>("--keys needs an --output whose name ends in .onnx or .c");
   const std::filesystem::path given = find_config(arguments.model);
   check_output(arguments.output, {given, arguments.weights.path}, arguments.overrides);
   at::manual_seed(0);  // so that a config has the same weights as under `run`
   const Model model = arguments.weights.open(given, arguments.overrides, registry);
-  if (is_onnx) {
-    write_onnx_file(arguments, model);
+  if (is_recorded) {
+    write_recording(arguments, model, is_onnx);
     return;
   }
   save_pretrained(model, arguments.output);
@@ -66,14 +93,15 @@ void export_model(const ExportArguments& arguments, const Registry& registry) {
 
 Command export_command() {
   const auto arguments = std::make_shared<ExportArguments>();
-  return {"export", "Write a model as an ONNX file or a Hugging Face folder",
-          "export runs/actor_critic --output policy.onnx --keys policy.action",
-          arguments->weights.with_all(
-              {{"model", &arguments->model, kAnyModel, true},
-               {"overrides", &arguments->overrides, "Fields to set, such as model.interaction=sample"},
-               {"--output", &arguments->output, "An .onnx file, or a new folder for a GPT-2 or Llama layout", true},
-               {"--keys", &arguments->keys, "The outputs to keep, with the steps that they need (default all)"}}),
-          [arguments](const Registry& registry) { export_model(*arguments, registry); }};
+  return {
+      "export", "Write a model as an ONNX file, as C or as a Hugging Face folder",
+      "export runs/actor_critic --output policy.onnx --keys policy.action",
+      arguments->weights.with_all(
+          {{"model", &arguments->model, kAnyModel, true},
+           {"overrides", &arguments->overrides, "Fields to set, such as model.interaction=sample"},
+           {"--output", &arguments->output, "An .onnx or .c file, or a new folder for a GPT-2 or Llama layout", true},
+           {"--keys", &arguments->keys, "The outputs to keep, with the steps that they need (default all)"}}),
+      [arguments](const Registry& registry) { export_model(*arguments, registry); }};
 }
 
 }  // namespace tensordict::detail
