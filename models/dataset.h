@@ -56,4 +56,10 @@ struct DataOptions {
 /// Throws ConfigError if there are no rows.
 std::shared_ptr<DataSource> make_data(const TensorDict& rows, const DataOptions& options = {});
 
+/// Samples whole trees of a forest, whose rows are nodes and whose `parent` is a row or -1; sizes count trees. A loss
+/// sees the nodes at which a bool `labelled` is true, by default all. `Auto` holds out random trees. If the model
+/// writes `logits` for an int64 `label`, it scores `accuracy` at the roots and `node_accuracy`. Throws TreeError if it
+/// is no forest, and ConfigError if no node is labelled.
+std::shared_ptr<DataSource> make_forest_data(const TensorDict& forest, const DataOptions& options = {});
+
 }  // namespace tensordict

@@ -28,6 +28,8 @@ void check_output_format(const std::filesystem::path& path);
 /// `predicted_LABEL`. Any `keys` choose among the outputs and that class. The `encoding`, `delimiter` and `decimal` of
 /// the model's data hold only for the file that it names, unless an override gave them.
 ///
+/// If its data is of the type `brackets`, `input` holds trees, and the outputs are those at each one's root.
+///
 /// An `output` that is a table gets the cells of `input` and then the predictions, a class by its name. Any other is
 /// written by `save_as`, unless it is empty. Warnings go to `model.data->warn`.
 /// Throws IoError, naming the line, for a row that cannot be read, and then writes nothing.

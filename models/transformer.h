@@ -20,6 +20,7 @@ struct TransformerOptions {
   enum class Positions : std::uint8_t { Learned, Sinusoidal, None, Rotary };
   enum class Pool : std::uint8_t { None, Last, Mean };
   enum class Norm : std::uint8_t { Layer, Rms };
+  enum class Attend : std::uint8_t { Sequence, Ancestors };
 
   int64_t width = 128;
   int64_t heads = 4;
@@ -76,6 +77,10 @@ struct TransformerOptions {
 
   bool zero_init = false;  ///< Starts the layers that write to the residual stream, and an untied head, at zero.
   std::optional<double> embedding_std{};  ///< Of the initial tables of tokens and positions, if it is not `init_std`.
+
+  /// With `Ancestors`, a decoder reads a forest: a token or a vector for each node, and `parent`. A node's output is
+  /// the one that ends its path from the root as a sequence, under the same weights, and `context` is the most levels.
+  Attend attend = Attend::Sequence;
 };
 
 /// Where a Transformer reads and writes. A mask is bool [..., T], true at real positions; without one, all are real.

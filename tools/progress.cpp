@@ -73,8 +73,8 @@ std::string describe_evaluation(const Metrics& evaluation) {
       evaluation.contains("val_loss") ? fmt::format(", validation loss {:.4f}", evaluation.at("val_loss")) : "";
   for (const auto& [name, value] : evaluation) {
     if (name == "val_loss") continue;
-    const bool is_share =
-        name == "accuracy" || name == "balanced_accuracy" || name == "majority" || name.starts_with("recall_");
+    const bool is_share = name == "accuracy" || name == "balanced_accuracy" || name == "node_accuracy" ||
+                          name == "majority" || name.starts_with("recall_");
     text += is_share ? fmt::format(", {} {:.1f}%", name, 100 * value) : fmt::format(", {} {:.4g}", name, value);
   }
   return text.erase(0, 2);

@@ -1,5 +1,6 @@
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/config/forests.h>
 #include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/config/support/raw.h>
 #include <tensordict/models/data/scores.h>
@@ -78,7 +79,8 @@ std::optional<Judged> read_judged(const Config& config, const Specs& specs) {
 
 Metrics label_accuracy(DataSource& data, TensorDictModule& model, at::Device device, const Judged& judged,
                        const std::vector<std::string>& names) {
-  Tallies tallies;
+  const bool has_trees = are_forests(data.specs());
+  Tallies tallies, of_nodes;
   for_each_held_out(data, kScoredRows, [&](const TensorDict& batch) {
     const at::Tensor truth = batch.get(judged.label);  // before the model can replace it
     at::Tensor chosen = model.forward(batch.to(device)).get(judged.prediction);
@@ -87,9 +89,16 @@ Metrics label_accuracy(DataSource& data, TensorDictModule& model, at::Device dev
       fail<ConfigError>("data.accuracy: ", quote_key(judged.prediction), " gives labels of shape ", chosen.sizes(),
                         ", but ", quote_key(judged.label), " is ", dtype_name(truth.scalar_type()), " ", truth.sizes());
     }
-    add_labels(tallies, readable(chosen, at::kLong), readable(truth, at::kLong));
+    const auto add = [&](Tallies& to, const at::Tensor& rows) {
+      const auto some = [&](const at::Tensor& all) { return rows.defined() ? all.cpu().index({rows}) : all; };
+      add_labels(to, readable(some(chosen), at::kLong), readable(some(truth), at::kLong));
+    };
+    add(tallies, has_trees ? batch.get("labelled") & (batch.get("parent") < 0) : at::Tensor());
+    if (has_trees) add(of_nodes, batch.get("labelled"));
   });
-  return summarize_tallies(tallies, names);
+  Metrics metrics = summarize_tallies(tallies, names);
+  if (!of_nodes.empty()) metrics["node_accuracy"] = summarize_tallies(of_nodes, names).at("accuracy");
+  return metrics;
 }
 
 }  // namespace tensordict::detail

@@ -29,7 +29,7 @@ inline std::vector<std::string> names_of(const std::optional<Judged>& judged) {
 
 /// How well the prediction matches the label: `accuracy`, `majority` (the share of the commonest class),
 /// `balanced_accuracy` (the mean recall) and, for up to 20 classes, `recall_NAME`. A class without one of `names` goes
-/// by its number.
+/// by its number. Of forests, these are over the labelled roots, and `node_accuracy` is over all labelled nodes.
 Metrics label_accuracy(DataSource& data, TensorDictModule& model, at::Device device, const Judged& judged,
                        const std::vector<std::string>& names = {});
 

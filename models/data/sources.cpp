@@ -4,6 +4,7 @@
 #include <tensordict/models/config/support/encoding.h>
 #include <tensordict/models/data/all_rows.h>
 #include <tensordict/models/data/builtin.h>
+#include <tensordict/models/data/forests/source.h>
 #include <tensordict/models/data/sources.h>
 
 #include <cmath>
@@ -22,6 +23,8 @@ void register_data(Registry& registry) {
       .add<DataSource>("table", make_table_data)
       .add<DataSource>("tensordict", make_stored_data)
       .add<DataSource>("tree", make_tree_data);
+  register_forest_data(registry);
+  register_bracket_data(registry);
 }
 
 std::shared_ptr<Algorithm> with_producer(std::shared_ptr<Algorithm> learner, DataSource& data, at::Device device) {
@@ -44,7 +47,7 @@ void check_encoding(const Config& data) {
   };
   const std::string type = text_of("type");
   const std::string encoding = text_of("encoding");
-  if ((type != "text" && type != "pairs" && type != "table") || text_of("path").empty()) return;
+  if ((type != "text" && type != "pairs" && type != "table" && type != "brackets") || text_of("path").empty()) return;
   if (encoding.empty() || encoding == "auto" || encoding == "utf-8" || encoding == "utf8") return;
   const auto path = data.get<std::filesystem::path>("path");
   if (!is_evidently_utf8(path)) return;

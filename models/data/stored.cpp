@@ -15,9 +15,7 @@
 
 namespace tensordict {
 namespace detail {
-namespace {
 
-/// A stored tensordict. A file without a batch size counts its first dimension as the rows.
 TensorDict open_rows(const DataConfig& config, const std::filesystem::path& path) {
   std::vector<std::string> skipped;
   TensorDict rows = load(path, {.skipped = &skipped});
@@ -44,8 +42,6 @@ TensorDict open_rows(const DataConfig& config, const std::filesystem::path& path
   if (rows.numel() == 0) fail<IoError>(path.string(), ": there are no rows to train on");
   return rows;
 }
-
-}  // namespace
 
 StoredSource::StoredSource(const TensorDict& stored, const DataOptions& options, const DataConfig* config)
     : rows_(stored.flatten()),

@@ -1,6 +1,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/inference.h>
+#include <tensordict/models/model/forest_predictions.h>
 #include <tensordict/nn/support/scopes.h>
 
 namespace tensordict {
@@ -24,6 +25,7 @@ TensorDict example_inputs(const Model& model, int64_t rows) {
   for (const auto& [key, spec] : detail::inputs_of(*model.module, model.inputs)) {
     example.set(key, made_up(spec, rows, generator));
   }
+  if (detail::takes_forests(model)) example.set("parent", at::full({rows}, -1, at::kLong));
   Keys states = model.module->optional_keys();
   std::erase_if(states, [&](const Key& key) { return example.contains(key); });
   if (states.empty()) return example;

@@ -4,7 +4,9 @@
 #include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/config/support/device_name.h>
 #include <tensordict/models/config/support/memory_guard.h>
+#include <tensordict/models/data/forests/trees.h>
 #include <tensordict/models/model/compiled.h>
+#include <tensordict/models/model/forest_predictions.h>
 #include <tensordict/nn/compile.h>
 #include <tensordict/nn/support/scopes.h>
 
@@ -95,11 +97,22 @@ TensorDict run_batch(const TensorDict& rows, const Model& model, at::Device devi
   });
 }
 
+TensorDict run_trees(const TensorDict& forest, const Model& model, const PredictOptions& options) {
+  const Trees trees(options.source, forest.cpu());
+  TensorDict output({}, forest.batch_size());
+  for (int64_t begin = 0, end = 0; begin < trees.size(); begin = end) {
+    end = begin + std::min(options.batch_size, trees.size() - begin);
+    output.index_put_({trees.rows(begin, end)}, run_batch(trees.take(begin, end), model, options.device));
+  }
+  return output;
+}
+
 }  // namespace
 
 Model detail::compiled_if_asked(const Model& given, const TensorDict& stored, const PredictOptions& options) {
   Model model = with_optional_inputs(given, stored, options.source);
   if (!options.compiled || dynamic_cast<const CompiledModule*>(model.module.get()) != nullptr) return model;
+  if (takes_forests(model)) fail<ConfigError>("a model of forests follows the shape of each, so it cannot be compiled");
   if (!options.device.is_cpu()) fail<ConfigError>("a compiled model runs on the CPU, not on ", options.device);
   const TensorDict input = model_inputs(stored, model, options.source);
   if (input.numel() == 0) return model;
@@ -131,6 +144,7 @@ TensorDict predict(const Model& given, const TensorDict& stored, const PredictOp
   const TensorDict rows = input.reshape({count});
   const MemoryGuard guard(
       c10::str("predicting ", std::min(count, options.batch_size), " rows at a time (--batch-size)"));
+  if (takes_forests(model)) return run_trees(input, model, options);
   if (count <= options.batch_size) return run_batch(rows, model, options.device).reshape(input.batch_size());
   TensorDict output({}, {count});
   for (int64_t start = 0; start < count; start += options.batch_size) {

@@ -5,11 +5,13 @@
 #include <tensordict/core/support/text.h>
 #include <tensordict/models/config/pipeline/rekeyed.h>
 #include <tensordict/models/config/pipeline/steps.h>
+#include <tensordict/models/data/forests/source.h>
 #include <tensordict/models/data/scores.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/table/rows.h>
 #include <tensordict/models/data/table/writer.h>
 #include <tensordict/models/model/compiled.h>
+#include <tensordict/models/model/forest_predictions.h>
 #include <tensordict/models/predictions.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/support/discard.h>
@@ -34,10 +36,35 @@ struct Choice {
   Keys outputs;                    // of the model
   std::optional<Judged> judged{};  // if the class is among them
   std::optional<Key> class_key{};
+
+  /// The keys of the model that it takes.
+  Keys needed() const {
+    Keys keys = outputs;
+    if (class_key) keys.push_back(judged->prediction);
+    return keys;
+  }
+
+  TensorDict pick(const TensorDict& written) const {
+    TensorDict chosen = written.empty();
+    if (class_key) {
+      const at::Tensor scores = written.get(judged->prediction);
+      chosen.set(*class_key, scores.is_floating_point() ? scores.argmax(-1) : scores);
+    }
+    for (const Key& key : outputs) chosen.set(key, written[key]);
+    return chosen;
+  }
+
+  TableStyle style(const std::vector<std::string>& class_names) const {
+    TableStyle made;
+    if (judged) made.names[judged->prediction] = class_names;
+    if (class_key) made.names[*class_key] = class_names;
+    return made;
+  }
 };
 
 Choice choose_outputs(const Model& model, const Keys& keys) {
   Choice choice{keys, read_judged(*model.data, model.inputs)};
+  if (has_bracket_data(model)) choice.judged = judged_in_forests(choice.judged, model.inputs, *model.module);
   if (keys.empty()) {
     choice.outputs = without_discards(model.module->out_keys());
     // An input that a step has only rescaled is no prediction.
@@ -75,20 +102,14 @@ TensorDict predict_all(const Model& model, const TableRows& rows, const Choice& 
   for (int64_t start = 0, stop = 0; start < positions.numel(); start = stop) {
     stop = start + std::min(step, positions.numel() - start);
     const TensorDict outputs = predict_examples(ready, rows, positions.slice(0, start, stop), options);
-    TensorDict chosen = outputs.empty();
-    if (choice.class_key) {
-      const at::Tensor scores = outputs.get(choice.judged->prediction);
-      chosen.set(*choice.class_key, scores.is_floating_point() ? scores.argmax(-1) : scores);
-    }
-    for (const Key& key : choice.outputs) chosen.set(key, outputs[key]);
-    all.index_put_({at::indexing::Slice(start, stop)}, chosen);
+    all.index_put_({at::indexing::Slice(start, stop)}, choice.pick(outputs));
   }
   return all;
 }
 
-/// How to read `input` for a model that was trained on `data`.
-TableFormat format_of_input(const DataConfig& data, const std::filesystem::path& input, const PredictOptions& options) {
-  TableFormat format = read_table_format(data);
+/// How to read `input` for a model that was trained on `data`, which has that `format`.
+TableFormat format_of_input(TableFormat format, const DataConfig& data, const std::filesystem::path& input,
+                            const PredictOptions& options) {
   const std::vector<std::string> others = fields_of_other_file(data, input);
   const auto is_others = [&](const char* field) { return std::ranges::count(others, field) > 0; };
   if (is_others("encoding")) format.encoding = "auto";
@@ -118,6 +139,38 @@ void write_beside(const std::filesystem::path& input, const TableFormat& format,
   }
   if (next < std::ssize(lines)) fail<IoError>(input.string(), " changed while it was being read");
   writer.finish();
+}
+
+/// Gives the predictions their lines, and saves them unless `output` is a table or empty.
+TensorDict with_lines(TensorDict predictions, const std::vector<int64_t>& lines, const std::filesystem::path& output) {
+  if (!predictions.contains("line")) predictions.set("line", at::tensor(lines, at::kLong));
+  if (!output.empty() && !is_table_path(output)) save_as(predictions, output);
+  return predictions;
+}
+
+TensorDict predict_brackets(const Model& model, const Choice& choice, const std::filesystem::path& input,
+                            const std::filesystem::path& output, const PredictOptions& options) {
+  const std::optional<Lexicon> lexicon = Lexicon::from_schema(model.data->schema);
+  if (!lexicon) fail<ConfigError>("the weights come without their vocabulary; give a run folder or a checkpoint");
+  BracketFormat format = read_bracket_format(*model.data);
+  format.table = format_of_input(format.table, *model.data, input, options);
+  format.label_column.clear();
+  const Treebank bank = read_treebank(input, format);
+  const TensorDict predictions = choice.pick(predict_roots(model, bank, *lexicon, options));
+  TableStyle style = choice.style(lexicon->names);
+  if (is_table_path(output) && bank.is_table) {
+    format.table.entries = {{"tree", {format.tree_column}}};
+    write_beside(input, format.table, predictions, bank.lines, output, std::move(style));
+  } else if (is_table_path(output)) {
+    style.delimiter = is_csv_path(output) ? ',' : '\t';
+    TableWriter writer(output, predictions, std::move(style), {"line"});
+    for (int64_t tree = 0; tree < std::ssize(bank.lines); ++tree) {
+      const std::string line = std::to_string(bank.lines[tree]);
+      writer.write(std::array{std::string_view(line)}, tree);
+    }
+    writer.finish();
+  }
+  return with_lines(predictions, bank.lines, output);
 }
 
 }  // namespace
@@ -176,22 +229,20 @@ void save_as(const TensorDict& rows, const std::filesystem::path& path) {
 
 TensorDict predict_table(const Model& model, const std::filesystem::path& input, const std::filesystem::path& output,
                          const Keys& keys, const PredictOptions& options) {
-  if (!model.data || model.data->get<std::string>("type", {}) != "table") {
+  if (!has_bracket_data(model) && (!model.data || model.data->get<std::string>("type", {}) != "table")) {
     fail<ConfigError>("cannot read ", input.string(),
                       ": the model's data is not of the type table, so nothing names its columns");
   }
   if (options.batch_size < 1) fail<ConfigError>("the batch size must be at least 1, got ", options.batch_size);
   const Choice choice = choose_outputs(model, keys);
-  Keys needed = choice.outputs;
-  if (choice.class_key) needed.push_back(choice.judged->prediction);
-  const Model selected = select_outputs(model, needed);
+  const Model selected = select_outputs(model, choice.needed());
+  PredictOptions how = options;
+  how.source = input.string();
+  if (has_bracket_data(model)) return predict_brackets(selected, choice, input, output, how);
 
-  TableFormat format = format_of_input(*model.data, input, options);
-  TableStyle style;
-  if (const TableEntry* label = choice.judged ? format.find(choice.judged->label) : nullptr) {
-    style.names[choice.judged->prediction] = label->schema.names;
-    if (choice.class_key) style.names[*choice.class_key] = label->schema.names;
-  }
+  TableFormat format = format_of_input(read_table_format(*model.data), *model.data, input, options);
+  const TableEntry* label = choice.judged ? format.find(choice.judged->label) : nullptr;
+  TableStyle style = label != nullptr ? choice.style(label->schema.names) : TableStyle();
   const Entries read = inputs_of(*selected.module, model.inputs);
   std::erase_if(format.entries, [&](const TableEntry& entry) {
     return std::ranges::count(read, entry.key, &Entries::value_type::first) == 0;
@@ -208,18 +259,14 @@ TensorDict predict_table(const Model& model, const std::filesystem::path& input,
     fail<IoError>(input.string(), ": nothing can be predicted, since that takes ",
                   rows.span() > 1 ? c10::str(rows.span(), " rows in a row") : "a row", " without a missing cell");
   }
-  PredictOptions how = options;
-  how.source = input.string();
-  TensorDict predictions = predict_all(selected, rows, choice, how);
+  const TensorDict predictions = predict_all(selected, rows, choice, how);
   const at::Tensor predicted = std::get<0>(rows.rows_at(rows.held_out()).sort());
   std::vector<int64_t> lines;
   for (const int64_t row : std::span(predicted.const_data_ptr<int64_t>(), predicted.numel()))
     lines.push_back(rows.columns().lines[row]);
   style.decimal = rows.columns().decimal;
   if (is_table_path(output)) write_beside(input, rows.format(), predictions, lines, output, std::move(style));
-  if (!predictions.contains("line")) predictions.set("line", at::tensor(lines, at::kLong));
-  if (!output.empty() && !is_table_path(output)) save_as(predictions, output);
-  return predictions;
+  return with_lines(predictions, lines, output);
 }
 
 }  // namespace tensordict

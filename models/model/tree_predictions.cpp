@@ -3,6 +3,7 @@
 #include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/data/trees/rows.h>
 #include <tensordict/models/model/compiled.h>
+#include <tensordict/models/model/forest_predictions.h>
 #include <tensordict/models/tree_predictions.h>
 
 namespace tensordict {
@@ -14,6 +15,8 @@ TreeRows rows_for(const Model& model, const Tree& tree, const std::string& sourc
   TreeRows rows;
   if (model.data && model.data->get<std::string>("type", "") == "tree") {
     rows = read_tree_rows(*model.data);
+  } else if (takes_forests(model)) {
+    rows.sample = TreeRows::Sample::Subtrees;
   } else if (model.inputs.contains("mask")) {
     if (!entries_at(model.inputs, {"children"}).empty()) rows.sample = TreeRows::Sample::Children;
     if (!entries_at(model.inputs, {"path"}).empty()) rows.sample = TreeRows::Sample::Paths;
@@ -43,6 +46,23 @@ void place_rows(TensorDict& whole, const at::Tensor& places, const TensorDict& p
   }
 }
 
+/// The outputs for the nodes `ids`, which are all of the tree's in its order.
+TensorDict predict_forests(const Model& model, const Tree& tree, const TreeRows& rows, const at::Tensor& ids,
+                           const PredictOptions& options) {
+  constexpr int64_t kNodesAtOnce = 4096;
+  if (!rows.looks_up()) return predict(model, tree.gather_subtrees(ids.slice(0, 0, 1), rows.keys), options);
+  TensorDict output({}, ids.sizes());
+  for (int64_t begin = 0, end = 0; begin < ids.numel(); begin = end) {
+    // The nodes above a part pass through the model again, so a deep tree has larger parts.
+    const int64_t size = std::max({kNodesAtOnce, options.batch_size, tree.depth(ids[begin].item<int64_t>())});
+    end = begin + std::min(size, ids.numel() - begin);
+    const TensorDict part = predict(model, tree.gather_ancestors(ids.slice(0, begin, end), rows.keys), options);
+    // Both are depth first, so those above come before the part's own.
+    output.index_put_({at::indexing::Slice(begin, end)}, part.index({at::indexing::Slice(begin - end)}));
+  }
+  return output;
+}
+
 }  // namespace
 }  // namespace detail
 
@@ -51,6 +71,10 @@ TensorDict predict(const Model& model, const Tree& tree, const PredictOptions& o
   if (options.batch_size < 1) fail<ConfigError>("the batch size must be at least 1, got ", options.batch_size);
   const TreeRows rows = rows_for(model, tree, options.source);
   const at::Tensor ids = tree.nodes();
+  if (rows.is_forest()) {
+    TensorDict output = predict_forests(model, tree, rows, ids, options);
+    return output.contains("node") ? output : output.set("node", ids);
+  }
   // Longest first, so that each batch has little padding and the first one shows how large the outputs are.
   const at::Tensor order =
       at::tensor(rows.list_lengths(tree), at::kLong).argsort(/*stable=*/true, 0, /*descending=*/true);

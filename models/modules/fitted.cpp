@@ -1,3 +1,4 @@
+#include <tensordict/models/config/forests.h>
 #include <tensordict/models/fitted.h>
 #include <tensordict/models/modules/flat.h>
 #include <tensordict/nn/support/scopes.h>
@@ -73,6 +74,12 @@ void observe(const ModulePtr& module, const TensorDict& batch) {
 void fit(const std::vector<ModulePtr>& modules, DataSource& data, at::Device device) {
   std::vector<ModulePtr> steps;
   for (const ModulePtr& module : modules) std::ranges::move(detail::flat_steps(module), std::back_inserter(steps));
+  // What follows the model is its loss, which sees only the labelled nodes of a forest.
+  const std::size_t of_model =
+      modules.empty() || !detail::are_forests(data.specs()) ? steps.size() : detail::flat_steps(modules[0]).size();
+  const auto is_of_loss = [&](const ModulePtr& step) {
+    return std::ranges::count(std::span(steps).first(of_model), step) == 0;
+  };
   for (std::size_t i = 0; i < steps.size(); ++i) {
     for (const auto& part : steps[i]->modules()) {
       auto* const fitted = dynamic_cast<FittedModule*>(part.get());
@@ -88,12 +95,13 @@ void fit(const std::vector<ModulePtr>& modules, DataSource& data, at::Device dev
       fitted->observing_ = is_inside;
       const auto stop = c10::make_scope_exit([&] { fitted->observing_ = false; });
       for_each_training_batch(data, [&](const TensorDict& rows) {
-        const TensorDict batch = rows.to(device).copy();
+        TensorDict batch = rows.to(device).copy();
         for (const ModulePtr& step : needed) {
+          if (is_of_loss(step)) batch = detail::labelled_rows(batch);
           const detail::Evaluating evaluating(*step);
           step->forward(batch);
         }
-        if (!is_inside) fitted->observe(batch);
+        if (!is_inside) fitted->observe(i < of_model ? batch : detail::labelled_rows(batch));
       });
     }
   }

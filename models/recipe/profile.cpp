@@ -2,6 +2,7 @@
 #include <tensordict/core/support/device.h>
 #include <tensordict/models/config/support/memory_guard.h>
 #include <tensordict/models/data/sources.h>
+#include <tensordict/models/modules/forests.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/recipe/trained.h>
 #include <tensordict/models/train/groups.h>
@@ -143,6 +144,12 @@ Profile Recipe::profile(ProfileOptions options, const std::filesystem::path& tra
     options.make_batch = [&](int64_t size) { return data->sample(size, generator); };
     options.split = [&](const TensorDict& batch) { return data->split_batch(batch); };
   }
+  if (data == nullptr && reads_forests(*model)) {
+    // One binary tree of that many nodes.
+    options.make_batch = [&](int64_t size) {
+      return random_rows(assembler.inputs(), size).set("parent", at::arange(-1, size - 1).div(2, "floor"));
+    };
+  }
   const auto choose_tree = [&] {
     if (data != nullptr && data->tree() != nullptr) return *data->tree();
     const int64_t count = rows_to_fill(assembler.inputs());
@@ -161,8 +168,7 @@ Profile Recipe::profile(ProfileOptions options, const std::filesystem::path& tra
     const KeepRandomState random_state;
     const Evaluating evaluating(*model);
     const at::AutoGradMode with_grad(!options.compiled);
-    model->forward(
-        (data != nullptr ? data->sample(size, generator) : random_rows(assembler.inputs(), size)).to(device));
+    model->forward((options.make_batch ? options.make_batch(size) : random_rows(assembler.inputs(), size)).to(device));
   }
   Profile result = tensordict::profile(tree, *model, options);
   // Last, since these steps change the weights.

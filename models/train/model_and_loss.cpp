@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/config/forests.h>
 #include <tensordict/models/config/support/autocast.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/model_and_loss.h>
@@ -10,13 +11,16 @@ void fail_unconnected() {
   fail<ConfigError>("the loss does not depend on any parameter that is trained; check its in_keys");
 }
 
-ModelAndLoss::ModelAndLoss(ModulePtr model, ModulePtr loss, const TrainOptions& options, at::Device device)
+ModelAndLoss::ModelAndLoss(ModulePtr model, ModulePtr loss, const TrainOptions& options, at::Device device,
+                           bool has_forests)
     : model_(std::move(model)),
       loss_(std::move(loss)),
       device_(device),
       bfloat16_(options.bfloat16),
+      has_forests_(has_forests),
       warn_(options.ranks.is_leader() ? options.warn : nullptr) {
-  if (!options.accelerate || !device.is_cpu()) return;
+  // Each forest has another size, so no plan would serve twice. Folds plan their own cells.
+  if (!options.accelerate || !device.is_cpu() || has_forests) return;
   fast_ = accelerate(std::make_shared<SequentialTensorDict>(
       std::vector<SequentialTensorDict::Step>{{"model", model_}, {"loss", loss_}}));
 }
@@ -27,7 +31,8 @@ TensorDict ModelAndLoss::on_device(const TensorDict& batch) const {
 
 TensorDict ModelAndLoss::forward(const TensorDict& batch) const {
   const Autocast autocast(device_.type(), bfloat16_);
-  return loss_->forward(model_->forward(on_device(batch)));
+  const TensorDict outputs = model_->forward(on_device(batch));
+  return loss_->forward(has_forests_ ? labelled_rows(outputs) : outputs);
 }
 
 TensorDict ModelAndLoss::backward(const TensorDict& batch, double share, bool examines) {

@@ -10,8 +10,9 @@ namespace tensordict::detail {
 /// A model and its loss, which learn as one accelerated module.
 class ModelAndLoss {
  public:
-  /// The modules are on `device` already.
-  ModelAndLoss(ModulePtr model, ModulePtr loss, const TrainOptions& options, at::Device device);
+  /// The modules are on `device` already. If the batches are forests, the loss sees only the labelled rows, and the
+  /// outputs are those.
+  ModelAndLoss(ModulePtr model, ModulePtr loss, const TrainOptions& options, at::Device device, bool has_forests);
 
   /// Runs them eagerly, on a batch that is on any device.
   TensorDict forward(const TensorDict& batch) const;
@@ -32,6 +33,7 @@ class ModelAndLoss {
   ModulePtr loss_;
   at::Device device_;
   bool bfloat16_;
+  bool has_forests_;
   Warn warn_;
   std::shared_ptr<AcceleratedModule> fast_;  // null if they run eagerly
   FallbackNews news_;

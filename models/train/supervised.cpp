@@ -1,12 +1,15 @@
 // The algorithm that minimises a loss over batches of data.
 
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/config/forests.h>
 #include <tensordict/models/data/fingerprint.h>
+#include <tensordict/models/data/forests/trees.h>
 #include <tensordict/models/data/gaps.h>
 #include <tensordict/models/data/scores.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/stored.h>
 #include <tensordict/models/fitted.h>
+#include <tensordict/models/modules/forests.h>
 #include <tensordict/models/train/frozen.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/logged.h>
@@ -39,10 +42,11 @@ class Supervised final : public Algorithm {
         accumulate_(options.accumulate),
         device_(device),
         is_stored_(dynamic_cast<const StoredSource*>(data_.get()) != nullptr),
+        has_forests_(!is_stored_ && are_forests(data_->specs())),
         refusal_(join_loss(this->model(), loss_, options.metrics, data_->specs())),
         frozen_(*this->model(), loss_.get(), options.optimizer.groups),
         undo_({this->model(), loss_}, is_produced(*data_) ? nullptr : data_),
-        objective_(this->model(), loss_, options, device),
+        objective_(this->model(), loss_, options, device, has_forests_),
         logged_(loss_.get(), options.metrics, data_.get()),
         optimizer_(weights_of(*this->model(), loss_.get()), options.optimizer) {}
 
@@ -64,11 +68,13 @@ class Supervised final : public Algorithm {
   Metrics evaluate() override {
     const Evaluating evaluating(*loss_);
     Metrics metrics;
-    const auto total = static_cast<double>(data_->validation_size());
+    double total = 0;
     double loss = 0;
     MeanTotals totals;
     totals.reset(logged_.names().size() + 1);
     for_each_held_out(*data_, batch_size_, [&](const TensorDict& batch) {
+      const auto count = static_cast<double>(counted_rows(batch));
+      if (count == 0) return;
       const TensorDict outputs = objective_.forward(batch);
       const at::Tensor losses = objective_.row_losses(outputs).to(at::kFloat);
       const auto sum = losses.sum(at::kDouble).item<double>();
@@ -78,12 +84,13 @@ class Supervised final : public Algorithm {
                           "; check the data for NaN and infinity");
       }
       loss += sum;
-      logged_.add_means(outputs, static_cast<double>(batch.size(0)) / total, totals);
+      total += count;
+      logged_.add_means(outputs, count, totals);
     });
     check_finite(loss, "the validation loss");
     totals.gather();
     for (std::size_t i = 0; total > 0 && i < logged_.names().size(); ++i)
-      metrics["val_" + logged_.names()[i]] = totals[i + 1];
+      metrics["val_" + logged_.names()[i]] = totals[i + 1] / total;
     if (total > 0) metrics["val_loss"] = loss / total;
     metrics.merge(data_->score(*model(), device_));
     return metrics;
@@ -157,7 +164,7 @@ class Supervised final : public Algorithm {
     const Evaluating evaluating_model(*model());
     const Evaluating evaluating_loss(*loss_);
     try {
-      const TensorDict rows = last_rows_->index({at::indexing::Slice(0, batch_size_)});
+      const TensorDict rows = part_of(*last_rows_, 0, batch_size_);
       return objective_.row_losses(objective_.forward(data_->split_batch(rows)[0])).mean().item<double>() <=
              kSlack * (std::abs(*first_loss_) + 1);
     } catch (const Error&) {
@@ -170,17 +177,29 @@ class Supervised final : public Algorithm {
     if (is_stored_) return data_->sample(count, step.generator());
     std::optional<TensorDict> rows;
     step.alike_on_all_ranks([&] { rows = data_->sample(count, step.generator()); });
-    if (rows->dim() != 1 || rows->size(0) != count) {
+    if (rows->dim() != 1 || (!has_forests_ && rows->size(0) != count)) {
       fail<ShapeError>("the data source gave batch size ", rows->batch_size(), " when asked for ", count, " rows");
     }
     return *rows;
+  }
+
+  /// How many rows of a batch the loss sees.
+  int64_t counted_rows(const TensorDict& batch) const {
+    return has_forests_ ? batch.get("labelled").count_nonzero().item<int64_t>() : batch.size(0);
+  }
+
+  /// Of the rows or trees that a step has drawn, those from `begin` to `end`.
+  TensorDict part_of(const TensorDict& rows, int64_t begin, int64_t end) const {
+    if (end - begin == batch_size_ * accumulate_) return rows.copy();
+    return has_forests_ ? forest_part(*data_, rows, begin, end, batch_size_ * accumulate_)
+                        : rows.index({at::indexing::Slice(begin, end)});
   }
 
   /// A model that mixes rows would learn something else from parts, so it gets the whole batch.
   std::vector<TensorDict> training_parts(const TensorDict& batch) {
     if (mixes_rows_ == true) return std::vector<TensorDict>(1, batch);
     std::vector<TensorDict> parts = data_->split_batch(batch);
-    if (parts.size() == 1 || mixes_rows_.has_value()) return parts;
+    if (parts.size() == 1 || has_forests_ || mixes_rows_.has_value()) return parts;
     const TensorDict& most = *std::ranges::max_element(parts, {}, [](const TensorDict& part) { return part.size(0); });
     mixes_rows_ = mixes_rows(*model(), most.size(0) > 1 ? most : batch, device_);
     return *mixes_rows_ ? std::vector<TensorDict>(1, batch) : parts;
@@ -196,13 +215,14 @@ class Supervised final : public Algorithm {
     const auto thaw = c10::make_scope_exit([&] {
       for (const at::Tensor& weight : optimizer_.frozen()) weight.set_requires_grad(true);
     });
-    const int64_t total = rows.size(0);
-    const auto [first, count] = step.ranks().share(total);
+    const int64_t total = counted_rows(rows);
+    if (total == 0) fail<ConfigError>("the data source gave a batch in which no node is labelled");
+    const auto [first, count] = step.ranks().share(batch_size_ * accumulate_);
     for (int64_t i = 0; i < accumulate_; ++i) {
-      const at::indexing::Slice part(first + count * i / accumulate_, first + count * (i + 1) / accumulate_);
-      for (const TensorDict& batch :
-           training_parts(total == count && accumulate_ == 1 ? rows.copy() : rows.index({part}))) {
-        const double share = static_cast<double>(batch.size(0)) / static_cast<double>(total);
+      const TensorDict part = part_of(rows, first + count * i / accumulate_, first + count * (i + 1) / accumulate_);
+      for (const TensorDict& batch : training_parts(part)) {
+        const double share = static_cast<double>(counted_rows(batch)) / static_cast<double>(total);
+        if (share == 0) continue;
         const TensorDict outputs = objective_.backward(batch, share, /*examines=*/step.index() == 0);
         totals_.add(0, objective_.row_losses(outputs), share);
         logged_.add_means(outputs, share, totals_);
@@ -216,6 +236,7 @@ class Supervised final : public Algorithm {
   int64_t accumulate_;
   at::Device device_;
   bool is_stored_;  // such a source does not use the default generators
+  bool has_forests_;
   bool fitted_ = false;
   bool is_whole_ = true;            // false once an update has been left half done
   std::optional<bool> mixes_rows_;  // found out when a batch first comes in parts
@@ -241,6 +262,11 @@ std::shared_ptr<Algorithm> make_supervised(ModulePtr model, ModulePtr loss, std:
   if (options.batch_size < options.ranks.size()) {
     throw OptionError("train", "batch_size",
                       c10::str("each of the ", options.ranks.size(), " ranks needs a row of the batch"));
+  }
+  if (reads_forests(*model) && (!are_forests(data->specs()) || dynamic_cast<StoredSource*>(data.get()) != nullptr)) {
+    fail<ConfigError>("the model reads forests, but the data draws single rows; use the data type forest or brackets, ",
+                      "a tree's sample: subtrees or ancestors, make_forest_data, or a source of your own that gives ",
+                      "whole trees with \"parent\" and \"labelled\"");
   }
   check_wiring(*model, *loss, options.metrics, data->specs());
   const at::Device device = device_for(options, model.get());

@@ -1,5 +1,6 @@
 // The whole of this folder in a build without Highway.
 
+#include <tensordict/nn/simd/ancestors.h>
 #include <tensordict/nn/simd/attention.h>
 #include <tensordict/nn/simd/dense.h>
 #include <tensordict/nn/simd/elements.h>
@@ -13,6 +14,7 @@
 
 namespace tensordict::detail {
 
+const AncestorKernels* ancestor_kernels() { return nullptr; }
 const AttentionKernels* attention_kernels() { return nullptr; }
 const DenseKernels* dense_kernels() { return nullptr; }
 const ElementKernels* element_kernels() { return nullptr; }

@@ -28,6 +28,15 @@ struct RunArguments {
   bool compiled = false;
 };
 
+/// Treebanks have names of every kind.
+bool is_text_for(const Model& model, const fs::path& input) {
+  if (is_table_path(input)) return true;
+  std::error_code ignored;
+  const bool is_stored =
+      fs::is_directory(input, ignored) || input.extension() == ".safetensors" || input.extension() == ".npz";
+  return !is_stored && model.data && model.data->get<std::string>("type", {}) == "brackets";
+}
+
 TensorDict run_stored(const Model& model, const RunArguments& arguments, const PredictOptions& options) {
   std::vector<std::string> skipped;  // What is not a tensor cannot be an input, and a missing input is an error.
   const TensorDict input = load(arguments.input, {.skipped = &skipped});
@@ -58,11 +67,11 @@ void run_model(const RunArguments& arguments, const Registry& registry) {
   const fs::path given = find_config(arguments.config);
   check_output_format(arguments.output);
   check_output(arguments.output, {given, arguments.input, arguments.weights.path}, arguments.overrides);
-  const bool from_table = is_table_path(arguments.input);
-  if (!from_table && !arguments.encoding.empty()) fail<ConfigError>("--encoding needs an --input that is a table");
 
   at::manual_seed(arguments.seed);
   const Model model = arguments.weights.open(given, arguments.overrides, registry);
+  const bool from_table = is_text_for(model, arguments.input);
+  if (!from_table && !arguments.encoding.empty()) fail<ConfigError>("--encoding needs an --input that is a table");
   const Keys keys = read_keys(arguments.keys);
   const PredictOptions options{arguments.batch_size, device,      arguments.input,
                                arguments.compiled,   log_warning, arguments.encoding};
@@ -84,11 +93,12 @@ Command run_command() {
       arguments->weights.with_all(
           {{"config", &arguments->config, kAnyModel, true},
            {"overrides", &arguments->overrides, "Fields to set, such as model.dropout=0"},
-           {"--input", &arguments->input, "A stored tensordict or tree, a NumPy file, or a .csv or .tsv table", true},
+           {"--input", &arguments->input,
+            "A stored tensordict or tree, a NumPy file, a .csv or .tsv table, or bracketed trees", true},
            {"--output", &arguments->output, "A .safetensors, .npz, .csv or .tsv file, or else a memmap folder", true},
            {"--encoding", &arguments->encoding, "Of an input table, such as windows-1252 (default UTF-8)"},
            {"--keys", &arguments->keys, "The outputs to save (default all)"},
-           {"--batch-size", &arguments->batch_size, "Rows at a time (default 64)"},
+           {"--batch-size", &arguments->batch_size, "Rows or trees at a time (default 64)"},
            {"--device", &arguments->device, "cpu (default), cuda or cuda:N"},
            {"--compiled", &arguments->compiled, "Compile the model first, which makes a small one much faster"},
            {"--seed", &arguments->seed, "For modules that sample (default 0)"}}),

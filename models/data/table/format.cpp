@@ -159,12 +159,16 @@ std::string schema_for_new_rows(const std::string& schema) {
 
 bool names_categories(const std::string& schema) {
   const Json whole = Json::parse(schema, nullptr, /*allow_exceptions=*/false);
-  if (!whole.is_object() || !whole.contains("table")) return false;
+  if (!whole.is_object() || !whole.contains("table")) return whole.contains("brackets");
   return std::ranges::any_of(whole["table"], [](const Json& entry) { return !entry["names"].empty(); });
 }
 
 std::string schema_of_entries(const std::string& schema, const std::function<bool(const std::string& key)>& kept) {
   Json whole = Json::parse(schema, nullptr, /*allow_exceptions=*/false);
+  if (whole.contains("brackets") && !kept("label")) {
+    whole["brackets"].update({{"labels", "none"}, {"names", Json::array()}, {"classes", 0}});
+    return dump_json(whole);
+  }
   if (!whole.is_object() || !whole.contains("table")) return schema;
   Json some = Json::object();
   for (const auto& entry : whole["table"].items()) {

@@ -14,8 +14,6 @@ namespace {
 
 constexpr int64_t kNodesAtOnce = 16'384;
 
-using Sample = TreeRows::Sample;
-
 /// A hash of the structure and of every value.
 std::string digest(const Tree& tree) {
   BulkHash hash;
@@ -47,7 +45,7 @@ TreeSource::TreeSource(const DataConfig& config, Tree tree, TreeRows rows, NodeS
       split_(std::move(split)),
       share_(read_tree_share(config)),
       fingerprint_(std::move(fingerprint)),
-      is_by_length_(config.get<bool>("by_length", config.has("path")) && rows_.sample != Sample::Nodes) {
+      is_by_length_(config.get<bool>("by_length", config.has("path")) && rows_.has_list()) {
   rows_.keys = config.get<Keys>("keys", tree_.keys(Scope::Leaves));
   if (split_.training.groups() == 0 && !config.all_held_out) config.fail("validation", "no node is left to train on");
   if (rows_.keys.empty()) config.fail("keys", "there is no field to read");
@@ -58,7 +56,8 @@ TreeSource::TreeSource(const DataConfig& config, Tree tree, TreeRows rows, NodeS
       config.fail("keys", "the tree has no field " + quote_key(key) +
                               suggest(key.str(), dotted_names(tree_.keys(Scope::Leaves))));
     }
-    if (rows_.sample != Sample::Nodes && (key.starts_with("mask") || key.starts_with(rows_.list_key()))) {
+    if ((rows_.has_list() && (key.starts_with("mask") || key.starts_with(rows_.list_key()))) ||
+        (rows_.is_forest() && (key.starts_with("parent") || key.starts_with("id")))) {
       config.fail("keys", "the field " + quote_key(key) +
                               " collides with an entry that this source adds; list the others in `keys`");
     }
@@ -71,11 +70,23 @@ TreeSource::TreeSource(const DataConfig& config, Tree tree, TreeRows rows, NodeS
               .dtype = field.value.tensor().scalar_type(),
               .classes = count_classes(tree_, field)};
     specs_[field.key] = spec;
-    if (rows_.sample == Sample::Nodes) continue;
+    if (!rows_.has_list()) continue;
     spec.shape.insert(spec.shape.begin(), longest);
     specs_[rows_.list_key() / field.key] = spec;
   }
-  if (rows_.sample != Sample::Nodes) specs_["mask"] = {.shape = {longest}, .dtype = at::kBool};
+  if (rows_.has_list()) specs_["mask"] = {.shape = {longest}, .dtype = at::kBool};
+  if (!rows_.is_forest()) return;
+  specs_["parent"] = specs_["id"] = {.dtype = at::kLong};
+  specs_["labelled"] = {.dtype = at::kBool};
+}
+
+TensorDict TreeSource::validation(int64_t start, int64_t count) {
+  const at::Tensor ids = held_out().narrow(0, start, count);
+  TensorDict batch = rows_.gather(tree_, ids);
+  if (!rows_.is_forest() || split_.holds_subtrees) return batch;
+  // The other nodes were trained on, or count in another batch.
+  const at::Tensor asked = gives_ancestors() ? at::isin(batch.get("id"), ids) : batch.get("parent") < 0;
+  return batch.set("labelled", batch.get("labelled") & asked);
 }
 
 std::vector<TensorDict> TreeSource::split_batch(const TensorDict& batch) const {

@@ -5,7 +5,7 @@
 
 namespace tensordict::detail {
 
-/// The data type `tree`: a row for each node.
+/// The data type `tree`: a row for each node, or forests.
 class TreeSource : public DataSource {
  public:
   /// Reads `keys` and `by_length`. `fingerprint` changes when the tree does.
@@ -17,12 +17,12 @@ class TreeSource : public DataSource {
   }
   std::vector<TensorDict> split_batch(const TensorDict& batch) const override;
   int64_t validation_size() const override { return held_out().numel(); }
-  TensorDict validation(int64_t start, int64_t count) override {
-    return rows_.gather(tree_, held_out().narrow(0, start, count));
-  }
+  TensorDict validation(int64_t start, int64_t count) override;
   std::string locate_row(int64_t row) const override { return c10::str("node ", held_out()[row].item<int64_t>()); }
   std::string fingerprint() const override { return fingerprint_; }
   const Tree* tree() const override { return &tree_; }
+
+  bool gives_ancestors() const { return rows_.sample == TreeRows::Sample::Ancestors; }
 
  protected:
   const at::Tensor& held_out() const { return split_.held_out; }

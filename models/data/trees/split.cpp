@@ -11,6 +11,8 @@
 namespace tensordict::detail {
 namespace {
 
+constexpr int64_t kFewestSubtrees = 16;
+
 int64_t share_of(int64_t count, double share) {
   return static_cast<int64_t>(std::ceil(share * static_cast<double>(count)));
 }
@@ -34,12 +36,16 @@ std::vector<int64_t> parent_places(const Tree& tree, at::IntArrayRef ids) {
   return parents;
 }
 
+std::vector<int64_t> subtree_sizes(const std::vector<int64_t>& parents) {
+  std::vector<int64_t> sizes(parents.size(), 1);
+  for (int64_t place = std::ssize(parents) - 1; place > 0; --place) sizes[parents[place]] += sizes[place];
+  return sizes;
+}
+
 /// A mask of `wanted` nodes that has all below any of them. Without `tops`, siblings are taken together if they can be.
 at::Tensor hold_out_subtrees(const std::vector<int64_t>& parents, int64_t wanted, bool tops, at::Generator& generator) {
-  constexpr int64_t kFewestSubtrees = 16;
   const int64_t count = std::ssize(parents);
-  std::vector<int64_t> sizes(count, 1);
-  for (int64_t place = count - 1; place > 0; --place) sizes[parents[place]] += sizes[place];
+  const std::vector<int64_t> sizes = subtree_sizes(parents);
   const at::Tensor mask = at::zeros({count}, at::kBool);
   bool* const held = mask.data_ptr<bool>();
   const at::Tensor shuffled = at::randperm(count, generator, at::kLong);
@@ -59,6 +65,31 @@ at::Tensor hold_out_subtrees(const std::vector<int64_t>& parents, int64_t wanted
   if (left > 0) std::ranges::stable_sort(order, {}, [&](int64_t place) { return sizes[place]; });
   for (std::size_t i = 0; left > 0; ++i) take(order[i], order[i] + 1);
   return mask;
+}
+
+NodeSplit split_subtrees(const Tree& tree, double share, at::Generator& generator) {
+  const at::Tensor ids = tree.nodes().contiguous();
+  const int64_t count = ids.numel();
+  const std::vector<int64_t> parents = parent_places(tree, at::IntArrayRef(ids.const_data_ptr<int64_t>(), count));
+  const std::vector<int64_t> sizes = subtree_sizes(parents);
+  const at::Tensor tops = at::zeros({count}, at::kBool), barred = at::zeros({count}, at::kBool);
+  bool* const is_barred = barred.data_ptr<bool>();
+  int64_t left = share_of(count, share);
+  const int64_t largest = share == 1 ? count : std::max<int64_t>(left / kFewestSubtrees, 1);
+  const at::Tensor shuffled = at::randperm(count, generator, at::kLong);
+  for (const int64_t top : std::span(shuffled.const_data_ptr<int64_t>(), count)) {
+    if (left <= 0) break;
+    if (sizes[top] > largest || (top > 0 && sizes[parents[top]] <= largest)) continue;
+    left -= sizes[top];
+    tops.data_ptr<bool>()[top] = true;
+    std::fill_n(is_barred + top, sizes[top], true);
+    for (int64_t above = parents[top]; above >= 0 && !is_barred[above]; above = parents[above]) is_barred[above] = true;
+  }
+  // So that each subtree that is drawn has something to learn from.
+  const at::Tensor running = at::constant_pad_nd(labelled_nodes(tree, ids).cumsum(0), {1, 0});
+  const at::Tensor places = at::arange(count, at::kLong);
+  const at::Tensor has_targets = running.take(places + at::tensor(sizes, at::kLong)) > running.take(places);
+  return {NodePool(ids.masked_select(has_targets & ~barred)), ids.masked_select(has_targets & tops), true};
 }
 
 }  // namespace
@@ -99,15 +130,17 @@ NodeSplit split_by_nodes(const Tree& tree, TreeRows::Sample sample, const TreeSh
 NodeSplit split_by_rows(const Tree& tree, TreeRows::Sample sample, const TreeShare& share) {
   if (sample == TreeRows::Sample::Nodes) return split_by_nodes(tree, sample, share);
   at::Generator generator = share.generator();
+  if (sample == TreeRows::Sample::Subtrees) return split_subtrees(tree, share.validation, generator);
   const at::Tensor ids = row_nodes(tree, sample);
   const std::vector<int64_t> parents = parent_places(tree, at::IntArrayRef(ids.const_data_ptr<int64_t>(), ids.numel()));
-  const bool is_paths = sample == TreeRows::Sample::Paths;
+  const bool is_paths = sample != TreeRows::Sample::Children;
   const at::Tensor held = hold_out_subtrees(parents, share_of(ids.numel(), share.validation), is_paths, generator);
   const at::Tensor barred = held.clone();
   for (int64_t place = 1; !is_paths && place < ids.numel(); ++place) {
     if (held.const_data_ptr<bool>()[place]) barred.data_ptr<bool>()[parents[place]] = true;
   }
-  return {NodePool(ids.masked_select(~barred)), ids.masked_select(held)};
+  const at::Tensor counts = sample == TreeRows::Sample::Ancestors ? labelled_nodes(tree, ids) : at::ones_like(held);
+  return {NodePool(ids.masked_select(counts & ~barred)), ids.masked_select(counts & held)};
 }
 
 }  // namespace tensordict::detail

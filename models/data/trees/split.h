@@ -23,7 +23,8 @@ class NodePool {
 
 struct NodeSplit {
   NodePool training;
-  at::Tensor held_out;  // ids
+  at::Tensor held_out;          // ids
+  bool holds_subtrees = false;  // whether each of those stands for all below it too
 };
 
 /// The fields `validation` and `seed`.
@@ -42,7 +43,8 @@ at::Tensor hold_out(int64_t count, double share, at::Generator& generator);
 NodeSplit split_by_nodes(const Tree& tree, TreeRows::Sample sample, const TreeShare& share);
 
 /// Holds out as many, so that none is in a training row: paths and children are held out in small whole subtrees, and
-/// a row of children that has a held-out one is not trained on.
+/// a row of children that has a held-out one is not trained on. Nor is a subtree that has one, so those that are held
+/// out are large, and have few nodes above them.
 NodeSplit split_by_rows(const Tree& tree, TreeRows::Sample sample, const TreeShare& share);
 
 }  // namespace tensordict::detail

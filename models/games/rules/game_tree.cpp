@@ -1,5 +1,6 @@
 // The data type `tree` without a path: every move order of a small game, with the targets of perfect play.
 
+#include <tensordict/models/config/forests.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/trees/source.h>
 #include <tensordict/models/games/builtin.h>
@@ -24,10 +25,14 @@ class GameTreeSource final : public TreeSource {
     const int64_t total = validation_size();
     if (total == 0) return {};
     double hits = 0;
+    const bool has_forests = are_forests(specs());
     for (int64_t start = 0; start < total; start += kRowsAtOnce) {
       const int64_t count = std::min(kRowsAtOnce, total - start);
-      const TensorDict truth = tree()->gather(held_out().narrow(0, start, count), {"legal", "optimal"});
-      const at::Tensor logits = model.forward(validation(start, count).to(device)).get("logits", {});
+      const TensorDict batch = validation(start, count);
+      const TensorDict truth = tree()->gather(
+          has_forests ? labelled_rows(batch).get("id") : held_out().narrow(0, start, count), {"legal", "optimal"});
+      const TensorDict outputs = model.forward(batch.to(device));
+      const at::Tensor logits = (has_forests ? labelled_rows(outputs) : outputs).get("logits", {});
       if (!logits.defined() || logits.sizes() != truth.get("legal").sizes()) return {};
       const at::Tensor moves =
           logits.to(at::kCPU, at::kFloat).masked_fill(~truth.get("legal"), -INFINITY).argmax(1, true);
@@ -39,7 +44,7 @@ class GameTreeSource final : public TreeSource {
 };
 
 /// Holds out positions. One that is held out is nowhere in a training row: neither its node, nor on its path, nor
-/// among its children.
+/// among its children, nor in its subtree.
 std::shared_ptr<DataSource> make_game_tree_data(const DataConfig& config) {
   const TreeRows rows = read_tree_rows(config);
   const TreeShare share = read_tree_share(config);
@@ -63,16 +68,21 @@ std::shared_ptr<DataSource> make_game_tree_data(const DataConfig& config) {
   const auto is_held = held.accessor<bool, 1>();
   auto is_barred = barred.accessor<bool, 1>();
   for (int64_t node = 1; node < parent.size(0); ++node) {
-    if (rows.sample == TreeRows::Sample::Paths && is_barred[parent[node]]) is_barred[node] = true;
+    if (rows.looks_up() && is_barred[parent[node]]) is_barred[node] = true;
     if (rows.sample == TreeRows::Sample::Children && is_held[node]) is_barred[parent[node]] = true;
+  }
+  for (int64_t node = parent.size(0) - 1; rows.sample == TreeRows::Sample::Subtrees && node > 0; --node) {
+    if (is_barred[node]) is_barred[parent[node]] = true;
   }
   const auto pool = [&](const at::Tensor& mask) {
     return NodePool(whole->ids.masked_select(mask), whole->positions.masked_select(mask));
   };
   const NodePool validation = pool(held);
-  const at::Tensor drawn = at::arange(validation.groups(), at::kLong)
-                               .repeat({rows.sample == TreeRows::Sample::Paths ? kOrdersPerHeldOutPosition : 1});
+  const at::Tensor drawn =
+      at::arange(validation.groups(), at::kLong).repeat({rows.looks_up() ? kOrdersPerHeldOutPosition : 1});
   NodeSplit split{pool(playable.index_select(0, whole->positions) & ~barred), validation.draw_from(drawn, generator)};
+  // A forest has a node once, however often it is drawn.
+  if (rows.is_forest()) split.held_out = std::get<0>(at::_unique(split.held_out));
   return std::make_shared<GameTreeSource>(config, whole->tree, rows, std::move(split), describe(game));
 }
 

@@ -53,8 +53,9 @@ class Dropout : public TensorDictModule {
 
 class Embedding : public TensorDictModule {
  public:
-  Embedding(const UnaryKeys& keys, int64_t count, int64_t width)
-      : TensorDictModule(keys.in, keys.out), weight_(register_parameter("weight", torch::randn({count, width}))) {}
+  Embedding(const UnaryKeys& keys, int64_t count, int64_t width, double spread)
+      : TensorDictModule(keys.in, keys.out),
+        weight_(register_parameter("weight", torch::randn({count, width}).mul_(spread))) {}
   bool pure() const override { return true; }
 
  private:
@@ -118,13 +119,15 @@ ModulePtr build_dropout(const ModuleConfig& config) {
 struct EmbeddingOptions {
   int64_t count = 0;
   int64_t width = 0;
+  double spread = 1;
 };
 
 Fields lookup_fields(EmbeddingOptions& o) {
   return {Field("embedding_dim", o.width, "The vectors' width.").required().at_least(1),
           Field("num_embeddings", o.count, "How many vectors there are.")
               .at_least(std::max(static_cast<double>(o.count), 1.0))
-              .otherwise("the input's `classes`")};
+              .otherwise("the input's `classes`"),
+          Field("init_std", o.spread, "The deviation of the vectors at the start.").at_least(0)};
 }
 
 ModulePtr build_embedding(const ModuleConfig& config) {
@@ -133,7 +136,7 @@ ModulePtr build_embedding(const ModuleConfig& config) {
   if (!at::isIntegralType(input.dtype, /*includeBool=*/true)) {
     config.fail("in_keys", quote_key(keys.in[0]) + " must hold integers; list a table's column in data.categories");
   }
-  const auto [count, width] = read_fields(config, lookup_fields, {input.classes});
+  const auto [count, width, spread] = read_fields(config, lookup_fields, {input.classes});
   if (!config.has("num_embeddings")) {
     constexpr const char* kRemedy = "; list a table's column of codes in data.categories";
     if (input.classes == 0) {
@@ -149,7 +152,7 @@ ModulePtr build_embedding(const ModuleConfig& config) {
                                       ", and with a vector for each ", error.what(), kRemedy));
     }
   }
-  return make_cloneable<Embedding>(keys, count, width);
+  return make_cloneable<Embedding>(keys, count, width, spread);
 }
 
 }  // namespace

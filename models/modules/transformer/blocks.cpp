@@ -16,6 +16,10 @@ namespace {
 Sequence read_sequence(const TensorDict& td, const SequenceKeys& keys, int64_t feature_dims = 1) {
   Sequence sequence{td.get(keys.values)};
   const at::IntArrayRef sizes = sequence.values.sizes();
+  if (keys.forest) {
+    sequence.forest = {td.get(*keys.forest / "parent"), td.get(*keys.forest / "depth")};
+    return sequence;
+  }
   if (sequence.values.dim() <= td.dim() + feature_dims) {
     fail<ShapeError>(quote_key(keys.values), " has shape ", sizes, ", but a sequence needs ",
                      feature_dims == 0 ? "[length]" : "[length, width]", " after the batch size ", td.batch_size());
@@ -86,7 +90,8 @@ ModulePtr SequenceEmbedding::rebuild(Cloner& /*cloner*/) const {
 
 // Padding is zeroed first, since it may hold anything: a token of -1, or a NaN that attention would spread.
 at::Tensor SequenceEmbedding::look_up(const Sequence& input) const {
-  const auto& [values, mask] = input;
+  const at::Tensor& values = input.values;
+  const at::Tensor& mask = input.mask;
   if (projection_ ? !values.is_floating_point() : !at::isIntegralType(values.scalar_type(), false)) {
     fail<TypeError>(quote_key(input_.values), " must hold ", projection_ ? "floating-point vectors" : "integer tokens",
                     ", not ", values.scalar_type());
@@ -107,16 +112,23 @@ at::Tensor SequenceEmbedding::look_up(const Sequence& input) const {
 
 at::Tensor SequenceEmbedding::embed(const Sequence& input, int64_t start) const {
   at::Tensor x = look_up(input);
-  const int64_t count = x.size(-2);
+  const at::Tensor& depths = input.forest.depths;
+  const int64_t count = longest_of({.values = x, .forest = input.forest});
+  if (depths.defined() && positions_.defined() && count > options_.context) {
+    fail<ShapeError>("a tree has ", count, " levels, but the context is ", options_.context,
+                     "; raise it, or use rotary or sinusoidal positions");
+  }
   if (count == 0 || (positions_.defined() && start + count > options_.context)) {
     fail<ShapeError>(quote_key(input_.values), " has length ", start + count, ", but the context is 1 to ",
                      options_.context);
   }
+  const auto placed = [&](const at::Tensor& table) { return depths.defined() ? at::embedding(table, depths) : table; };
   if (positions_.defined()) {
-    x = x + positions_.narrow(0, start, count);
+    x = x + placed(positions_.narrow(0, start, count));
   } else if (options_.positions == TransformerOptions::Positions::Sinusoidal) {
     // Unscaled, the small initial embeddings would be lost beside the sinusoids.
-    x = x * std::sqrt(static_cast<double>(options_.width)) + sinusoids(start, count, options_.width, x.options());
+    x = x * std::sqrt(static_cast<double>(options_.width)) +
+        placed(sinusoids(start, count, options_.width, x.options()));
   }
   if (norm_) x = norm_->forward(x);
   return at::dropout(x, options_.embedding_dropout.value_or(options_.dropout), is_training());
@@ -186,7 +198,8 @@ at::Tensor TransformerBlock::transform(const Sequence& input, const Sequence& me
     if (!options_.pre_norm) x = norm.forward(x);
   };
   add(*attention_norm_, [&](const at::Tensor& h) {
-    return attention_->attend_self({h, input.mask}, wiring_.causal, cache != nullptr ? &cache->self : nullptr);
+    return attention_->attend_self({h, input.mask, input.forest}, wiring_.causal,
+                                   cache != nullptr ? &cache->self : nullptr);
   });
   if (cross_attention_) {
     add(*cross_attention_norm_, [&](const at::Tensor& h) {

@@ -18,6 +18,8 @@ struct Sequence;
 struct SequenceKeys {
   Key values;
   std::optional<Key> mask = std::nullopt;
+  /// If the rows are nodes and the sequences their paths: where `parent` and `depth` are, which have been checked.
+  std::optional<Key> forest = std::nullopt;
 };
 
 /// Tokens [..., T] or vectors [..., T, features] to vectors [..., T, width] that know their position.

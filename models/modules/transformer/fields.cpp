@@ -65,6 +65,9 @@ Fields transformer_fields(TransformerOptions& o) {
                    "`sinusoidal` also scales the embeddings by √`width`. `rotary` turns the queries and keys of "
                    "self-attention.")
                  .choices("learned sinusoidal none rotary"),
+             Field("attend", o.attend,
+                   "With `ancestors`, a decoder [reads a forest](forests.md#attention-to-ancestors).")
+                 .choices("sequence ancestors"),
              Field("out_features", o.out_features,
                    "The output's width. Other models have no head without it, and write `width` features.")
                  .at_least(0)

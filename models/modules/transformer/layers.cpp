@@ -51,6 +51,11 @@ std::shared_ptr<Linear> make_linear(int64_t in_features, int64_t out_features, b
   return layer;
 }
 
+int64_t longest_of(const Sequence& x) {
+  const at::Tensor& depths = x.forest.depths;
+  return !depths.defined() ? x.values.size(-2) : depths.numel() == 0 ? 1 : depths.max().item<int64_t>() + 1;
+}
+
 LayerNorm::LayerNorm(const TransformerOptions& options, int64_t width)
     : width_(width), rms_(options.norm == TransformerOptions::Norm::Rms), eps_(options.norm_eps) {
   if (options.norm_weights) weight_ = register_parameter("weight", at::ones({width}));
@@ -93,14 +98,17 @@ Attention::Attention(const TransformerOptions& options, int64_t memory_width, do
   out_ = register_module("out", make_linear(heads_ * head_width_, options.width, out_bias, out_std));
 }
 
-at::Tensor Attention::project(const at::Tensor& x, int64_t start) const {
-  const at::Tensor packed = qkv_->forward(x);
+at::Tensor Attention::project(const Sequence& x, int64_t start) const {
+  const at::Tensor packed = qkv_->forward(x.values);
   HeadPreparation how{.heads = heads_, .kv_heads = kv_heads_, .normalizes = query_norm_ != nullptr};
   if (query_norm_) {
     how.query_norm = query_norm_->definition();
     how.key_norm = key_norm_->definition();
   }
-  if (rotary_) how.rotation = rotation_for(packed, head_width_, start, options_);
+  if (rotary_) how.rotation = rotation_for(packed, head_width_, start, longest_of(x), options_);
+  if (const at::Tensor& depths = x.forest.depths; rotary_ && depths.defined()) {
+    how.rotation = {how.rotation.cos.index_select(0, depths), how.rotation.sin.index_select(0, depths)};
+  }
   return prepared_heads(packed, how);
 }
 
@@ -129,7 +137,10 @@ at::Tensor Attention::attend_last(const at::Tensor& query, const AttentionCache&
 at::Tensor Attention::attend_self(const Sequence& x, bool causal, AttentionCache* cache) const {
   const int64_t width = heads_ * head_width_;
   const int64_t start = cache != nullptr ? cache->length : 0;
-  const at::Tensor packed = project(x.values, start);
+  const at::Tensor packed = project(x, start);
+  if (x.forest.parents.defined()) {
+    return out_->forward(ancestor_attention(packed, x.forest, heads_, kv_heads_, dropout()));
+  }
   const bool is_fused = start == 0 && packed_attention_supports(packed);
   std::vector<at::Tensor> parts;  // queries, keys and values, each [..., T, its number of heads, head width]
   if (cache != nullptr || !is_fused) {

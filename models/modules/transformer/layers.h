@@ -4,6 +4,7 @@
 
 #include <tensordict/models/modules/transformer/cache.h>
 #include <tensordict/models/transformer.h>
+#include <tensordict/nn/kernels/ancestors.h>
 #include <tensordict/nn/kernels/norm.h>
 #include <tensordict/nn/linear.h>
 
@@ -24,7 +25,11 @@ std::shared_ptr<Linear> make_linear(int64_t in_features, int64_t out_features, b
 struct Sequence {
   at::Tensor values{};
   at::Tensor mask{};
+  Ancestry forest{};  ///< If it is defined, the T positions are its nodes.
 };
+
+/// T, or the most nodes on a path of its forest.
+int64_t longest_of(const Sequence& x);
 
 /// The options' kind of norm, over a last dimension of `width`.
 class LayerNorm : public torch::nn::Module {
@@ -53,7 +58,7 @@ class Attention : public torch::nn::Module {
 
  private:
   /// Queries, keys and values side by side, after their norms and rotation. `x` begins at position `start`.
-  at::Tensor project(const at::Tensor& x, int64_t start) const;
+  at::Tensor project(const Sequence& x, int64_t start) const;
   double dropout() const { return is_training() ? dropout_ : 0; }
   at::Tensor attend_last(const at::Tensor& query, const AttentionCache& cache) const;
   at::Tensor mix(const at::Tensor& query, const at::Tensor& keys, const at::Tensor& values, const at::Tensor& mask,

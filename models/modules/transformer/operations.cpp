@@ -16,7 +16,8 @@ at::Tensor apply_gate(const at::Tensor& gate, const at::Tensor& x, TransformerOp
   return activate(gate, activation) * x;
 }
 
-Rotation rotation_for(const at::Tensor& packed, int64_t head_width, int64_t start, const TransformerOptions& options) {
+Rotation rotation_for(const at::Tensor& packed, int64_t head_width, int64_t start, int64_t count,
+                      const TransformerOptions& options) {
   // Pretrained models have learnt float32's rounding of the angles, so that is the precision for all but float64.
   const at::TensorOptions exact = packed.options().dtype(at::promote_types(packed.scalar_type(), at::kFloat));
   at::Tensor rates = at::pow(options.rotary_base, at::arange(0, head_width, 2, exact) / head_width).reciprocal();
@@ -28,7 +29,7 @@ Rotation rotation_for(const at::Tensor& packed, int64_t head_width, int64_t star
   } else if (options.rotary_stretch != 1) {
     rates = rates / options.rotary_stretch;
   }
-  const at::Tensor angles = at::outer(at::arange(start, start + packed.size(-2), exact), rates).unsqueeze(1);
+  const at::Tensor angles = at::outer(at::arange(start, start + count, exact), rates).unsqueeze(1);
   return {angles.cos().to(packed.scalar_type()), angles.sin().to(packed.scalar_type())};
 }
 

@@ -37,6 +37,7 @@ Keys sequence_keys(const std::optional<SequenceKeys>& first, const std::optional
     if (!sequence) continue;
     keys.push_back(sequence->values);
     if (sequence->mask) keys.push_back(*sequence->mask);
+    if (sequence->forest) keys.push_back(*sequence->forest);
   }
   return keys;
 }

@@ -46,9 +46,11 @@ struct SequenceSizes {
   int64_t context = 0;
 };
 
-// `prefix` starts the names of the fields.
-SequenceSizes read_sizes(const ModuleConfig& config, const Input& input, const std::string& prefix) {
-  const Spec& spec = config.input(input.position);
+// `prefix` starts the names of the fields. With `levels`, the input is of nodes, on paths of that length.
+SequenceSizes read_sizes(const ModuleConfig& config, const Input& input, const std::string& prefix,
+                         int64_t levels = 0) {
+  Spec spec = config.input(input.position);
+  if (levels > 0) spec.shape.insert(spec.shape.begin(), levels);
   const std::string name = quote_key(input.keys.values);
   const bool vectors = at::isFloatingType(spec.dtype);
   if (spec.shape.size() < (vectors ? 2U : 1U)) {
@@ -76,7 +78,7 @@ Fields size_fields() {
   return {Field("vocab_size", "Of a sequence of tokens.").otherwise("the input's `classes`"),
           Field("features", "The width of a sequence of floats.").otherwise("inferred"),
           Field("context", "The greatest length. Decoding slides a window of this many tokens.")
-              .otherwise("the input's length")};
+              .otherwise("the input's length; for a forest, 256 levels")};
 }
 
 Fields whole_fields(Options& o) {
@@ -114,8 +116,21 @@ void set_sizes(Options& options, const SequenceSizes& sizes) {
   options.context = sizes.context;
 }
 
+ModulePtr make_ancestor_transformer(const ModuleConfig& config, Options options) {
+  const Keys in = config.in_keys({config.find_input("tokens") != nullptr ? "tokens" : "token"});
+  if (in.empty() || in.size() > 2 || (in.size() == 2 && in[1] != Key("parent")) ||
+      config.input_shape(0).size() != (at::isFloatingType(config.input(0).dtype) ? 1U : 0U)) {
+    config.fail("in_keys",
+                "attention to ancestors reads one entry, with a token or a vector for each node, and no mask");
+  }
+  set_sizes(options, read_sizes(config, {{in[0]}, 0}, "", config.get_count("context", options.context, 2)));
+  return std::make_shared<Transformer>(
+      options, TransformerKeys{.tokens = in[0], .output = read_output(config, config.out_keys({"logits"}))});
+}
+
 ModulePtr make_transformer(const ModuleConfig& config) {
   Options options = read_fields(config, whole_fields);
+  if (options.attend == Options::Attend::Ancestors) return make_ancestor_transformer(config, options);
   const bool encodes = options.encoder_layers > 0;
   const bool decodes = options.decoder_layers > 0;
   if (!encodes && !decodes) return std::make_shared<Transformer>(options);  // which says what is missing
@@ -205,6 +220,7 @@ real positions. Padding has no effect on the real positions' output. `out_keys` 
 | Decoder | nothing | `[tokens]` |
 | Encoder-decoder | `encoder_layers` | `[source, source_mask, tokens]`; the mask only if it exists |
 | Encoder | `encoder_layers`, and `decoder_layers: 0` | `[source, source_mask]`; likewise |
+| Decoder of a forest | `attend: ancestors` | `[token]`, and `parent` unasked |
 
 Llama's layout is `positions: rotary, norm: rms, gated: true, activation: silu, bias: false`. In C++ it is
 `Transformer({.width = 32})` from `<tensordict/models/transformer.h>`, and `decode` generates from it. The next three
