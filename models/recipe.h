@@ -64,6 +64,9 @@ class Recipe {
   int64_t threads_;
 };
 
+/// The registry's types and their fields, as Markdown: all, or the entry of `type`. Throws ConfigError if it has none.
+std::string config_reference(const Registry& registry, const std::string& type = {});
+
 /// Has the library check each large CPU tensor against the machine's memory while it builds a config and in the first
 /// step of training, so that an absurd size is an error and not a killed process. For those moments it stands in for
 /// LibTorch's CPU allocator, which is why a program must ask for it.

@@ -1,7 +1,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/adamw.h>
+#include <tensordict/nn/optim/quick.h>
 #include <tensordict/nn/optim/state.h>
-#include <tensordict/nn/optim/update.h>
 
 #include <ATen/ATen.h>
 
@@ -32,10 +32,11 @@ AdamW::AdamW(std::vector<at::Tensor> parameters, AdamWOptions options) : options
   for (at::Tensor& parameter : parameters) {
     if (!parameter.defined() || !seen.insert(parameter.unsafeGetTensorImpl()).second) continue;
     if (!parameter.is_non_overlapping_and_dense()) {
-      detail::fail<ShapeError>("AdamW: parameter ", slots_.size(), " is a strided view; clone it first");
+      detail::fail<ShapeError>("AdamW: parameter ", parameters_.size(), " is a strided view; clone it first");
     }
-    const auto [exp_avg, exp_avg_sq, count] = detail::zero_moments(parameter);
-    slots_.push_back({std::move(parameter), exp_avg, exp_avg_sq, count});
+    moments_.push_back(
+        {at::zeros_like(parameter), at::zeros_like(parameter), at::zeros({}, parameter.options().dtype(at::kFloat))});
+    parameters_.push_back(std::move(parameter));
   }
 }
 
@@ -45,29 +46,24 @@ void AdamW::set_lr(double lr) {
 }
 
 void AdamW::zero_grad() {
-  for (const Slot& slot : slots_) slot.parameter.mutable_grad().reset();
+  for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
 }
 
 double AdamW::step(double max_grad_norm) {
-  std::vector<at::Tensor> parameters;
-  std::vector<detail::Moments> moments;
-  for (const auto& [parameter, exp_avg, exp_avg_sq, count] : slots_) {
-    parameters.push_back(parameter);
-    moments.push_back({exp_avg, exp_avg_sq, count});
-  }
-  const double norm = detail::gradient_norm(parameters);
-  if (std::isfinite(norm))
-    detail::adamw_update(parameters, moments, options_, detail::clip_divisor(norm, max_grad_norm));
+  const double norm = detail::quick_gradient_norm(parameters_);
+  if (std::isfinite(norm)) update(detail::clip_divisor(norm, max_grad_norm));
   return norm;
 }
 
+void AdamW::update(double divisor) { detail::quick_adamw_update(parameters_, moments_, options_, divisor); }
+
 TensorDict AdamW::state() const {
   TensorDict state({}, {});
-  for (std::size_t i = 0; i < slots_.size(); ++i) {
+  for (std::size_t i = 0; i < moments_.size(); ++i) {
     const std::string name = std::to_string(i);
-    state.set({name, "exp_avg"}, slots_[i].exp_avg);
-    state.set({name, "exp_avg_sq"}, slots_[i].exp_avg_sq);
-    state.set({name, "step"}, slots_[i].step);
+    state.set({name, "exp_avg"}, moments_[i].exp_avg);
+    state.set({name, "exp_avg_sq"}, moments_[i].exp_avg_sq);
+    state.set({name, "step"}, moments_[i].step);
   }
   return state;
 }

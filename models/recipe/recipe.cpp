@@ -13,6 +13,7 @@
 #include <tensordict/models/recipe/assembler.h>
 #include <tensordict/models/recipe/outline.h>
 #include <tensordict/models/recipe/trained.h>
+#include <tensordict/models/train/builtin.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/logged.h>
 #include <tensordict/models/train/loop.h>
@@ -127,7 +128,10 @@ AssemblerOptions inherit_from(const std::vector<std::filesystem::path>& paths, c
 
 }  // namespace
 
-void detail::register_supervised(Registry& registry) { registry.add<Algorithm>("supervised", build_supervised); }
+void detail::register_supervised(Registry& registry) {
+  registry.add<Algorithm>("supervised", build_supervised,
+                          {"Minimises the `loss` of the `model` on batches of the `data`."});
+}
 
 void watch_memory(bool on) { allow_memory_guards(on); }
 

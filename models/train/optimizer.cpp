@@ -1,5 +1,6 @@
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/options.h>
+#include <tensordict/nn/adamw.h>
 #include <tensordict/nn/optim/gradients.h>
 #include <tensordict/nn/optim/muon.h>
 #include <tensordict/nn/optim/quick.h>
@@ -12,23 +13,7 @@
 #include <numbers>
 
 namespace tensordict {
-namespace detail {
-
-/// The parameters of one group, and what an update rule remembers of them.
-class UpdateRule {
- public:
-  virtual ~UpdateRule() = default;
-  /// Takes a parameter on, and returns the tensors of its state.
-  virtual std::vector<Item> add(const at::Tensor& parameter) = 0;
-  /// The gradients are to be divided by `divisor` if that is above 1.
-  virtual void update(double lr, double divisor) = 0;
-};
-
-}  // namespace detail
-
 namespace {
-
-using detail::UpdateRule;
 
 /// The rate at step `index` of `steps`, for a schedule from `peak` to `last`.
 double scheduled_rate(const OptimizerOptions& options, double peak, double last, int64_t index, int64_t steps) {
@@ -52,94 +37,81 @@ double rate_of(const OptimizerOptions& options, std::optional<double> peak, int6
   return scheduled_rate(options, *peak, *peak * (options.lr > 0 ? last / options.lr : 0.1), index, steps);
 }
 
-class AdamWRule final : public UpdateRule {
- public:
-  AdamWRule(const OptimizerOptions& options, const ParameterGroup& group)
-      : options_{.beta1 = options.beta1, .beta2 = options.beta2, .eps = options.eps},
-        decays_vectors_(group.weight_decay.value_or(0) > 0) {
-    options_.weight_decay = group.weight_decay.value_or(options.weight_decay.value_or(options_.weight_decay));
-  }
-
-  std::vector<Item> add(const at::Tensor& parameter) override {
-    parameters_.push_back(parameter);
-    const auto& [exp_avg, exp_avg_sq, count] = moments_.emplace_back(detail::zero_moments(parameter));
-    return {{"exp_avg", exp_avg}, {"exp_avg_sq", exp_avg_sq}, {"step", count}};
-  }
-
-  void update(double lr, double divisor) override {
-    options_.lr = lr;
-    for (const at::Tensor& parameter : decays_vectors_ ? at::TensorList(parameters_) : at::TensorList()) {
-      if (parameter.dim() < 2 && parameter.grad().defined()) parameter.mul_(1 - lr * options_.weight_decay);
-    }
-    detail::quick_adamw_update(parameters_, moments_, options_, divisor);
-  }
-
- private:
-  AdamWOptions options_;
-  bool decays_vectors_;  // which the fused update passes over
-  std::vector<at::Tensor> parameters_;
-  std::vector<detail::Moments> moments_;
+/// Weights that one rule updates at one rate.
+struct Cohort {
+  std::vector<at::Tensor> weights{};
+  std::vector<std::size_t> positions{};  // among all weights
+  std::optional<double> peak{};          // in place of the options' lr
+  /// The gradients are to be divided by `divisor` if that is above 1.
+  std::function<void(double lr, double divisor)> update{};
 };
 
-class SgdRule final : public UpdateRule {
- public:
-  SgdRule(const OptimizerOptions& options, const ParameterGroup& group)
-      : momentum_(detail::momentum_of(options)),
-        nesterov_(detail::is_nesterov(options)),
-        weight_decay_(group.weight_decay.value_or(options.weight_decay.value_or(0))) {}
+/// Each rule sets the cohort's `update`, and returns its state, which is keyed by a weight's place in the cohort.
+TensorDict use_adamw(Cohort& cohort, const OptimizerOptions& options, const ParameterGroup& group) {
+  const double decay = group.weight_decay.value_or(options.weight_decay.value_or(AdamWOptions().weight_decay));
+  AdamW adamw(cohort.weights,
+              {.beta1 = options.beta1, .beta2 = options.beta2, .eps = options.eps, .weight_decay = decay});
+  // A group's own decay applies to its vectors too, which AdamW passes over.
+  std::vector<at::Tensor> vectors = cohort.weights;
+  std::erase_if(vectors,
+                [&](const at::Tensor& weight) { return weight.dim() >= 2 || group.weight_decay.value_or(0) == 0; });
+  cohort.update = [adamw, vectors, decay](double lr, double divisor) mutable {
+    for (const at::Tensor& weight : vectors) {
+      if (weight.grad().defined()) weight.mul_(1 - lr * decay);
+    }
+    adamw.set_lr(lr);
+    adamw.update(divisor);
+  };
+  return adamw.state();
+}
 
-  std::vector<Item> add(const at::Tensor& parameter) override {
-    slots_.emplace_back(parameter, momentum_ > 0 ? at::zeros_like(parameter) : at::Tensor());
-    if (momentum_ == 0) return {};
-    return {{"momentum_buffer", slots_.back().second}};
+/// Fills `momenta` with zeros for each weight, and returns them as a state.
+TensorDict start_momenta(const Cohort& cohort, std::vector<at::Tensor>& momenta) {
+  TensorDict state({}, {});
+  for (const at::Tensor& weight : cohort.weights) {
+    const std::string place = std::to_string(momenta.size());
+    state.set({place, "momentum_buffer"}, momenta.emplace_back(at::zeros_like(weight)));
   }
+  return state;
+}
 
-  void update(double lr, double divisor) override {
+TensorDict use_sgd(Cohort& cohort, const OptimizerOptions& options, const ParameterGroup& group) {
+  const double momentum = detail::momentum_of(options);
+  const bool nesterov = detail::is_nesterov(options);
+  const double decay = group.weight_decay.value_or(options.weight_decay.value_or(0));
+  std::vector<at::Tensor> velocities;
+  TensorDict state = momentum > 0 ? start_momenta(cohort, velocities) : TensorDict({}, {});
+  velocities.resize(cohort.weights.size());
+  cohort.update = [=, weights = cohort.weights](double lr, double divisor) {
     const detail::SgdStep step{static_cast<float>(lr), static_cast<float>(1 / std::max(divisor, 1.0)),
-                               static_cast<float>(weight_decay_), static_cast<float>(momentum_), nesterov_};
-    for (const auto& [parameter, velocity] : slots_) {
-      if (!parameter.grad().defined() || detail::quick_sgd_update(parameter, velocity, step)) continue;
-      at::Tensor change = parameter.grad();
+                               static_cast<float>(decay), static_cast<float>(momentum), nesterov};
+    for (std::size_t i = 0; i < weights.size(); ++i) {
+      if (!weights[i].grad().defined() || detail::quick_sgd_update(weights[i], velocities[i], step)) continue;
+      at::Tensor change = weights[i].grad();
       if (change.is_sparse()) change = change.to_dense();
       if (divisor > 1) change = change / divisor;
-      if (weight_decay_ > 0) change = change.add(parameter, weight_decay_);
-      if (momentum_ > 0) {
-        velocity.mul_(momentum_).add_(change);
-        change = nesterov_ ? change.add(velocity, momentum_) : velocity;
+      if (decay > 0) change = change.add(weights[i], decay);
+      if (momentum > 0) {
+        velocities[i].mul_(momentum).add_(change);
+        change = nesterov ? change.add(velocities[i], momentum) : velocities[i];
       }
-      parameter.add_(change, -lr);
+      weights[i].add_(change, -lr);
     }
-  }
+  };
+  return state;
+}
 
- private:
-  double momentum_;
-  bool nesterov_;
-  double weight_decay_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> slots_;
-};
-
-class MuonRule final : public UpdateRule {
- public:
-  MuonRule(const OptimizerOptions& options, const ParameterGroup& group)
-      : options_{.momentum = detail::momentum_of(options), .nesterov = detail::is_nesterov(options)} {
-    options_.weight_decay = group.weight_decay.value_or(options.weight_decay.value_or(options_.weight_decay));
-  }
-
-  std::vector<Item> add(const at::Tensor& parameter) override {
-    parameters_.push_back(parameter);
-    return {{"momentum_buffer", momenta_.emplace_back(at::zeros_like(parameter))}};
-  }
-
-  void update(double lr, double divisor) override {
-    options_.lr = lr;
-    detail::muon_update(parameters_, momenta_, options_, divisor);
-  }
-
- private:
-  detail::MuonOptions options_;
-  std::vector<at::Tensor> parameters_;
-  std::vector<at::Tensor> momenta_;
-};
+TensorDict use_muon(Cohort& cohort, const OptimizerOptions& options, const ParameterGroup& group) {
+  detail::MuonOptions muon{.momentum = detail::momentum_of(options), .nesterov = detail::is_nesterov(options)};
+  muon.weight_decay = group.weight_decay.value_or(options.weight_decay.value_or(muon.weight_decay));
+  std::vector<at::Tensor> momenta;
+  TensorDict state = start_momenta(cohort, momenta);
+  cohort.update = [muon, momenta, weights = cohort.weights](double lr, double divisor) mutable {
+    muon.lr = lr;
+    detail::muon_update(weights, momenta, muon, divisor);
+  };
+  return state;
+}
 
 OptimizerType type_for(const OptimizerOptions& options, const detail::GroupedWeight& given) {
   if (options.type != OptimizerType::Muon) return options.type;
@@ -147,18 +119,11 @@ OptimizerType type_for(const OptimizerOptions& options, const detail::GroupedWei
   return options.groups[given.group].type.value_or(given.is_outer ? OptimizerType::AdamW : OptimizerType::Muon);
 }
 
-std::unique_ptr<UpdateRule> make_rule(OptimizerType type, const OptimizerOptions& options,
-                                      const ParameterGroup& group) {
-  if (type == OptimizerType::Sgd) return std::make_unique<SgdRule>(options, group);
-  if (type == OptimizerType::Muon) return std::make_unique<MuonRule>(options, group);
-  return std::make_unique<AdamWRule>(options, group);
-}
-
 }  // namespace
 
 struct Optimizer::Impl {
   OptimizerOptions options;  // its last group holds the weights that fit no other
-  std::map<std::pair<std::size_t, OptimizerType>, std::unique_ptr<UpdateRule>> rules{};  // by group
+  std::map<std::pair<std::size_t, OptimizerType>, Cohort> cohorts{};  // by group
   std::vector<at::Tensor> trained{};
   std::vector<at::Tensor> frozen{};
   TensorDict state{{}, {}};
@@ -172,10 +137,8 @@ struct Optimizer::Impl {
     ranks.sum_gradients(trained);
     const double norm = detail::quick_gradient_norm(trained);
     detail::check_finite(norm, "the gradient of the loss", index + 1);
-    for (const auto& [whose, rule] : rules) {
-      std::optional<double> peak = options.groups[whose.first].lr;
-      if (!peak && whose.second == OptimizerType::AdamW) peak = options.adamw_lr;
-      rule->update(rate_of(options, peak, index, steps), detail::clip_divisor(norm, options.clip));
+    for (const auto& [whose, cohort] : cohorts) {
+      cohort.update(rate_of(options, cohort.peak, index, steps), detail::clip_divisor(norm, options.clip));
     }
     return norm;
   }
@@ -186,17 +149,22 @@ Optimizer::Optimizer(const Weights& weights, const OptimizerOptions& options)
   detail::check_options(options);
   std::vector<ParameterGroup>& groups = impl_->options.groups;
   groups.emplace_back();
-  // State goes by a weight's position among all of them, so groups do not move it.
   const std::vector<detail::GroupedWeight> assigned = detail::assign_groups(weights, options.groups);
   for (std::size_t position = 0; position < assigned.size(); ++position) {
     const auto& [weight, group, is_outer] = assigned[position];
     (groups[group].frozen ? impl_->frozen : impl_->trained).push_back(weight);
     if (groups[group].frozen) continue;
-    const OptimizerType type = type_for(impl_->options, assigned[position]);
-    std::unique_ptr<UpdateRule>& rule = impl_->rules[{group, type}];
-    if (!rule) rule = make_rule(type, options, groups[group]);
-    for (const Item& item : rule->add(weight)) {
-      impl_->state.set(Key(std::to_string(position)) / item.key, item.value);
+    Cohort& cohort = impl_->cohorts[{group, type_for(impl_->options, assigned[position])}];
+    cohort.weights.push_back(weight);
+    cohort.positions.push_back(position);
+  }
+  for (auto& [whose, cohort] : impl_->cohorts) {
+    const auto [group, type] = whose;
+    cohort.peak = groups[group].lr || type != OptimizerType::AdamW ? groups[group].lr : options.adamw_lr;
+    const auto use = type == OptimizerType::AdamW ? use_adamw : type == OptimizerType::Sgd ? use_sgd : use_muon;
+    // State goes by a weight's position among all of them, so groups do not move it.
+    for (const auto& [place, own] : use(cohort, options, groups[group]).items()) {
+      impl_->state.set(std::to_string(cohort.positions[std::stoul(place.str())]), own);
     }
   }
   if (assigned.empty()) {

@@ -92,15 +92,8 @@ double gradient_norm(at::TensorList parameters) {
 // The margin is the one of torch::nn::utils::clip_grad_norm_.
 double clip_divisor(double norm, double max_norm) { return max_norm > 0 ? (norm + 1e-6) / max_norm : 1; }
 
-Moments zero_moments(const at::Tensor& parameter) {
-  return {at::zeros_like(parameter), at::zeros_like(parameter), at::zeros({}, parameter.options().dtype(at::kFloat))};
-}
-
 void adamw_update(at::TensorList parameters, c10::ArrayRef<Moments> moments, const AdamWOptions& options,
                   double divisor) {
-  if (moments.size() != parameters.size()) {
-    fail<ShapeError>("AdamW: ", parameters.size(), " parameters came with the moments of ", moments.size());
-  }
   const at::NoGradGuard no_grad;
   const bool clips = divisor > 1;
   struct Group {

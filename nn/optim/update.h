@@ -15,15 +15,6 @@ double gradient_norm(at::TensorList parameters);
 /// What gradients of the joint `norm` are divided by, if it is above 1, to clip them. A `max_norm` of 0 never clips.
 double clip_divisor(double norm, double max_norm);
 
-/// What AdamW remembers of one parameter.
-struct Moments {
-  at::Tensor exp_avg;     ///< Laid out as the parameter is.
-  at::Tensor exp_avg_sq;  ///< Likewise.
-  at::Tensor step;        ///< float32 [], on the parameter's device.
-};
-
-Moments zero_moments(const at::Tensor& parameter);
-
 /// One step of AdamW, with the gradients divided by `divisor` if that is above 1, which may overwrite them. Only
 /// parameters of two or more dimensions decay. Never waits for an accelerator. The options are the caller's to check.
 /// Throws, and changes nothing, if a parameter does not fit its gradient or its `moments`.

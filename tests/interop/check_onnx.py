@@ -1,4 +1,4 @@
-"""Exports every model of docs/configs.md and configs/, and compares ONNX Runtime's outputs with those of `run`."""
+"""Exports every model of docs/reference.md and configs/, and compares ONNX Runtime's outputs with those of `run`."""
 
 import re
 import subprocess
@@ -14,7 +14,7 @@ import onnxruntime
 from safetensors.numpy import load_file, save_file
 
 BIN = Path(sys.argv[1])
-PAGE = Path("docs/configs.md")
+PAGE = Path("docs/reference.md")
 MUJOCO_MODELS = Path(gymnasium.__file__).parent / "envs/mujoco/assets"
 
 

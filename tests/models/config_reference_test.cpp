@@ -1,19 +1,18 @@
-// Keeps docs/configs.md in step with the registry.
+// Keeps docs/reference.md in step with the registry, and the tables of fields in step with the factories.
 
 #include <tensordict/core/io.h>
 #include <tensordict/core/ops.h>
 #include <tensordict/models/config/document.h>
-#include <tensordict/models/config/node.h>
+#include <tensordict/models/config/field_access.h>
 #include <tensordict/models/config/pipeline/builder.h>
-#include <tensordict/models/games.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/recipe/assembler.h>
 #include <tensordict/models/rl/environment.h>
+#include <tensordict/models/train/options.h>
 #include <tensordict/nn/state.h>
 
 #include <ATen/CPUGeneratorImpl.h>
 
-#include <regex>
 #include <set>
 #include <sstream>
 
@@ -26,82 +25,34 @@ using Names = std::set<std::string>;
 
 namespace {
 
-/// The text from one heading to the next.
-struct Section {
-  std::string chapter;
-  Names types{};
-  Names fields{};
-  std::vector<std::string> examples{};
-  std::vector<std::pair<std::string, std::string>> defaults{};  // those that are one plain value
-};
-
-/// The words in backticks.
-Names code_words(const std::string& text) {
-  Names words;
-  std::istringstream stream(text);
-  for (std::string word; std::getline(stream, word, '`') && std::getline(stream, word, '`');) words.insert(word);
-  return words;
-}
-
-/// From a row of a table whose first columns are the fields and their defaults.
-void read_defaults(const std::string& row, Section& section) {
-  const std::regex columns(
-      R"(\| (`[^|]*) \| ((`[^`]*`|[-0-9][-0-9.,e]*)(, (`[^`]*`|[-0-9][-0-9.e]*))*)(, for [^|]*)? \|.*)");
-  std::smatch cells;
-  if (!std::regex_match(row, cells, columns)) return;
-  const auto words = [](const std::string& cell) {
-    const std::regex word("`([^`]*)`|([-0-9]([-0-9.e]|,[0-9])*)");
-    std::vector<std::string> found;
-    for (std::sregex_iterator at(cell.begin(), cell.end(), word), end; at != end; ++at) {
-      found.push_back((*at)[1].matched ? at->str(1) : std::regex_replace(at->str(2), std::regex(","), ""));
-    }
-    return found;
-  };
-  const std::vector<std::string> fields = words(cells[1]);
-  const std::vector<std::string> values = words(cells[2]);
-  for (std::size_t i = 0; i < fields.size() && (values.size() == 1 || values.size() == fields.size()); ++i) {
-    const std::string& value = values[i % values.size()];
-    // Some are another field's value.
-    if (!section.fields.contains(value)) section.defaults.emplace_back(fields[i], value);
-  }
-}
-
-std::vector<Section> read_reference() {
-  std::vector<Section> sections(1);
-  std::istringstream page(testing::read_text("docs/configs.md"));
+/// The YAML blocks of a page.
+std::vector<std::string> examples_in(const std::string& text) {
+  std::vector<std::string> examples;
+  std::istringstream page(text);
   for (std::string line; std::getline(page, line);) {
-    if (line.starts_with("## ")) {
-      sections.push_back({line.substr(3)});
-    } else if (line.starts_with("### ")) {
-      sections.push_back({sections.back().chapter, code_words(line)});
-    } else if (line.starts_with("| `")) {
-      sections.back().fields.merge(code_words(line.substr(0, line.find('|', 1))));
-      read_defaults(line, sections.back());
-    } else if (line == "```yaml") {
-      std::string& example = sections.back().examples.emplace_back();
-      while (std::getline(page, line) && line != "```") example += line + "\n";
-    }
+    if (line != "```yaml") continue;
+    std::string& example = examples.emplace_back();
+    while (std::getline(page, line) && line != "```") example += line + "\n";
   }
-  return sections;
+  return examples;
 }
 
-void check_listed(const std::string& chapter, const std::vector<std::string>& registered) {
-  Names listed;
-  for (const Section& section : read_reference()) {
-    if (section.chapter == chapter) listed.insert(section.types.begin(), section.types.end());
+const Registry& builtin() {
+  static const Registry kRegistry = Registry::builtin();
+  return kRegistry;
+}
+
+/// Calls `visit` with each section at or below `node` that has a table.
+void for_each_table(
+    const detail::ConfigNode& node,
+    const std::function<void(const detail::ConfigNode&, const std::string& type, const FieldList&)>& visit) {
+  if (node.path() == "train") visit(node, "train", detail::train_field_list());
+  if (node.path() == "optimizer") visit(node, "optimizer", detail::optimizer_field_list());
+  for (const auto& entry : detail::RegistryAccess::entries(builtin())) {
+    if (node.find("type") != nullptr && node.find("type")->text == entry.type && *entry.info.about != '\0')
+      visit(node, entry.type, entry.info.fields);
   }
-  CHECK(listed == Names(registered.begin(), registered.end()));
-}
-
-void collect_asked(const detail::ConfigNode& node, const Names& types, Names& asked) {
-  const detail::ConfigNode* type = node.find("type");
-  if (type != nullptr && types.contains(type->text)) asked.insert(node.asked.begin(), node.asked.end());
-  for (const detail::ConfigNode& child : node.children) collect_asked(child, types, asked);
-}
-
-Names without_common(Names fields) {
-  for (const char* common : {"type", "name", "repeat", "in_keys", "out_keys"}) fields.erase(common);
-  return fields;
+  for (const detail::ConfigNode& child : node.children) for_each_table(child, visit);
 }
 
 /// The files that examples may name.
@@ -115,40 +66,26 @@ void write_example_files(const testing::TempDir& folder) {
   save(TensorDict({{"obs", at::rand({100, 4})}, {"action", at::arange(100) % 3}}, {100}), folder / "data.safetensors");
 }
 
-/// Overrides that each write out one default which `node`, or one below it, leaves out.
-void collect_defaults(const detail::ConfigNode& node, const std::vector<Section>& reference, Names& overrides) {
-  const detail::ConfigNode* type = node.find("type");
-  for (const Section& section : reference) {
-    const bool is_settings = section.chapter == "Training" && section.types.empty();
-    if (is_settings ? node.path() != "optimizer" && node.path() != "train"
-                    : type == nullptr || !section.types.contains(type->text)) {
-      continue;
-    }
-    for (const auto& [field, value] : section.defaults) {
-      if (node.find(field) == nullptr) overrides.insert(c10::str(node.path(), ".", field, "=", value));
-    }
-  }
-  for (const detail::ConfigNode& child : node.children) collect_defaults(child, reference, overrides);
-}
-
-/// Returns how many fields were tried. Those of another type in the same table are unknown, and are passed over.
+/// Writes out each default that `root` leaves out, and returns how many there were.
 int64_t check_defaults(const Config& root, const std::function<TensorDict(const std::vector<std::string>&)>& outcome,
                        Names overrides = {}) {
-  static const std::vector<Section> kReference = read_reference();
-  collect_defaults(detail::ConfigAccess::node(root), kReference, overrides);
+  for_each_table(detail::ConfigAccess::node(root), [&](const auto& node, const auto&, const FieldList& fields) {
+    const std::vector<detail::FieldEntry> rows = detail::FieldAccess::entries(fields);
+    for (const detail::FieldEntry& row : rows) {
+      if (!row.fallback.starts_with('`') || row.fallback.find('`', 1) != row.fallback.size() - 1) continue;
+      const std::string value = row.fallback.substr(1, row.fallback.size() - 2);
+      // Some are the name of another field, or of a type.
+      const bool is_name = std::ranges::count(rows, value, &detail::FieldEntry::name) > 0 || value.ends_with("_loss");
+      if (!is_name && node.find(row.name) == nullptr)
+        overrides.insert(c10::str(node.path(), ".", row.name, "=", value));
+    }
+  });
   const TensorDict expected = outcome({});
-  int64_t tried = 0;
   for (const std::string& written : overrides) {
     INFO(written);
-    try {
-      const TensorDict found = outcome({written});
-      CHECK(equal(found, expected));
-      ++tried;
-    } catch (const ConfigError& error) {
-      CHECK_THAT(error.what(), Catch::Matchers::ContainsSubstring("unknown field"));
-    }
+    CHECK(equal(outcome({written}), expected));
   }
-  return tried;
+  return std::ssize(overrides);
 }
 
 /// A sample of the data, or the weights of the model and what it and the loss give in either mode.
@@ -172,6 +109,7 @@ TensorDict what_is_built(const Config& root) {
     inputs.set(
         key, spec.classes > 0 ? at::randint(spec.classes, shape, spec.dtype) : (at::rand(shape) * 0.9).to(spec.dtype));
     if (spec.dtype == at::kBool) inputs.get(key).fill_(true);
+    if (key == Key("parent")) inputs.set(key, at::arange(3) - 1);
   }
   TensorDict built({{"weights", state_dict(*model).clone()}}, {});
   for (const bool training : {true, false}) {
@@ -184,42 +122,59 @@ TensorDict what_is_built(const Config& root) {
 
 }  // namespace
 
-TEST_CASE("the reference has a section for every type, and for no other") {
-  const Registry registry = Registry::builtin();
-  check_listed("Modules",
-               detail::RegistryAccess::types(registry, detail::RegistryAccess::kind_of(detail::Role::Module)));
-  check_listed("Losses", detail::RegistryAccess::types(registry, detail::RegistryAccess::kind_of(detail::Role::Loss)));
-  check_listed("Data", detail::RegistryAccess::types(registry, typeid(DataSource)));
-  check_listed("Games", detail::RegistryAccess::types(registry, typeid(TurnBasedGame)));
-  check_listed("Environments", detail::RegistryAccess::types(registry, typeid(rl::Environment)));
+TEST_CASE("the manual's reference is the one that the registry gives") {
+  INFO("To rewrite it: tensordict reference > docs/reference.md");
+  CHECK((testing::read_text("docs/reference.md") == config_reference(builtin())));
 }
 
-TEST_CASE("every example of the reference builds, and a type's table has the fields that it reads") {
+TEST_CASE("a type of one's own gets an entry from its table") {
+  struct Gain {
+    double gain = 2;
+  };
+  Fields (*const table)(Gain&) = [](Gain& o) { return Fields{Field("gain", o.gain, "In |x|.").above(0).may_change()}; };
+  Registry registry;
+  registry.add_module("quiet", nullptr, {"Scales."}).add_module("loud", nullptr, {"Scales.", table, "a: 1\n---\nb: 2"});
+  registry.add<Gain>("bare", nullptr);
+  CHECK(config_reference(registry, "loud") ==
+        "### `quiet`, `loud`\n\nScales.\n\n| Field | Default | Values | Meaning |\n|---|---|---|---|\n"
+        "| `gain` | `2` | above 0 | For `loud`. In \\|x\\|. May change on resuming. |\n"
+        "\n```yaml\na: 1\n```\n\n```yaml\nb: 2\n```\n");
+  CHECK_THAT(config_reference(registry), Catch::Matchers::ContainsSubstring("## Other kinds\n\n### `bare`\n"));
+  CHECK_ERROR(ConfigError, "did you mean \"loud\"", config_reference(registry, "luod"));
+}
+
+TEST_CASE("every example of the manual builds, and a type's table has the fields that it reads") {
   const testing::TempDir folder;
   write_example_files(folder);
-  const Registry registry = Registry::builtin();
-  for (const Section& section : read_reference()) {
-    if (section.chapter == "Training") continue;
-    INFO(section.chapter << ": " << (section.types.empty() ? "" : *section.types.begin()));
-    Names asked;
-    for (const std::string& example : section.examples) {
-      const Config root = detail::parse_config(example, folder / "example.yaml");
-      if (root.has("model")) {
-        detail::Assembler assembler(root, registry);
-        if (root.has("data")) CHECK_NOTHROW(assembler.data());
-        CHECK_NOTHROW(root.has("loss") ? assembler.loss() : assembler.model());
-      } else if (root.has("env")) {
-        CHECK_NOTHROW(registry.make<rl::Environment>(root.child("env")));
-      } else {
-        CHECK_NOTHROW(registry.make<DataSource>({root.child("data")}));
-        CHECK_NOTHROW(detail::check_all_read(root));
-      }
-      collect_asked(detail::ConfigAccess::node(root), section.types, asked);
+  std::map<std::string, Names> asked;
+  std::map<std::string, Names> listed;
+  for (const std::string& example : examples_in(config_reference(builtin()) + testing::read_text("docs/configs.md"))) {
+    INFO(example);
+    const Config root = detail::parse_config(example, folder / "example.yaml");
+    if (root.has("train")) {
+      CHECK_NOTHROW(detail::read_train_options(root));
+      continue;
     }
-    // The hopper has no example, since it needs a model file.
-    if (section.types.empty() || section.types.contains("hopper")) continue;
-    CHECK(asked.contains("type"));  // An example uses it.
-    CHECK(without_common(section.fields) == without_common(asked));
+    if (root.has("model")) {
+      detail::Assembler assembler(root, builtin());
+      if (root.has("data")) CHECK_NOTHROW(assembler.data());
+      CHECK_NOTHROW(root.has("loss") ? assembler.loss() : assembler.model());
+    } else if (root.has("env")) {
+      CHECK_NOTHROW(builtin().make<rl::Environment>(root.child("env")));
+    } else {
+      CHECK_NOTHROW(builtin().make<DataSource>({root.child("data")}));
+    }
+    for_each_table(detail::ConfigAccess::node(root),
+                   [&](const auto& node, const std::string& type, const auto& fields) {
+                     asked[type].insert(node.asked.begin(), node.asked.end());
+                     for (const detail::FieldEntry& row : detail::FieldAccess::entries(fields))
+                       listed[type].insert(row.name);
+                   });
+  }
+  for (auto& [type, fields] : asked) {
+    INFO(type);
+    for (const char* common : {"type", "name", "repeat", "in_keys", "out_keys", "weight"}) fields.erase(common);
+    CHECK(fields == listed[type]);
   }
 }
 
@@ -227,17 +182,14 @@ TEST_CASE("a field of a module, a loss or data that is written out at its defaul
   const testing::TempDir folder;
   write_example_files(folder);
   int64_t tried = 0;
-  for (const Section& section : read_reference()) {
-    if (section.chapter != "Modules" && section.chapter != "Losses" && section.chapter != "Data") continue;
-    for (const std::string& example : section.examples) {
-      // Self-play has no rows until it is trained.
-      if (example.find("self_play") != std::string::npos) continue;
-      INFO(example);
-      const auto parse = [&](const std::vector<std::string>& overrides) {
-        return detail::parse_config(example, folder / "example.yaml", overrides);
-      };
-      tried += check_defaults(parse({}), [&](const auto& overrides) { return what_is_built(parse(overrides)); });
-    }
+  for (const std::string& example : examples_in(config_reference(builtin()))) {
+    INFO(example);
+    const auto parse = [&](const std::vector<std::string>& overrides) {
+      return detail::parse_config(example, folder / "example.yaml", overrides);
+    };
+    // Self-play has no rows until it is trained.
+    if (example.find("self_play") != std::string::npos || parse({}).has("env") || parse({}).has("train")) continue;
+    tried += check_defaults(parse({}), [&](const auto& overrides) { return what_is_built(parse(overrides)); });
   }
   CHECK(tried > 100);
 }

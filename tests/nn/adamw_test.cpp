@@ -1,6 +1,8 @@
 #include <tensordict/core/ops.h>
 #include <tensordict/nn/adamw.h>
+#include <tensordict/nn/optim/update.h>
 
+#include <catch2/generators/catch_generators.hpp>
 #include <torch/optim/adamw.h>
 
 #include <cmath>
@@ -16,7 +18,7 @@ using namespace testing;
 
 // A parameter of ones after one clipped step with `grad`, then its first moment.
 Tensors after_step(const at::Tensor& grad) {
-  const at::Tensor parameter = torch::ones(grad.sizes()).requires_grad_();
+  const at::Tensor parameter = torch::ones(grad.sizes(), at::kDouble).requires_grad_();
   AdamW optimizer({parameter});
   parameter.mutable_grad() = grad;
   optimizer.step(0.5);
@@ -25,7 +27,10 @@ Tensors after_step(const at::Tensor& grad) {
 
 TEST_CASE("AdamW follows torch::optim::AdamW with clipping, decaying only matrices") {
   at::manual_seed(0);
-  const Tensors ours{leaf({37, 5}), leaf({19}), leaf({3})};
+  // Plain floats have kernels of their own.
+  const at::ScalarType dtype = GENERATE(at::kFloat, at::kDouble);
+  Tensors ours{leaf({37, 5}), leaf({19}), leaf({3})};
+  for (at::Tensor& parameter : ours) parameter = parameter.detach().to(dtype).requires_grad_();
   Tensors theirs;
   for (const at::Tensor& parameter : ours) theirs.push_back(parameter.detach().clone().requires_grad_());
   AdamW fused({ours[0], ours[1], ours[2], ours[0]}, {.lr = 0.01, .beta2 = 0.99, .weight_decay = 0.3});
@@ -69,7 +74,7 @@ TEST_CASE("AdamW resumes bit for bit, and a bad gradient or state changes nothin
   second.mutable_grad() = torch::full({8, 4}, std::numeric_limits<float>::quiet_NaN());
   CHECK(std::isnan(resumed.step(1)));
 
-  second.mutable_grad() = first.grad().t().contiguous().t();
+  second.mutable_grad() = first.grad().clone();
   optimizer.step();
   resumed.step();
   CHECK(first.equal(second));
@@ -79,13 +84,15 @@ TEST_CASE("AdamW resumes bit for bit, and a bad gradient or state changes nothin
 
 TEST_CASE("autograd refuses a graph whose tensors AdamW has since written") {
   at::manual_seed(0);
-  const at::Tensor p = leaf({4, 3}), idle = leaf({3}), probe = leaf({});
+  const at::ScalarType dtype = GENERATE(at::kFloat, at::kDouble);
+  const at::Tensor p = torch::randn({4, 3}, dtype).requires_grad_(), idle = leaf({3}), probe = leaf({});
   AdamW optimizer({p, idle});
   const at::Tensor loss = (p * p).sum();
   loss.backward({}, /*retain_graph=*/true);
   const TensorDict state = optimizer.state();
-  const Tensors stale{loss, (probe * p.grad()).sum(), (probe * state.get({"0", "exp_avg"})).sum(),
-                      (probe * state.get({"0", "exp_avg_sq"})).sum()};
+  Tensors stale{loss, (probe * state.get({"0", "exp_avg"})).sum(), (probe * state.get({"0", "exp_avg_sq"})).sum()};
+  // The kernels for floats leave the gradient as it is.
+  if (dtype == at::kDouble) stale.push_back((probe * p.grad()).sum());
   const at::Tensor unaffected = (idle * idle).sum();
   optimizer.step(0.1);
   for (const at::Tensor& each : stale) {
@@ -96,19 +103,22 @@ TEST_CASE("autograd refuses a graph whose tensors AdamW has since written") {
 
 TEST_CASE("AdamW takes a gradient by its values, however it is held") {
   at::manual_seed(0);
-  const at::Tensor grad = torch::randn({5, 7});
+  const at::Tensor grad = torch::randn({5, 7}).to(at::kDouble);
   check_close(after_step(at::_neg_view(-grad)), after_step(grad.clone()), 0);
+  check_close(after_step(grad.t().contiguous().t()), after_step(grad.clone()), 0);
   check_close(after_step(grad.to_sparse()), after_step(grad.clone()), 0);
-  check_close(after_step(grad.to(at::kDouble)), after_step(grad.clone()), 0);
+  check_close(after_step(grad.to(at::kFloat)), after_step(grad.clone()), 0);
   check_close(after_step(at::_efficientzerotensor({5, 7})), after_step(torch::zeros({5, 7})), 0);
 }
 
 TEST_CASE("a gradient that two parameters share is clipped once") {
-  const at::Tensor a = torch::ones({8}).requires_grad_(), b = torch::ones({8}).requires_grad_();
+  const at::ScalarType dtype = GENERATE(at::kFloat, at::kDouble);
+  const at::Tensor a = torch::ones({8}, dtype).requires_grad_(), b = torch::ones({8}, dtype).requires_grad_();
   AdamW optimizer({a, b}, {.beta1 = 0});
-  a.mutable_grad() = b.mutable_grad() = torch::ones({8});
+  a.mutable_grad() = b.mutable_grad() = torch::ones({8}, dtype);
   optimizer.step(1);
-  for (const char* name : {"0", "1"}) CHECK(optimizer.state().get({name, "exp_avg"}).allclose(torch::full({8}, 0.25)));
+  for (const char* name : {"0", "1"})
+    CHECK(optimizer.state().get({name, "exp_avg"}).allclose(torch::full({8}, 0.25, dtype)));
 }
 
 TEST_CASE("the norm of half-precision gradients neither overflows nor rounds") {
@@ -133,7 +143,7 @@ TEST_CASE("the norm sums the vectors' float32 norms and then the matrices', in f
   const auto squares = [](const Tensors& each) {
     return at::stack(each).to(at::kDouble).square().sum().item<double>();
   };
-  CHECK(AdamW(parameters).step(1) == std::sqrt(squares(norms[0]) + squares(norms[1])));
+  CHECK(detail::gradient_norm(parameters) == std::sqrt(squares(norms[0]) + squares(norms[1])));
   CHECK(AdamW({leaf({2})}).step(1) == 0);
 }
 

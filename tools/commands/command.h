@@ -45,6 +45,7 @@ Command train_command();
 Command eval_command();
 Command compare_command();
 Command check_command();
+Command reference_command();
 Command run_command();
 Command generate_command();
 Command arena_command();

@@ -36,8 +36,8 @@ void register_layers(Registry& registry) {
   register_activations(registry);
   register_standardize(registry);
   register_convolutions(registry);
-  register_recurrent(registry);
   register_wiring(registry);
+  register_recurrent(registry);
 }
 
 }  // namespace tensordict::detail
