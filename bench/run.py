@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from agents import measure_agent
+from folds import measure_folds
 from networks import measure_networks, measure_pixels
 from steps import measure_steps
 from table import table
@@ -222,6 +223,10 @@ def steps(args: argparse.Namespace) -> None:
     print_tables(measure_steps(args.bin / "steps_bench", args.rounds, output_of))
 
 
+def folds(args: argparse.Namespace) -> None:
+    print_tables(measure_folds(args.bin / "folds_bench", args.rounds, output_of))
+
+
 def text(args: argparse.Namespace) -> None:
     print_tables(measure_text(args.bin / "tensordict", args.text, args.rounds))
 
@@ -249,7 +254,7 @@ def main() -> None:
         for run in (char_gpt, time_to_loss, connect_four, ranks, record, replay, search, steps, table, text)
     }
     benchmarks |= {sample: partial(agent, sample) for sample in ("ppo_pendulum", "sac_pendulum")}
-    benchmarks |= {"networks": networks, "pixels": pixels}
+    benchmarks |= {"folds": folds, "networks": networks, "pixels": pixels}
     for source in sorted(ROOT.glob("bench/*/*_bench.cpp")):
         name = source.stem.removesuffix("_bench")
         benchmarks.setdefault(name, partial(run_program, name))

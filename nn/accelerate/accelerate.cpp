@@ -5,8 +5,10 @@
 #include <tensordict/core/support/raw_memory.h>
 #include <tensordict/nn/accelerate.h>
 #include <tensordict/nn/accelerate/sketch.h>
+#include <tensordict/nn/fold.h>
 #include <tensordict/nn/probabilistic.h>
 #include <tensordict/nn/sequential.h>
+#include <tensordict/nn/support/any_rows.h>
 #include <tensordict/nn/support/eager.h>
 #include <tensordict/nn/support/listening.h>
 #include <tensordict/nn/support/module_access.h>
@@ -40,6 +42,23 @@ std::size_t hash_of(const Signature& signature) {
   return hash;
 }
 
+bool is_forest(const TensorDict& td) {
+  const Value* const parent = as_plain(*Access::storage(td))->find("parent");
+  return parent != nullptr && parent->is_tensor() && parent->tensor().dim() == 1 &&
+         parent->tensor().scalar_type() == at::kLong;
+}
+
+/// A prime of which no weight's size is a multiple, and large enough that a plan for so many rows suits more.
+int64_t rows_to_record(const TensorDictModule& module) {
+  std::vector<int64_t> primes{223, 227, 229, 233, 239, 241, 251};
+  for (const auto& tensors : {module.parameters(), module.buffers()}) {
+    for (const at::Tensor& tensor : tensors) {
+      std::erase_if(primes, [&](int64_t prime) { return tensor.numel() > 0 && tensor.numel() % prime == 0; });
+    }
+  }
+  return primes.empty() ? 211 : primes.back();
+}
+
 thread_local bool weight_was_read = false;
 void note_read_of_weight() { weight_was_read = true; }
 
@@ -47,13 +66,17 @@ void note_read_of_weight() { weight_was_read = true; }
 
 class Accelerator {
  public:
-  explicit Accelerator(const ModulePtr& module) : repertoire_{AttentionShortcut(*module)} {
+  explicit Accelerator(const ModulePtr& module)
+      : repertoire_{AttentionShortcut(*module)}, recorded_rows_(rows_to_record(*module)) {
     add_steps(module, "");
     for (const at::Tensor& weight : module->parameters()) repertoire_.parameters.insert(weight.unsafeGetTensorImpl());
+    repertoire_.is_pure =
+        std::ranges::all_of(steps_, [](const Step& step) { return step.fold != nullptr || step.module->pure(); });
     roots_ = std::vector<Passage>(steps_.size() + 1);
   }
 
   static Accelerator& of(AcceleratedModule& module) { return *module.accelerator_; }
+  void expect_any_rows() { do_rows_vary_ = true; }
 
   /// With a `loss`, says whether it has added the gradients.
   bool run(TensorDict& td, const Key* loss, double scale, Repetition* repetition = nullptr) {
@@ -67,6 +90,9 @@ class Accelerator {
       sketch_.clear();
       is_busy_.store(false, std::memory_order_release);
     });
+    // One row broadcasts and squeezes as no other number does.
+    const bool stretches = td.dim() == 1 && td.size(0) > 1 && (do_rows_vary_ || is_forest(td));
+    stretch_ = stretches ? Stretch{recorded_rows_, td.size(0)} : Stretch();
     restart(0);
     std::size_t next = 0;
     if (at::autocast::is_autocast_enabled(at::kCPU)) {
@@ -87,7 +113,14 @@ class Accelerator {
     return settle(td, steps_.size(), loss != nullptr ? ref_at(td, *loss) : kNoRef, scale);
   }
 
-  std::vector<std::string> fallbacks() const { return repertoire_.fallbacks; }
+  std::vector<std::string> fallbacks() const {
+    std::vector<std::string> all = repertoire_.fallbacks;
+    for (const Step& step : steps_) {
+      if (step.fold == nullptr) continue;
+      for (const std::string& fallback : step.fold->fallbacks()) add_once(all, *step.where + fallback);
+    }
+    return all;
+  }
 
  private:
   struct Step {
@@ -97,6 +130,7 @@ class Accelerator {
     Keys read;
     std::vector<std::shared_ptr<torch::nn::Module>> parts;
     std::vector<const ProbabilisticModule*> samplers{};
+    const ForestFold* fold = dynamic_cast<const ForestFold*>(module.get());
   };
 
   void add_steps(const ModulePtr& module, const std::string& name) {
@@ -132,7 +166,7 @@ class Accelerator {
   }
 
   void restart(std::size_t step) {
-    sketch_.start(roots_[step]);
+    sketch_.start(roots_[step], stretch_);
     first_step_ = step;
     is_all_pure_ = true;
   }
@@ -166,7 +200,14 @@ class Accelerator {
   bool take_step(TensorDict& td, std::size_t place) {
     const Step& step = steps_[place];
     taken_ = sketch_.externals();
-    if (step.module->pure() && sign_pure(step, td)) {
+    if (step.fold != nullptr) {  // It plans its own cell.
+      settle(td, place);
+      compute(step, td);
+      restart(place + 1);
+      return true;
+    }
+    // A pure step may do something else at another size.
+    if (!stretch_ && step.module->pure() && sign_pure(step, td)) {
       Passage* known = find(/*captures=*/true);
       if (known == nullptr) return learn_pure(td, place);
       if (!known->refusal.empty()) return run_refused(td, place, known->refusal, known->refuses_the_rest);
@@ -181,7 +222,7 @@ class Accelerator {
   void begin_signature(const TensorDict& td, bool is_pure) {
     signature_.assign({is_pure ? 1 : 0, at::GradMode::is_enabled() ? 1 : 0, c10::InferenceMode::is_enabled() ? 1 : 0,
                        static_cast<int64_t>(c10::get_default_dtype_as_scalartype())});
-    add_sizes(signature_, td.batch_size());
+    stretch_ ? signature_.push_back(-1) : add_sizes(signature_, td.batch_size());
   }
 
   /// Sets the signature and `inputs_`. False if the step reads a whole nested tensordict.
@@ -330,7 +371,7 @@ class Accelerator {
     for (const Key& key : step.read) {
       const at::Tensor* const entry = entry_at(td, key);
       if (entry != nullptr && entry->defined() && std::ranges::count(effects, key, &Passage::Effect::key) == 0) {
-        add_sizes(signature_, entry->sizes());
+        add_sizes(signature_, entry->sizes().slice(stretch_ ? 1 : 0));
       }
     }
     Passage* start = find(/*captures=*/false);
@@ -357,10 +398,13 @@ class Accelerator {
 
   std::vector<Step> steps_;
   Repertoire repertoire_;
+  int64_t recorded_rows_;  // for plans that take any number
+  bool do_rows_vary_ = false;
   std::vector<Passage> roots_;  // for a sketch that starts at each step
   std::atomic<bool> is_busy_ = false;
   // For the call that is running.
   Sketch sketch_{repertoire_};
+  Stretch stretch_;
   std::size_t first_step_ = 0;
   bool is_all_pure_ = true;
   std::size_t taken_ = 0;  // how many externals there were before the step
@@ -375,8 +419,15 @@ Repetition forward_to_repeat(AcceleratedModule& module, TensorDict& td) {
   return repetition;
 }
 
-void stay_eager(const char* reason) {
-  if (Sketch* const sketch = Sketch::current()) sketch->refuse(reason, /*the_rest=*/true);
+std::shared_ptr<AcceleratedModule> accelerate_any_rows(ModulePtr module, std::string name) {
+  auto fast = accelerate(std::make_shared<SequentialTensorDict>(
+      std::vector<SequentialTensorDict::Step>{{std::move(name), std::move(module)}}));
+  Accelerator::of(*fast).expect_any_rows();
+  return fast;
+}
+
+void stay_eager(const char* reason, bool the_rest) {
+  if (Sketch* const sketch = Sketch::current()) sketch->refuse(reason, the_rest);
 }
 
 bool is_sketching() { return Sketch::current() != nullptr && !c10::impl::tls_is_dispatch_key_excluded(kSketchKey); }

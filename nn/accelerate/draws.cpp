@@ -54,14 +54,15 @@ void Sketch::Place::restore(const at::Generator& generator) const {
 int64_t Sketch::draw_on_ones(const ScriptCall& call) {
   const Pause pause(*this);
   const at::NoGradGuard no_grad;
-  Cast cast{externals_, std::vector<at::Tensor>(held_.size())};
+  Cast cast{externals_, std::vector<at::Tensor>(held_.size()), stretch_};
   for (const ScriptCall::Argument& argument : call.arguments) {
     for (const Ref ref : argument.refs) {
       if (ref == kNoRef || argument.kind == ScriptCall::Argument::Kind::Number) continue;
       const TensorLayout layout =
           ref < 0 ? TensorLayout(cast[ref]) : maker_of(ref).made[ref - maker_of(ref).first_result].layout;
-      cast[ref] =
-          at::Tensor(at::detail::empty_strided_cpu(layout.sizes, layout.strides, layout.dtype.toScalarType())).fill_(1);
+      cast[ref] = at::Tensor(at::detail::empty_strided_cpu(ref < 0 ? layout.sizes : stretch_.sizes(layout.sizes),
+                                                           layout.strides, layout.dtype.toScalarType()))
+                      .fill_(1);
     }
   }
   torch::jit::Stack stack = cast.arguments(call);
@@ -73,6 +74,7 @@ int64_t Sketch::draw_on_ones(const ScriptCall& call) {
 }
 
 void Sketch::skip_draw(const ScriptCall& call) {
+  if (repertoire_.is_pure) return;
   if (has_in_name(call.op, {"poisson", "gamma", "dirichlet", "binomial", "rrelu"})) {
     fail<Unrecordable>("how far ", call.op.schema().name(), " moves its generator depends on values");
   }
@@ -88,7 +90,7 @@ void Sketch::skip_draw(const ScriptCall& call) {
   const int64_t elements = draw_on_ones(call);
   drawn->after = Place(call.generator);
   // Normal numbers are made in pairs, so how far their draw goes depends on whether one was left over.
-  if (call.played == call.op && !has_in_name(call.op, {"normal", "randn"})) {
+  if (call.played == call.op && !stretch_ && !has_in_name(call.op, {"normal", "randn"})) {
     call.words = words_between(place.engine, drawn->after.engine, 4 * elements + at::MERSENNE_STATE_N);
   }
 }

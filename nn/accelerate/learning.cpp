@@ -90,7 +90,9 @@ Ref Sketch::write_tensor(ScriptCall& call, const at::Tensor& tensor, bool is_wri
   const bool owns_memory = tensor.storage().resizable();
   const bool is_copied = loose && !is_written && span_of(tensor) <= kMostCopiedBytes;
   if (loose && !is_copied && !owns_memory) fail<Unrecordable>(kBorrowsMemory);
-  call.intakes.push_back({TensorLayout(tensor), owns_memory, is_copied});
+  const TensorLayout layout = intake_layout(tensor);
+  has_rows_[known] = tensor.dim() > 0 && stretch_.grows(layout.sizes[0]) ? 1 : 0;
+  call.intakes.push_back({layout, owns_memory, is_copied});
   return ref;
 }
 
@@ -173,6 +175,7 @@ void Sketch::try_out(ScriptCall& call, Passage& passage) {
     }
   }
   const torch::jit::Stack returned = rehearsal_->try_out(call);
+  if (stretch_) check_for_any_rows(call, tensors_in(returned));
 
   for (const auto& [ref, layout] : given) {
     if (cast[ref].sizes() != at::IntArrayRef(layout.sizes) || cast[ref].strides() != at::IntArrayRef(layout.strides)) {
@@ -237,6 +240,7 @@ const ScriptCall& Sketch::learn(const c10::OperatorHandle& op, c10::ArrayRef<c10
     return *call;
   }
   find_changing_numbers(*call, arguments);
+  if (stretch_) write_for_any_rows(*call);
   auto passage = std::make_unique<Passage>();
   passage->first_result = static_cast<Ref>(held_.size());
   const std::vector<at::Tensor> taken(externals_.begin() + static_cast<int64_t>(taken_from_), externals_.end());

@@ -75,14 +75,14 @@ bool Sketch::matches(Ref ref, const at::Tensor& tensor, const ScriptCall::Intake
   if (place < externals_.size())
     return externals_[place].is_same(tensor) && tensor.requires_grad() == needed_grad(place);
   const ScriptCall::Intake& expected = *intake++;
-  if (Placeholder::in(tensor) != nullptr || !expected.layout.matches(tensor) ||
+  if (Placeholder::in(tensor) != nullptr || !expected.layout.matches(tensor, stretch_) ||
       expected.owns_memory != tensor.storage().resizable()) {
     return false;
   }
   // A copy would miss a write that waits.
   const auto is_target = [&](int target) { return shares_memory(externals_[target], tensor); };
   if (expected.is_copied && std::ranges::any_of(written_, is_target)) return false;
-  add_external(tensor);
+  add_external(tensor, tensor.dim() > 0 && stretch_.grows(expected.layout.sizes[0]));
   return true;
 }
 
@@ -97,6 +97,8 @@ bool Sketch::matches(const ScriptCall& call, const c10::OperatorHandle& op, c10:
     switch (expected.kind) {
       case Kind::Literal:
         return same_literal(expected.literal, given);
+      case Kind::Sizes:
+        return same_literal(stretch_.literal(expected.literal), given);
       case Kind::Tensor:
         return given.isTensor() && matches(expected.refs[0], given.toTensor(), intake);
       case Kind::Tensors:

@@ -44,9 +44,9 @@ c10::Storage missing_memory() {
 
 }  // namespace
 
-Placeholder::Placeholder(const TensorLayout& layout, Ref ref)
+Placeholder::Placeholder(const TensorLayout& layout, Ref ref, const Stretch& stretch)
     : TensorImpl(missing_memory(), c10::DispatchKeySet(c10::DispatchKey::CPU), layout.dtype), ref_(ref) {
-  set_sizes_and_strides(layout.sizes, layout.strides, layout.offset);
+  set_sizes_and_strides(stretch.sizes(layout.sizes), layout.strides, layout.offset);
 }
 
 Placeholder* Placeholder::in(const at::Tensor& tensor) {

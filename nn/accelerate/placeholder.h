@@ -36,7 +36,7 @@ class Placeholder final : public c10::TensorImpl {
     ~Owner() = default;
   };
 
-  Placeholder(const TensorLayout& layout, Ref ref);
+  Placeholder(const TensorLayout& layout, Ref ref, const Stretch& stretch = {});
 
   /// Null unless `tensor` is a placeholder that is not real yet.
   static Placeholder* in(const at::Tensor& tensor);

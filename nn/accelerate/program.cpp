@@ -24,7 +24,10 @@ void bind_inputs(std::vector<bool>& is_bound, const Tape& tape) {
 }  // namespace
 
 Program::Program(Script script, std::vector<Ref> outputs, Ref loss, Rehearsal& rehearsal)
-    : script_(std::move(script)), outputs_(std::move(outputs)), loss_(loss) {
+    : script_(std::move(script)),
+      outputs_(std::move(outputs)),
+      loss_(loss),
+      recorded_rows_(rehearsal.recorder.tape.recorded_rows) {
   try {
     plan(rehearsal);
   } catch (const c10::OutOfMemoryError&) {
@@ -75,6 +78,7 @@ void Program::describe_outputs(Rehearsal& rehearsal, std::vector<bool>& is_bound
         (buffer.input >= 0 && rehearsal.cast.externals[buffer.input].dtype() != tensor.dtype())) {
       fail<Unrecordable>("an output is another view of memory that no call made");
     }
+    if (!Stretch{recorded_rows_}.fits(operand)) fail<Unrecordable>("an output is a view of some of the rows");
     const auto twin =
         std::ranges::find(made_, operand.buffer, [](const Output& other) { return other.operand.buffer; });
     made_.push_back({operand, buffer.input, static_cast<int>(twin - made_.begin()), buffer.bytes,
@@ -145,7 +149,8 @@ Program::Backward Program::plan_backward(Rehearsal& rehearsal, std::vector<bool>
         const Buffer& buffer = recorder.tape.buffers[operand.buffer];
         const bool is_shared =
             (operand.buffer < std::ssize(is_bound) && is_bound[operand.buffer]) || buffer.constant.defined();
-        if (is_shared || !operand.is_dense() || operand.span_bytes() != buffer.bytes) {
+        if (is_shared || !operand.is_dense() || !Stretch{recorded_rows_}.fits(operand) ||
+            operand.span_bytes() != buffer.bytes) {
           operand = recorder.describe(grad.clone(at::MemoryFormat::Contiguous));
         }
         mark_bound(is_bound, operand.buffer);
@@ -201,7 +206,7 @@ void Program::keep_for_backward(Rehearsal& rehearsal, std::vector<bool>& is_boun
     is_read_backward_[buffer] = true;
     if (is_bound[buffer] || described.input >= 0 || described.constant.defined()) continue;
     is_bound[buffer] = true;
-    saved_.emplace_back(buffer, std::exchange(saved_bytes_, saved_bytes_ + aligned(described.bytes)));
+    saved_.emplace_back(buffer, described.bytes);
   }
   for (const auto& call : script_) {
     if (call->generator.defined() && std::ranges::count(generators_, call->generator) == 0) {
@@ -215,8 +220,12 @@ const Program::Backward& Program::backward_for(const std::vector<bool>& wanted,
   const std::scoped_lock lock(backwards_mutex_);
   if (const auto found = std::ranges::find(backwards_, wanted, &Backward::wanted); found != backwards_.end())
     return *found;
-  Rehearsal rehearsal;
-  rehearsal.take(externals());
+  Rehearsal rehearsal(recorded_rows_);
+  std::vector<at::Tensor> given = externals();
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    if (given[i].sizes() != at::IntArrayRef(layouts_[i].sizes)) given[i] = with_repeated_rows(given[i], recorded_rows_);
+  }
+  rehearsal.take(given);
   rehearsal.play(script_, [&](Ref ref) { return std::ranges::count(outputs_, ref) > 0; });
   for (const Ref ref : outputs_) rehearsal.recorder.describe(rehearsal.cast[ref]);
   Backward& made = backwards_.emplace_back(plan_backward(rehearsal, wanted));

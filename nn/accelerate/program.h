@@ -28,7 +28,8 @@ class Program : public std::enable_shared_from_this<Program> {
   static bool can_add_to_grads(const std::vector<at::Tensor>& externals);
 
   /// Sets one tensor for each output. `scale` multiplies the mean of the loss.
-  void run(const std::vector<at::Tensor>& externals, double scale, std::vector<at::Tensor>& results);
+  void run(const std::vector<at::Tensor>& externals, const Stretch& stretch, double scale,
+           std::vector<at::Tensor>& results);
 
   /// Of the run that gave `results`, in which the `inputs` change. Empty if that had a loss, a history or other
   /// effects.
@@ -68,6 +69,7 @@ class Program : public std::enable_shared_from_this<Program> {
   Script script_;
   std::vector<Ref> outputs_;
   Ref loss_;
+  int64_t recorded_rows_;
   std::string refusal_;
   std::vector<std::string> fallbacks_;
 
@@ -85,8 +87,7 @@ class Program : public std::enable_shared_from_this<Program> {
   BufferId seed_ = kNoBuffer;
   int64_t loss_count_ = 1;
   // With a node.
-  std::vector<std::pair<BufferId, int64_t>> saved_;  // by their offsets in one block
-  int64_t saved_bytes_ = 0;
+  std::vector<std::pair<BufferId, int64_t>> saved_;  // with their bytes, in one block
   std::vector<bool> is_read_backward_;
   std::vector<TensorLayout> layouts_;  // of the externals
   std::vector<bool> is_number_;

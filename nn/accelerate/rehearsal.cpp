@@ -1,13 +1,30 @@
 #include <tensordict/nn/accelerate/rehearsal.h>
 #include <tensordict/nn/plan/plan.h>
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/function.h>
 
+#include <cstring>
+
 namespace tensordict::detail {
 
-Rehearsal::Rehearsal() {
+at::Tensor with_repeated_rows(const at::Tensor& tensor, int64_t count) {
+  const c10::InferenceMode ordinary(false);
+  Operand layout{0, 0, tensor.scalar_type(), at::DimVector(tensor.sizes()), at::DimVector(tensor.strides())};
+  layout.sizes[0] = count;
+  at::Tensor made = at::detail::empty_strided_cpu(layout.sizes, layout.strides, layout.dtype);
+  const int64_t step = tensor.stride(0) * tensor.element_size(), bytes = layout.narrowed(0, 0, 1).span_bytes();
+  for (int64_t row = 0; bytes > 0 && row < count; ++row) {
+    std::memcpy(static_cast<std::byte*>(made.mutable_data_ptr()) + row * step,
+                static_cast<const std::byte*>(tensor.const_data_ptr()) + row % tensor.size(0) * step, bytes);
+  }
+  return made.set_requires_grad(tensor.requires_grad());
+}
+
+Rehearsal::Rehearsal(int64_t recorded_rows) {
+  recorder.tape.recorded_rows = recorded_rows;
   release_arena();  // so that the two do not add up
   recorder.where = [this] { return where_; };
 }

@@ -10,7 +10,8 @@ namespace tensordict::detail {
 /// its derivatives do. Nothing outside changes. Any exception says why the script cannot be planned.
 class Rehearsal {
  public:
-  Rehearsal();
+  /// With `recorded_rows`, its tape is to stand for any number of rows.
+  explicit Rehearsal(int64_t recorded_rows);
 
   /// Makes stand-ins for those that have none yet.
   void take(const std::vector<at::Tensor>& externals);
@@ -35,5 +36,8 @@ class Rehearsal {
   Where where_;
   std::map<std::uint64_t, Where> nodes_;  // the module of the autograd nodes from each number on
 };
+
+/// A copy of `tensor` with the same strides and `count` rows, which are values that its module takes.
+at::Tensor with_repeated_rows(const at::Tensor& tensor, int64_t count);
 
 }  // namespace tensordict::detail

@@ -35,10 +35,10 @@ c10::Storage new_memory(int64_t bytes) {
   return {c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true};
 }
 
-at::Tensor tensor_on(c10::Storage memory, const Operand& operand) {
+at::Tensor tensor_on(c10::Storage memory, const Operand& operand, const Stretch& stretch) {
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(memory), c10::DispatchKeySet(c10::DispatchKey::CPU), c10::scalarTypeToTypeMeta(operand.dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(operand.sizes, operand.strides, operand.offset);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(stretch.sizes(operand.sizes), operand.strides, operand.offset);
   return tensor;
 }
 
@@ -47,8 +47,9 @@ at::Tensor tensor_on(c10::Storage memory, const Operand& operand) {
 class Program::Node final : public torch::autograd::Node {
  public:
   /// Before the program runs.
-  Node(std::shared_ptr<Program> program, const std::vector<at::Tensor>& externals, std::span<void*> addresses)
-      : program_(std::move(program)) {
+  Node(std::shared_ptr<Program> program, const std::vector<at::Tensor>& externals, std::span<void*> addresses,
+       const Stretch& stretch)
+      : program_(std::move(program)), stretch_(stretch) {
     for (const int place : program_->trained_) add_next_edge(torch::autograd::impl::gradient_edge(externals[place]));
     for (const at::Tensor& tensor : externals) places_.emplace_back(tensor.storage(), tensor.storage_offset());
     for (const auto& [place, buffer] : program_->inputs_) kept_.emplace_back(buffer, addresses[buffer]);
@@ -57,9 +58,11 @@ class Program::Node final : public torch::autograd::Node {
       const std::scoped_lock lock(generator.mutex());
       random_states_.push_back(generator.get_state());
     }
-    void* const block = memory_.emplace_back(new_memory(program_->saved_bytes_)).mutable_data();
-    for (const auto& [buffer, offset] : program_->saved_) {
-      kept_.emplace_back(buffer, addresses[buffer] = static_cast<std::byte*>(block) + offset);
+    int64_t total = 0;
+    for (const auto& [buffer, bytes] : program_->saved_) total += aligned(stretch(bytes));
+    auto* next = static_cast<std::byte*>(memory_.emplace_back(new_memory(total)).mutable_data());
+    for (const auto& [buffer, bytes] : program_->saved_) {
+      kept_.emplace_back(buffer, addresses[buffer] = std::exchange(next, next + aligned(stretch(bytes))));
     }
   }
 
@@ -136,7 +139,8 @@ class Program::Node final : public torch::autograd::Node {
     for (std::size_t i = 0; i < places_.size(); ++i) {
       const TensorLayout& layout = program_->layouts_[i];
       all.push_back(tensor_on(places_[i].first,
-                              {0, places_[i].second, layout.dtype.toScalarType(), layout.sizes, layout.strides}));
+                              {0, places_[i].second, layout.dtype.toScalarType(), layout.sizes, layout.strides},
+                              stretch_));
       if (program_->is_number_[i]) all.back().unsafeGetTensorImpl()->set_wrapped_number(true);
       all.back().set_requires_grad(layout.requires_grad);
     }
@@ -180,10 +184,11 @@ class Program::Node final : public torch::autograd::Node {
     }
     variable_list found;
     for (const Operand& operand : backward.found) {
-      found.push_back(operand ? tensor_on(new_memory(operand.span_bytes()), operand) : at::Tensor());
+      found.push_back(operand ? tensor_on(new_memory(stretch_(operand.span_bytes())), operand, stretch_)
+                              : at::Tensor());
       if (operand) addresses[operand.buffer] = found.back().mutable_data_ptr();
     }
-    backward.plan->run({addresses.data(), addresses.size()});
+    backward.plan->run({addresses.data(), addresses.size()}, stretch_);
     return found;
   }
 
@@ -192,7 +197,7 @@ class Program::Node final : public torch::autograd::Node {
     const Program& program = *program_;
     const bool creates_graph = at::GradMode::is_enabled();
     const at::AutoGradMode with_grad(true);
-    Cast cast{externals_then()};
+    Cast cast{externals_then(), {}, stretch_};
     for (std::size_t i = 0; i < earlier_.size(); ++i) {
       at::Tensor& target = cast.externals[program.written_[i]];
       if (!target.requires_grad()) target = earlier_[i].clone();
@@ -226,6 +231,7 @@ class Program::Node final : public torch::autograd::Node {
   }
 
   std::shared_ptr<Program> program_;
+  Stretch stretch_;
   std::vector<std::pair<c10::Storage, int64_t>> places_;  // of the externals
   std::vector<std::size_t> taken_;                        // the outputs of the last pass
   std::vector<std::size_t> spent_;                        // the first of each group that has had its last
@@ -262,7 +268,8 @@ Repetition Program::repetition(const std::vector<at::Tensor>& externals, const s
       [split = split_, addresses = std::move(addresses), memory = std::move(memory)] { split->again.run(addresses); };
 }
 
-void Program::run(const std::vector<at::Tensor>& externals, double scale, std::vector<at::Tensor>& results) {
+void Program::run(const std::vector<at::Tensor>& externals, const Stretch& stretch, double scale,
+                  std::vector<at::Tensor>& results) {
   AddressList addresses(buffers_);
   for (const int place : written_) externals[place].mutable_data_ptr();  // which ends a sharing until the first write
   for (const auto& [place, buffer] : inputs_) addresses[buffer] = address_to_read(externals[place]);
@@ -273,19 +280,20 @@ void Program::run(const std::vector<at::Tensor>& externals, double scale, std::v
       const at::AutoGradMode grad_mode(output.has_history);
       const at::Tensor& base = externals[output.viewed];
       const at::Tensor& source = output.has_history || !base.requires_grad() ? base : base.detach();
-      results.push_back(source.as_strided(operand.sizes, operand.strides, base.storage_offset() + operand.offset));
+      results.push_back(
+          source.as_strided(stretch.sizes(operand.sizes), operand.strides, base.storage_offset() + operand.offset));
     } else if (output.twin == std::ssize(results)) {
-      c10::Storage memory = new_memory(output.bytes);
+      c10::Storage memory = new_memory(stretch(output.bytes));
       addresses[operand.buffer] = memory.mutable_data();
-      results.push_back(tensor_on(std::move(memory), operand));
+      results.push_back(tensor_on(std::move(memory), operand, stretch));
     } else {
       c10::TensorImpl& twin = *results[output.twin].unsafeGetTensorImpl();
-      results.push_back(tensor_on(twin.storage(), operand));
+      results.push_back(tensor_on(twin.storage(), operand, stretch));
       if (!twin.is_inference()) results.back().unsafeGetTensorImpl()->set_version_counter(twin.version_counter());
     }
   }
 
-  double seed = scale / static_cast<double>(loss_count_);
+  double seed = scale / static_cast<double>(stretch(loss_count_));
   if (seed_ != kNoBuffer) addresses[seed_] = &seed;
   for (const auto& [place, buffer] : grads_) {
     at::Tensor& grad = externals[place].mutable_grad();
@@ -298,9 +306,9 @@ void Program::run(const std::vector<at::Tensor>& externals, double scale, std::v
   }
 
   const std::span<void*> all(addresses.data(), addresses.size());
-  const auto node = is_read_backward_.empty() ? decltype(make_node<Node>(nullptr, externals, all))()
-                                              : make_node<Node>(shared_from_this(), externals, all);
-  plan_->run(all);
+  const auto node = is_read_backward_.empty() ? decltype(make_node<Node>(nullptr, externals, all, stretch))()
+                                              : make_node<Node>(shared_from_this(), externals, all, stretch);
+  plan_->run(all, stretch);
   for (const int place : versioned_) {
     if (!externals[place].is_inference()) externals[place].unsafeGetTensorImpl()->bump_version();
   }
@@ -312,7 +320,8 @@ void Program::run(const std::vector<at::Tensor>& externals, double scale, std::v
   const at::AutoGradMode with_grad(true);
   for (std::size_t i = 0; i < made_.size(); ++i) {
     const Operand& view = made_[i].operand;
-    if (made_[i].base >= 0) results[i] = results[made_[i].base].as_strided(view.sizes, view.strides, view.offset);
+    if (made_[i].base >= 0)
+      results[i] = results[made_[i].base].as_strided(stretch.sizes(view.sizes), view.strides, view.offset);
   }
 }
 

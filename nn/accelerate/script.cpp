@@ -12,10 +12,10 @@ bool carries_tangent(const at::Tensor& tensor) {
   return meta != nullptr && meta->fw_grad_ && !meta->fw_grad_->empty();
 }
 
-bool same_numbers(at::IntArrayRef a, at::IntArrayRef b) {
+bool same_numbers(at::IntArrayRef a, at::IntArrayRef b, const Stretch& stretch = {}) {
   if (a.size() != b.size()) return false;
   for (std::size_t i = 0; i < a.size(); ++i) {
-    if (a[i] != b[i]) return false;
+    if (a[i] != stretch(b[i])) return false;
   }
   return true;
 }
@@ -30,8 +30,8 @@ TensorLayout::TensorLayout(const at::Tensor& tensor)
       requires_grad(tensor.requires_grad()),
       offset(tensor.storage_offset()) {}
 
-bool TensorLayout::matches(const at::Tensor& tensor) const {
-  return tensor.key_set() == keys && tensor.dtype() == dtype && same_numbers(tensor.sizes(), sizes) &&
+bool TensorLayout::matches(const at::Tensor& tensor, const Stretch& stretch) const {
+  return tensor.key_set() == keys && tensor.dtype() == dtype && same_numbers(tensor.sizes(), sizes, stretch) &&
          same_numbers(tensor.strides(), strides) && tensor.requires_grad() == requires_grad && !carries_tangent(tensor);
 }
 
@@ -43,7 +43,9 @@ torch::jit::Stack Cast::arguments(const ScriptCall& call) {
   stack.reserve(call.arguments.size());
   for (const auto& [kind, literal, refs] : call.arguments) {
     if (kind != Kind::Tensors) {
-      stack.push_back(kind == Kind::Literal ? literal : c10::IValue((*this)[refs[0]]));
+      stack.push_back(kind == Kind::Literal ? literal
+                      : kind == Kind::Sizes ? stretch.literal(literal)
+                                            : c10::IValue((*this)[refs[0]]));
       continue;
     }
     c10::impl::GenericList list(literal.toList().elementType());

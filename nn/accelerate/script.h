@@ -20,7 +20,7 @@ constexpr int external(int place) { return -2 - place; }
 /// All that a plan assumes of a tensor.
 struct TensorLayout {
   explicit TensorLayout(const at::Tensor& tensor);
-  bool matches(const at::Tensor& tensor) const;
+  bool matches(const at::Tensor& tensor, const Stretch& stretch = {}) const;
 
   at::DimVector sizes;
   at::DimVector strides;
@@ -46,6 +46,7 @@ struct ScriptCall {
       Tensor,
       Tensors,  ///< `literal` is an empty list of their type.
       Number,   ///< One that may change, and so is played as a tensor. `literal` is its first value.
+      Sizes,    ///< Of which the first follows the number of rows. `literal` has them as recorded.
     };
     Kind kind = Kind::Literal;
     c10::IValue literal{};
@@ -81,6 +82,7 @@ using Script = std::vector<std::shared_ptr<const ScriptCall>>;
 struct Cast {
   std::vector<at::Tensor> externals;
   std::vector<at::Tensor> results{};
+  Stretch stretch{};
 
   at::Tensor& operator[](Ref ref) { return is_external(ref) ? externals[external(ref)] : results[ref]; }
   torch::jit::Stack arguments(const ScriptCall& call);

@@ -18,8 +18,8 @@ Script Sketch::script(std::size_t begin, std::size_t end) const {
 
 void Sketch::rehearse() {
   if (!rehearsal_) {
-    auto made = std::make_unique<Rehearsal>();
-    made->take(externals_);
+    auto made = std::make_unique<Rehearsal>(stretch_.recorded);
+    give_externals(*made);
     const auto is_effect = [&](Ref ref) { return std::ranges::count(last().effects, ref, &Passage::Effect::ref) > 0; };
     made->play(script(0, path_.size()), [&](Ref ref) { return is_held(ref) || is_effect(ref); });
     rehearsal_ = std::move(made);
@@ -28,7 +28,7 @@ void Sketch::rehearse() {
       if (rehearsal_->cast[ref].defined()) rehearsed_.push_back(ref);
     }
   }
-  rehearsal_->take(externals_);
+  give_externals(*rehearsal_);
 }
 
 Program* Sketch::program_for(std::size_t passages, Ref loss) {
@@ -40,15 +40,15 @@ Program* Sketch::program_for(std::size_t passages, Ref loss) {
   std::unique_ptr<Rehearsal> rehearsal = std::move(rehearsal_);
   Script calls = script(0, passages);
   if (!rehearsal || passages < path_.size()) {
-    rehearsal = std::make_unique<Rehearsal>();
-    rehearsal->take(externals_);
+    rehearsal = std::make_unique<Rehearsal>(stretch_.recorded);
+    give_externals(*rehearsal);
     try {
       rehearsal->play(calls, [&](Ref ref) { return ref == loss || std::ranges::count(outputs_, ref) > 0; });
     } catch (const std::exception&) {
       return nullptr;  // The values are to blame, and eager calls will say how.
     }
   }
-  rehearsal->take(externals_);
+  give_externals(*rehearsal);
   if (loss != kNoRef && !rehearsal->cast[loss].requires_grad()) return nullptr;
   ++repertoire_.programs;
   known.push_back(std::make_shared<Program>(std::move(calls), outputs_, loss, *rehearsal));
@@ -57,7 +57,7 @@ Program* Sketch::program_for(std::size_t passages, Ref loss) {
 }
 
 void Sketch::play(std::size_t passages) {
-  Cast cast{externals_};
+  Cast cast{externals_, {}, stretch_};
   cast.play(script(0, passages), {.is_kept = [&](Ref ref) { return std::ranges::count(outputs_, ref) > 0; },
                                   .adopt = [&](Ref ref, at::Tensor real) { return make_real(ref, std::move(real)); }});
   results_.clear();
@@ -71,7 +71,7 @@ bool Sketch::carry_out(std::size_t passages, Ref loss, double scale) {
   rehearsal_.reset();
   if (program != nullptr && program->refusal().empty() && program->can_take(externals_)) {
     try {
-      program->run(externals_, scale, results_);
+      program->run(externals_, stretch_, scale, results_);
     } catch (const Error&) {
       // Eager calls fail in the same place, and give values to what came before it.
       if (written_.empty() && !issued_.empty()) play(passages);
@@ -139,7 +139,7 @@ void Sketch::surface() {
     for (const auto& [generator, place] : moved) place.restore(generator);
     clear();
   });
-  Cast cast{externals_};
+  Cast cast{externals_, {}, stretch_};
   cast.results.resize(held_.size());
   if (mark_.calls > 0) {
     externals_.resize(mark_.externals);

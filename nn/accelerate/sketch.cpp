@@ -63,8 +63,9 @@ Sketch* Sketch::current() {
   return listening_sketch != nullptr && listening_sketch->state_ != State::Idle ? listening_sketch : nullptr;
 }
 
-void Sketch::start(Passage& root) {
+void Sketch::start(Passage& root, const Stretch& stretch) {
   clear();
+  stretch_ = stretch;
   path_.push_back(&root);
   refuses_the_rest_ = false;
 }
@@ -88,8 +89,12 @@ void Sketch::clear() {
   calls_ = 0;
 }
 
-const at::Tensor& Sketch::add_external(at::Tensor tensor) {
-  needed_grad_.resize(std::max(needed_grad_.size(), externals_.size() + 1));
+const at::Tensor& Sketch::add_external(at::Tensor tensor, bool has_rows) {
+  if (needed_grad_.size() <= externals_.size()) {
+    needed_grad_.resize(externals_.size() + 1);
+    has_rows_.resize(externals_.size() + 1);
+  }
+  has_rows_[externals_.size()] = has_rows ? 1 : 0;
   needed_grad_[externals_.size()] = tensor.requires_grad() ? 1 : 0;
   return externals_.emplace_back(std::move(tensor));
 }
@@ -118,7 +123,10 @@ at::Tensor Sketch::issue(Ref ref, Passage& passage) {
   Held& held = held_[ref];
   if (held.placeholder == nullptr) {
     Passage::Made& made = passage.made[ref - passage.first_result];
-    if (!made.placeholder) made.placeholder = c10::make_intrusive<Placeholder>(made.layout, ref);
+    const at::DimVector& sizes = made.layout.sizes;
+    if (!made.placeholder || (stretch_ && !sizes.empty() && made.placeholder->size(0) != stretch_(sizes[0]))) {
+      made.placeholder = c10::make_intrusive<Placeholder>(made.layout, ref, stretch_);
+    }
     held = {made.placeholder.get(), &passage};
     held.placeholder->set_owner(this);
     held.placeholder->set_has_history(made.layout.requires_grad);

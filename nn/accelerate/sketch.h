@@ -19,6 +19,7 @@ struct Repertoire {
   void note(const std::string& fallback);
 
   AttentionShortcut shortcut;
+  bool is_pure = false;  ///< Whether all steps that are sketched are, so that none looks at a generator.
   std::unordered_set<const c10::TensorImpl*> parameters{};
   std::vector<std::string> fallbacks{};
   int64_t programs = 0;
@@ -37,7 +38,8 @@ class Sketch final : Placeholder::Owner {
   /// The one that is listening on this thread, if any.
   static Sketch* current();
 
-  void start(Passage& root);
+  /// With a `stretch`, every step must be followed, and the passages from `root` serve any number of rows.
+  void start(Passage& root, const Stretch& stretch);
   /// Lets go of all tensors. Placeholders that are still held are left without values.
   void clear();
 
@@ -100,7 +102,7 @@ class Sketch final : Placeholder::Owner {
   static void refuse_write_by_hand();
   void provide(Placeholder& placeholder) override;
   at::Tensor detached(Placeholder& placeholder) override;
-  const at::Tensor& add_external(at::Tensor tensor);
+  const at::Tensor& add_external(at::Tensor tensor, bool has_rows = false);
   bool needed_grad(std::size_t place) const { return needed_grad_[place] != 0; }
   Passage& maker_of(Ref ref) const;
   at::Tensor issue(Ref ref, Passage& passage);
@@ -129,6 +131,13 @@ class Sketch final : Placeholder::Owner {
   void answer(const ScriptCall& call, Passage& passage, torch::jit::Stack& stack);
   void copy_intakes(const ScriptCall& call);
 
+  // any_rows.cpp
+  TensorLayout intake_layout(const at::Tensor& tensor) const;
+  bool has_rows(Ref ref) const;
+  void write_for_any_rows(ScriptCall& call) const;
+  void check_for_any_rows(const ScriptCall& call, const std::vector<at::Tensor>& results) const;
+  void give_externals(Rehearsal& rehearsal) const;
+
   // draws.cpp
   int64_t draw_on_ones(const ScriptCall& call);
   void skip_draw(const ScriptCall& call);
@@ -146,9 +155,11 @@ class Sketch final : Placeholder::Owner {
   const ScriptCall& learn(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, bool grad_mode);
 
   Repertoire& repertoire_;
+  Stretch stretch_;
   std::vector<Passage*> path_;
   std::vector<at::Tensor> externals_;
   std::vector<std::uint8_t> needed_grad_;  // when each was taken
+  std::vector<std::uint8_t> has_rows_;     // whether each grows with them
   std::size_t taken_from_ = 0;             // the first of those that the last call brought
   std::vector<Held> held_;                 // for each result
   std::vector<Ref> issued_;                // those that have a placeholder

@@ -73,7 +73,7 @@ void fold_constants(PortableSteps& program, const std::vector<bool>& is_bound) {
       const void* start = use.buffer == kNoBuffer ? nullptr : program.buffers[use.buffer].constant.const_data_ptr();
       addresses.push_back(reinterpret_cast<std::uintptr_t>(start) + use.offset);
     }
-    step.run(Addresses(addresses.data()), step.rows);
+    step.run(Addresses(addresses.data(), {}), step.rows);
   }
   program.steps = std::move(kept);
 }

@@ -258,7 +258,7 @@ class Ascent {
 };
 
 ForestLevels begin_fold(const TensorDict& td) {
-  if (is_sketching()) stay_eager("it has a fold, which plans its own cell");
+  if (is_sketching()) stay_eager("it has a fold, which plans its own cell", /*the_rest=*/false);
   if (is_recording)
     fail<Error>("a fold cannot be compiled or exported, as its calls depend on the values of \"parent\"");
   RECORD_USER_SCOPE("fold: levels");

@@ -1,6 +1,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/nn/fold/parts.h>
 #include <tensordict/nn/sequential.h>
+#include <tensordict/nn/support/any_rows.h>
 #include <tensordict/nn/support/discard.h>
 #include <tensordict/nn/support/key_set.h>
 #include <tensordict/nn/support/module_access.h>
@@ -88,7 +89,9 @@ void check_messages(std::string_view op, const FoldParts& parts, const TensorDic
 }  // namespace
 
 FoldPart::FoldPart(std::string name, ModulePtr module)
-    : name_(std::move(name)), module_(std::move(module)), fast_(nullptr) {}
+    : name_(std::move(name)),
+      module_(std::move(module)),
+      fast_(module_ ? accelerate_any_rows(module_, name_) : nullptr) {}
 
 const Keys& FoldPart::out_keys() const {
   static const Keys none;
@@ -97,7 +100,7 @@ const Keys& FoldPart::out_keys() const {
 
 void FoldPart::run(TensorDict& rows, bool is_accelerated) const {
   RECORD_USER_SCOPE(name_ == "edge" ? "fold: edge" : "fold: cell");
-  const bool is_fast = is_accelerated && fast_ && ModuleWatcher::current == nullptr;
+  const bool is_fast = is_accelerated && ModuleWatcher::current == nullptr;
   is_fast ? ModuleAccess::run(*fast_, rows, nullptr) : ModuleAccess::run(*module_, rows, &name_);
 }
 

@@ -117,7 +117,9 @@ decltype(PlanStep::run) formula_kernel(Apply apply, ElementRows how, const std::
 
 template <class T, class Reduce>
 decltype(PlanStep::run) reducing_kernel(Reduce reduce, const Reducing& how) {
-  return [reduce, how](Addresses at, int64_t rows) { reduce(how, at.get<T>(0), at.get<T>(1), rows); };
+  return [reduce, how](Addresses at, int64_t rows) {
+    reduce({how.kind, at.stretch()(how.count), how.width, how.scale}, at.get<T>(0), at.get<T>(1), rows);
+  };
 }
 
 /// From a contiguous [blocks, count, width] to [blocks, width].
@@ -138,7 +140,8 @@ void add_reduction(Planner& planner, const Reducing& how, const Operand& in, con
               : in.dtype == at::kDouble
                   ? reducing_kernel<double>(reduce_plain<double>, how)
                   : reducing_kernel<float>(kernels != nullptr ? kernels->reduce : reduce_plain<float>, how),
-       .flops = static_cast<double>(in.numel())});
+       .flops = static_cast<double>(in.numel()),
+       .sums_rows = blocks == 1 && how.scale == 1 && planner.stretch().grows(how.count)});
   planner.describe(
       Form::Reduce{how.kind, how.scale, in.viewed({blocks, how.count, how.width}), out.viewed({blocks, how.width})});
 }

@@ -100,13 +100,14 @@ bool add_to_rows(Planner& planner, const Operand& base, int64_t dim, const Opera
                       size = out.sizes[dim], skipped](Addresses at, int64_t /*rows*/) {
                        const auto [blocks, count, width] = shape;
                        const ElementRows how{Formula::Add, 1, width, size * width, {size * width}, {count * width}};
-                       for (int64_t i = 0; i < count; ++i) {
+                       for (int64_t i = 0, end = at.stretch()(count); i < end; ++i) {
                          if (at.get<int64_t>(1)[i] == skipped) continue;
                          float* const row = at[2] + bounds(at.get<int64_t>(1)[i]) * width;
                          apply(how, row, row, at[0] + i * width, nullptr, blocks);
                        }
                      },
-                 .flops = static_cast<double>(from.numel())});
+                 .flops = static_cast<double>(from.numel()),
+                 .sums_rows = shape[0] == 1 && planner.stretch().grows(shape[1]) && !planner.stretch().has_rows(out)});
     planner.describe(between_rows(Move::Add, from.viewed(shape), indices, out.viewed(around(out, dim, out.sizes[dim])),
                                   wraps, skipped));
   });
@@ -136,20 +137,23 @@ void add_by_index(Planner& planner, Operand near, Operand indices, Operand far, 
   const int64_t stride = std::exchange(far.strides[dim], 0);
   near.sizes = far.sizes = indices.sizes;
   collapse({&near, &indices, &far});
+  const bool is_along_rows = planner.stretch().grows(near.sizes[0]) && !planner.stretch().grows(size);
   planner.add({.name = step_name(planner.name(), indices.sizes),
                .uses = {whole(near, !writes_far), whole(indices), all_of_far},
-               .run = [loop = Loop<3>({near, indices, far}, near.dim()), count = near.sizes[0], bounds, stride](
-                          Addresses at, int64_t /*rows*/) {
-                 loop(count, [&](const auto& by) {
-                   T& own = at.get<T>(0)[by[0]];
-                   T& named = at.get<T>(2)[by[2] + bounds(at.get<int64_t>(1)[by[1]]) * stride];
-                   if constexpr (kMove == Move::Take) {
-                     own = named;
-                   } else {
-                     named = kMove == Move::Add ? named + own : own;
-                   }
-                 });
-               }});
+               .run =
+                   [loop = Loop<3>({near, indices, far}, near.dim()), count = near.sizes[0], bounds, stride](
+                       Addresses at, int64_t /*rows*/) {
+                     loop(at.stretch()(count), [&](const auto& by) {
+                       T& own = at.get<T>(0)[by[0]];
+                       T& named = at.get<T>(2)[by[2] + bounds(at.get<int64_t>(1)[by[1]]) * stride];
+                       if constexpr (kMove == Move::Take) {
+                         own = named;
+                       } else {
+                         named = kMove == Move::Add ? named + own : own;
+                       }
+                     });
+                   },
+               .sums_rows = is_along_rows});
   planner.describe(Form::Indexed{kMove, near, indices, far, stride, size});
 }
 

@@ -63,13 +63,16 @@ void add_product(Planner& planner, const Operand& a, const Operand& b, const Ope
                 .flops = 2 * static_cast<double>(a.numel() * shape.columns),
                 .least_rows = kProductRows};
   // Threads then read a part of b each, rather than all of it.
-  const bool by_columns = !packed_b && b.numel() > kMostCached && shape.columns > height;
+  const bool by_columns =
+      !packed_b && b.numel() > kMostCached && shape.columns > height && !planner.stretch().grows(height);
+  step.sums_rows = !packed_b && planner.stretch().grows(shape.depth);
   if (by_columns) {
     step.rows = step.least_rows = shape.columns;
     step.uses = {whole(a), by_rows(b.transposed()), by_rows(extras.bias), by_rows(out.transposed(), kWrites)};
   }
   step.run = [multiply = dense_kernels()->multiply, shape, height, by_columns](Addresses at, int64_t rows) {
     DenseProduct product = shape;
+    product.depth = at.stretch()(shape.depth);
     std::tie(product.rows, product.a, product.b, product.bias, product.c) =
         std::tuple(rows, at[0], at[1], at[2], at[3]);
     if (by_columns) std::tie(product.rows, product.columns) = std::pair(height, rows);
@@ -148,7 +151,8 @@ void multiply(Planner& planner, const Operand& a, const Operand& b, const Operan
   if (planner.is_portable()) return add_product(planner, a, b, {}, out, extras);
   if (const Operand kept = planner.packed_constant(b)) return add_product(planner, a, b, kept, out, extras);
   if (!is_faster_swapped(a, b)) {
-    return add_product(planner, a, b, is_read_in_place(a, b) ? Operand() : packed(planner, b), out, extras);
+    const bool is_in_place = is_read_in_place(a, b) || planner.stretch().grows(b.sizes[0]);
+    return add_product(planner, a, b, is_in_place ? Operand() : packed(planner, b), out, extras);
   }
   const Operand turned = planner.scratch(at::kFloat, {out.sizes[1], out.sizes[0]});
   add_product(planner, b.transposed(), a.transposed(), {}, turned, {});

@@ -15,15 +15,17 @@ struct Form;
 /// Where a kernel finds its operands, in the order of its step's accesses. An absent one is null.
 class Addresses {
  public:
-  explicit Addresses(const std::uintptr_t* all) : all_(all) {}
+  Addresses(const std::uintptr_t* all, const Stretch& stretch) : all_(all), stretch_(&stretch) {}
   template <class T = float>
   T* get(std::size_t place) const {
     return reinterpret_cast<T*>(all_[place]);  // NOLINT(performance-no-int-to-ptr): a base plus an offset
   }
   float* operator[](std::size_t place) const { return get(place); }
+  const Stretch& stretch() const { return *stretch_; }
 
  private:
   const std::uintptr_t* all_;
+  const Stretch* stretch_;
 };
 
 /// How a step uses an operand. All is in bytes.
@@ -47,6 +49,7 @@ struct PlanStep {
   bool is_serial = false;    ///< Whether all rows add to one sum.
   bool is_ordered = false;   ///< Whether it has an effect besides its writes: a check, or a random draw.
   bool is_fallback = false;  ///< Whether it calls ATen.
+  bool sums_rows = false;    ///< Whether it takes all rows of a batch at once, and asks `Addresses::stretch` how many.
   Where where{};
   std::shared_ptr<const Form> form{};  ///< Only in a step that is to be exported.
 
@@ -56,7 +59,8 @@ struct PlanStep {
 class Plan {
  public:
   /// Drops the steps that no `is_bound` buffer needs, and gives every other buffer a place in the arena.
-  Plan(std::vector<PlanStep> steps, const std::vector<Buffer>& buffers, const std::vector<bool>& is_bound);
+  Plan(std::vector<PlanStep> steps, const std::vector<Buffer>& buffers, const std::vector<bool>& is_bound,
+       int64_t recorded_rows = 0);
 
   /// The buffers whose addresses `run` needs.
   struct Bound {
@@ -74,9 +78,9 @@ class Plan {
 
   /// `addresses` has one for each buffer, of which those that are bound are read. The arena is aligned to 64 bytes.
   /// Without fallbacks and threads, it allocates nothing.
-  void run(std::span<void* const> addresses, void* arena, bool may_use_threads) const;
-  /// In an arena that this thread keeps.
-  void run(std::span<void* const> addresses) const;
+  void run(std::span<void* const> addresses, void* arena, bool may_use_threads, const Stretch& stretch = {}) const;
+  /// In an arena that this thread keeps. A plan for any number of rows needs the `stretch` to them.
+  void run(std::span<void* const> addresses, const Stretch& stretch = {}) const;
 
   /// For many runs between which only the `changes` buffers are given other contents.
   struct Split;
@@ -89,6 +93,7 @@ class Plan {
     BufferId buffer;
     int64_t offset;
     int64_t row;
+    int64_t spread = 0;  ///< It lies so much further for each time that the rows have outgrown the recorded ones.
   };
   struct Placed {
     PlanStep step;
@@ -102,11 +107,13 @@ class Plan {
     int64_t tile;
     int64_t tile_bytes;  ///< For the buffers that never leave a tile.
     bool suits_threads;
+    int64_t rows_for_threads = 0;  ///< Fewer do not repay them.
   };
   struct Bases {
     std::span<void* const> bound;
     void* arena;
     void* tile;
+    Stretch stretch;
   };
 
   static void run_tile(const Pass& pass, const Bases& bases, int64_t first, int64_t count);
@@ -116,6 +123,7 @@ class Plan {
   std::vector<Bound> bound_;
   std::vector<Buffer> buffers_;
   int64_t arena_bytes_ = 0;
+  int64_t growing_bytes_ = 0;  // the arena's last, for the buffers that have rows
   std::vector<std::string> fallbacks_;
   std::vector<std::string> missing_kernels_;
   double share_of_fallbacks_ = 0;
@@ -143,7 +151,7 @@ inline void add_once(std::vector<std::string>& list, const std::string& text) {
 struct tensordict::PlanProfile::State {
   static inline thread_local State* current = nullptr;
 
-  void add(const detail::PlanStep& step, int64_t rows, bool is_first, double seconds);
+  void add(const detail::PlanStep& step, int64_t rows, const detail::Stretch& stretch, bool is_first, double seconds);
 
   std::vector<Kernel> kernels;
   std::map<std::pair<std::string, std::string>, std::size_t> places;

@@ -14,8 +14,9 @@ namespace {
 
 constexpr std::string_view kTruth = "truth";
 
-at::Tensor tensor_at(void* address, const Operand& operand) {
-  at::Tensor tensor = at::from_blob(address, operand.sizes, operand.strides, at::TensorOptions(operand.dtype));
+at::Tensor tensor_at(void* address, const Operand& operand, const Stretch& stretch) {
+  at::Tensor tensor =
+      at::from_blob(address, stretch.sizes(operand.sizes), operand.strides, at::TensorOptions(operand.dtype));
   if (operand.is_number) tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
   return tensor;
 }
@@ -29,13 +30,13 @@ void call_aten(const Operation& operation, Addresses at) {
   std::size_t place = 0;
   const auto next = [&](const Operand& operand) {
     void* const address = at.get<void>(place++);
-    return operand ? tensor_at(address, operand) : at::Tensor();
+    return operand ? tensor_at(address, operand, at.stretch()) : at::Tensor();
   };
   torch::jit::Stack stack;
   stack.reserve(operation.arguments.size());
   for (const auto& [literal, tensors, is_written] : operation.arguments) {
     if (tensors.empty()) {
-      stack.push_back(literal);
+      stack.push_back(at.stretch().literal(literal));
     } else if (!literal.isList()) {
       stack.emplace_back(next(tensors[0]));
     } else {
@@ -53,13 +54,13 @@ void call_aten(const Operation& operation, Addresses at) {
     const Operand& result = operation.results[i];
     void* const address = at.get<void>(place++);
     if (!result) continue;
-    if (i >= made.size() || made[i].sizes() != at::IntArrayRef(result.sizes)) {
+    if (i >= made.size() || made[i].sizes() != at::IntArrayRef(at.stretch().sizes(result.sizes))) {
       fail<ShapeError>(*operation.where, operation.name(), " gives other sizes than when it was recorded");
     }
-    if (made[i].is_contiguous() && result.is_contiguous() && result.numel() < (1 << 16)) {
+    if (made[i].is_contiguous() && result.is_contiguous() && made[i].numel() < (1 << 16)) {
       if (result.numel() > 0) std::memcpy(address, made[i].const_data_ptr(), made[i].nbytes());
     } else {
-      tensor_at(address, result).copy_(made[i]);
+      tensor_at(address, result, at.stretch()).copy_(made[i]);
     }
   }
 }
@@ -94,10 +95,12 @@ Planner::Planner(const Tape& tape, std::size_t begin, std::size_t end, std::vect
                   tape.operations.begin() + static_cast<int64_t>(end)),
       is_bound_(std::move(is_bound)),
       packer_(packer),
+      stretch_{tape.recorded_rows, tape.recorded_rows},
       is_done_(operations_.size()),
       touching_(buffers_.size()) {
   is_bound_.resize(buffers_.size());
   choose_layouts(operations_, buffers_, is_bound_);
+  if (stretch_) find_rows();
   for (std::size_t i = 0; i < operations_.size(); ++i) {
     operations_[i].for_each_operand([&](const Operand& operand) {
       if (!operand) return;
@@ -125,7 +128,7 @@ bool Planner::is_all_floats() const {
 
 Operand Planner::scratch(at::ScalarType dtype, at::IntArrayRef sizes) {
   Operand made{static_cast<BufferId>(buffers_.size()), 0, dtype, at::DimVector(sizes), c10::contiguous_strides(sizes)};
-  buffers_.push_back({made.span_bytes()});
+  buffers_.push_back({.bytes = made.span_bytes(), .has_rows = stretch_.has_rows(made)});
   is_bound_.push_back(false);
   return made;
 }
@@ -278,13 +281,15 @@ void Planner::lower_all() {
     for (const Operation::Argument& argument : operation().arguments) {
       for (const Operand& operand : argument.tensors) has_empty = has_empty || (operand && operand.numel() == 0);
     }
-    if ((has_empty && !name().starts_with("native_batch_norm")) || !lower(*this)) fall_back();
+    const std::size_t first_step = steps_.size();
+    const bool is_lowered = (!has_empty || name().starts_with("native_batch_norm")) && lower(*this);
+    if (!keep_if_stretching(first_step) || !is_lowered) fall_back();
   }
 }
 
 Plan Planner::plan() {
   lower_all();
-  return {std::move(steps_), buffers_, is_bound_};
+  return {std::move(steps_), buffers_, is_bound_, stretch_.recorded};
 }
 
 PortableSteps Planner::portable_steps() {

@@ -39,6 +39,9 @@ class Planner {
   PortableSteps portable_steps();
   bool is_portable() const { return is_portable_; }
 
+  /// For a plan that takes any number of rows, tells which sizes follow them.
+  const Stretch& stretch() const { return stretch_; }
+
   /// The operation that is being planned.
   const Operation& operation() const { return operations_[now_]; }
   std::string_view name() const { return operation().name(); }
@@ -81,6 +84,10 @@ class Planner {
  private:
   void lower_all();
   void fall_back();
+  /// Marks the buffers that grow. Throws Unrecordable if one's layout does too.
+  void find_rows();
+  /// Takes back the steps from `first_step` on, unless they all take any number of rows.
+  bool keep_if_stretching(std::size_t first_step);
   /// The next operation that touches the result, if that takes it whole and nothing else needs it as it is.
   std::optional<std::size_t> sole_reader() const;
   bool is_touched(BufferId buffer, std::size_t after, std::size_t before) const;
@@ -89,6 +96,7 @@ class Planner {
   std::vector<Operation> operations_;
   std::vector<bool> is_bound_;
   const Packer& packer_;
+  Stretch stretch_;
   bool is_portable_ = false;
   std::size_t now_ = 0;
   std::vector<bool> is_done_;

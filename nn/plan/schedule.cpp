@@ -50,7 +50,8 @@ int64_t units_of(const Steps& steps) {
                          [](int64_t units, const PlanStep& step) { return std::gcd(units, step.rows); });
 }
 
-bool can_join(const PlanStep& step, const Steps& pass) {
+bool can_join(const PlanStep& step, const Steps& pass, const Stretch& stretch) {
+  if (!pass.empty() && stretch.grows(step.rows) != stretch.grows(pass[0].rows)) return false;
   if (pass.size() >= kMostFused || std::gcd(units_of(pass), step.rows) < kFewestUnits) return false;
   return std::ranges::none_of(pass, [&](const PlanStep& other) {
     return any_dependence(step, other, [&](const Use& x, const Use& y) {
@@ -60,7 +61,7 @@ bool can_join(const PlanStep& step, const Steps& pass) {
 }
 
 /// A step that cannot be tiled goes before the pass that is forming, or waits until after it.
-std::vector<Steps> form_passes(Steps steps) {
+std::vector<Steps> form_passes(Steps steps, const Stretch& stretch) {
   std::vector<Steps> passes;
   Steps forming, waiting;
   const auto alone = [&](PlanStep& step) { passes.emplace_back().push_back(std::move(step)); };
@@ -70,8 +71,8 @@ std::vector<Steps> form_passes(Steps steps) {
   };
   for (PlanStep& step : steps) {
     const bool waits = must_follow(step, waiting);
-    if (suits_tiles(step)) {
-      if (waits || !can_join(step, forming)) close();
+    if (suits_tiles(step) && !step.sums_rows) {
+      if (waits || !can_join(step, forming, stretch)) close();
       forming.push_back(std::move(step));
     } else if (waits || must_follow(step, forming)) {
       waiting.push_back(std::move(step));
@@ -157,7 +158,9 @@ double PlanStep::bytes() const {
   return total;
 }
 
-Plan::Plan(Steps all, const std::vector<Buffer>& buffers, const std::vector<bool>& is_bound) : buffers_(buffers) {
+Plan::Plan(Steps all, const std::vector<Buffer>& buffers, const std::vector<bool>& is_bound, int64_t recorded_rows)
+    : buffers_(buffers) {
+  const Stretch stretch{recorded_rows, recorded_rows};
   all = needed_steps(std::move(all), is_bound);
   for (const PlanStep& step : all) {
     if (!step.is_fallback) continue;
@@ -166,14 +169,14 @@ Plan::Plan(Steps all, const std::vector<Buffer>& buffers, const std::vector<bool
     add_once(missing_kernels_, *step.where + step.name);
     share_of_fallbacks_ += 1 / static_cast<double>(all.size());
   }
-  std::vector<Steps> passes = form_passes(std::move(all));
+  std::vector<Steps> passes = form_passes(std::move(all), stretch);
   std::vector<Lifetime> lives = find_lifetimes(passes, buffers.size());
   for (BufferId buffer = 0; buffer < std::ssize(buffers); ++buffer) {
     if (lives[buffer].first_pass == SIZE_MAX) continue;
     if (is_bound[buffer]) bound_.push_back({buffer, lives[buffer].is_written});
   }
 
-  ArenaLayout arena;
+  ArenaLayout arena, growing;
   int64_t tile_bytes = 0;
   for (std::size_t p = 0; p < passes.size(); ++p) {
     const int64_t units = units_of(passes[p]);
@@ -196,7 +199,9 @@ Plan::Plan(Steps all, const std::vector<Buffer>& buffers, const std::vector<bool
           if (life.start < 0) life.start = tile.take(place.row * pass.tile, pass.steps.size(), life.last_step);
           place = {Place::Base::Tile, use.buffer, life.start + use.offset, 0};
         } else {
-          if (life.start < 0) life.start = arena.take(buffers[use.buffer].bytes, p, life.last_pass);
+          const Buffer& buffer = buffers[use.buffer];
+          if (life.start < 0) life.start = (buffer.has_rows ? growing : arena).take(buffer.bytes, p, life.last_pass);
+          if (buffer.has_rows) place.spread = life.start;
           place.base = Place::Base::Arena;
           place.offset += life.start;
         }
@@ -207,7 +212,12 @@ Plan::Plan(Steps all, const std::vector<Buffer>& buffers, const std::vector<bool
       pass.steps.push_back({std::move(step), std::move(places), rows});
     }
     constexpr double kThreadWork = 1 << 23;  // what pays for waking a thread
-    pass.suits_threads = pass.suits_threads && work >= kThreadWork;
+    if (stretch.grows(units) || pass.steps[0].step.sums_rows) {
+      pass.rows_for_threads =
+          static_cast<int64_t>(kThreadWork / std::max(work, 1.0) * static_cast<double>(recorded_rows));
+    } else {
+      pass.suits_threads = pass.suits_threads && work >= kThreadWork;
+    }
     pass.tile_bytes = tile.size();
     tile_bytes = std::max(tile_bytes, tile.size());
     // Steps that are alone follow one another in one pass of one unit, which costs less to go through.
@@ -223,10 +233,14 @@ Plan::Plan(Steps all, const std::vector<Buffer>& buffers, const std::vector<bool
   }
   for (Pass& pass : passes_) {
     for (Placed& placed : pass.steps) {
-      for (Place& place : placed.places) place.offset += place.base == Place::Base::Arena ? tile_bytes : 0;
+      for (Place& place : placed.places) {
+        if (place.base == Place::Base::Arena)
+          place.offset += tile_bytes + (buffers[place.buffer].has_rows ? arena.size() : 0);
+      }
     }
   }
-  arena_bytes_ = tile_bytes + arena.size();
+  growing_bytes_ = growing.size();
+  arena_bytes_ = tile_bytes + arena.size() + growing_bytes_;
 }
 
 }  // namespace tensordict::detail

@@ -5,6 +5,7 @@
 
 #include <tensordict/core/error.h>
 #include <tensordict/nn/plan/operand.h>
+#include <tensordict/nn/plan/stretch.h>
 #include <tensordict/nn/support/seal.h>
 
 #include <ATen/core/Tensor.h>
@@ -58,11 +59,13 @@ struct Buffer {
   int64_t bytes = 0;
   at::Tensor constant{};  ///< Defined if its contents are known. Its first element starts the buffer.
   int input = -1;         ///< Its number among `Recorder::input`'s tensors.
+  bool has_rows = false;  ///< In a plan for any number of rows, whether it grows with them.
 };
 
 struct Tape {
   std::vector<Buffer> buffers;
   std::vector<Operation> operations;
+  int64_t recorded_rows = 0;  ///< Unless it is 0, the tape stands for any number of rows.
 };
 
 /// Whether the call draws from a generator, and whether it writes to its argument at `place`.

@@ -4,9 +4,9 @@
 
 namespace tensordict::detail {
 
-/// If an accelerated module is recording this thread, the running step and those after it run eagerly, because
-/// `reason`. May throw, so it comes before the step has done anything.
-void stay_eager(const char* reason);
+/// If an accelerated module is recording this thread, the running step runs eagerly because `reason`, and with
+/// `the_rest` so do those after it. May throw, so it comes before the step has done anything.
+void stay_eager(const char* reason, bool the_rest = true);
 
 /// Whether calls on this thread give placeholders.
 bool is_sketching();

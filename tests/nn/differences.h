@@ -76,6 +76,7 @@ struct Twins {
       TensorDictModule& module = side == 0 ? *plain : *fast;
       const Tensor input = x.detach().clone().requires_grad_(x.requires_grad() && has_grad);
       TensorDict td({{"x", input}}, {x.size(0)});
+      if (gives_forests) td.set("parent", at::full({x.size(0)}, -1, at::kLong));
       at::manual_seed(turn);
       {
         const c10::InferenceMode inference(way == Way::Inference);
@@ -108,6 +109,7 @@ struct Twins {
 
   ModulePtr plain;
   std::shared_ptr<AcceleratedModule> fast;
+  bool gives_forests = false;
   int turn = 0;
 };
 
