@@ -13,6 +13,7 @@ tensordict_library(models PUBLIC_HEADERS
   config/source.h
   data/tokenizer.h
   dataset.h
+  exported.h
   fitted.h
   games.h
   inference.h

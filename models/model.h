@@ -36,9 +36,9 @@ struct OpenOptions {
   bool map_weights = false;
 };
 
-/// The model of a config, a run folder, a checkpoint file or a Hugging Face folder (GPT-2, Llama or Qwen2), on the
-/// CPU. A run that kept its best weights gives those. A config's are drawn from LibTorch's default generator.
-/// Throws ConfigError for a mistake in the config, and IoError for a file that cannot be read.
+/// The model of a config, a run folder, a checkpoint file, a `.pt2` file or a Hugging Face folder (GPT-2, Llama or
+/// Qwen2), on the CPU. A run that kept its best weights gives those. A config's are drawn from LibTorch's default
+/// generator. Throws ConfigError for a mistake in the config, and IoError for a file that cannot be read.
 Model open_model(const std::filesystem::path& path, const OpenOptions& options = {},
                  const Registry& registry = Registry::builtin());
 

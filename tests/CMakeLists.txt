@@ -86,7 +86,7 @@ endif()
 if(TARGET TensorDict::models)
   # The programs that the checks in interop/ call.
   add_custom_target(probes)
-  foreach(probe environment_probe text_probe weights_probe)
+  foreach(probe environment_probe exported_probe text_probe weights_probe)
     add_executable(${probe} interop/${probe}.cpp)
     tensordict_test_target(${probe})
     target_link_libraries(${probe} PRIVATE TensorDict::models)

@@ -32,6 +32,9 @@ Enum get_enum(const Config& config, const std::string& field, const std::vector<
 /// The shortest text that reads back as `value`.
 std::string spell_number(double value);
 
+/// A text that a config reads back as `text`, though that has a `${`.
+std::string escape_references(std::string text);
+
 /// YAML that reads back as `config`: resolved, with every path that was read as one made absolute.
 std::string to_yaml(const Config& config);
 

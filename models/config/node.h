@@ -96,6 +96,9 @@ ConfigNode parse_yaml(const std::string& text, const std::shared_ptr<const Confi
 /// The YAML of a mapping, without its definitions.
 std::string write_yaml(const ConfigNode& root);
 
+/// A scalar as `write_yaml` has it: a path is absolute.
+std::string written_value(const ConfigNode& node);
+
 /// A scalar as a path that holds from the working directory.
 std::filesystem::path path_in(const ConfigNode& node);
 

@@ -8,14 +8,6 @@
 namespace tensordict::detail {
 namespace {
 
-std::string value_of(const ConfigNode& node) {
-  if (!node.read_as_path) return node.text;
-  const std::filesystem::path path = std::filesystem::absolute(path_in(node));
-  std::error_code error;
-  const std::filesystem::path real = std::filesystem::weakly_canonical(path, error);
-  return (error ? path : real).string();
-}
-
 bool fits_one_line(const ConfigNode& node) {
   return node.children.empty() ||
          (node.sort == ConfigNode::Sort::List && std::ranges::all_of(node.children, fits_one_line));
@@ -41,9 +33,7 @@ void emit(YAML::Emitter& out, const ConfigNode& node) {
   if (node.sort == ConfigNode::Sort::Null) {
     out << YAML::LowerNull << YAML::Null;
   } else if (node.sort == ConfigNode::Sort::Scalar) {
-    std::string text = value_of(node);
-    for (auto at = text.find("${"); at != std::string::npos; at = text.find("${", at + 3)) text.insert(at, 1, '$');
-    emit_text(out, text, node.quoted);
+    emit_text(out, escape_references(written_value(node)), node.quoted);
   } else {
     const bool is_list = node.sort == ConfigNode::Sort::List;
     if (fits_one_line(node)) out << YAML::Flow;
@@ -57,11 +47,24 @@ void emit(YAML::Emitter& out, const ConfigNode& node) {
 }
 
 void flatten(const ConfigNode& node, FlatConfig& out) {
-  if (node.sort == ConfigNode::Sort::Scalar) out.emplace(node.path(), value_of(node));
+  if (node.sort == ConfigNode::Sort::Scalar) out.emplace(node.path(), written_value(node));
   for (const ConfigNode& child : node.children) flatten(child, out);
 }
 
 }  // namespace
+
+std::string written_value(const ConfigNode& node) {
+  if (!node.read_as_path) return node.text;
+  const std::filesystem::path path = std::filesystem::absolute(path_in(node));
+  std::error_code error;
+  const std::filesystem::path real = std::filesystem::weakly_canonical(path, error);
+  return (error ? path : real).string();
+}
+
+std::string escape_references(std::string text) {
+  for (auto at = text.find("${"); at != std::string::npos; at = text.find("${", at + 3)) text.insert(at, 1, '$');
+  return text;
+}
 
 std::string write_yaml(const ConfigNode& root) {
   YAML::Emitter out;

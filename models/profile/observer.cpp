@@ -219,7 +219,10 @@ double PassObserver::read_clock() {
 std::string PassObserver::scope_type(const std::string& name) const {
   const auto running = std::ranges::find_if(open_.rbegin(), open_.rend(), &Open::module);
   if (running == open_.rend()) return "scope";
-  const auto layers = running->module->named_children();
+  auto layers = running->module->named_children();
+  for (const Event& scope : events_ | std::views::drop(std::ssize(events_) - (running - open_.rbegin()))) {
+    if (layers.contains(scope.label.name)) layers = layers[scope.label.name]->named_children();
+  }
   return layers.contains(name) ? class_name(*layers[name]) : "scope";
 }
 

@@ -1,5 +1,6 @@
 #include <tensordict/models/data/builtin.h>
 #include <tensordict/models/games/builtin.h>
+#include <tensordict/models/model/exported/module.h>
 #include <tensordict/models/modules/builtin.h>
 #include <tensordict/models/rl/agents/types.h>
 #include <tensordict/models/rl/tasks.h>
@@ -15,6 +16,7 @@ Registry Registry::builtin() {
   detail::register_policies(registry);
   detail::register_losses(registry);
   detail::register_transformer(registry);
+  detail::register_exported(registry);
   detail::register_data(registry);
   detail::register_game_trees(registry);
   detail::register_environments(registry);

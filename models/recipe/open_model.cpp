@@ -42,7 +42,11 @@ Model open_model(const std::filesystem::path& path, const OpenOptions& options, 
   detail::Assembler assembler(std::move(root), registry, how);
   const std::optional<Specs> known = origin.inputs();
   // One token is enough to follow the shapes, and a whole context takes seconds.
-  if (known) assembler.set_inputs({{"tokens", {{1}, at::kLong}}});
+  if (origin.sort() == Origin::Sort::Pretrained) {
+    assembler.set_inputs({{"tokens", {{1}, at::kLong}}});
+  } else if (known) {
+    assembler.set_inputs(*known);
+  }
   if (const Config& whole = assembler.root();
       !whole.has("inputs") && !whole.has("data") && whole.section("train").has("algorithm")) {
     // Only the algorithm knows the inputs, which may be an environment's observations.

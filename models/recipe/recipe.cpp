@@ -8,6 +8,7 @@
 #include <tensordict/models/data/table/format.h>
 #include <tensordict/models/data/tokenizer/stored.h>
 #include <tensordict/models/data/usage.h>
+#include <tensordict/models/exported.h>
 #include <tensordict/models/model/weights/origin.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/recipe/assembler.h>
@@ -231,8 +232,8 @@ Trainer Recipe::trainer(const Run& run) const {
   }
   if (begins && assembler->has_data()) check_usage(*assembler->data(), assembler->builder().steps());
   Trainer trainer = placing_errors(root_, [&] {
-    return Trainer(
-        std::make_unique<TrainingLoop>(algorithm, options, assembler->resolved_yaml(), changeable_paths(root_)));
+    return Trainer(std::make_unique<TrainingLoop>(algorithm, options, assembler->resolved_yaml(),
+                                                  changeable_paths(root_), assembler->builder().kept_files()));
   });
   if (run.ranks.is_leader()) assembler->warn_of_lost_keys();
   return trainer;
@@ -250,7 +251,6 @@ Metrics Recipe::evaluate() const {
                                         : !options_.init.empty() ? std::optional(Origin(options_.init))
                                                                  : std::nullopt;
   if (!trained) refuse_edits(open_.edits);
-  if (!trained) open_.warn("The weights are random; give --weights or a run folder to score trained ones.");
   const Checkpoint* saved = trained ? trained->checkpoint() : nullptr;
   const Config data = root_.section("data");
   const bool split_given = overrides_field(open_.overrides, "data.validation");
@@ -300,6 +300,9 @@ Metrics Recipe::evaluate() const {
 
   TrainOptions options = options_;
   const std::shared_ptr<Algorithm> algorithm = build_algorithm(assembler, options);
+  if (!trained && whole_exported(*algorithm->model()) == nullptr) {
+    open_.warn("The weights are random; give --weights or a run folder to score trained ones.");
+  }
   // Rows that the model made under other settings need not fit, so only its weights are loaded.
   const bool makes_other_data =
       assembler.has_data() && is_produced(*assembler.data()) &&

@@ -44,12 +44,13 @@ int64_t best_step(const History& history, const TrainOptions& options) {
 }  // namespace
 
 TrainingLoop::TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions options, std::string config,
-                           std::vector<std::string> changeable)
+                           std::vector<std::string> changeable, KeptFiles files)
     : algorithm_(std::move(algorithm)),
       options_(std::move(options)),
       device_(device_for(options_, model().get())),
       run_{.tensors = TensorDict({}, {}), .config = std::move(config)},
       changeable_(std::move(changeable)),
+      files_(std::move(files)),
       frozen_(*model(), nullptr, options_.optimizer.groups),
       broken_weights_(count_broken_weights(*model())) {
   if (!options_.warn) options_.warn = [](const std::string&) {};
@@ -176,7 +177,7 @@ Metrics evaluate_at(Algorithm& algorithm, int64_t seed, int64_t step, at::Device
 
 void TrainingLoop::begin() {
   if (!folder_ || folder_->is_open()) return;
-  folder_->open(run_.config, run_.step, options_.tensorboard);
+  folder_->open(run_.config, files_, run_.step, options_.tensorboard);
   saved_at_ = std::chrono::steady_clock::now();
   // The new end is on record before the summary goes, so that resuming finds one of them.
   if (options_.extend > 0 && run_.step == first_step_) {

@@ -15,9 +15,9 @@ Metrics evaluate_at(Algorithm& algorithm, int64_t seed, int64_t step, at::Device
 class TrainingLoop {
  public:
   /// `config` is the resolved YAML that describes the run, and `changeable` the paths in it that its types let a
-  /// resumed run change.
+  /// resumed run change. Its folder keeps the `files`.
   TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions options, std::string config,
-               std::vector<std::string> changeable = {});
+               std::vector<std::string> changeable = {}, KeptFiles files = {});
 
   Metrics step();
   Metrics run(const Trainer::Callback& callback);
@@ -59,6 +59,7 @@ class TrainingLoop {
   at::Device device_;
   Checkpoint run_;  // without its tensors
   std::vector<std::string> changeable_;
+  KeptFiles files_;
   std::optional<RunFolder> folder_;
   FrozenParts frozen_;
   History history_;

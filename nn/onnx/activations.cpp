@@ -24,8 +24,8 @@ Value softplus(const Site& site) {
 }
 
 Value elu(const Site& site, const char* type) {
-  if (site.real("scale", 1) != 1 || site.real("input_scale", 1) != 1) site.refuse("with a scale");
-  return op(type, {site.promoted(0)}, {{"alpha", site.real("alpha")}});
+  if (site.real("input_scale", 1) != 1) site.refuse("with a scale of its input");
+  return op(type, {site.promoted(0)}, {{"alpha", site.real("alpha")}}) * site.real("scale", 1);
 }
 
 Value gated(const Site& site) {
@@ -70,9 +70,9 @@ void add_activations(Table& table) {
   table.add({"mish"},
             [](const Site& site) { return site.promoted(0) * op("Tanh", {op("Softplus", {site.promoted(0)})}); });
   table.add({"log_sigmoid"}, [](const Site& site) { return -op("Softplus", {-site.promoted(0)}); });
-  table.add_each({{"softmax", "Softmax"}, {"log_softmax", "LogSoftmax"}}, [](const Site& site, const char* type) {
-    return op(type, {site.promoted(0)}, {{"axis", site.axis("dim")}});
-  });
+  table.add_each(
+      {{"softmax", "Softmax"}, {"_softmax", "Softmax"}, {"log_softmax", "LogSoftmax"}, {"_log_softmax", "LogSoftmax"}},
+      [](const Site& site, const char* type) { return op(type, {site.promoted(0)}, {{"axis", site.axis("dim")}}); });
 }
 
 }  // namespace tensordict::detail::onnx

@@ -70,7 +70,7 @@ void add_input(Progress& progress, const Graph::Input& input, at::Tensor tensor)
 }
 
 /// ATen has made the call already.
-void translate(Progress& progress, const Call& call) {
+void translate(Progress& progress, const Call& call, const std::function<bool(ValueId)>& is_read) {
   const Site site(progress, call);
   if (is_check(call)) {
     const Value fails = !reshape(site.as(0, at::kBool), site[0].ints({}));
@@ -84,7 +84,10 @@ void translate(Progress& progress, const Call& call) {
       for (const ValueId value : values) element_type(progress.tensors[value].scalar_type());
     }
     const Values results = found->second(site);
-    if (results.size() != call.results.size()) site.refuse();
+    // A translation may leave out what is there for derivatives, such as a norm's statistics.
+    if (results.size() > call.results.size()) site.refuse();
+    if (std::ranges::any_of(call.results | std::views::drop(results.size()), is_read))
+      site.refuse("with all of its results");
     for (std::size_t i = 0; i < results.size(); ++i) {
       progress.values[call.results[i]] = results[i].to(progress.tensors[call.results[i]].scalar_type());
     }
@@ -103,7 +106,7 @@ void translate(Progress& progress) {
   for (std::size_t i = 0; i < graph.calls.size(); ++i) {
     const Call& call = graph.calls[i];
     evaluate(call, progress.tensors, progress.sizes);
-    if (!graph.is_constant_call(call)) translate(progress, call);
+    if (!graph.is_constant_call(call)) translate(progress, call, [&](ValueId value) { return last[value] > i; });
     for (const ValueId value : call.operands()) {
       if (last[value] == i) progress.tensors[value].reset();
     }

@@ -81,7 +81,7 @@ void add_factories(Table& table) {
   table.add({"exponential"}, [](const Site& site) { return exponential_like(site.promoted(0)) / site.real("lambd"); });
   table.add({"bernoulli"}, bernoulli);
   table.add({"multinomial"}, multinomial);
-  table.add({"dropout"}, dropout);
+  table.add({"dropout", "native_dropout"}, dropout);
 }
 
 }  // namespace tensordict::detail::onnx

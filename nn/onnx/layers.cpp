@@ -77,7 +77,7 @@ Value instance_norm(const Site& site) {
 
 Value group_norm(const Site& site) {
   const Value x = site.promoted(0);
-  const Value count = site.sizes("num_groups");
+  const Value count = site.sizes(site.has("group") ? "group" : "num_groups");
   const Value groups = reshape(x, concat({shape_of(x, 0, 1), count, x.ints(-1)}));
   const Value normal = op("InstanceNormalization", {groups, expand(x.number(1), count), expand(x.number(0), count)},
                           {{"epsilon", site.real("eps")}});
@@ -95,11 +95,11 @@ void add_layers(Table& table) {
   table.add({"addmm", "baddbmm"}, add_product);
   table.add({"outer"}, [](const Site& site) { return unsqueeze(site.promoted(0), {1}) * site.promoted(1); });
   table.add({"einsum"}, einsum);
-  table.add({"layer_norm"}, layer_norm);
+  table.add({"layer_norm", "native_layer_norm"}, layer_norm);
   table.add({"rms_norm"}, rms_norm);
   table.add({"batch_norm"}, batch_norm);
   table.add({"instance_norm"}, instance_norm);
-  table.add({"group_norm"}, group_norm);
+  table.add({"group_norm", "native_group_norm"}, group_norm);
 }
 
 }  // namespace tensordict::detail::onnx

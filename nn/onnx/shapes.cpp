@@ -113,6 +113,31 @@ Values unbind(const Site& site) {
   return parts;
 }
 
+Value shuffle_pixels(const Site& site) {
+  if (site.rank() != 4) site.refuse("without one batch dimension");
+  const Value x = site.promoted(0);
+  const int64_t factor = site.integer(1);
+  if (site.has("upscale_factor")) return op("DepthToSpace", {x}, {{"blocksize", factor}, {"mode", "CRD"}});
+  // ONNX's SpaceToDepth has the channels in another order.
+  const Value side = x.ints(factor), height = shape_of(x, 2, 3) / side, width = shape_of(x, 3) / side;
+  const Value blocks = reshape(x, concat({shape_of(x, 0, 2), height, side, width, side}));
+  return reshape(transpose(blocks, {0, 1, 3, 5, 2, 4}),
+                 concat({shape_of(x, 0, 1), shape_of(x, 1, 2) * side * side, height, width}));
+}
+
+Value differences(const Site& site) {
+  const int64_t axis = site.axis("dim");
+  if (site.result().scalar_type() == at::kBool) site.refuse("for bool");
+  Values parts{site.promoted(0)};
+  if (site.has("prepend")) parts.insert(parts.begin(), site.promoted("prepend"));
+  if (site.has("append")) parts.push_back(site.promoted("append"));
+  Value x = concat(parts, axis);
+  for (int64_t i = 0; i < site.integer("n"); ++i) {
+    x = slice(x, axis, x.ints(1), x.ints(kEnd)) - slice(x, axis, x.ints(0), x.ints(-1));
+  }
+  return x;
+}
+
 /// Pads one dimension by reading each place from where `mode` says.
 Value pad_by_places(const Value& x, int64_t axis, const Value& before, const Value& after, std::string_view mode) {
   const Value size = shape_of(x, axis, axis + 1);
@@ -175,6 +200,8 @@ void add_shapes(Table& table) {
   table.add({"chunk", "unsafe_chunk"}, chunk);
   table.add({"split", "split_with_sizes"}, split);
   table.add({"unbind"}, unbind);
+  table.add({"pixel_shuffle", "pixel_unshuffle"}, shuffle_pixels);
+  table.add({"diff"}, differences);
   table.add({"pad"}, [](const Site& site) { return pad_in_mode(site, site.text("mode").c_str()); });
   table.add({"_pad_enum"}, pad_by_number);
   table.add_each({{"constant_pad_nd", "constant"},

@@ -61,15 +61,25 @@ Value pool(const Site& site) {
   const bool averages = site.has("count_include_pad");
   const Axes kernel = per_dimension(site, "kernel_size", kSpatial);
   if (site.has("divisor_override")) site.refuse("with a divisor");
-  // ONNX rounds up in another way at the edge.
-  if (site.flag("ceil_mode")) site.refuse("with ceil_mode");
-  const Attributes window{
-      {"kernel_shape", kernel},
-      {"strides", site.integers("stride").empty() ? kernel : per_dimension(site, "stride", kSpatial)},
-      {"pads", on_both_sides(per_dimension(site, "padding", kSpatial))},
-      averages ? Attribute("count_include_pad", site.flag("count_include_pad"))
-               : Attribute("dilations", per_dimension(site, "dilation", kSpatial))};
-  const Value x = site.promoted(0);
+  const Axes strides = site.integers("stride").empty() ? kernel : per_dimension(site, "stride", kSpatial);
+  const Axes dilations = per_dimension(site, "dilation", kSpatial);
+  Axes margins = on_both_sides(per_dimension(site, "padding", kSpatial));
+  Value x = site.promoted(0);
+  // ONNX rounds up in another way at the edge, so the last windows get a margin, which does not count.
+  const bool rounds_up = site.flag("ceil_mode");
+  for (int64_t i = 0; rounds_up && i < kSpatial; ++i) {
+    const int64_t more = std::min(strides[i] - 1, dilations[i] * (kernel[i] - 1) - margins[i]);
+    if (site.flag("count_include_pad") && margins[i] > 0) {
+      x = op("Pad", {x, x.ints({margins[i], margins[i]}), {}, x.ints(i - kSpatial)});
+      margins[i] = margins[i + kSpatial] = 0;
+    }
+    if ((margins[i + kSpatial] += more) >= kernel[i]) site.refuse("with both ceil_mode and a dilation");
+  }
+  const Attributes window{{"kernel_shape", kernel},
+                          {"strides", strides},
+                          {"pads", margins},
+                          averages ? Attribute("count_include_pad", site.flag("count_include_pad") && !rounds_up)
+                                   : Attribute("dilations", dilations)};
   if (averages) return batched_op(site, "AveragePool", kSpatial, {x}, window);
   const auto greatest = [&](const Value& of) { return batched_op(site, "MaxPool", kSpatial, {of}, window); };
   if (!x.is_floating()) return greatest(x);
@@ -78,10 +88,23 @@ Value pool(const Site& site) {
   return where(equals(marks, 0), greatest(x), where(above(marks, 0), x.number(NAN), x.number(-kInfinity)));
 }
 
-Value pool_all(const Site& site) {
+/// Each dimension is averaged by a matrix, which says of each place whether it overlaps each of the result's.
+Value pool_to_size(const Site& site) {
   const Axes sizes = site.integers("output_size");
-  if (std::ranges::any_of(sizes, [](int64_t size) { return size != 1; })) site.refuse("for another size than 1");
-  return reduce("ReduceMean", site.promoted(0), axes_between(-std::ssize(sizes), 0), true);
+  Value x = site.promoted(0);
+  if (std::ranges::count(sizes, 1) == std::ssize(sizes)) {
+    return reduce("ReduceMean", x, axes_between(-std::ssize(sizes), 0), true);
+  }
+  for (int64_t i = 0; i < std::ssize(sizes); ++i) {
+    const int64_t axis = site.rank() - std::ssize(sizes) + i;
+    const Value from = squeeze(shape_of(x, axis, axis + 1), {0}), to = from.number(sizes[i]);
+    const Value place = unsqueeze(range(from), {1}) * to, cell = range(to) * from;
+    const Value overlaps = (op("Less", {cell, place + to}) & op("Less", {place, cell + from})).to(x.dtype);
+    Axes order = axes_between(0, site.rank());
+    std::swap(order[axis], order.back());
+    x = transpose(op("MatMul", {transpose(x, order), overlaps / reduce("ReduceSum", overlaps, {0}, true)}), order);
+  }
+  return x;
 }
 
 }  // namespace
@@ -90,9 +113,11 @@ void add_windows(Table& table) {
   table.add({"convolution", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"},
             convolve);
   table.add({"max_pool1d", "avg_pool1d"}, pool<1>);
-  table.add({"max_pool2d", "avg_pool2d"}, pool<2>);
-  table.add({"max_pool3d", "avg_pool3d"}, pool<3>);
-  table.add({"adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"}, pool_all);
+  table.add({"max_pool2d", "max_pool2d_with_indices", "avg_pool2d"}, pool<2>);
+  table.add({"max_pool3d", "max_pool3d_with_indices", "avg_pool3d"}, pool<3>);
+  table.add({"adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "_adaptive_avg_pool2d",
+             "_adaptive_avg_pool3d"},
+            pool_to_size);
 }
 
 }  // namespace tensordict::detail::onnx

@@ -6,10 +6,12 @@
 
 #include "support/errors.h"
 #include "support/files.h"
+#include "support/libzip.h"
 
 using namespace tensordict;
 using tensordict::testing::read_text;
 using tensordict::testing::TempDir;
+using tensordict::testing::WithLibzip;
 namespace fs = std::filesystem;
 
 namespace {
@@ -17,18 +19,6 @@ namespace {
 const fs::path kFiles = "tests/fixtures/numpy";
 
 at::Tensor grid() { return at::arange(6).view({2, 3}); }
-
-struct WithLibzip {
-  WithLibzip() {
-    std::vector<std::string> skipped;
-    try {
-      load(kFiles / "mixed.npz", {.skipped = &skipped});
-    } catch (const IoError& error) {
-      if (std::string_view(error.what()).find("no libzip") != std::string_view::npos) SKIP("built without libzip");
-    }
-  }
-  TempDir dir;
-};
 
 }  // namespace
 

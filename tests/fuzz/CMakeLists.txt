@@ -1,5 +1,5 @@
 # libFuzzer programs for the readers of untrusted files. Each must end in a result or in a tensordict::Error.
-foreach(name config csv safetensors meta_json)
+foreach(name config csv exported safetensors meta_json)
   add_executable(${name}_fuzz ${name}_fuzz.cpp ../support/files.cpp)
   target_include_directories(${name}_fuzz PRIVATE ..)
   target_compile_definitions(${name}_fuzz PRIVATE AT_PER_OPERATOR_HEADERS)
@@ -7,4 +7,5 @@ foreach(name config csv safetensors meta_json)
   target_link_options(${name}_fuzz PRIVATE -fsanitize=fuzzer)
 endforeach()
 target_link_libraries(config_fuzz PRIVATE TensorDict::models)
+target_link_libraries(exported_fuzz PRIVATE TensorDict::models nlohmann_json::nlohmann_json)
 target_link_libraries(csv_fuzz PRIVATE TensorDict::models)

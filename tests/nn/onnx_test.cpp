@@ -193,6 +193,10 @@ TEST_CASE("exported convolutions and pools agree with ATen") {
                     OF_X(at::max_pool2d(x, 3, 2, 1) + at::avg_pool2d(x, 3, 2, 1, false, false)),
                     OF_X(at::avg_pool1d(x.flatten(2), 3, 1, 1) + at::max_pool1d(x.flatten(2), 2, 1, 1, 2)),
                     OF_X(at::max_pool3d(x, 2)), OF_X(at::adaptive_avg_pool2d(x, {1, 1})),
+                    OF_X(at::adaptive_avg_pool2d(x, {4, 9})), OF_X(at::max_pool2d(x, 3, 2, 0, 1, true)),
+                    OF_X(at::max_pool2d(x, 2, 3, 1, 1, true) + at::avg_pool2d(x, 2, 3, 1, true, false)),
+                    OF_X(at::avg_pool2d(x, 3, 2, 1, true)), OF_X(at::avg_pool2d(x, 2, 2, 0, true)),
+                    OF_X(at::pixel_unshuffle(at::pixel_shuffle(x, 2).slice(2, 2), 2)), OF_X(at::diff(x, 2, 2, x)),
                     OF_X(at::upsample_nearest2d(x, std::nullopt, std::vector<double>{2, 3})),
                     OF_X(at::upsample_bilinear2d(x, {9, 4}, false) + at::upsample_bilinear2d(x, {9, 4}, true))});
   OnnxModel model = exported(module, noise({2, 4, 6, 7}));
@@ -310,7 +314,7 @@ TEST_CASE("what cannot be exported is named with its module, and the file stays 
     CHECK_ERROR(Error, R"(step "odd")", export_onnx(module, noise({2, 3, 4}), path));
   };
   refuses([](const Tensor& x) { return x.lgamma(); }, "aten::lgamma cannot be exported to ONNX");
-  refuses([](const Tensor& x) { return at::avg_pool1d(x, 3, 2, 0, true); }, "with ceil_mode");
+  refuses([](const Tensor& x) { return at::avg_pool2d(x, 2, 2, 0, false, true, 3); }, "with a divisor");
   refuses([](const Tensor& x) { return x.to(at::kComplexFloat); }, "complex64");
   refuses([](const Tensor& x) { return x * x.sum().item<float>(); }, "cannot be recorded");
 

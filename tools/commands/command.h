@@ -35,7 +35,8 @@ struct Command {
   std::function<void(const Registry&)> run;
 };
 
-constexpr const char* kAnyModel = "A config, a sample's name, a run folder, a checkpoint or a Hugging Face folder";
+constexpr const char* kAnyModel =
+    "A config, a sample's name, a run folder, a checkpoint, a .pt2 file or a Hugging Face folder";
 constexpr const char* kAnyData = "A .safetensors, .npy or .npz file, or a memmap folder";
 
 /// Sets LibTorch's threads, unless `threads` is 0.

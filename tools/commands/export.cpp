@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/exported.h>
 #include <tensordict/models/predictions.h>
 #include <tensordict/models/runs.h>
 #include <tensordict/nn/export_c.h>
@@ -67,10 +68,10 @@ void write_recording(const ExportArguments& arguments, const Model& whole, bool 
 void export_model(const ExportArguments& arguments, const Registry& registry) {
   // A folder's name may have a dot too, as in Llama-3.2.
   const std::string ending = std::filesystem::path(arguments.output).extension().string();
-  for (const char* other :
-       {".pt", ".pth", ".bin", ".safetensors", ".gguf", ".pt2", ".npz", ".csv", ".xlsx", ".zip", ".h", ".cpp"}) {
+  for (const char* other : {".pt", ".pth", ".bin", ".gguf", ".pt2", ".npz", ".csv", ".xlsx", ".zip", ".h", ".cpp"}) {
     if (ending != other) continue;
-    fail<ConfigError>("--output must be a folder, or a file whose name ends in .onnx or .c, got ", arguments.output);
+    fail<ConfigError>("--output must be a folder, or a file whose name ends in .onnx, .c or .safetensors, got ",
+                      arguments.output);
   }
   const bool is_onnx = ending == ".onnx";
   const bool is_recorded = is_onnx || ending == ".c";
@@ -84,6 +85,11 @@ void export_model(const ExportArguments& arguments, const Registry& registry) {
     write_recording(arguments, model, is_onnx);
     return;
   }
+  if (ending == ".safetensors") {
+    save_state_dict(*model.module, arguments.output);
+    std::cout << "Wrote " << arguments.output << ", for Python's load_state_dict\n";
+    return;
+  }
   save_pretrained(model, arguments.output);
   std::cout << "Wrote the Hugging Face folder " << arguments.output << (model.tokenizer ? "" : ", without a tokenizer")
             << '\n';
@@ -93,15 +99,15 @@ void export_model(const ExportArguments& arguments, const Registry& registry) {
 
 Command export_command() {
   const auto arguments = std::make_shared<ExportArguments>();
-  return {
-      "export", "Write a model as an ONNX file, as C or as a Hugging Face folder",
-      "export runs/actor_critic --output policy.onnx --keys policy.action",
-      arguments->weights.with_all(
-          {{"model", &arguments->model, kAnyModel, true},
-           {"overrides", &arguments->overrides, "Fields to set, such as model.interaction=sample"},
-           {"--output", &arguments->output, "An .onnx or .c file, or a new folder for a GPT-2 or Llama layout", true},
-           {"--keys", &arguments->keys, "The outputs to keep, with the steps that they need (default all)"}}),
-      [arguments](const Registry& registry) { export_model(*arguments, registry); }};
+  return {"export", "Write a model as an ONNX file, as C, as a state dict or as a Hugging Face folder",
+          "export runs/actor_critic --output policy.onnx --keys policy.action",
+          arguments->weights.with_all(
+              {{"model", &arguments->model, kAnyModel, true},
+               {"overrides", &arguments->overrides, "Fields to set, such as model.interaction=sample"},
+               {"--output", &arguments->output,
+                "An .onnx, .c or .safetensors file, or a new folder for a GPT-2 or Llama layout", true},
+               {"--keys", &arguments->keys, "The outputs to keep, with the steps that they need (default all)"}}),
+          [arguments](const Registry& registry) { export_model(*arguments, registry); }};
 }
 
 }  // namespace tensordict::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <tensordict/models/exported.h>
 #include <tensordict/models/model.h>
 #include <tensordict/tools/commands/command.h>
 #include <tensordict/tools/progress.h>
@@ -48,7 +49,7 @@ struct WeightArguments {
   Model open(const std::filesystem::path& given, const std::vector<std::string>& overrides,
              const Registry& registry) const {
     Model model = open_model(given, open_options(overrides), registry);
-    if (!model.trained && !model.module->parameters().empty()) {
+    if (!model.trained && !model.module->parameters().empty() && whole_exported(*model.module) == nullptr) {
       log_warning("The weights are random; give --weights or a run folder to use trained ones.");
     }
     return model;

@@ -2,6 +2,7 @@
 
 // Builds modules in the order they run, following the shape of every entry.
 
+#include <tensordict/models/config/kept.h>
 #include <tensordict/models/config/pipeline/field_inference.h>
 #include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/registry.h>
@@ -57,6 +58,7 @@ class Builder {
   void set_specs(Specs specs) { specs_ = std::move(specs); }
   const std::vector<BuiltStep>& steps() const { return steps_; }
   FieldInference& inference() { return inference_; }
+  KeptFiles& kept_files() { return kept_files_; }
 
  private:
   ModulePtr build_one(const Config& section, const std::string& name, Role role);
@@ -69,6 +71,7 @@ class Builder {
   const Registry* registry_;
   Specs specs_;
   FieldInference inference_;
+  KeptFiles kept_files_;
   std::vector<BuiltStep> steps_;
   std::vector<std::size_t> open_;      // the steps being built, outermost first
   std::vector<std::size_t> finished_;  // the others, in the order in which they ended

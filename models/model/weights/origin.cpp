@@ -5,8 +5,11 @@
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/support/paths.h>
 #include <tensordict/models/data/tokenizer/stored.h>
+#include <tensordict/models/exported.h>
+#include <tensordict/models/model/exported/module.h>
 #include <tensordict/models/model/weights/origin.h>
 #include <tensordict/models/model/weights/pretrained.h>
+#include <tensordict/nn/state.h>
 
 #include <fstream>
 
@@ -31,6 +34,7 @@ Origin::Sort sort_of(const fs::path& path) {
     return is_checkpoint(path) ? Origin::Sort::Checkpoint : Origin::Sort::Tensors;
   }
   if (path.extension() == ".npz" && fs::is_regular_file(status)) return Origin::Sort::Tensors;
+  if (path.extension() == ".pt2" && fs::is_regular_file(status)) return Origin::Sort::Exported;
   if (fs::is_regular_file(status)) refuse_pickle(path);
   if (!fs::is_directory(status)) return Origin::Sort::Config;
   if (is_there(path / kRunConfig) || is_there(path / kRunCheckpoint)) return Origin::Sort::Run;
@@ -53,10 +57,14 @@ Origin::Origin(fs::path path) : path_(std::move(path)), sort_(sort_of(path_)) {}
 Config Origin::config(const std::vector<std::string>& overrides) const {
   if (sort_ == Sort::Config) return load_config(path_, overrides);
   if (sort_ == Sort::Pretrained) return parse_config(fine_tuning_yaml(path_), path_ / "config.json", overrides);
+  if (sort_ == Sort::Exported) {
+    const Json model{{"model", {{"type", "exported"}, {"path", escape_references(path_.filename().string())}}}};
+    return parse_config(dump_json(model), path_, overrides);
+  }
   if (sort_ == Sort::Tensors) {
     fail<ConfigError>(path_.string(),
                       fs::is_directory(path_) ? " is a folder without config.yaml" : " holds tensors but no config",
-                      "; give a config, a run folder, a checkpoint or a Hugging Face folder");
+                      "; give a config, a run folder, a checkpoint, a .pt2 file or a Hugging Face folder");
   }
   const fs::path file = sort_ == Sort::Run ? path_ / kRunCheckpoint : path_;
   Config root = sort_ == Sort::Run && is_there(path_ / kRunConfig)
@@ -70,6 +78,7 @@ Config Origin::config(const std::vector<std::string>& overrides) const {
 }
 
 std::optional<Specs> Origin::inputs() const {
+  if (sort_ == Sort::Exported) return exported_inputs(pt2::read_program(path_));
   if (sort_ != Sort::Pretrained) return std::nullopt;
   const Config model = config({}).child("model");
   // This is the length of made-up inputs, and the logits of Llama's whole context would take tens of gigabytes.
@@ -91,6 +100,7 @@ const Checkpoint* Origin::checkpoint() const {
 TensorDict Origin::weights(bool mapped) const {
   if (const Checkpoint* saved = checkpoint()) return saved->tensors.get_tensordict("model");
   if (sort_ == Sort::Pretrained) return pretrained_weights(path_, mapped);
+  if (sort_ == Sort::Exported) return state_dict(*load_exported(path_));
   std::vector<std::string> skipped;  // What is not a tensor is no weight, and a missing weight is an error.
   return load(path_, {.skipped = &skipped});
 }

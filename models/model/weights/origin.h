@@ -13,6 +13,7 @@ class Origin {
     Run,         // a folder with a config.yaml or a checkpoint
     Checkpoint,  // a run's file by itself
     Pretrained,  // a Hugging Face folder
+    Exported,    // a .pt2 file
     Tensors,     // any other stored tensordict
   };
 

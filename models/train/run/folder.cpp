@@ -67,7 +67,8 @@ bool RunFolder::holds_run(const fs::path& folder) {
 }
 
 bool RunFolder::keeps_file(const std::string& name) {
-  constexpr std::array kNames{kRunConfig, kRunCheckpoint, kRunBest, kRunMetrics, kRunSummary, kRunPlot, kLockFile};
+  constexpr std::array kNames{kRunConfig,  kRunCheckpoint, kRunBest,  kRunMetrics,
+                              kRunSummary, kRunPlot,       kRunFiles, kLockFile};
   return std::ranges::count(kNames, name) > 0 || name.starts_with(kEventFilePrefix);
 }
 
@@ -135,15 +136,33 @@ std::optional<Metrics> RunFolder::summary() const { return read_summary(path_); 
 
 TensorDict RunFolder::best_weights() const { return read_checkpoint(path_ / kRunBest).tensors.get_tensordict("model"); }
 
-void RunFolder::open(const std::string& config, int64_t steps, bool tensorboard) {
+KeptFiles RunFolder::files_to_copy(KeptFiles files) const {
+  std::erase_if(files, [&](const auto& file) {
+    const fs::path copy = path_ / kRunFiles / file.first;
+    if (!known_checkpoint_ || !is_there(copy)) return false;
+    if (Mapping::of_file(copy, false)->text() == Mapping::of_file(file.second, false)->text()) return true;
+    fail<IoError>(file.second.string(), " has changed since the run began; to go on with the run's own copy, give ",
+                  path_.string(), " in place of the config");
+  });
+  return files;
+}
+
+void RunFolder::open(const std::string& config, const KeptFiles& files, int64_t steps, bool tensorboard) {
   if (std::error_code error; !fs::create_directories(path_, error) && error) fail_on("write", path_, error.value());
   if (!lock_) lock();
   auto let_go = c10::make_scope_exit([&] { release(); });
   check_usable(path_, resume_);
   if (checkpoint_stamp() != known_checkpoint_)
     fail<IoError>("another trainer has saved a checkpoint in ", path_.string());
+  const KeptFiles missing = files_to_copy(files);
   write_file(path_ / kRunConfig, c10::str(kConfigMark, config));
   resume_ = true;
+  for (const auto& [name, source] : missing) {
+    const fs::path copy = path_ / kRunFiles / name;
+    if (std::error_code error; !fs::create_directories(copy.parent_path(), error) && error)
+      fail_on("write", copy, error.value());
+    write_file(copy, Mapping::of_file(source, false)->text());
+  }
 
   const ParsedLines kept = read_lines(path_, steps);
   const fs::path file = path_ / kRunMetrics;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tensordict/core/io/files.h>
+#include <tensordict/models/config/kept.h>
 #include <tensordict/models/model/weights/checkpoint.h>
 #include <tensordict/models/train/run/history.h>
 
@@ -29,9 +30,10 @@ class RunFolder {
   std::optional<Metrics> summary() const;
   TensorDict best_weights() const;
 
-  /// Writes the config, and keeps the metrics of only the first `steps` steps. After `release`, throws IoError if
-  /// another trainer has saved a checkpoint meanwhile.
-  void open(const std::string& config, int64_t steps, bool tensorboard);
+  /// Writes the config, copies the `files`, and keeps the metrics of only the first `steps` steps. After `release`,
+  /// throws IoError if another trainer has saved a checkpoint meanwhile, and always if a file is not the one that a
+  /// checkpoint was made with.
+  void open(const std::string& config, const KeptFiles& files, int64_t steps, bool tensorboard);
   bool is_open() const { return metrics_.has_value(); }
   /// The latest step may be logged again, with more metrics. If that fails, the file is as it was.
   void log(int64_t step, const Metrics& metrics);
@@ -47,6 +49,7 @@ class RunFolder {
 
  private:
   void lock();
+  KeptFiles files_to_copy(KeptFiles files) const;
   std::optional<FileStamp> checkpoint_stamp() const;
   void open_events(const History& history, int64_t steps);
   void add_event(const std::string& bytes);
