@@ -18,11 +18,14 @@ void check_search_fits(const TurnBasedGame& game, const TensorDict& states, int6
 Player random_player();
 /// Searches without a network: each simulation values its leaf by one game of random moves.
 Player rollout_player(std::shared_ptr<const TurnBasedGame> game, int64_t simulations);
+/// Takes each optimal action equally often. Throws ConfigError unless the game is k in a row with up to 200,000
+/// positions.
+Player perfect_player(const TurnBasedGame& game);
 /// Searches with `network`, or with 0 simulations takes its likeliest action. It plays by the weights as they
 /// are at each move.
 Player search_player(std::shared_ptr<const TurnBasedGame> game, ModulePtr network, int64_t simulations,
                      const SearchOptions& options = {});
-/// The player that is called `random` or `rollouts:N`, and an empty function for any other name.
+/// The player that is called `random`, `perfect` or `rollouts:N`, and an empty function for any other name.
 /// Throws ConfigError if N is no count.
 Player named_player(std::shared_ptr<const TurnBasedGame> game, const std::string& name);
 
@@ -57,6 +60,15 @@ struct ArenaResult {
 /// Throws ConfigError for a game of one player, and Error for an illegal action or a game that has no end.
 ArenaResult play_arena(const TurnBasedGame& game, const Player& first, const Player& second,
                        const ArenaOptions& options = {});
+
+/// A game, and the fields that made it, as one line.
+struct NamedGame {
+  std::shared_ptr<const TurnBasedGame> game;
+  std::string rules;
+};
+
+/// The game of a type's name, such as `othello`, or of a section in YAML, such as `{type: pig, players: 3}`.
+NamedGame open_game(const std::string& text, const Registry& registry = Registry::builtin());
 
 /// A model that was made for self-play, with what its `data` section says.
 struct GameAgent {

@@ -130,7 +130,16 @@ class Rules : public detail::PlainGame {
   std::string draw_bytes(const std::byte* state) const final { return draw(typed(state)); }
 };
 
-/// The game of `KInARow`, with the same `board` and actions, on up to 1,024 cells. It pays 1 and -1.
+/// The defaults are tic-tac-toe. Connect Four is `{.rows = 6, .columns = 7, .k = 4, .gravity = true}`.
+struct KInARowOptions {
+  int64_t rows = 3;
+  int64_t columns = 3;
+  int64_t k = 3;
+  bool gravity = false;  ///< An action names a column, which fills from row 0, rather than `row * columns + column`.
+};
+
+/// Two players take turns to place a stone, on up to 1,024 cells. The first with `k` in a line gets 1, and the other
+/// -1. `board` is float32 [2 * rows * columns]: 1 for each stone of the player to move, then of the other.
 std::shared_ptr<TurnBasedGame> make_k_in_a_row(const KInARowOptions& options = {});
 
 /// Othello on 8 by 8 cells, which pays 1 and -1. An action is `8 * row + column`, or 64 to pass when nothing else can

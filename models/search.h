@@ -35,34 +35,6 @@ class Game {
   virtual double unit() const { return 0; }
 };
 
-/// The defaults are tic-tac-toe. Connect Four is `{.rows = 6, .columns = 7, .k = 4, .gravity = true}`.
-struct KInARowOptions {
-  int64_t rows = 3;
-  int64_t columns = 3;
-  int64_t k = 3;
-  bool gravity = false;  ///< An action names a column, which fills from row 0, rather than `row * columns + column`.
-};
-
-/// Two players take turns to place a stone. The first with `k` in a line gets a reward of 1.
-/// A state's `board` is float32 [2 * rows * columns]: 1 for each stone of the player to move, then of the other.
-class KInARow : public Game {
- public:
-  /// Throws ConfigError unless both sides are from 1 to 1024 and a line of `k` fits.
-  explicit KInARow(const KInARowOptions& options = {});
-
-  const KInARowOptions& options() const { return options_; }
-  int64_t actions() const { return options_.gravity ? options_.columns : options_.rows * options_.columns; }
-  /// `count` empty boards, on the CPU.
-  TensorDict start(int64_t count) const;
-  /// Throws IndexError for an action that is not legal.
-  TensorDict step(const TensorDict& states, const at::Tensor& actions) const override;
-  /// 1, but 0 in a subclass, which may pay otherwise.
-  double unit() const override;
-
- private:
-  KInARowOptions options_;
-};
-
 struct SearchOptions {
   /// `Puct` is AlphaZero's rule. `Gumbel` (Danihelka et al., 2022) improves on the prior even with few simulations.
   enum class Policy : std::uint8_t { Puct, Gumbel };
@@ -125,7 +97,7 @@ class Search {
   at::Tensor roots() const;
   TensorDict states() const;
   /// Every state that was reached, labelled by its action. Several roots hang below one blank node, each by the line
-  /// of play that led to it. Do not add or remove nodes. The search of a game of plain states, such as `KInARow`,
+  /// of play that led to it. Do not add or remove nodes. The search of a game of plain `Rules`
   /// fills it only from the first call on, and is slower from then on.
   const Tree& tree() const;
 

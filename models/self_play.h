@@ -7,7 +7,7 @@
 
 namespace tensordict {
 
-/// The `self_play` data section of a config; docs/configs.md explains each field.
+/// The `self_play` data section of a config; docs/reference.md explains each field.
 struct SelfPlayOptions {
   int64_t games = 128;      ///< Played at once, on all ranks together. A round lasts until as many have ended.
   int64_t play_every = 50;  ///< Steps from one round to the next.
@@ -20,6 +20,7 @@ struct SelfPlayOptions {
   bool symmetries = true;    ///< Whether each sampled position is turned by one of the game's.
 
   /// Evaluations log `score` and `elo` against it; by default `rollouts:100`. A game of one player logs its `return`.
+  /// One that `perfect_player` can play also logs its `accuracy` against every line of perfect play.
   Player opponent{};
   int64_t test_games = 100;                   ///< 0 for no evaluation.
   std::optional<int64_t> test_simulations{};  ///< `simulations` unless given.

@@ -3,8 +3,8 @@
 // from 0 and between spaces.
 
 #include <tensordict/core/ops.h>
+#include <tensordict/models/games.h>
 #include <tensordict/models/model.h>
-#include <tensordict/models/search.h>
 #include <tensordict/nn/compile.h>
 
 #include <ATen/ATen.h>
@@ -25,7 +25,7 @@ struct Set {
   std::vector<at::Tensor> best{};
 };
 
-std::vector<Set> read_sets(const std::string& path, const KInARow& game) {
+std::vector<Set> read_sets(const std::string& path, const TurnBasedGame& game) {
   std::ifstream file(path);
   std::vector<Set> sets;
   std::string name;
@@ -34,7 +34,7 @@ std::vector<Set> read_sets(const std::string& path, const KInARow& game) {
        std::getline(file, name, ',') && std::getline(file, moves, ',') && std::getline(file, best);) {
     if (sets.empty() || sets.back().name != name) sets.push_back({name});
     TensorDict& state = sets.back().states.emplace_back(game.start(1));
-    const at::Tensor& keeps = sets.back().best.emplace_back(at::zeros({game.actions()}));
+    const at::Tensor& keeps = sets.back().best.emplace_back(at::zeros({state.get("legal").numel()}));
     int64_t column = 0;
     for (std::istringstream columns(moves); columns >> column;)
       state = game.step(state, at::full({1}, column, at::kLong));
@@ -45,7 +45,7 @@ std::vector<Set> read_sets(const std::string& path, const KInARow& game) {
 }
 
 void measure(const std::string& run, const std::string& positions) {
-  const auto game = std::make_shared<KInARow>(KInARowOptions{.rows = 6, .columns = 7, .k = 4, .gravity = true});
+  const auto game = make_k_in_a_row({.rows = 6, .columns = 7, .k = 4, .gravity = true});
   const std::vector<Set> sets = read_sets(positions, *game);
   const auto network = compile(*open_model(run).module, game->start(1));
   std::string rule = "|---|---|";

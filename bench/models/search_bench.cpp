@@ -1,6 +1,6 @@
 // Search on one thread: simulations per second, and the share of the time that is spent outside the network.
 
-#include <tensordict/models/search.h>
+#include <tensordict/models/games.h>
 #include <tensordict/nn/accelerate.h>
 #include <tensordict/nn/compile.h>
 #include <tensordict/nn/linear.h>
@@ -26,10 +26,10 @@ constexpr KInARowOptions kConnectFour{.rows = 6, .columns = 7, .k = 4, .gravity 
 /// An untrained policy-value MLP, on the kernel that configs use.
 class Network : public TensorDictModule {
  public:
-  Network(const KInARow& game, int64_t width, int64_t layers) : TensorDictModule({"board"}, {"logits", "value"}) {
+  Network(const TurnBasedGame& game, int64_t width, int64_t layers) : TensorDictModule({"board"}, {"logits", "value"}) {
     for (int64_t layer = 0; layer <= layers; ++layer) {
-      const int64_t inputs = layer == 0 ? 2 * game.options().rows * game.options().columns : width;
-      const int64_t outputs = layer == layers ? 1 + game.actions() : width;
+      const int64_t inputs = layer == 0 ? game.start(1).get("board").numel() : width;
+      const int64_t outputs = layer == layers ? 1 + game.start(1).get("legal").numel() : width;
       weights_.push_back(at::randn({outputs, inputs}) * std::sqrt(2.0 / static_cast<double>(inputs)));
       biases_.push_back(at::zeros({outputs}));
     }
@@ -52,7 +52,7 @@ void connect_four(benchmark::State& state) {
   at::set_num_threads(1);
   at::manual_seed(0);
   const int64_t roots = state.range(0);
-  const auto game = std::make_shared<KInARow>(kConnectFour);
+  const auto game = make_k_in_a_row(kConnectFour);
   const auto network = accelerate(std::make_shared<Network>(*game, state.range(1), state.range(2)));
   for ([[maybe_unused]] auto iteration : state) {
     Search search(game, game->start(roots), {.noise = 0.25});
@@ -75,7 +75,7 @@ void compiled(benchmark::State& state) {
   at::set_num_threads(1);
   at::manual_seed(0);
   const int64_t roots = state.range(0);
-  const auto game = std::make_shared<KInARow>(kConnectFour);
+  const auto game = make_k_in_a_row(kConnectFour);
   Network original(*game, state.range(1), state.range(2));
   const auto network = compile(original, game->start(roots));
   std::vector<double> times;
@@ -117,7 +117,7 @@ void growing(benchmark::State& state) {
   at::set_num_threads(1);
   at::manual_seed(0);
   const int64_t simulations = state.range(0);
-  const auto game = std::make_shared<KInARow>(kConnectFour);
+  const auto game = make_k_in_a_row(kConnectFour);
   Network original(*game, 128, state.range(1));
   const auto network = compile(original, game->start(kRoots));
   std::optional<Search> search;
@@ -139,7 +139,7 @@ BENCHMARK(growing)
 void tic_tac_toe(benchmark::State& state) {
   constexpr int64_t kFewer = 32;
   at::set_num_threads(1);
-  const auto game = std::make_shared<KInARow>();
+  const auto game = make_k_in_a_row();
   Network network(*game, 128, 2);
   for ([[maybe_unused]] auto iteration : state) {
     Search(game, game->start(state.range(0)), {.noise = 0.25}).run(network, kFewer);

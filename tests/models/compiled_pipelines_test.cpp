@@ -1,8 +1,8 @@
 // Random pipelines of the registry's types, compiled, against themselves.
 
 #include <tensordict/models/config/pipeline/builder.h>
+#include <tensordict/models/games.h>
 #include <tensordict/models/modules.h>
-#include <tensordict/models/search.h>
 #include <tensordict/nn/compile.h>
 #include <tensordict/nn/simd/dense.h>
 
@@ -153,7 +153,7 @@ TEST_CASE("a state that the example lacked is refused, not ignored") {
 
 TEST_CASE("search with a compiled network visits what it does with the original") {
   at::manual_seed(0);
-  const auto game = std::make_shared<KInARow>();
+  const auto game = make_k_in_a_row();
   const TensorDict roots = game->start(3);
   const ModulePtr network =
       parse_module(R"({type: sequential, modules: [

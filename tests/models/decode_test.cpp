@@ -108,12 +108,26 @@ TEST_CASE("a module that mixes positions only in a long text ends the use of the
 }
 
 TEST_CASE("the cache grows with the text, and starts anew where the window slides") {
+  constexpr int64_t kContext = 99;
   std::vector<int64_t> lengths;
   const ModulePtr model = pipeline(kEmbedding + kBlock, lengths);
   const TensorDict prompt = three_prompts();
-  const at::Tensor wanted = by_whole_passes(*model, prompt, 99, 105);
-  CHECK(decode(*model, prompt, {.max_tokens = 105}).equal(wanted));
-  CHECK(lengths.back() == 99);
+  std::vector<at::Tensor> passes;
+  const auto keep = [&](const at::Tensor& logits) {
+    if (logits.size(0) == prompt.size(0)) passes.push_back(logits);  // A trial of the cache has one row.
+    return logits;
+  };
+  SequentialTensorDict watched(model, make_module(keep, {"logits"}, {"logits"}));
+  // Greedy decoding soon repeats one token, whatever came before it, so these are drawn and the logits are compared.
+  const at::Tensor made = decode(watched, prompt, {.max_tokens = 105, .temperature = 10});
+  const at::Tensor text = at::cat({prompt.get("tokens"), made}, 1);
+  REQUIRE(passes.size() == 105);
+  for (int64_t length = 3; const at::Tensor& logits : passes) {
+    CAPTURE(length);
+    CHECK(logits.size(1) == (length == 3 ? 3 : length <= kContext ? 1 : kContext));
+    const TensorDict whole({{"tokens", text.slice(1, 0, length++).slice(1, -kContext)}}, {3});
+    CHECK(logits.select(1, -1).allclose(model->forward(whole).get("logits").select(1, -1), 1e-3, 1e-3));
+  }
 }
 
 TEST_CASE("top_p samples among the likeliest tokens that add up to it") {

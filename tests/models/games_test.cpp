@@ -87,27 +87,6 @@ TEST_CASE("random games of Othello follow the rules cell by cell, with passes") 
   CHECK(passes > 0);
 }
 
-TEST_CASE("k in a row as a TurnBasedGame plays as KInARow does") {
-  at::Generator generator = seeded(0);
-  for (const KInARowOptions& options : std::vector<KInARowOptions>{
-           {}, {6, 7, 4, true}, {8, 8, 4}, {9, 11, 4}, {12, 6, 3, true}, {1, 5, 2}, {4, 1, 1}}) {
-    const KInARow plain(options);
-    const auto game = make_k_in_a_row(options);
-    TensorDict expected = plain.start(20);
-    for (TensorDict states = game->start(20); states.size(0) > 0;) {
-      const at::Tensor actions = random_player()(states, generator);
-      const at::Tensor movers = states.get("player").unsqueeze(1);
-      states = game->step(states, actions);
-      expected = plain.step(expected, actions);
-      REQUIRE(equal(states.select({"board", "legal"}), expected.select({"board", "legal"})));
-      REQUIRE(states.get("reward").gather(1, movers).squeeze(1).equal(expected.get("reward")));
-      REQUIRE_FALSE(states.get("reward").sum(1).any().item<bool>());
-      expected = expected.index({states.get("legal").any(1)});
-      states = states.index({states.get("legal").any(1)});
-    }
-  }
-}
-
 TEST_CASE("a symmetry takes a game's first moves to other first moves, and their positions with them") {
   for (const auto& [game, count] :
        {std::pair(make_k_in_a_row(), 8), {make_k_in_a_row({3, 4, 3}), 4}, {make_k_in_a_row({6, 7, 4, true}), 2}}) {
@@ -151,7 +130,7 @@ TEST_CASE("plain rules refuse illegal moves, other games' states and impossible 
   CHECK_ERROR(TypeError, "not int64", game->step(game->start(1), corner.to(at::kInt)));
   CHECK_ERROR(ShapeError, "are not this game's", game->step(make_pig()->start(1), corner));
   CHECK_ERROR(ConfigError, "0 actions", TabledGame(2, 0, {}));
-  CHECK_ERROR(ConfigError, "players must be from 2 to 8", make_pig({.players = 1}));
+  CHECK_ERROR(ConfigError, "players: must be from 2 to 8", make_pig({.players = 1}));
   CHECK_ERROR(ConfigError, "at most 1024 cells", make_k_in_a_row({40, 40, 5}));
 }
 

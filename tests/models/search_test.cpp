@@ -1,5 +1,5 @@
 #include <tensordict/core/ops.h>
-#include <tensordict/models/search.h>
+#include <tensordict/models/arena.h>
 #include <tensordict/nn/module.h>
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -93,8 +93,11 @@ struct Reference {
     const bool is_new = !children.contains(best);
     if (is_new) children[best] = std::make_unique<Reference>(game.step(state, ints({best})), network);
     Reference& child = *children[best];
-    const double gain = child.state.get("reward").item<float>() +
-                        game.discount() * (is_new ? child.value : child.simulate(game, network));
+    // The games here that have players have two, who take turns.
+    const bool has_players = state.contains("player");
+    const int64_t mover = has_players ? state.get("player").item<int64_t>() : 0;
+    const double gain = child.state.get("reward").flatten()[mover].item<float>() +
+                        (has_players ? -1 : game.discount()) * (is_new ? child.value : child.simulate(game, network));
     child.mean += (gain - child.mean) / static_cast<double>(++child.visits);
     return gain;
   }
@@ -147,7 +150,7 @@ void check_against_reference(const std::shared_ptr<const Game>& game, const Tens
   }
 }
 
-TensorDict after(const KInARow& game, const std::vector<int64_t>& moves) {
+TensorDict after(const TurnBasedGame& game, const std::vector<int64_t>& moves) {
   TensorDict state = game.start(1);
   for (const int64_t move : moves) state = game.step(state, ints({move}));
   return state;
@@ -191,12 +194,12 @@ struct BruteForce {
   }
 };
 
-std::vector<int64_t> count_games(const KInARow& game) {
+std::vector<int64_t> count_games(const TurnBasedGame& game) {
   std::vector<int64_t> counts{0, 0, 0};
   for (TensorDict level = game.start(1); level.size(0) > 0;) {
     counts[0] += level.size(0);
     counts[1] += (~level.get("legal").any(1)).sum().item<int64_t>();
-    counts[2] += level.get("reward").sum().item<int64_t>();
+    counts[2] += (level.get("reward") > 0).sum().item<int64_t>();
     const std::vector<at::Tensor> moves = at::where(level.get("legal"));
     level = game.step(level.index({moves[0]}), moves[1]);
   }
@@ -206,36 +209,62 @@ std::vector<int64_t> count_games(const KInARow& game) {
 }  // namespace
 
 TEST_CASE("k in a row has the nodes, leaves and wins that brute force finds") {
-  CHECK(count_games(KInARow()) == std::vector<int64_t>{549'946, 255'168, 209'088});
+  CHECK(count_games(*make_k_in_a_row()) == std::vector<int64_t>{549'946, 255'168, 209'088});
   for (const KInARowOptions& rules : std::vector<KInARowOptions>{
            {}, {3, 4, 3, true}, {4, 3, 4, true}, {2, 4, 3, false}, {3, 2, 2, false}, {1, 1, 1, true}}) {
     BruteForce oracle{rules};
     oracle.visit(1);
-    CHECK(count_games(KInARow(rules)) == oracle.counts);
+    CHECK(count_games(*make_k_in_a_row(rules)) == oracle.counts);
+  }
+}
+
+TEST_CASE("random games of k in a row, also on large boards, end when brute force finds a line") {
+  at::Generator generator = at::detail::createCPUGenerator(0);
+  for (const KInARowOptions& rules : std::vector<KInARowOptions>{
+           {}, {6, 7, 4, true}, {8, 8, 4}, {9, 11, 4}, {12, 6, 3, true}, {1, 5, 2}, {4, 1, 1}}) {
+    const auto game = make_k_in_a_row(rules);
+    for (int repeat = 0; repeat < 10; ++repeat) {
+      BruteForce oracle{rules};
+      TensorDict state = game->start(1);
+      for (int player = 1; state.get("legal").any().item<bool>(); player = -player) {
+        const at::Tensor action = random_player()(state, generator);
+        auto cell = action.item<int64_t>();
+        while (oracle.board.at(cell) != 0) cell += rules.columns;
+        oracle.board[cell] = player;
+        state = game->step(state, action);
+        const at::Tensor stones = at::tensor(oracle.board, at::kInt);
+        const int64_t won = oracle.has_line(player) ? player : 0;
+        REQUIRE(list(state.get("board")) == list(at::cat({stones == -player, stones == player})));
+        REQUIRE(list(state.get("legal")) ==
+                list((stones.slice(0, rules.gravity ? -rules.columns : 0) == 0) * (won == 0)));
+        REQUIRE(list(state.get("reward")) == std::vector{won, -won});
+      }
+    }
   }
 }
 
 TEST_CASE("stones fall in Connect Four, and the board is seen by the player to move") {
-  const KInARow game(kConnectFour);
-  CHECK(list(after(game, {3, 3, 4}).get("board")[0].nonzero()) == std::vector<int64_t>{10, 42 + 3, 42 + 4});
-  CHECK(list(after(game, {0, 0, 0, 0, 0, 0}).get("legal")) == std::vector<int64_t>{0, 1, 1, 1, 1, 1, 1});
-  CHECK(after(game, {0, 1, 1, 2, 2, 3, 2, 3, 3, 6, 3}).get("reward").item<float>() == 1);
+  const auto game = make_k_in_a_row(kConnectFour);
+  CHECK(list(after(*game, {3, 3, 4}).get("board")[0].nonzero()) == std::vector<int64_t>{10, 42 + 3, 42 + 4});
+  CHECK(list(after(*game, {0, 0, 0, 0, 0, 0}).get("legal")) == std::vector<int64_t>{0, 1, 1, 1, 1, 1, 1});
+  CHECK(list(after(*game, {0, 1, 1, 2, 2, 3, 2, 3, 3, 6, 3}).get("reward")) == std::vector<int64_t>{1, -1});
 }
 
 TEST_CASE("the game refuses impossible boards and illegal moves") {
-  const KInARow game;
-  CHECK_ERROR(ConfigError, "k must be from 1 to 3", KInARow({.k = 4}));
-  CHECK_ERROR(ConfigError, "rows and columns", KInARow({.rows = 0}));
-  CHECK_ERROR(IndexError, "action 4 is not legal", after(game, {4, 4}));
-  CHECK_ERROR(IndexError, "action 9 is not legal", after(game, {9}));
-  CHECK_ERROR(IndexError, "action 8 is not legal", after(game, {0, 3, 1, 4, 2, 8}));
-  CHECK_ERROR(ShapeError, "not [2]", game.step(game.start(2), ints({1})));
-  CHECK_ERROR(ShapeError, "\"board\"", game.step(KInARow(kConnectFour).start(1), ints({1})));
+  const auto game = make_k_in_a_row();
+  CHECK_ERROR(ConfigError, "k: must be from 1 to 3", make_k_in_a_row({.k = 4}));
+  CHECK_ERROR(ConfigError, "rows: must be from 1", make_k_in_a_row({.rows = 0}));
+  CHECK_ERROR(ConfigError, "at most 1024 cells", make_k_in_a_row({.rows = 33, .columns = 32}));
+  CHECK_ERROR(IndexError, "action 4 is not legal", after(*game, {4, 4}));
+  CHECK_ERROR(IndexError, "action 9 is not legal", after(*game, {9}));
+  CHECK_ERROR(IndexError, "action 8 is not legal", after(*game, {0, 3, 1, 4, 2, 8}));
+  CHECK_ERROR(ShapeError, "not [2]", game->step(game->start(2), ints({1})));
+  CHECK_ERROR(ShapeError, "not this game's", game->step(make_k_in_a_row({9, 9, 5})->start(1), ints({1})));
 }
 
 TEST_CASE("batched search agrees visit for visit with a one-root reference, also after rerooting") {
-  const auto small = std::make_shared<KInARow>();
-  const auto large = std::make_shared<KInARow>(kConnectFour);
+  const auto small = make_k_in_a_row();
+  const auto large = make_k_in_a_row(kConnectFour);
   SECTION("tic-tac-toe, with a finished game among the roots") {
     check_against_reference(
         small, cat({small->start(1), after(*small, {4}), after(*small, {0, 3, 1, 4, 2}), after(*small, {0, 1, 2, 4})}),
@@ -250,14 +279,14 @@ TEST_CASE("batched search agrees visit for visit with a one-root reference, also
 }
 
 TEST_CASE("a round of simulations is one call of the network") {
-  const auto game = std::make_shared<KInARow>(kConnectFour);
+  const auto game = make_k_in_a_row(kConnectFour);
   Network network(84, 7);
   Search(game, game->start(5)).run(network, 6);
   CHECK(network.batches == std::vector<int64_t>(7, 5));
 }
 
 TEST_CASE("search wins and blocks with a network that knows nothing") {
-  const auto game = std::make_shared<KInARow>();
+  const auto game = make_k_in_a_row();
   Network blank(18, 9, 0);
   Search search(game, cat({after(*game, {0, 3, 1, 4}), after(*game, {8, 4, 7})}));
   CHECK(at::allclose(search.run(blank, 0).policy[0], search.states().get("legal")[0] / 5.0));
@@ -267,7 +296,7 @@ TEST_CASE("search wins and blocks with a network that knows nothing") {
 }
 
 TEST_CASE("root noise follows its generator, differs between roots and stays on legal actions") {
-  const auto game = std::make_shared<KInARow>();
+  const auto game = make_k_in_a_row();
   Network blank(18, 9, 0);
   const auto visits = [&](uint64_t seed) {
     Search search(game, after(*game, {4, 0}).expand({8}), {.noise = 1, .noise_alpha = 0.3});
@@ -282,13 +311,13 @@ TEST_CASE("root noise follows its generator, differs between roots and stays on 
 }
 
 TEST_CASE("search names what is wrong, and can go on afterwards") {
-  const auto game = std::make_shared<KInARow>();
+  const auto game = make_k_in_a_row();
   Network network(18, 9);
   Network narrow(18, 8);
   Network broken(18, 9, NAN);
   CHECK_ERROR(ShapeError, "batch size [0]", Search(game, game->start(0)));
   CHECK_ERROR(KeyError, "legal", Search(game, game->start(1).exclude({"legal"})));
-  CHECK_ERROR(ConfigError, "noise from 0 to 1", Search(game, game->start(1), {.noise = 2}));
+  CHECK_ERROR(ConfigError, "noise: must be from 0 to 1", Search(game, game->start(1), {.noise = 2}));
   CHECK_ERROR(ConfigError, "null", Search(nullptr, game->start(1)));
 
   const TensorDict roots = cat({game->start(1), after(*game, {4})});

@@ -1,6 +1,6 @@
 #include <tensordict/core/ops.h>
+#include <tensordict/models/arena.h>
 #include <tensordict/models/config/document.h>
-#include <tensordict/models/games/rules/solved_game.h>
 #include <tensordict/models/model/weights/checkpoint.h>
 #include <tensordict/models/modules.h>
 #include <tensordict/models/recipe.h>
@@ -219,7 +219,7 @@ TEST_CASE("a saved tree gives nodes, paths and children") {
     CHECK_ERROR(ConfigError, "not both", open_tree(heap + ", game: {k: 3}"));
     CHECK_ERROR(ConfigError, "too large", open_tree("game: {rows: 6, columns: 7, k: 4, gravity: true}"));
     CHECK_ERROR(ConfigError, "too large", open_tree("game: {rows: 4, columns: 4}"));
-    CHECK_ERROR(ConfigError, "k must be from 1 to 3", open_tree("game: {k: 5}"));
+    CHECK_ERROR(ConfigError, "k: must be from 1 to 3", open_tree("game: {k: 5}"));
     save(Tree(TensorDict({{"mask", at::ones({})}}, {}), 1), folder / "masked");
     CHECK_ERROR(ConfigError, "collides",
                 open_tree("sample: paths, validation: 0, path: '" + (folder / "masked").string() + "'"));
@@ -280,6 +280,26 @@ TEST_CASE("self-play's accuracy counts every game against perfect play, as eithe
   CHECK_FALSE(open_self_play("test_games: 2, game: {rows: 6, columns: 7, k: 4, gravity: true}")
                   ->score(*guess, at::kCPU)
                   .contains("accuracy"));
+}
+
+TEST_CASE("the perfect player takes every optimal move, and no other") {
+  const auto game = make_k_in_a_row();
+  const Player perfect = perfect_player(*game);
+  at::Generator generator = at::detail::createCPUGenerator(0);
+  const std::vector<int64_t> openings = list(perfect(game->start(200), generator));
+  CHECK(std::set(openings.begin(), openings.end()).size() == 9);
+  for (TensorDict states = game->start(100); states.size(0) > 0; states = states.index({states.get("legal").any(1)})) {
+    const std::vector<int64_t> boards = codes(states.get("board"));
+    const std::vector<int64_t> moves = list(perfect(states, generator));
+    for (std::size_t i = 0; i < boards.size(); ++i) REQUIRE(is_optimal(boards[i], moves[i]));
+    states = game->step(states, random_player()(states, generator));
+  }
+  CHECK_ERROR(ConfigError, "200000 positions", perfect_player(*make_k_in_a_row({4, 4, 4})));
+
+  ScriptedPlayer sound(true);
+  const Metrics drawn = open_self_play("opponent: perfect, test_simulations: 0")->score(sound, at::kCPU);
+  CHECK(drawn.at("score") == 0.5);
+  CHECK(drawn.at("accuracy") == 1);
 }
 
 TEST_CASE("a self-play run that is stopped between two rounds resumes bit for bit") {

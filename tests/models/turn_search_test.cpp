@@ -1,6 +1,7 @@
 // Search with dice, any order of turns, Gumbel's policy and several leaves at once.
 
 #include <tensordict/core/ops.h>
+#include <tensordict/models/arena.h>
 #include <tensordict/models/modules/mlp.h>
 #include <tensordict/nn/compile.h>
 #include <tensordict/nn/sequential.h>
@@ -340,14 +341,29 @@ TEST_CASE("parallel leaves take fewer calls of the network, for the same number 
 }
 
 TEST_CASE("a compiled network gives the search of its original, whatever size it was compiled for") {
-  const auto game = std::make_shared<KInARow>(KInARowOptions{6, 7, 4, true});
+  const auto game = make_k_in_a_row({6, 7, 4, true});
   const ModulePtr network = connect_four_network();
-  const TensorDict roots = game->step(game->start(4), at::arange(4));
-  const SearchResult expected = Search(game, roots).run(*network, 50);
-  for (const int64_t rows : {1, 4, 9}) {
+  // Sums of such weights are exact in any order.
+  for (const at::Tensor& weight : network->parameters()) weight.detach().copy_(at::randint_like(weight, -4, 5) / 16);
+  // Some leaves of late positions are final, so batches are of many sizes.
+  at::Generator generator = seeded(0);
+  TensorDict roots = game->start(200);
+  for (int move = 0; move < 14; ++move) {
+    roots = game->step(roots, random_player()(roots, generator));
+    roots = roots.index({roots.get("legal").any(1)});
+  }
+  roots = roots.index({at::arange(16)});
+  std::set<int64_t> sizes;
+  const auto note = [&](const at::Tensor& value) { return sizes.insert(value.size(0)), value; };
+  SequentialTensorDict watched(network, make_module(note, {"value"}, {"value"}));
+  const SearchResult expected = Search(game, roots, {.accelerate = false}).run(watched, 50);
+  REQUIRE((sizes.contains(16) && sizes.contains(15) && *sizes.begin() < 14));
+  REQUIRE_FALSE(Search(game, roots).run(*connect_four_network(), 50).visits.equal(expected.visits));
+  for (const int64_t rows : {1, 15, 16, 40}) {
+    CAPTURE(rows);
     const SearchResult found = Search(game, roots).run(*compile(*network, game->start(rows)), 50);
     CHECK(found.visits.equal(expected.visits));
-    CHECK(found.value.allclose(expected.value, 0, 1e-5));
+    CHECK(found.value.equal(expected.value));
   }
 }
 
@@ -406,7 +422,7 @@ TEST_CASE("search names what is wrong with a game or a network") {
   const ModulePtr broken = connect_four_network();
   broken->parameters()[0].data().fill_(NAN);
   CHECK_ERROR(Error, "\"logits\" is not finite", search(make_k_in_a_row({6, 7, 4, true}), broken));
-  CHECK_ERROR(ConfigError, "parallel must be at least 1", Search(pig, pig->start(1), {.parallel = 0}));
+  CHECK_ERROR(ConfigError, "parallel: must be at least 1", Search(pig, pig->start(1), {.parallel = 0}));
 }
 
 }  // namespace tensordict::testing

@@ -112,19 +112,42 @@ TEST_CASE("the samples of games build, and a run of tic-tac-toe enters the arena
   CHECK(nlohmann::json::parse(sweep.out)["wins"] == 4);
 }
 
+TEST_CASE("arena and play take a game by its name or its section") {
+  const auto match = [](const std::string& first, const std::string& game,
+                        const Registry& registry = Registry::builtin()) {
+    return nlohmann::json::parse(
+        cli({"arena", first, first, "--game", game, "--games", "6", "--random-moves", "0", "--json"}, registry).out);
+  };
+  CHECK(match("random", "othello")["games"] == 6);
+  CHECK(match("perfect", "k_in_a_row")["draws"] == 6);
+  // Whoever starts wins.
+  CHECK(match("perfect", "{rows: 3, columns: 4}")["wins"] == 3);
+  Registry registry = Registry::builtin();
+  registry.add<TurnBasedGame>("matches", [](const Config&) { return std::make_shared<Matches>(); });
+  CHECK(match("rollouts:50", "matches", registry)["wins"] == 3);
+  CHECK_THAT(typing("two\n", {"play", "matches"}, registry).out,
+             ContainsSubstring("Player 1 plays two") && ContainsSubstring("You lose."));
+  CHECK_THAT(typing("0\n", {"play", "perfect", "--game", "k_in_a_row"}).out, ContainsSubstring("Player 1 plays 4"));
+}
+
 TEST_CASE("the commands of games refuse bad arguments and configs") {
   check_refused(cli({"arena", "random", "random"}), "--game");
   check_refused(cli({"arena", "random", "rollouts:0", "--game", "pig"}), "rollouts:100");
   check_refused(cli({"arena", "pig", "random", "--games", "0"}), "games must be from 1");
   check_refused(cli({"arena", "actor_critic", "random"}), "plays no game");
-  check_refused(cli({"arena", "pig", "randon"}), "a player is a run, random or rollouts:N");
+  check_refused(cli({"arena", "pig", "randon"}), "a player is a run, random, perfect or rollouts:N");
   check_refused(cli({"arena", "pig", "connect_four"}), "connect_four was made for");
   check_refused(cli({"check", "self_play", "data.simulation=3"}), "simulations");
   check_refused(cli({"play", "pig", "--seat", "2"}), "--seat must be from 0 to 1");
   check_refused(cli({"check", "pig", "data.game.type=othelo"}), "othello");
   check_refused(cli({"check", "pig", "data.game.goals=5"}), "goal");
-  check_refused(cli({"check", "pig", "data.game.players=1"}), "players must be from 2");
-  check_refused(cli({"check", "pig", "data.opponent=perfect"}), "random or rollouts:N");
+  check_refused(cli({"check", "pig", "data.game.players=1"}), "players: must be from 2");
+  check_refused(cli({"check", "pig", "data.opponent=best"}), "random, perfect or rollouts:N");
+  check_refused(cli({"check", "pig", "data.opponent=perfect"}), "data.opponent: perfect play is known only for");
+  check_refused(cli({"arena", "random", "random", "--game", "othelo"}), "--game takes a game's name");
+  check_refused(cli({"arena", "random", "random", "--game", "{row: 4}"}), "rows");
+  check_refused(cli({"play", "pig", "--game", "othello"}), "pig was made for");
+  check_refused(cli({"play"}), "--game");
   check_refused(cli({"check", "pig", "data.lambda=2"}), "data.lambda");
 }
 

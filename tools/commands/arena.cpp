@@ -3,7 +3,7 @@
 #include <tensordict/tools/commands/command.h>
 #include <tensordict/tools/commands/game_agents.h>
 
-#include <spdlog/spdlog.h>
+#include <spdlog/fmt/fmt.h>
 
 #include <array>
 #include <iostream>
@@ -20,45 +20,16 @@ struct ArenaArguments {
   bool json = false;
 };
 
-GameAgent open_named(const std::string& name, const char* hint, bool plays, const Registry& registry) {
-  try {
-    return open_agent(name, registry, plays);
-  } catch (const IoError& error) {
-    if (std::filesystem::exists(name)) throw;
-    throw IoError(fmt::format("{}; {}", error.what(), hint));
-  }
-}
-
-bool have_like_states(const TurnBasedGame& first, const TurnBasedGame& second) {
-  const TensorDict a = first.start(1), b = second.start(1);
-  return std::ranges::all_of(a.keys(Scope::Leaves), [&](const Key& key) {
-    return !b.contains(key) || a.get(key).sizes() == b.get(key).sizes();
-  });
-}
-
 ArenaResult hold_match(const ArenaArguments& arguments, const Registry& registry) {
-  std::array<std::optional<GameAgent>, 2> agents;
-  std::optional<GameAgent> host;  // whose game is played
-  if (!arguments.game.empty()) host = open_named(arguments.game, "--game takes a config or a run", false, registry);
-  for (std::size_t i = 0; i < agents.size(); ++i) {
-    if (is_player_name(arguments.players[i])) continue;
-    const GameAgent& agent =
-        agents[i].emplace(open_named(arguments.players[i], "a player is a run, random or rollouts:N", true, registry));
-    if (!host) host = agent;
-    if (agent.rules == host->rules) continue;
-    const std::string misfit = fmt::format("{} was made for {{{}}}, and the match is of {{{}}}", arguments.players[i],
-                                           agent.rules, host->rules);
-    if (!have_like_states(*agent.game, *host->game)) throw ConfigError(misfit);
-    spdlog::warn("{}.", misfit);
-  }
-  if (!host) throw ConfigError("neither player knows a game; add --game with a config, such as connect_four");
+  const Lineup lineup = line_up(arguments.game, {arguments.players.begin(), arguments.players.end()}, registry);
   const auto player = [&](std::size_t i) {
-    if (!agents[i]) return named_player(host->game, arguments.players[i]);
-    return search_player(host->game, agents[i]->model.module, arguments.simulations, agents[i]->search);
+    const std::optional<GameAgent>& agent = lineup.agents[i];
+    if (!agent) return named_player(lineup.host.game, arguments.players[i]);
+    return search_player(lineup.host.game, agent->model.module, arguments.simulations, agent->search);
   };
   ArenaOptions options = arguments.match;
   options.seed = static_cast<std::uint64_t>(arguments.seed);
-  return play_arena(*host->game, player(0), player(1), options);
+  return play_arena(*lineup.host.game, player(0), player(1), options);
 }
 
 void print_match(const ArenaArguments& arguments, const ArenaResult& result) {
@@ -94,7 +65,7 @@ Command arena_command() {
            {"--games", &arguments->match.games, "How many to play (default: 100)"},
            {"--simulations", &arguments->simulations, "For each move of a run; 0 is its network alone (default: 100)"},
            {"--random-moves", &arguments->match.random_moves, "With which each game opens (default: 2)"},
-           {"--game", &arguments->game, "A config or a run whose game is played (default: the first run's)"},
+           {"--game", &arguments->game, kAnyGame},
            {"--seed", &arguments->seed, "Of the openings, the dice and the players (default: 0)"},
            {"--json", &arguments->json, "Print JSON"}},
           [arguments](const Registry& registry) { print_match(*arguments, hold_match(*arguments, registry)); }};

@@ -1,20 +1,25 @@
 #pragma once
 
+// Who plays which game, for `arena` and `play`.
+
 #include <tensordict/models/arena.h>
-#include <tensordict/tools/progress.h>
-#include <tensordict/tools/samples.h>
 
 namespace tensordict::detail {
 
-constexpr const char* kAnyPlayer = "A run of self-play, random, or rollouts:N for a search with N random games a move";
+constexpr const char* kAnyPlayer =
+    "A run of self-play, random, perfect, or rollouts:N for a search with N random games a move";
+constexpr const char* kAnyGame =
+    "A name such as othello, a section such as '{type: pig, players: 3}', a config or a run (default: the first run's)";
 
-inline bool is_player_name(const std::string& name) { return name == "random" || name.starts_with("rollouts:"); }
+/// Whether `text` is a section, or the name of a game that is no file's or sample's too.
+bool is_game_name(const std::string& text, const Registry& registry);
 
-inline GameAgent open_agent(const std::string& path, const Registry& registry, bool plays) {
-  GameAgent agent = open_game_agent(find_config(path), {.warn = log_warning}, registry);
-  if (plays && !agent.model.trained)
-    log_warning("The weights of " + path + " are random; give a run folder for trained ones.");
-  return agent;
-}
+struct Lineup {
+  NamedGame host;
+  std::vector<std::optional<GameAgent>> agents;  // nothing for a player that `named_player` makes
+};
+
+/// `game` may be empty if a player is a run. Throws ConfigError for a run whose states do not fit the game.
+Lineup line_up(const std::string& game, const std::vector<std::string>& players, const Registry& registry);
 
 }  // namespace tensordict::detail

@@ -17,7 +17,8 @@ namespace tensordict::detail {
 namespace {
 
 struct PlayArguments {
-  std::string model;
+  std::string rival;
+  std::string game;
   int64_t seat = 0;
   int64_t simulations = 1000;
   std::optional<int64_t> seed;
@@ -40,23 +41,29 @@ std::optional<int64_t> ask_for_move(const TurnBasedGame& game, const at::Tensor&
   }
 }
 
-int64_t answer(const GameAgent& agent, const TensorDict& state, const PlayArguments& arguments,
+int64_t answer(const Lineup& lineup, const TensorDict& state, const PlayArguments& arguments,
                at::Generator& generator) {
-  Search search(agent.game, state, agent.search);
+  const GameAgent& agent = *lineup.agents[0];
+  Search search(lineup.host.game, state, agent.search);
   const SearchResult found = search.run(*agent.model.module, arguments.simulations, generator);
   if (!arguments.dot.empty() && !(std::ofstream(arguments.dot) << search.dot() << std::flush)) {
     throw IoError("cannot write " + arguments.dot);
   }
   const auto action = found.action.item<int64_t>();
   std::cout << fmt::format("Player {} plays {}, and expects {:+.2f}.\n", state.get("player").item<int64_t>(),
-                           agent.game->action_name(action), found.value.item<float>());
+                           lineup.host.game->action_name(action), found.value.item<float>());
   return action;
 }
 
-void play_person(const PlayArguments& arguments, const Registry& registry) {
-  check_output(arguments.dot, {find_config(arguments.model)});
-  const GameAgent agent = open_agent(arguments.model, registry, /*plays=*/true);
-  const TurnBasedGame& game = *agent.game;
+void play_person(PlayArguments arguments, const Registry& registry) {
+  if (arguments.game.empty() && is_game_name(arguments.rival, registry)) std::swap(arguments.game, arguments.rival);
+  if (arguments.rival.empty()) arguments.rival = c10::str("rollouts:", std::max<int64_t>(arguments.simulations, 1));
+  const Lineup lineup = line_up(arguments.game, {arguments.rival}, registry);
+  const Player named = named_player(lineup.host.game, arguments.rival);
+  if (named && !arguments.dot.empty())
+    throw ConfigError("--dot draws the search of a run, and the rival is " + arguments.rival);
+  if (!named) check_output(arguments.dot, {find_config(arguments.rival)});
+  const TurnBasedGame& game = *lineup.host.game;
   if (arguments.seat < 0 || arguments.seat >= game.players()) {
     throw ConfigError(fmt::format("--seat must be from 0 to {}, got {}", game.players() - 1, arguments.seat));
   }
@@ -65,7 +72,7 @@ void play_person(const PlayArguments& arguments, const Registry& registry) {
   if (!arguments.dot.empty() && std::filesystem::path(arguments.dot).extension() != ".dot") {
     throw ConfigError("--dot must end in .dot, got " + arguments.dot);
   }
-  agent.model.module->eval();
+  if (!named) lineup.agents[0]->model.module->eval();
   at::Generator generator =
       at::detail::createCPUGenerator(static_cast<std::uint64_t>(arguments.seed.value_or(std::random_device()())));
 
@@ -80,8 +87,11 @@ void play_person(const PlayArguments& arguments, const Registry& registry) {
     } else if (player == arguments.seat) {
       std::cout << '\n' << game.show(state.index({0}));
       action = ask_for_move(game, state.get("legal")[0]);
+    } else if (named) {
+      action = named(state, generator).item<int64_t>();
+      std::cout << "Player " << player << " plays " << game.action_name(*action) << ".\n";
     } else {
-      action = answer(agent, state, arguments, generator);
+      action = answer(lineup, state, arguments, generator);
     }
     if (!action) {
       std::cout << "\nThe game is left unfinished.\n";
@@ -103,9 +113,10 @@ void play_person(const PlayArguments& arguments, const Registry& registry) {
 Command play_command() {
   const auto arguments = std::make_shared<PlayArguments>();
   return {"play",
-          "Play a game against a trained agent, in the terminal",
+          "Play a game against a trained agent or a search, in the terminal",
           "play runs/connect_four --seat 1",
-          {{"model", &arguments->model, "A run of self-play", true},
+          {{"rival", &arguments->rival, std::string(kAnyPlayer) + "; or a game's name, to play it against rollouts"},
+           {"--game", &arguments->game, kAnyGame},
            {"--seat", &arguments->seat, "Which player you are; the agent is all the others (default: 0)"},
            {"--simulations", &arguments->simulations, "For each of its moves; 0 is its network alone (default: 1000)"},
            {"--seed", &arguments->seed, "Of the dice (default: a new one)"},

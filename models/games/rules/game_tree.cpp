@@ -4,6 +4,7 @@
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/trees/source.h>
 #include <tensordict/models/games/builtin.h>
+#include <tensordict/models/games/rules/k_in_a_row.h>
 #include <tensordict/models/games/rules/solved_game.h>
 
 #include <ATen/ATen.h>
@@ -49,12 +50,11 @@ std::shared_ptr<DataSource> make_game_tree_data(const DataConfig& config) {
   const TreeRows rows = read_tree_rows(config);
   const TreeShare share = read_tree_share(config);
   at::Generator generator = share.generator();
-  const KInARow game = read_game(config.section("game"));
-  const std::optional<SolvedGame> solved = solve(game);
+  const std::optional<SolvedGame> solved = solve(*read_k_in_a_row(config.section("game")));
   const std::optional<GameTree> whole = solved ? whole_tree(*solved) : std::nullopt;
   if (!solved || !whole) {
-    config.fail("game", "the whole tree of this game (" + describe(game) +
-                            ") is too large; choose a smaller board, or give the `path` of a saved tree");
+    config.fail("game",
+                "the whole tree of this game is too large; choose a smaller board, or give the `path` of a saved tree");
   }
   const at::Tensor playable = solved->states.get("legal").any(1);
   // The empty board is on every path, so it always trains.
@@ -83,7 +83,7 @@ std::shared_ptr<DataSource> make_game_tree_data(const DataConfig& config) {
   NodeSplit split{pool(playable.index_select(0, whole->positions) & ~barred), validation.draw_from(drawn, generator)};
   // A forest has a node once, however often it is drawn.
   if (rows.is_forest()) split.held_out = std::get<0>(at::_unique(split.held_out));
-  return std::make_shared<GameTreeSource>(config, whole->tree, rows, std::move(split), describe(game));
+  return std::make_shared<GameTreeSource>(config, whole->tree, rows, std::move(split), solved->name);
 }
 
 }  // namespace

@@ -27,9 +27,10 @@ class LineGame final : public Rules<Stones<Cells>> {
   using State = Stones<Cells>;
   using Bits = std::bitset<Cells>;
 
-  explicit LineGame(const KInARow& game)
-      : Rules<State>({.actions = game.actions(), .board = {2 * game.options().rows * game.options().columns}}),
-        options_(game.options()),
+  explicit LineGame(const KInARowOptions& options)
+      : Rules<State>({.actions = options.gravity ? options.columns : options.rows * options.columns,
+                      .board = {2 * options.rows * options.columns}}),
+        options_(options),
         cells_(options_.rows * options_.columns) {
     constexpr std::array<std::pair<int64_t, int64_t>, 4> kDirections{{{0, 1}, {1, 0}, {1, 1}, {1, -1}}};
     for (const auto& [up, right] : kDirections) {
@@ -42,6 +43,7 @@ class LineGame final : public Rules<Stones<Cells>> {
     }
   }
 
+  const KInARowOptions& options() const { return options_; }
   State first() const override { return {}; }
   double unit() const override { return 1; }
   int64_t player(const State& state) const override { return state.player; }
@@ -98,6 +100,12 @@ class LineGame final : public Rules<Stones<Cells>> {
     return options_.gravity ? text + '\n' : text;
   }
 
+ private:
+  struct Direction {
+    int64_t stride;
+    Bits starts{};  // the cells from which a whole line fits
+  };
+
   bool has_line(const Bits& stones) const {
     Bits found;
     for (const Direction& direction : directions_) {
@@ -107,12 +115,6 @@ class LineGame final : public Rules<Stones<Cells>> {
     }
     return found.any();
   }
-
- private:
-  struct Direction {
-    int64_t stride;
-    Bits starts{};  // the cells from which a whole line fits
-  };
 
   static void mark(const Bits& stones, float* plane) {
     for (std::size_t first = 0; first < Cells; first += 64) {
@@ -126,5 +128,10 @@ class LineGame final : public Rules<Stones<Cells>> {
   int64_t cells_;
   std::vector<Direction> directions_;
 };
+
+using SmallLineGame = LineGame<64>;
+
+/// The game of a section that has the fields of KInARowOptions.
+std::shared_ptr<TurnBasedGame> read_k_in_a_row(const Config& section);
 
 }  // namespace tensordict::detail

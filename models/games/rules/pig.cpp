@@ -1,6 +1,6 @@
 // Pig, a game of one die in which a turn lasts for as long as the player dares.
 
-#include <tensordict/models/games.h>
+#include <tensordict/models/games/builtin.h>
 
 #include <algorithm>
 #include <array>
@@ -76,11 +76,14 @@ class Pig final : public Rules<PigState> {
 
 }  // namespace
 
+Fields detail::pig_fields(PigOptions& o) {
+  return {Field("players", o.players, "With more than two, `value` has a number for each and learns `outcomes`.")
+              .within(2, kMostPigPlayers),
+          Field("goal", o.goal, "The score that wins.").within(1, 500)};
+}
+
 std::shared_ptr<TurnBasedGame> make_pig(const PigOptions& options) {
-  if (options.players < 2 || options.players > kMostPigPlayers || options.goal < 1 || options.goal > 500) {
-    throw ConfigError(c10::str("Pig: players must be from 2 to ", kMostPigPlayers, " and the goal from 1 to 500, not ",
-                               options.players, " and ", options.goal));
-  }
+  check_fields("game", detail::pig_fields, options);
   return std::make_shared<Pig>(options);
 }
 

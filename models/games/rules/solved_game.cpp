@@ -1,7 +1,9 @@
-#include <tensordict/core/ops.h>
+#include <tensordict/models/config/support/raw.h>
+#include <tensordict/models/games/rules/k_in_a_row.h>
 #include <tensordict/models/games/rules/solved_game.h>
 
 #include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
 
 #include <algorithm>
 #include <map>
@@ -12,20 +14,16 @@ namespace {
 
 // These keep either table within a few hundred megabytes.
 constexpr int64_t kMostPositions = 200'000;
-constexpr int64_t kMostCells = 32;
+constexpr std::size_t kMostCells = 32;
 constexpr double kMostNodes = 2'000'000;
 
-uint64_t bits(const float* board, int64_t length) {
-  uint64_t result = 0;
-  for (int64_t i = 0; i < length; ++i) result = result << 1U | (board[i] != 0 ? 1U : 0U);
-  return result;
+std::uint64_t code_of(const SmallLineGame::State& stones) {
+  return stones.mine.to_ullong() << kMostCells | stones.theirs.to_ullong();
 }
 
+/// `value` comes with those of the final positions.
 void back_up_values(SolvedGame& solved) {
-  const at::Tensor rewards = solved.states.get("reward");
-  solved.value = at::empty_like(rewards);
   solved.optimal = at::zeros(solved.next.sizes(), at::kBool);
-  const auto reward = rewards.accessor<float, 1>();
   const auto next = solved.next.accessor<int64_t, 2>();
   auto value = solved.value.accessor<float, 1>();
   auto optimal = solved.optimal.accessor<bool, 2>();
@@ -34,7 +32,7 @@ void back_up_values(SolvedGame& solved) {
     for (int64_t a = 0; a < next.size(1); ++a) {
       if (next[position][a] >= 0) lowest = std::min(lowest.value_or(1), value[next[position][a]]);
     }
-    value[position] = 0 - lowest.value_or(reward[position]);
+    if (lowest) value[position] = 0 - *lowest;
     for (int64_t a = 0; a < next.size(1); ++a) {
       optimal[position][a] = next[position][a] >= 0 && value[next[position][a]] == lowest;
     }
@@ -52,52 +50,36 @@ double count_nodes(const SolvedGame& solved) {
 
 }  // namespace
 
-KInARow read_game(const Config& section) {
-  const KInARowOptions usual;
-  const KInARowOptions options{.rows = section.get_count("rows", usual.rows),
-                               .columns = section.get_count("columns", usual.columns),
-                               .k = section.get_count("k", usual.k),
-                               .gravity = section.get<bool>("gravity", usual.gravity)};
-  try {
-    return KInARow(options);
-  } catch (const ConfigError& error) {
-    section.fail(error.what());
-  }
-}
-
-std::string describe(const KInARow& game) {
-  const KInARowOptions& rules = game.options();
-  return c10::str(rules.rows, "x", rules.columns, ", ", rules.k, " in a row", rules.gravity ? ", with gravity" : "");
-}
-
-std::optional<SolvedGame> solve(const KInARow& game) {
-  const int64_t cells = game.options().rows * game.options().columns;
-  if (cells > kMostCells) return std::nullopt;
-  std::vector<TensorDict> levels{game.start(1)};
-  std::vector<at::Tensor> links;
-  int64_t total = 1;
-  while (levels.back().size(0) > 0) {
-    if (total > kMostPositions) return std::nullopt;
-    const at::Tensor legal = levels.back().get("legal");
-    const std::vector<at::Tensor> moves = at::where(legal);
-    // A position is reached in at most as many ways as its last mover has stones.
-    if (total + moves[0].numel() / ((std::ssize(levels) + 1) / 2) > kMostPositions) return std::nullopt;
-    const TensorDict after = game.step(levels.back().index({moves[0]}), moves[1]);
-    const at::Tensor boards = after.get("board");
-    std::unordered_map<uint64_t, int64_t> seen;
-    std::vector<int64_t> firsts;
-    std::vector<int64_t> targets;
-    for (int64_t i = 0; i < after.size(0); ++i) {
-      const auto [entry, is_new] = seen.emplace(bits(boards.const_data_ptr<float>() + i * 2 * cells, 2 * cells), total);
-      targets.push_back(entry->second);
-      if (!is_new) continue;
-      firsts.push_back(i);
-      ++total;
+std::optional<SolvedGame> solve(const TurnBasedGame& game) {
+  const auto* const rules = dynamic_cast<const SmallLineGame*>(&game);
+  if (rules == nullptr) return std::nullopt;
+  const auto [rows, columns, k, gravity] = rules->options();
+  if (std::cmp_greater(rows * columns, kMostCells)) return std::nullopt;
+  const int64_t actions = rules->shape().actions;
+  std::vector<SmallLineGame::State> positions{rules->first()};
+  std::unordered_map<std::uint64_t, int64_t> places;
+  std::vector<int64_t> next;
+  std::vector<float> values;
+  for (std::size_t place = 0; place < positions.size(); ++place) {
+    if (std::ssize(positions) > kMostPositions) return std::nullopt;
+    std::array<bool, kMostCells> legal{};
+    rules->legal(positions[place], std::span(legal).first(actions));
+    values.push_back(positions[place].won ? -1 : 0);
+    for (int64_t action = 0; action < actions; ++action) {
+      next.push_back(-1);
+      if (!legal[action]) continue;
+      SmallLineGame::State after = positions[place];
+      std::array<float, 2> reward{};
+      rules->play(after, action, reward);
+      next.back() = places.emplace(code_of(after), std::ssize(positions)).first->second;
+      if (next.back() == std::ssize(positions)) positions.push_back(after);
     }
-    links.push_back(at::full(legal.sizes(), -1, at::kLong).masked_scatter_(legal, at::tensor(targets, at::kLong)));
-    levels.push_back(after.index({at::tensor(firsts, at::kLong)}));
   }
-  SolvedGame solved{.states = cat(levels), .next = at::cat(links), .value = {}, .optimal = {}};
+  SolvedGame solved{c10::str(rows, "x", columns, ", ", k, " in a row", gravity ? ", with gravity" : ""),
+                    rules->states(positions),
+                    at::tensor(next, at::kLong).view({-1, actions}),
+                    at::tensor(values, at::kFloat),
+                    {}};
   back_up_values(solved);
   return solved;
 }
@@ -106,7 +88,7 @@ std::optional<GameTree> whole_tree(const SolvedGame& solved) {
   const double size = count_nodes(solved);
   if (size > kMostNodes) return std::nullopt;
   const at::Tensor optimal = solved.optimal.to(at::kFloat);
-  TensorDict fields = solved.states.exclude({"reward"});
+  TensorDict fields = solved.states.select({"board", "legal"});
   fields.set("optimal", optimal / optimal.sum(1, true).clamp_min(1)).set("value", solved.value);
 
   // No move leads to the root, so it has a token of its own.
@@ -126,13 +108,15 @@ std::optional<GameTree> whole_tree(const SolvedGame& solved) {
   return GameTree{.tree = tree, .ids = at::cat(ids), .positions = at::cat(positions), .parents = at::cat(parents)};
 }
 
-MatchScore play_perfect_opponent(const SolvedGame& solved, const std::function<at::Tensor(const TensorDict&)>& player) {
+double accuracy_against_perfect_play(const SolvedGame& solved, const Player& player) {
   const auto next = solved.next.accessor<int64_t, 2>();
   const auto optimal = solved.optimal.accessor<bool, 2>();
   const auto value = solved.value.accessor<float, 1>();
   const at::Tensor playable = solved.states.get("legal").any(1);
   const auto goes_on = playable.accessor<bool, 1>();
-  MatchScore score;
+  at::Generator generator = at::detail::createCPUGenerator(0);
+  double ended = 0;
+  double spoiled = 0;
   for (const bool player_starts : {true, false}) {
     const float due = player_starts ? value[0] : -value[0];
     std::map<int64_t, double> games{{0, 1}};  // how many have reached each position
@@ -142,13 +126,13 @@ MatchScore play_perfect_opponent(const SolvedGame& solved, const std::function<a
         if (goes_on[position]) {
           positions.push_back(position);
         } else {
-          score.games += count;
-          score.spoiled += (players_turn ? value[position] : -value[position]) < due ? count : 0;
+          ended += count;
+          spoiled += (players_turn ? value[position] : -value[position]) < due ? count : 0;
         }
       }
       if (positions.empty()) break;
       const at::Tensor chosen =
-          players_turn ? player(solved.states.index({at::tensor(positions, at::kLong)})) : at::Tensor();
+          players_turn ? player(solved.states.index({at::tensor(positions, at::kLong)}), generator) : at::Tensor();
       std::map<int64_t, double> reached;
       for (int64_t i = 0; i < std::ssize(positions); ++i) {
         for (int64_t a = 0; a < next.size(1); ++a) {
@@ -160,7 +144,27 @@ MatchScore play_perfect_opponent(const SolvedGame& solved, const std::function<a
       games = std::move(reached);
     }
   }
-  return score;
+  return 1 - spoiled / ended;
 }
 
 }  // namespace tensordict::detail
+
+tensordict::Player tensordict::perfect_player(const TurnBasedGame& game) {
+  using namespace detail;
+  const std::optional<SolvedGame> solved = solve(game);
+  if (!solved)
+    throw ConfigError(c10::str("perfect play is known only for k in a row with up to ", kMostPositions, " positions"));
+  const auto codes_of = [](const TensorDict& states) {
+    const at::Tensor boards = readable(states.get("board"), at::kLong);
+    return boards.bitwise_left_shift(at::arange(boards.size(1), at::kLong)).sum(1);
+  };
+  const auto [codes, places] = codes_of(solved->states).sort();
+  return [codes_of, codes, optimal = solved->optimal.index_select(0, places)](const TensorDict& states,
+                                                                              at::Generator& generator) {
+    const at::Tensor wanted = codes_of(states);
+    const at::Tensor found = at::searchsorted(codes, wanted).clamp_max(codes.numel() - 1);
+    if (!codes.index_select(0, found).equal(wanted))
+      throw ConfigError("perfect_player: no game reaches one of these states");
+    return random_player()(states.copy().set("legal", optimal.index_select(0, found)), generator);
+  };
+}

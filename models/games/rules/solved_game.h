@@ -2,29 +2,21 @@
 
 // Every position of a small game, with perfect play.
 
-#include <tensordict/models/config/config.h>
-#include <tensordict/models/search.h>
-
-#include <optional>
-#include <string>
+#include <tensordict/models/arena.h>
 
 namespace tensordict::detail {
 
-/// Reads a `game` section.
-KInARow read_game(const Config& section);
-/// "3x3, 3 in a row", for messages and fingerprints.
-std::string describe(const KInARow& game);
-
 /// Each position once, however it is reached, in order of the number of stones.
 struct SolvedGame {
+  std::string name;    // "3x3, 3 in a row"
   TensorDict states;   // [positions]
   at::Tensor next;     // int64 [positions, actions]: the position after an action; -1 if it is not legal
   at::Tensor value;    // float32 [positions]: 1, 0 or -1 for the player to move, and -1 once the other has won
   at::Tensor optimal;  // bool [positions, actions]: the actions that keep that value
 };
 
-/// Nothing if the game has too many positions to list.
-std::optional<SolvedGame> solve(const KInARow& game);
+/// Nothing unless the game is k in a row, with few enough positions to list.
+std::optional<SolvedGame> solve(const TurnBasedGame& game);
 
 struct GameTree {
   Tree tree;             // fields: move, board, legal, optimal, value
@@ -36,12 +28,8 @@ struct GameTree {
 /// A node for every sequence of moves; nothing if there are too many.
 std::optional<GameTree> whole_tree(const SolvedGame& solved);
 
-struct MatchScore {
-  double games = 0;
-  double spoiled = 0;  // those that end worse for the player than perfect play would; in tic-tac-toe, the lost ones
-};
-
-/// Plays every game in which the opponent makes only optimal moves, as either side. `player` maps states to actions.
-MatchScore play_perfect_opponent(const SolvedGame& solved, const std::function<at::Tensor(const TensorDict&)>& player);
+/// Plays every game in which the opponent makes only optimal moves, as either side. Gives the share of those that end
+/// as well for `player` as perfect play would: in tic-tac-toe, that are not lost.
+double accuracy_against_perfect_play(const SolvedGame& solved, const Player& player);
 
 }  // namespace tensordict::detail

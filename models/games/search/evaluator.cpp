@@ -63,8 +63,8 @@ std::optional<Evaluator::Direct> Evaluator::connect() const {
 }
 
 void Evaluator::operator()(std::vector<int32_t>& leaves) {
-  // For a `Game`, final states stay in the batch: on its size the last bits of the others' results may depend.
-  if (nodes_.is_turn_based() || direct_) std::erase_if(leaves, [&](int32_t leaf) { return slots_[leaf].is_final(); });
+  // For a `Game`, final states stay in, so that the batch which its step gave need not be gathered again.
+  if (nodes_.is_turn_based()) std::erase_if(leaves, [&](int32_t leaf) { return slots_[leaf].is_final(); });
   const int64_t count = std::ssize(leaves);
   if (count == 0) return;
   // A few rows too many cost less than making tensors.

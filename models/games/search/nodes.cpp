@@ -3,8 +3,6 @@
 
 #include <ATen/ATen.h>
 
-#include <typeinfo>
-
 namespace tensordict::detail {
 namespace {
 
@@ -15,40 +13,36 @@ std::shared_ptr<const Game> not_null(std::shared_ptr<const Game> game) {
   return game;
 }
 
+std::optional<PlainRules> plain_rules_of(const Game& game, int64_t actions) {
+  const auto* const plain = dynamic_cast<const PlainGame*>(&game);
+  if (plain == nullptr) return std::nullopt;
+  if (actions != plain->shape().actions)
+    fail<ShapeError>(kRoots, " have ", actions, " actions, and the game ", plain->shape().actions);
+  return PlainRules(*plain);
+}
+
 }  // namespace
 
 Nodes::Nodes(std::shared_ptr<const Game> game, const TensorDict& roots, bool pending)
     : game_(not_null(std::move(game))),
       reader_(*game_, roots, kRoots),
-      plain_(find_plain_rules(roots)),
-      rules_(plain_ ? std::make_optional<PlainRules>(*plain_->game) : std::nullopt),
-      discount_(static_cast<float>(plain_ ? plain_->game->discount() : game_->discount())),
+      rules_(plain_rules_of(*game_, reader_.actions())),
+      discount_(static_cast<float>(game_->discount())),
       slots_({.actions = reader_.actions(),
-              .players = rules_ ? rules_->players() : reader_.players(),
+              .players = reader_.players(),
               .state = rules_ ? rules_->size() : 0,
               .state_alignment = rules_ ? rules_->alignment() : 1,
               .pending = pending}),
       tree_(roots.index({0}).apply([](const at::Tensor& leaf) { return at::zeros_like(leaf); }), roots.size(0) + 1) {
+  const at::Tensor bytes = rules_ ? rules_->bytes_in(roots) : at::Tensor();
   const Turns turns = reader_.read(roots, roots.size(0), kRoots);
   slots_.take(roots.size(0), roots_);
   for (int64_t i = 0; i < roots.size(0); ++i) {
     open(turns, i, roots_[i], {});
-    if (rules_) std::copy_n(bytes_of(plain_->bytes) + i * rules_->size(), rules_->size(), slots_.state(roots_[i]));
+    if (rules_) std::copy_n(bytes_of(bytes) + i * rules_->size(), rules_->size(), slots_.state(roots_[i]));
   }
   note_ids(roots_, tree_.add_children(tree_.root().id(), at::arange(roots.size(0), at::kLong), roots));
   drop_history();
-}
-
-std::optional<PlainBoards> Nodes::find_plain_rules(const TensorDict& roots) const {
-  const Game& game = *game_;
-  // A subclass may step otherwise.
-  if (typeid(game) == typeid(KInARow)) return as_plain_rules(static_cast<const KInARow&>(game), roots);
-  const auto plain = std::dynamic_pointer_cast<const PlainGame>(game_);
-  if (!plain) return std::nullopt;
-  if (reader_.actions() != plain->shape().actions) {
-    fail<ShapeError>(kRoots, " have ", reader_.actions(), " actions, and the game ", plain->shape().actions);
-  }
-  return PlainBoards{plain, PlainRules(*plain).bytes_in(roots)};
 }
 
 void Nodes::open(const Turns& turns, int64_t row, int32_t index, Edge from) {
@@ -104,16 +98,10 @@ TensorDict Nodes::describe(const std::vector<int32_t>& list) {
   auto* state = static_cast<std::byte*>(bytes.mutable_data_ptr());
   for (const int32_t index : list) state = std::copy_n(slots_.state(index), rules_->size(), state);
 
-  // KInARow has one reward, that of the winner, and fewer keys.
-  const at::Tensor rewards =
-      is_turn_based() ? allocate({count, slots_.players()}, at::kFloat) : allocate({count}, at::kFloat);
+  const at::Tensor rewards = allocate({count, slots_.players()}, at::kFloat);
   auto* reward = rewards.data_ptr<float>();
-  for (const int32_t index : list) {
-    const float* paid = slots_.reward(index);
-    reward = is_turn_based() ? std::copy_n(paid, slots_.players(), reward) : std::fill_n(reward, 1, std::abs(paid[0]));
-  }
-  const TensorDict states = rules_->describe(bytes, rewards);
-  return is_turn_based() ? states : states.select({"board", "legal", "reward"});
+  for (const int32_t index : list) reward = std::copy_n(slots_.reward(index), slots_.players(), reward);
+  return rules_->describe(bytes, rewards);
 }
 
 TensorDict Nodes::states(const std::vector<int32_t>& list) {

@@ -42,7 +42,6 @@ class Nodes {
   TensorDict root_states() const { return tree_.gather(ids(roots_)); }
 
  private:
-  std::optional<PlainBoards> find_plain_rules(const TensorDict& roots) const;
   void step_bytes(const std::vector<Edge>& edges);
   void step_batch(const std::vector<Edge>& edges);
   void open(const Turns& turns, int64_t row, int32_t index, Edge from);
@@ -54,7 +53,6 @@ class Nodes {
 
   std::shared_ptr<const Game> game_;
   TurnReader reader_;
-  std::optional<PlainBoards> plain_;
   std::optional<PlainRules> rules_;
   float discount_;
   Slots slots_;

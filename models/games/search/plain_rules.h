@@ -63,12 +63,4 @@ class PlainRules {
   int64_t named_player_ = 0;  // by the latest `look`, even in a final state
 };
 
-/// `KInARow` as plain rules, for the states of a batch.
-struct PlainBoards {
-  std::shared_ptr<const PlainGame> game;
-  at::Tensor bytes;
-};
-/// Nothing unless those rules go on from `states` exactly as `game` would.
-std::optional<PlainBoards> as_plain_rules(const KInARow& game, const TensorDict& states);
-
 }  // namespace tensordict::detail

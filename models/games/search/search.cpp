@@ -1,5 +1,6 @@
 #include <tensordict/models/config/support/dot.h>
 #include <tensordict/models/config/support/raw.h>
+#include <tensordict/models/games/builtin.h>
 #include <tensordict/models/games/search/simulations.h>
 #include <tensordict/nn/accelerate.h>
 #include <tensordict/nn/compile.h>
@@ -13,20 +14,7 @@ namespace detail {
 namespace {
 
 SearchOptions checked_options(SearchOptions options) {
-  const auto is_size = [](double number) { return number >= 0 && number < kInfinity; };
-  if (!(is_size(options.exploration) && options.noise >= 0 && options.noise <= 1 && options.noise_alpha > 0 &&
-        is_size(options.noise_alpha))) {
-    fail<ConfigError>("Search: exploration must be at least 0, noise from 0 to 1 and noise_alpha above 0, not ",
-                      options.exploration, ", ", options.noise, " and ", options.noise_alpha);
-  }
-  if (!(is_size(options.c_visit) && is_size(options.c_scale) && is_size(options.gumbel_scale))) {
-    fail<ConfigError>("Search: c_visit, c_scale and gumbel_scale must be at least 0, not ", options.c_visit, ", ",
-                      options.c_scale, " and ", options.gumbel_scale);
-  }
-  if (options.considered < 1 || options.parallel < 1) {
-    fail<ConfigError>("Search: considered and parallel must be at least 1, not ", options.considered, " and ",
-                      options.parallel);
-  }
+  check_fields("search", search_fields(options) + Fields{Field("gumbel_scale", options.gumbel_scale, "").at_least(0)});
   return options;
 }
 
@@ -67,6 +55,22 @@ std::string describe_edge(const Nodes& nodes, Edge edge) {
 }
 
 }  // namespace
+
+Fields search_fields(SearchOptions& o) {
+  return {Field("policy", o.policy, "How the [search](search.md#options) chooses.").choices("puct gumbel"),
+          Field("exploration", o.exploration, "PUCT's weight of the prior.").at_least(0),
+          Field("noise", o.noise, "The share of Dirichlet noise in the roots' priors.")
+              .within(0, 1)
+              .otherwise("`0.25`; with `gumbel`, `0`"),
+          Field("noise_alpha", o.noise_alpha, "Its concentration; smaller is spikier.").above(0),
+          Field("considered", o.considered, "How many actions Gumbel's halving starts with.").at_least(1),
+          Field("c_visit", o.c_visit, "Gumbel adds `(c_visit + most visits) * c_scale * Q` to a logit.").at_least(0),
+          Field("c_scale", o.c_scale, "").at_least(0),
+          Field("normalize", o.normalize,
+                "`true` stretches the range of Q below each root to -1 to 1, and `false` takes values as they are. "
+                "Rewards of any size need no setting."),
+          Field("parallel", o.parallel, "The most leaves of one root in a call of the network.").at_least(1)};
+}
 
 /// What lasts from one run to the next.
 class Forest {

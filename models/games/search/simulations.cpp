@@ -1,5 +1,4 @@
 #include <tensordict/core/index/row_kernel.h>
-#include <tensordict/models/games/search/dice.h>
 #include <tensordict/models/games/search/simulations.h>
 
 #include <ATen/ATen.h>

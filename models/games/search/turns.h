@@ -1,12 +1,15 @@
 #pragma once
 
-// Reads and checks what a game's states say about the turn.
+// Reads and checks what a game's states say about the turn, and throws the dice.
 
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/games.h>
 
+#include <ATen/CPUGeneratorImpl.h>
+
 #include <algorithm>
 #include <cmath>
+#include <mutex>
 
 namespace tensordict::detail {
 
@@ -15,6 +18,13 @@ constexpr int64_t kLongestGame = 10'000;
 constexpr int64_t kMostPlayers = 1024;
 
 inline bool any_of(std::span<const bool> flags) { return std::ranges::find(flags, true) != flags.end(); }
+
+/// A number from 0 up to 1, from `generator` or LibTorch's default one.
+inline double draw_uniform(const std::optional<at::Generator>& generator) {
+  auto* source = at::get_generator_or_default<at::CPUGeneratorImpl>(generator, at::detail::getDefaultCPUGenerator());
+  const std::scoped_lock lock(source->mutex_);
+  return source->random() * 0x1p-32;
+}
 
 /// The entries of a batch of states, checked, contiguous and on the CPU.
 struct Turns {

@@ -127,6 +127,7 @@ Player search_player(std::shared_ptr<const TurnBasedGame> game, ModulePtr networ
 Player named_player(std::shared_ptr<const TurnBasedGame> game, const std::string& name) {
   constexpr std::string_view kRollouts = "rollouts:";
   if (name == "random") return random_player();
+  if (name == "perfect" && game) return perfect_player(*game);
   if (!name.starts_with(kRollouts)) return {};
   int32_t simulations = 0;
   const char* const last = name.data() + name.size();

@@ -28,20 +28,6 @@ PlayedPositions::PlayedPositions(const TensorDict& example, int64_t capacity, co
   }
 }
 
-void PlayedPositions::load_state(const TensorDict& state) {
-  if (!state.contains("outcome")) return buffer_.load_state(state);
-  // Releases 1 and 2 saved k in a row as bare rows, oldest first, and without the players.
-  TensorDict rows = state.to_tensordict();
-  const at::Tensor outcome = rows.get("outcome");
-  rows.set_batch_size({outcome.size(0)});
-  const at::Tensor player = rows.get("board").sum(1).to(at::kLong) % 2;
-  const at::Tensor first = at::where(player == 0, outcome, -outcome);
-  rows.set("player", player).set("outcomes", at::stack({first, -first}, 1));
-  rl::ReplayBuffer buffer({.capacity = buffer_.capacity()});
-  if (rows.size(0) > 0) buffer.extend(rows);
-  buffer_ = std::move(buffer);
-}
-
 TensorDict PlayedPositions::sample(int64_t batch_size, at::Generator& generator) {
   if (is_empty()) fail<ConfigError>("self_play has no games to sample until it has played with a model");
   buffer_.seed(at::randint(std::numeric_limits<int64_t>::max(), {}, generator, at::kLong).item<int64_t>());

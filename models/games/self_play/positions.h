@@ -18,7 +18,7 @@ class PlayedPositions : public ProducedSource {
   Specs specs() const override { return specs_; }
   TensorDict sample(int64_t batch_size, at::Generator& generator) override;
   TensorDict state() const override { return buffer_.state(); }
-  void load_state(const TensorDict& state) override;
+  void load_state(const TensorDict& state) override { buffer_.load_state(state); }
 
  private:
   Specs specs_;

@@ -1,7 +1,6 @@
 #include <tensordict/core/index/row_kernel.h>
 #include <tensordict/models/arena.h>
 #include <tensordict/models/config/support/raw.h>
-#include <tensordict/models/games/search/dice.h>
 #include <tensordict/models/games/search/plain_rules.h>
 #include <tensordict/models/games/self_play/referee.h>
 

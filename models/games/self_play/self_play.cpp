@@ -1,4 +1,5 @@
 #include <tensordict/core/support/memory.h>
+#include <tensordict/models/games/rules/solved_game.h>
 #include <tensordict/models/games/self_play/players.h>
 #include <tensordict/models/games/self_play/positions.h>
 #include <tensordict/models/games/self_play/referee.h>
@@ -18,25 +19,6 @@ namespace {
 
 constexpr int64_t kUsualRollouts = 100;
 
-void check_self_play(const SelfPlayOptions& options) {
-  const auto within = [](const char* field, auto value, double least, double most) {
-    if (static_cast<double>(value) >= least && static_cast<double>(value) <= most) return;
-    throw OptionError("data", field,
-                      c10::str("must be from ", least, " to ", static_cast<int64_t>(most), ", got ", value));
-  };
-  constexpr double kMostGames = 1e6;
-  constexpr double kMost = 1e9;
-  within("games", options.games, 1, kMostGames);
-  within("play_every", options.play_every, 1, kMost);
-  within("simulations", options.simulations, 1, kMost);
-  within("temperature", options.temperature, 0, 100);
-  within("random_moves", options.random_moves, 0, kLongestGame);
-  within("lambda", options.lambda, 0, 1);
-  within("buffer", options.buffer, 1, kMost);
-  within("test_games", options.test_games, 0, kMostGames);
-  within("test_simulations", options.test_simulations.value_or(0), 0, kMost);
-}
-
 /// Of a product of two sizes, the greater is named.
 void check_sizes(const TurnBasedGame& game, const SelfPlayOptions& options, const TensorDict& position) {
   const TensorDict sample = game.start(1);
@@ -55,25 +37,21 @@ void check_sizes(const TurnBasedGame& game, const SelfPlayOptions& options, cons
 /// Now and then plays a round with the model under training, and leaves the learning from it to another algorithm.
 class SelfPlay final : public Algorithm {
  public:
-  struct Parts {
-    std::shared_ptr<const TurnBasedGame> game;
-    SelfPlayOptions options;
-    std::shared_ptr<PlayedPositions> positions;
-  };
-
-  SelfPlay(std::shared_ptr<Algorithm> learner, Parts parts, at::Device device)
+  SelfPlay(std::shared_ptr<Algorithm> learner, const std::shared_ptr<const TurnBasedGame>& game,
+           const SelfPlayOptions& options, std::shared_ptr<PlayedPositions> positions, at::Device device)
       : Algorithm(learner->model()),
         learner_(std::move(learner)),
-        parts_(std::move(parts)),
-        games_(parts_.game, parts_.options),
+        options_(options),
+        positions_(std::move(positions)),
+        games_(game, options),
         device_(device),
-        player_(parts_.options.search.accelerate ? accelerate(model()) : model()) {}
+        player_(options.search.accelerate ? accelerate(model()) : model()) {}
 
   Metrics step(TrainStep& step) override {
     // If learning fails after a round, the round is kept and the step is taken again without it. So the round has its
     // own randomness, and leaves the step's as it is.
     const bool has_played = step.index() == round_.step;
-    if (!has_played && step.index() % parts_.options.play_every != 0 && !parts_.positions->is_empty()) {
+    if (!has_played && step.index() % options_.play_every != 0 && !positions_->is_empty()) {
       return learner_->step(step);
     }
     const auto seed = at::randint(std::numeric_limits<int64_t>::max(), {}, step.generator(), at::kLong).item<int64_t>();
@@ -89,23 +67,16 @@ class SelfPlay final : public Algorithm {
   Metrics evaluate() override { return learner_->evaluate(); }
 
   TensorDict state() const override {
-    TensorDict games = games_.state();
-    games.set("ended", at::scalar_tensor(ended_, at::kLong))
-        .set("round_step", at::scalar_tensor(round_.step, at::kLong))
-        .set("round_length", at::scalar_tensor(round_.length, at::kDouble));
-    return learner_->state().copy().set("data", parts_.positions->state()).set("games", games);
+    return learner_->state().copy().set("data", positions_->state()).set("games", state_of_games());
   }
-  void load_state(const TensorDict& state) override {
+  void load_state(const TensorDict& saved) override {
+    const TensorDict state = migrated(saved);
     learner_->load_state(state);
-    parts_.positions->load_state(state.get_tensordict("data"));
-    // A run that played its rounds in whole games has none under way.
-    if (!state.contains("games")) return;
+    positions_->load_state(state.get_tensordict("data"));
     const TensorDict games = state.get_tensordict("games");
     games_.load_state(games);
     ended_ = games.get("ended").item<int64_t>();
-    round_ = games.contains("round_step")
-                 ? Round{games.get("round_step").item<int64_t>(), games.get("round_length").item<double>()}
-                 : Round{};
+    round_ = {games.get("round_step").item<int64_t>(), games.get("round_length").item<double>()};
   }
   std::string fingerprint() const override { return learner_->fingerprint(); }
   AlgorithmTraits traits() const override {
@@ -120,19 +91,46 @@ class SelfPlay final : public Algorithm {
     double length = 0;  // the mean number of moves in the games that ended
   };
 
+  TensorDict state_of_games() const {
+    return games_.state()
+        .set("ended", at::scalar_tensor(ended_, at::kLong))
+        .set("round_step", at::scalar_tensor(round_.step, at::kLong))
+        .set("round_length", at::scalar_tensor(round_.length, at::kDouble));
+  }
+
+  /// A state of release 1 or 2 in today's form. What it lacks of the games under way is as before the first round.
+  TensorDict migrated(const TensorDict& saved) const {
+    TensorDict state = saved.copy();
+    for (const auto& [key, value] : state_of_games().items()) {
+      if (!state.contains(Key("games") / key)) state.set(Key("games") / key, value);
+    }
+    if (!saved.contains({"data", "outcome"})) return state;
+    // Bare rows of k in a row, oldest first, and without the players.
+    TensorDict rows = saved.get_tensordict("data").to_tensordict();
+    const at::Tensor outcome = rows.get("outcome");
+    rows.set_batch_size({outcome.size(0)});
+    const at::Tensor player = rows.get("board").sum(1).to(at::kLong) % 2;
+    const at::Tensor first = at::where(player == 0, outcome, -outcome);
+    rows.set("player", player).set("outcomes", at::stack({first, -first}, 1));
+    rl::ReplayBuffer buffer({.capacity = options_.buffer});
+    if (rows.size(0) > 0) buffer.extend(rows);
+    return state.set("data", buffer.state());
+  }
+
   /// Throws and changes nothing, or plays a whole round.
   void play(TrainStep& step) {
     const Evaluating evaluating(*model());
     RunningGames games = games_;
     const RunningGames::Round round = games.play(*player_, device_, step);
-    parts_.positions->add(round.positions);
+    positions_->add(round.positions);
     games_ = std::move(games);
     ended_ += round.games;
     round_ = {step.index(), static_cast<double>(round.positions.size(0)) / static_cast<double>(round.games)};
   }
 
   std::shared_ptr<Algorithm> learner_;
-  Parts parts_;
+  SelfPlayOptions options_;
+  std::shared_ptr<PlayedPositions> positions_;
   RunningGames games_;
   at::Device device_;
   ModulePtr player_;  // the model, or the same accelerated
@@ -142,17 +140,16 @@ class SelfPlay final : public Algorithm {
 
 class SelfPlayData final : public PlayedPositions, public std::enable_shared_from_this<SelfPlayData> {
  public:
-  SelfPlayData(std::shared_ptr<const TurnBasedGame> game, SelfPlayOptions options, const TensorDict& example,
-               Score accuracy)
+  SelfPlayData(std::shared_ptr<const TurnBasedGame> game, SelfPlayOptions options, const TensorDict& example)
       : PlayedPositions(example, options.buffer, options.symmetries ? game->symmetries() : TensorDict({}, {0})),
         game_(std::move(game)),
-        options_(std::move(options)),
-        accuracy_(std::move(accuracy)) {
+        options_(std::move(options)) {
+    if (options_.test_games > 0) solved_ = solve(*game_);
     if (!options_.opponent) options_.opponent = rollout_player(game_, kUsualRollouts);
   }
 
   std::shared_ptr<Algorithm> producer(std::shared_ptr<Algorithm> learner, at::Device device) override {
-    return std::make_shared<SelfPlay>(std::move(learner), SelfPlay::Parts{game_, options_, shared_from_this()}, device);
+    return std::make_shared<SelfPlay>(std::move(learner), game_, options_, shared_from_this(), device);
   }
 
   /// Every evaluation has the same seed, and so the same openings.
@@ -165,7 +162,7 @@ class SelfPlayData final : public PlayedPositions, public std::enable_shared_fro
     if (game_->players() > 1) {
       const ArenaResult result = play_arena(*game_, agent, options_.opponent, {.games = options_.test_games});
       Metrics metrics{{"score", result.score.value}, {"elo", result.elo.value}};
-      if (const auto value = accuracy_ ? accuracy_(model, device) : std::nullopt) metrics["accuracy"] = *value;
+      if (solved_) metrics["accuracy"] = accuracy_against_perfect_play(*solved_, agent);
       return metrics;
     }
     at::Generator generator = at::detail::createCPUGenerator(0);
@@ -177,14 +174,14 @@ class SelfPlayData final : public PlayedPositions, public std::enable_shared_fro
   std::vector<std::string> score_names() const override {
     if (options_.test_games == 0) return {};
     std::vector<std::string> names{game_->players() > 1 ? "score" : "return"};
-    if (accuracy_) names.emplace_back("accuracy");
+    if (solved_) names.emplace_back("accuracy");
     return names;
   }
 
  private:
   std::shared_ptr<const TurnBasedGame> game_;
   SelfPlayOptions options_;
-  Score accuracy_;
+  std::optional<SolvedGame> solved_;
 };
 
 ModulePtr usual_loss(const TurnBasedGame& game, TensorDictModule& model, const SearchOptions& search,
@@ -208,14 +205,13 @@ void check_field_fits(const char* field, double bytes) {
   }
 }
 
-std::shared_ptr<ProducedSource> self_play_data(std::shared_ptr<const TurnBasedGame> game, SelfPlayOptions options,
-                                               Score accuracy) {
-  check_self_play(options);
+std::shared_ptr<ProducedSource> self_play_data(std::shared_ptr<const TurnBasedGame> game, SelfPlayOptions options) {
+  check_fields("data", self_play_fields(options));
   const TensorDict example = RunningGames(game, options).example();
   check_sizes(*game, options, example);
   if (options.search.unit == 0) options.search.unit = unit_of(*game);
   const Search checking_its_options(game, game->start(1), options.search);
-  return std::make_shared<SelfPlayData>(std::move(game), std::move(options), example, std::move(accuracy));
+  return std::make_shared<SelfPlayData>(std::move(game), std::move(options), example);
 }
 
 }  // namespace detail
