@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from stable_baselines3 import PPO
 
-PAGE = Path("docs/weights.md").read_text()
+PAGE = Path("docs/weights.md").read_text().partition("## A Stable-Baselines3 policy")[2]
 
 
 def main():

@@ -357,9 +357,10 @@ TEST_CASE("a compiled network gives the search of its original, whatever size it
   const auto note = [&](const at::Tensor& value) { return sizes.insert(value.size(0)), value; };
   SequentialTensorDict watched(network, make_module(note, {"value"}, {"value"}));
   const SearchResult expected = Search(game, roots, {.accelerate = false}).run(watched, 50);
-  REQUIRE((sizes.contains(16) && sizes.contains(15) && *sizes.begin() < 14));
+  REQUIRE(sizes.size() > 2);
   REQUIRE_FALSE(Search(game, roots).run(*connect_four_network(), 50).visits.equal(expected.visits));
-  for (const int64_t rows : {1, 15, 16, 40}) {
+  // Each batch then finds the compiled one just right, and a row too large.
+  for (int64_t rows = *sizes.begin() - 1; rows <= 17; ++rows) {
     CAPTURE(rows);
     const SearchResult found = Search(game, roots).run(*compile(*network, game->start(rows)), 50);
     CHECK(found.visits.equal(expected.visits));

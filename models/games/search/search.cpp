@@ -57,19 +57,23 @@ std::string describe_edge(const Nodes& nodes, Edge edge) {
 }  // namespace
 
 Fields search_fields(SearchOptions& o) {
-  return {Field("policy", o.policy, "How the [search](search.md#options) chooses.").choices("puct gumbel"),
-          Field("exploration", o.exploration, "PUCT's weight of the prior.").at_least(0),
-          Field("noise", o.noise, "The share of Dirichlet noise in the roots' priors.")
-              .within(0, 1)
-              .otherwise("`0.25`; with `gumbel`, `0`"),
-          Field("noise_alpha", o.noise_alpha, "Its concentration; smaller is spikier.").above(0),
-          Field("considered", o.considered, "How many actions Gumbel's halving starts with.").at_least(1),
-          Field("c_visit", o.c_visit, "Gumbel adds `(c_visit + most visits) * c_scale * Q` to a logit.").at_least(0),
-          Field("c_scale", o.c_scale, "").at_least(0),
-          Field("normalize", o.normalize,
-                "`true` stretches the range of Q below each root to -1 to 1, and `false` takes values as they are. "
-                "Rewards of any size need no setting."),
-          Field("parallel", o.parallel, "The most leaves of one root in a call of the network.").at_least(1)};
+  return {
+      Field("policy", o.policy, "How the [search](search.md#options) chooses.").choices("puct gumbel"),
+      Field("exploration", o.exploration, "PUCT's weight of the prior.").at_least(0),
+      Field("noise", o.noise, "The share of Dirichlet noise in the roots' priors.")
+          .within(0, 1)
+          .otherwise("`0.25`; with `gumbel`, `0`"),
+      Field("noise_alpha", o.noise_alpha, "Its concentration; smaller is spikier.").above(0),
+      Field("considered", o.considered, "How many actions Gumbel's halving starts with.").at_least(1),
+      Field("c_visit", o.c_visit, "Gumbel adds `(c_visit + most visits) * c_scale * Q` to a logit.").at_least(0),
+      Field("c_scale", o.c_scale, "").at_least(0),
+      Field("normalize", o.normalize,
+            "Rewards of any size need no setting. `true` stretches the range of Q below each root to -1 to 1, as "
+            "MuZero does, which tells 1,001 from 1,000 sooner; `false` takes values as they are, as AlphaZero does."),
+      Field("parallel", o.parallel,
+            "The most leaves of one root in a call of the network, kept apart by virtual loss. For few roots and a "
+            "large network.")
+          .at_least(1)};
 }
 
 /// What lasts from one run to the next.
