@@ -1,6 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/pipeline/steps.h>
-#include <tensordict/models/data/gaps.h>
+#include <tensordict/models/data/checks.h>
 #include <tensordict/models/data/stored.h>
 #include <tensordict/nn/support/scopes.h>
 

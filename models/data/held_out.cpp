@@ -1,6 +1,7 @@
 #include <tensordict/core/support/hash.h>
-#include <tensordict/models/config/document.h>
+#include <tensordict/core/support/message.h>
 #include <tensordict/models/config/support/raw.h>
+#include <tensordict/models/data/all_rows.h>
 #include <tensordict/models/data/held_out.h>
 #include <tensordict/models/data/sources.h>
 
@@ -36,10 +37,21 @@ bool is_monotonic(const at::Tensor& values) {
 
 }  // namespace
 
+Fields split_fields(DataOptions& o) {
+  return {validation_field(),
+          Field("split", o.split, "[Which rows](training.md#held-out-rows) those are.").choices("auto random last"),
+          Field("seed", o.seed, "Draws them.").at_least(0)};
+}
+
 DataOptions read_split(const DataConfig& config) {
-  return {.validation = held_out_share(config),
-          .split = get_enum<DataOptions::Split>(config, "split", {"auto", "random", "last"}),
-          .seed = config.get_count("seed", 0, 0)};
+  return read_fields(config, split_fields, {.validation = held_out_share(config)});
+}
+
+DataOptions options_from_cpp(const char* name, DataOptions options) {
+  if (!(options.validation >= 0 && options.validation <= 1))
+    fail<ConfigError>(name, ": validation must be from 0 to 1, got ", options.validation);
+  if (options.validation > 0 && options.validation < 1 && AllRows::grant()) options.validation = 1;
+  return options;
 }
 
 void move_random_to_end(std::span<int64_t> rows, int64_t count, int64_t seed) {

@@ -2,14 +2,19 @@
 
 // Which rows are held out, and which make a batch.
 
+#include <tensordict/models/config/fields.h>
 #include <tensordict/models/dataset.h>
 
 #include <span>
 
 namespace tensordict::detail {
 
-/// The fields `validation`, of at most 0.9, `split` and `seed`.
+/// `validation`, `split` and `seed`.
+Fields split_fields(DataOptions& o);
 DataOptions read_split(const DataConfig& config);
+/// For the function `name`, whose caller may be a factory that is to hold every row out. Throws ConfigError for a bad
+/// share.
+DataOptions options_from_cpp(const char* name, DataOptions options);
 
 /// Moves `count` of `rows` to the end, and keeps the order of both parts. One is drawn from each of as many equal
 /// stretches, so each class of sorted rows gives its share.

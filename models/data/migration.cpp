@@ -62,7 +62,7 @@ bool migrate_split(DataSource& data, const std::string& saved) {
   }
   auto* const nodes = dynamic_cast<TreeSource*>(&data);
   if (nodes == nullptr || !nodes->fingerprint_.starts_with('h') || saved != sampled_hash(nodes->tree_)) return false;
-  nodes->split_ = split_by_nodes(nodes->tree_, nodes->rows_.sample, nodes->share_);
+  nodes->split_ = split_by_nodes(nodes->tree_, nodes->rows_);
   return true;
 }
 

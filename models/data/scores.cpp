@@ -67,6 +67,12 @@ void for_each_held_out(DataSource& data, int64_t rows, const std::function<void(
   }
 }
 
+Field accuracy_field() {
+  return {"accuracy",
+          "Two keys: the model's prediction (labels, or scores over the last dimension) and the data's labels. [Each "
+          "class's recall](tables.md#rare-classes) is reported too."};
+}
+
 std::optional<Judged> read_judged(const Config& config, const Specs& specs) {
   if (!config.has("accuracy")) return std::nullopt;
   const auto keys = config.get<Keys>("accuracy");

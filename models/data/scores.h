@@ -2,6 +2,7 @@
 
 // Measures of a whole model on the held-out rows of a source.
 
+#include <tensordict/models/config/fields.h>
 #include <tensordict/models/dataset.h>
 
 namespace tensordict::detail {
@@ -19,7 +20,8 @@ struct Judged {
   Key label;
 };
 
-/// The `accuracy` field, whose label is one of `specs`; nothing if it is left out.
+Field accuracy_field();
+/// That field, whose label is one of `specs`; nothing if it is left out.
 std::optional<Judged> read_judged(const Config& config, const Specs& specs);
 
 /// For `DataSource::score_names`.

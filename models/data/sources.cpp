@@ -3,7 +3,6 @@
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/config/support/encoding.h>
 #include <tensordict/models/data/all_rows.h>
-#include <tensordict/models/data/builtin.h>
 #include <tensordict/models/data/forests/source.h>
 #include <tensordict/models/data/sources.h>
 
@@ -18,11 +17,10 @@ TensorDict DataSource::validation(int64_t /*start*/, int64_t /*count*/) {
 namespace detail {
 
 void register_data(Registry& registry) {
-  registry.add<DataSource>("text", make_text_data)
-      .add<DataSource>("pairs", make_pair_data)
-      .add<DataSource>("table", make_table_data)
-      .add<DataSource>("tensordict", make_stored_data)
-      .add<DataSource>("tree", make_tree_data);
+  registry.add<DataSource>("text", make_text_data, text_info())
+      .add<DataSource>("pairs", make_pair_data, pair_info())
+      .add<DataSource>("table", make_table_data, table_info())
+      .add<DataSource>("tensordict", make_stored_data, stored_info());
   register_forest_data(registry);
   register_bracket_data(registry);
 }
@@ -32,13 +30,19 @@ std::shared_ptr<Algorithm> with_producer(std::shared_ptr<Algorithm> learner, Dat
   return produced != nullptr ? produced->producer(std::move(learner), device) : learner;
 }
 
+Field path_field(const char* about) { return Field("path", about).otherwise("required"); }
+
 std::filesystem::path data_path(const Config& config, std::string_view what) {
   if (!config.has("path"))
     fail_blank(config, "path", c10::str("the data needs a path: add data.path=FILE, naming ", what));
   return config.get<std::filesystem::path>("path");
 }
 
-std::string read_encoding(const Config& config) { return config.get<std::string>("encoding", "auto"); }
+Field encoding_field(std::string& encoding) {
+  return {"encoding", encoding,
+          "[UTF-8, UTF-16 or UTF-32](tables.md#how-files-are-read); or any name that `iconv -l` lists, such as "
+          "`windows-1252`."};
+}
 
 void check_encoding(const Config& data) {
   const auto text_of = [&](const char* field) {
@@ -55,10 +59,13 @@ void check_encoding(const Config& data) {
             c10::str(path.string(), " is UTF-8, whose letters ", encoding, " would garble; set data.encoding=auto"));
 }
 
-std::optional<char> read_delimiter(const Config& config) {
-  const std::string name = config.get_choice("delimiter", {"auto", "tab", "comma", "semicolon"});
+Field delimiter_field(std::string& delimiter) {
+  return Field("delimiter", delimiter, "").choices("auto tab comma semicolon");
+}
+
+std::optional<char> mark_named(std::string_view name) {
   if (name == "auto") return std::nullopt;
-  return name == "tab" ? '\t' : name == "comma" ? ',' : ';';
+  return name == "tab" ? '\t' : name == "comma" ? ',' : name == "point" ? '.' : ';';
 }
 
 std::vector<std::string> fields_of_other_file(const Config& data, const std::filesystem::path& file) {
@@ -73,6 +80,10 @@ std::vector<std::string> fields_of_other_file(const Config& data, const std::fil
     return field == nullptr || field->name_place.line == 0 || field->place.line == 0;
   });
   return fields;
+}
+
+Field validation_field(const char* about, double most) {
+  return Field("validation", about).within(0, most).otherwise("`0.1`");
 }
 
 double held_out_share(const DataConfig& config, double most) {

@@ -3,7 +3,6 @@
 #include <tensordict/core/io.h>
 #include <tensordict/core/support/shape.h>
 #include <tensordict/models/config/pipeline/steps.h>
-#include <tensordict/models/data/all_rows.h>
 #include <tensordict/models/data/fingerprint.h>
 #include <tensordict/models/data/held_out.h>
 #include <tensordict/models/data/sources.h>
@@ -123,19 +122,30 @@ std::shared_ptr<DataSource> make_stored_data(const DataConfig& config) {
   return std::make_shared<StoredSource>(rows, read_split(config), &config);
 }
 
+TypeInfo stored_info() {
+  DataOptions split;
+  return {
+      "Random rows of a [stored tensordict](files.md), which is mapped rather than read. Several batch dimensions "
+      "count as one; in a file without a batch size, the first dimension counts.\n\n"
+      "If the model cannot be built on the entries as they are stored, floats become float32 batch by batch, and "
+      "integers get `classes` from their greatest value. "
+      "A NaN that reaches the loss is an error before training, with its key and row; of each entry, the first 1,024 "
+      "rows that have one are tried.",
+      Fields{path_field("A `.safetensors` file or a memmap folder."),
+             Field("keys", "The entries to use.").otherwise("all"), accuracy_field()} +
+          split_fields(split),
+      "data: {type: tensordict, path: data.safetensors}"};
+}
+
 }  // namespace detail
 
 std::shared_ptr<DataSource> make_data(const TensorDict& rows, const DataOptions& options) {
-  if (!(options.validation >= 0 && options.validation <= 1)) {
-    detail::fail<ConfigError>("make_data: validation must be from 0 to 1, got ", options.validation);
-  }
   if (rows.dim() == 0 || rows.numel() == 0 || rows.is_empty()) {
     detail::fail<ConfigError>("make_data: expected tensors with at least one row, got batch size ", rows.batch_size(),
                               rows.is_empty() ? " and no tensors" : "");
   }
-  DataOptions own = options;
-  if (own.validation > 0 && own.validation < 1 && detail::AllRows::grant()) own.validation = 1;
-  return std::make_shared<detail::StoredSource>(rows.detach().cpu(), own, nullptr);
+  return std::make_shared<detail::StoredSource>(rows.detach().cpu(), detail::options_from_cpp("make_data", options),
+                                                nullptr);
 }
 
 }  // namespace tensordict

@@ -1,8 +1,8 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/data/checks.h>
 #include <tensordict/models/data/stored.h>
 #include <tensordict/models/data/table/rounding.h>
 #include <tensordict/models/data/table/source.h>
-#include <tensordict/models/data/usage.h>
 #include <tensordict/models/modules/losses.h>
 #include <tensordict/nn/support/scopes.h>
 

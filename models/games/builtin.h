@@ -9,7 +9,7 @@ Fields pig_fields(PigOptions& o);
 Fields search_fields(SearchOptions& o);
 
 void register_games(Registry& registry);
-/// Gives the data type `tree` its field `game`.
+/// The data type `tree`, of a file or of a game.
 void register_game_trees(Registry& registry);
 void register_self_play(Registry& registry);
 

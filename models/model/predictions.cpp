@@ -113,8 +113,8 @@ TableFormat format_of_input(TableFormat format, const DataConfig& data, const st
   const std::vector<std::string> others = fields_of_other_file(data, input);
   const auto is_others = [&](const char* field) { return std::ranges::count(others, field) > 0; };
   if (is_others("encoding")) format.encoding = "auto";
-  if (is_others("delimiter")) format.delimiter.reset();
-  if (is_others("decimal")) format.decimal.reset();
+  if (is_others("delimiter")) format.delimiter = "auto";
+  if (is_others("decimal")) format.decimal = "auto";
   if (!options.encoding.empty()) format.encoding = options.encoding;
   format.encoding_option = "--encoding";
   format.is_lenient = false;

@@ -15,6 +15,7 @@ TreeRows rows_for(const Model& model, const Tree& tree, const std::string& sourc
   TreeRows rows;
   if (model.data && model.data->get<std::string>("type", "") == "tree") {
     rows = read_tree_rows(*model.data);
+    rows.keys.clear();
   } else if (takes_forests(model)) {
     rows.sample = TreeRows::Sample::Subtrees;
   } else if (model.inputs.contains("mask")) {

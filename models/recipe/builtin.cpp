@@ -1,4 +1,4 @@
-#include <tensordict/models/data/builtin.h>
+#include <tensordict/models/data/sources.h>
 #include <tensordict/models/games/builtin.h>
 #include <tensordict/models/model/exported/module.h>
 #include <tensordict/models/modules/builtin.h>

@@ -3,11 +3,11 @@
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/config/support/memory_guard.h>
 #include <tensordict/models/config/support/paths.h>
+#include <tensordict/models/data/checks.h>
 #include <tensordict/models/data/fingerprint.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/table/format.h>
 #include <tensordict/models/data/tokenizer/stored.h>
-#include <tensordict/models/data/usage.h>
 #include <tensordict/models/exported.h>
 #include <tensordict/models/model/weights/origin.h>
 #include <tensordict/models/recipe.h>

@@ -2,9 +2,9 @@
 
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/forests.h>
+#include <tensordict/models/data/checks.h>
 #include <tensordict/models/data/fingerprint.h>
 #include <tensordict/models/data/forests/trees.h>
-#include <tensordict/models/data/gaps.h>
 #include <tensordict/models/data/scores.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/stored.h>

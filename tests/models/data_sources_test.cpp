@@ -85,7 +85,7 @@ TEST_CASE("a faulty or ambiguous pair file is refused at its line") {
   CHECK_ERROR(IoError, ":2: this line is not UTF-8", pairs_in("a\tb\ncaf\xE9\tc\n"));
   CHECK_ERROR(IoError, "no source and target lines", pairs_in("\n\n"));
   CHECK_ERROR(IoError, "data.delimiter", pairs_in("1,5;x\n2,5;y\n"));
-  CHECK(pairs_in("1,5;x\n", {.delimiter = ';'}) == Texts{{"1,5", "x"}});
+  CHECK(pairs_in("1,5;x\n", {.delimiter = "semicolon"}) == Texts{{"1,5", "x"}});
 }
 
 TEST_CASE("a pair file's columns are picked by name or by number, and its title is passed over") {

@@ -84,7 +84,8 @@ std::shared_ptr<DataSource> make_bracket_data(const DataConfig& config) {
 }  // namespace
 
 BracketFormat read_bracket_format(const DataConfig& config) {
-  BracketFormat format{.table = {.delimiter = read_delimiter(config), .encoding = read_encoding(config)}};
+  BracketFormat format;
+  read_fields(config, {delimiter_field(format.table.delimiter), encoding_field(format.table.encoding)});
   const std::string head = config.get_choice("head", {"label", "token", "none"});
   using enum BracketFormat::Head;
   format.head = head == "label" ? Label : head == "token" ? Token : None;

@@ -193,7 +193,7 @@ std::optional<Header> header_of_trees(std::string_view text, const std::filesyst
   if (!format.label_column.empty()) wanted.push_back(format.label_column);
   const std::size_t first = text.find_first_not_of(kSpaces);
   if (first == std::string_view::npos || text[first] == '(') return std::nullopt;
-  std::optional<Header> header = find_header(text, format.table.delimiter, wanted);
+  std::optional<Header> header = find_header(text, mark_named(format.table.delimiter), wanted);
   if (!header) return std::nullopt;
   const auto is_there = [&](const std::string& name) {
     return std::ranges::count(header->folded, fold_name(name)) > 0;

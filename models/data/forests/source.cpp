@@ -2,7 +2,6 @@
 
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/data/all_rows.h>
 #include <tensordict/models/data/fingerprint.h>
 #include <tensordict/models/data/forests/source.h>
 #include <tensordict/models/data/held_out.h>
@@ -111,11 +110,7 @@ void register_forest_data(Registry& registry) { registry.add<DataSource>("forest
 }  // namespace detail
 
 std::shared_ptr<DataSource> make_forest_data(const TensorDict& forest, const DataOptions& options) {
-  if (!(options.validation >= 0 && options.validation <= 1)) {
-    detail::fail<ConfigError>("make_forest_data: validation must be from 0 to 1, got ", options.validation);
-  }
-  DataOptions own = options;
-  if (own.validation > 0 && own.validation < 1 && detail::AllRows::grant()) own.validation = 1;
+  const DataOptions own = detail::options_from_cpp("make_forest_data", options);
   return std::make_shared<detail::ForestSource>("make_forest_data", forest, own, nullptr);
 }
 

@@ -4,6 +4,7 @@
 #include <tensordict/core/support/memory.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/core/support/text.h>
+#include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/table/file.h>
 #include <tensordict/models/data/table/numbers.h>
 #include <tensordict/models/data/table/timeline.h>
@@ -295,7 +296,7 @@ class ColumnReader {
   ColumnReader(const std::filesystem::path& path, TableFormat& format)
       : format_(&format),
         file_(path, format),
-        rules_{{format.decimal, file_.header().delimiter}, MissingTexts(format.na)},
+        rules_{{mark_named(format.decimal), file_.header().delimiter}, MissingTexts(format.na)},
         groups_(/*is_exact=*/format.is_lenient) {
     const std::size_t room = look_ahead(file_, format, rules_.numbers);
     table_.lines.reserve(room);
@@ -311,7 +312,7 @@ class ColumnReader {
   }
 
   TableColumns read() && {
-    const bool seeks_totals = !format_->keeps_totals && !format_->is_lenient;
+    const bool seeks_totals = format_->totals != "keep" && !format_->is_lenient;
     while (file_.next()) {
       if (seeks_totals) totals_.see(file_);
       const std::size_t groups_before = groups_.size();

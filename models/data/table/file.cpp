@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/table/file.h>
 
 namespace tensordict::detail {
@@ -14,7 +15,7 @@ TableFile::TableFile(const std::filesystem::path& path, const TableFormat& forma
   for (const TableEntry& entry : format.entries)
     wanted.insert(wanted.end(), entry.columns.begin(), entry.columns.end());
   if (!format.group.empty()) wanted.push_back(format.group);
-  std::optional<Header> found = find_header(whole_lines(), format.delimiter, wanted);
+  std::optional<Header> found = find_header(whole_lines(), mark_named(format.delimiter), wanted);
   if (!found) fail<IoError>(name_, ": the file has no header", is_whole_ ? "" : " in its first MiB");
   header_ = std::move(*found);
   places_ = header_.find(wanted, name_);

@@ -113,18 +113,26 @@ const TableEntry* TableFormat::find(const Key& key) const {
   return found == entries.end() ? nullptr : &*found;
 }
 
+Fields table_fields(TableFormat& o) {
+  return {Field("columns", "For each key, a list of columns (a float32 vector) or [one column](tables.md#columns).")
+              .otherwise("required"),
+          Field("categories", "Columns that are categories though they hold numbers."),
+          Field("missing", o.missing, "`drop` the row, or fill in the `mean` of the training rows.")
+              .choices("error drop mean"),
+          Field("na", o.na, "What stands for a missing cell besides an empty one, in any letter case."),
+          Field("windows", "For a key, the first and the last row, counted from the present one: `{obs: [-47, 0]}`."),
+          Field("group", o.group, "A column whose values are separate series. A share of each is held out."),
+          Field("time", o.time,
+                "With `windows`, the column that [the rows are held against](tables.md#series), or `none`."),
+          Field("totals", o.totals, "`keep`, if a row that [looks like a total](tables.md#tables-and-pairs) is data.")
+              .choices("error keep"),
+          Field("decimal", o.decimal, "").choices("auto point comma"),
+          delimiter_field(o.delimiter),
+          encoding_field(o.encoding)};
+}
+
 TableFormat read_table_format(const DataConfig& config) {
-  TableFormat format{.entries = read_entries(config.child("columns")),
-                     .group = config.get<std::string>("group", {}),
-                     .time = config.get<std::string>("time", "auto"),
-                     .missing = get_enum<TableFormat::Missing>(config, "missing", {"error", "drop", "mean"}),
-                     .delimiter = read_delimiter(config),
-                     .encoding = read_encoding(config)};
-  format.na = config.get("na", format.na);
-  if (const std::string mark = config.get_choice("decimal", {"auto", "point", "comma"}); mark != "auto") {
-    format.decimal = mark == "point" ? '.' : ',';
-  }
-  format.keeps_totals = config.get_choice("totals", {"error", "keep"}) == "keep";
+  TableFormat format = read_fields(config, table_fields, {.entries = read_entries(config.child("columns"))});
   mark_targets(ConfigAccess::node(config).parent, format.entries);
   read_categories(config, format.entries);
   read_windows(config.section("windows"), format.entries);

@@ -2,6 +2,7 @@
 
 // What a config says of a table, and what training adds to that.
 
+#include <tensordict/models/config/fields.h>
 #include <tensordict/models/dataset.h>
 
 namespace tensordict::detail {
@@ -40,11 +41,11 @@ struct TableFormat {
   std::string time = "auto";  // or a column, or "none"
   Missing missing = Missing::Error;
   std::vector<std::string> na{"NA", "N/A", "#N/A", "NaN", "NULL"};
-  std::optional<char> delimiter{};
-  std::optional<char> decimal{};
+  std::string delimiter = "auto";
+  std::string decimal = "auto";
   std::string encoding = "auto";
   std::string encoding_option = "data.encoding";  // what messages call it
-  bool keeps_totals = false;
+  std::string totals = "error";
   /// For a run whose schema has no `strict`, which must find the rows that it began with: blank rows, totals and times
   /// are not looked at, and targets are filled in.
   bool is_lenient = false;
@@ -58,7 +59,9 @@ struct TableFormat {
   const TableEntry* find(const Key& key) const;
 };
 
-/// The fields of the data type `table` but `path`, `validation` and `accuracy`, with `config.schema` in the entries.
+/// Those of the data type `table` that say how a file is read.
+Fields table_fields(TableFormat& o);
+/// With `config.schema` in the entries.
 TableFormat read_table_format(const DataConfig& config);
 /// For `DataSource::schema`.
 std::string write_schema(const TableFormat& format);

@@ -80,4 +80,14 @@ std::shared_ptr<DataSource> make_table_data(const DataConfig& config) {
   return source;
 }
 
+TypeInfo table_info() {
+  TableFormat format;
+  DataOptions split;
+  return {
+      "Named columns of a CSV or TSV file, as rows or as windows over a series. [Tables](tables.md) goes through it.",
+      Fields{path_field("The file.")} + table_fields(format) + split_fields(split) + Fields{accuracy_field()},
+      "data:\n  type: table\n  path: readings.csv\n  columns: {obs: [temperature, pressure], site: site, label: "
+      "status}\n  windows: {obs: [-47, 0]}\n  group: site"};
+}
+
 }  // namespace tensordict::detail

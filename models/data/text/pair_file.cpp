@@ -153,7 +153,8 @@ bool is_header(const Header& row, const Reading& plain) {
 }
 
 Reading choose_reading(std::string_view text, const std::string& file, const PairFormat& format) {
-  const std::optional<char> delimiter = format.delimiter ? format.delimiter : declared_delimiter(text);
+  const std::optional<char> delimiter =
+      format.delimiter != "auto" ? mark_named(format.delimiter) : declared_delimiter(text);
   if (const auto header = format.names.empty() ? std::nullopt : find_header(text, delimiter, format.names)) {
     return {text, *header, header->find(format.names, file)};
   }
@@ -177,9 +178,16 @@ Reading choose_reading(std::string_view text, const std::string& file, const Pai
 
 }  // namespace
 
+Fields pair_format_fields(PairFormat& o) {
+  return {Field("columns", "The source's and the target's: two names in the header, or two numbers from 1.")
+              .otherwise("the only two"),
+          Field("header", o.header, "Whether the first row of two cells or more is one.")
+              .otherwise("if it has usual column names"),
+          delimiter_field(o.delimiter), encoding_field(o.encoding)};
+}
+
 PairFormat read_pair_format(const Config& config) {
-  PairFormat format{.delimiter = read_delimiter(config), .encoding = read_encoding(config)};
-  if (config.has("header")) format.header = config.get<bool>("header");
+  PairFormat format = read_fields(config, pair_format_fields);
   if (!config.has("columns")) return format;
   for (const Config& column : config.child("columns").elements()) {
     const auto name = column.as<std::string>();

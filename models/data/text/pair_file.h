@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tensordict/models/config/config.h>
+#include <tensordict/models/config/fields.h>
 
 #include <cstdint>
 #include <filesystem>
@@ -17,14 +17,14 @@ struct Pair {
 };
 
 struct PairFormat {
-  std::optional<char> delimiter{};    // found from the text if not given
+  std::string delimiter = "auto";
   std::optional<bool> header{};       // if not given, a line of usual column names is one
   std::vector<std::string> names{};   // of the source's and the target's columns, or none
   std::vector<std::size_t> places{};  // the same by position, from 0
   std::string encoding = "auto";
 };
 
-/// The fields `delimiter`, `header`, `columns` and `encoding`.
+Fields pair_format_fields(PairFormat& o);
 PairFormat read_pair_format(const Config& config);
 
 /// Reads two columns, separated by tabs, commas or semicolons, as docs/tables.md describes.

@@ -27,11 +27,25 @@ struct Example {
   std::uint64_t rank;  // a hash of the source, which decides the split
 };
 
-std::vector<Pair> read_or_make_pairs(const Config& config) {
-  const PairFormat format = read_pair_format(config);
-  const bool has_sample = config.get_choice("sample", {"none", "dates"}) == "dates";
-  if (has_sample && !config.has("path")) return date_pairs();
-  return read_pairs(data_path(config, "a file of tab-separated source and target lines"), format);
+struct PairOptions {
+  std::string sample = "none";
+  int64_t max_length = 512;
+  std::string too_long = "error";
+  int64_t validation_limit = 2000;
+};
+
+Fields pair_fields(PairOptions& o) {
+  return {Field("path", "A file of two columns or more, up to 1 GiB. It takes the place of `sample`.")
+              .otherwise("required, without `sample`"),
+          Field("sample", o.sample,
+                "`dates`: each day from 1900 to 2099, once, in one of eight spellings, with its ISO form.")
+              .choices("none dates"),
+          Field("max_length", o.max_length, "The most characters in a source or a target.").at_least(1),
+          Field("too_long", o.too_long, "What becomes of longer lines. Each says how many there are.")
+              .choices("error skip truncate"),
+          normalize_field(),
+          validation_field(),
+          Field("validation_limit", o.validation_limit, "The most pairs that are held out.").at_least(1)};
 }
 
 bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80; }
@@ -47,9 +61,9 @@ void truncate_text(std::string& text, int64_t characters) {
 }
 
 /// Does what `too_long` says with the pairs that have more than `max_length` characters on a side.
-void limit_lengths(const DataConfig& config, std::vector<Pair>& pairs) {
-  const int64_t limit = config.get_count("max_length", 512);
-  const std::string action = config.get_choice("too_long", {"error", "skip", "truncate"});
+void limit_lengths(const DataConfig& config, const PairOptions& options, std::vector<Pair>& pairs) {
+  const int64_t limit = options.max_length;
+  const std::string& action = options.too_long;
   const auto is_long = [&](const Pair& pair) { return length_of(pair) > limit; };
   int64_t count = 0;
   const Pair* first = nullptr;
@@ -84,12 +98,13 @@ std::size_t bytes_in(const std::vector<Pair>& pairs) {
 
 class PairSource final : public DataSource {
  public:
-  PairSource(const DataConfig& config, const std::vector<Pair>& pairs, const TokenizerPtr& tokenizer)
+  PairSource(const DataConfig& config, const PairOptions& options, const std::vector<Pair>& pairs,
+             const TokenizerPtr& tokenizer)
       : tokenizer_(tokenizer), tokens_(tokenizer, bytes_in(pairs)), has_lines_(config.has("path")) {
     examples_.reserve(pairs.size());
     for (const Pair& pair : pairs) add(pair);
     const int64_t wanted = held_out_count(held_out_share(config), std::ssize(examples_));
-    split(std::min(wanted, config.get_count("validation_limit", 2000)));
+    split(std::min(wanted, options.validation_limit));
     if (config.all_held_out) held_out_ = wanted;
   }
 
@@ -203,18 +218,34 @@ class PairSource final : public DataSource {
 }  // namespace
 
 std::shared_ptr<DataSource> make_pair_data(const DataConfig& config) {
-  std::vector<Pair> pairs = read_or_make_pairs(config);
+  const PairOptions options = read_fields(config, pair_fields);
+  const PairFormat format = read_pair_format(config);
+  std::vector<Pair> pairs =
+      options.sample == "dates" && !config.has("path")
+          ? date_pairs()
+          : read_pairs(data_path(config, "a file of tab-separated source and target lines"), format);
   Vocabulary vocabulary(config, true);
   for (Pair& pair : pairs) {
     pair.source = vocabulary.spelled(pair.source);
     pair.target = vocabulary.spelled(pair.target);
   }
-  limit_lengths(config, pairs);
+  limit_lengths(config, options, pairs);
   for (const Pair& pair : pairs) {
     vocabulary.add(pair.source);
     vocabulary.add(pair.target);
   }
-  return std::make_shared<PairSource>(config, pairs, vocabulary.tokenizer());
+  return std::make_shared<PairSource>(config, options, pairs, vocabulary.tokenizer());
+}
+
+TypeInfo pair_info() {
+  PairOptions options;
+  PairFormat format;
+  return {
+      "[Source and target texts](tables.md#tables-and-pairs), one token for each character: `source`, `source_mask`, "
+      "`tokens` (what the decoder reads), `targets` and `target_mask`, padded to the longest in the batch. "
+      "No source is both trained on and held out. `accuracy` is the share of held-out targets that greedy decoding "
+      "gives exactly. Very unequal texts run in [parts of similar length](text.md#long-lines).",
+      pair_fields(options) + pair_format_fields(format), "data: {type: pairs, sample: dates}"};
 }
 
 }  // namespace tensordict::detail

@@ -11,10 +11,26 @@
 namespace tensordict::detail {
 namespace {
 
+struct TextOptions {
+  std::string encoding = "auto";
+  int64_t context = 64;
+  std::filesystem::path tokenizer{};
+};
+
+Fields text_fields(TextOptions& o) {
+  return {path_field("A text file of up to 1 GiB."),
+          encoding_field(o.encoding),
+          Field("context", o.context, "The tokens in a window.").at_least(1),
+          validation_field(),
+          Field("tokenizer", o.tokenizer, "A [Hugging Face folder](text.md#the-tokenizer), for its BPE.")
+              .otherwise("one token for each character"),
+          normalize_field()};
+}
+
 class TextSource final : public DataSource {
  public:
-  TextSource(const DataConfig& config, const std::string& text, const TokenizerPtr& tokenizer)
-      : context_(config.get_count("context", 64)),
+  TextSource(const DataConfig& config, int64_t context, const std::string& text, const TokenizerPtr& tokenizer)
+      : context_(context),
         tokenizer_(tokenizer),
         fingerprint_(Fingerprint().add(text).add(tokenizer->to_json()).str()) {
     TokenStore store(tokenizer, text.size());
@@ -63,9 +79,8 @@ class TextSource final : public DataSource {
   at::Tensor validation_;  // the same, with windows that follow one another
 };
 
-TokenizerPtr tokenizer_of_text(const DataConfig& config, const std::string& text) {
+TokenizerPtr tokenizer_of_text(const DataConfig& config, const std::filesystem::path& folder, const std::string& text) {
   Vocabulary vocabulary(config, false);
-  const auto folder = config.get<std::filesystem::path>("tokenizer", {});
   if (!folder.empty() && (!config.tokenizer || config.grows_tokenizer)) {
     TokenizerPtr named = pretrained_tokenizer(folder);
     // With other tokens than the trained model's, its weights or its checkpoint will be refused.
@@ -78,12 +93,20 @@ TokenizerPtr tokenizer_of_text(const DataConfig& config, const std::string& text
 }  // namespace
 
 std::shared_ptr<DataSource> make_text_data(const DataConfig& config) {
-  std::string text = read_text_file(data_path(config, "a text file"), kMaxTextBytes, read_encoding(config));
+  const TextOptions options = read_fields(config, text_fields);
+  std::string text = read_text_file(data_path(config, "a text file"), kMaxTextBytes, options.encoding);
   // Editors differ in the blank lines they leave at the end.
   text.erase(text.find_last_not_of('\n') + 1);
   if (!text.empty()) text += '\n';
-  const TokenizerPtr tokenizer = tokenizer_of_text(config, text);
-  return std::make_shared<TextSource>(config, text, tokenizer);
+  const TokenizerPtr tokenizer = tokenizer_of_text(config, options.tokenizer, text);
+  return std::make_shared<TextSource>(config, options.context, text, tokenizer);
+}
+
+TypeInfo text_info() {
+  return {
+      "Random windows of one text, as `tokens`, with the token that follows each as `targets`. Validation covers the "
+      "end of the text in consecutive whole windows.",
+      text_fields, "data: {type: text, path: input.txt, context: 32}"};
 }
 
 }  // namespace tensordict::detail

@@ -37,6 +37,11 @@ std::string text_from(const Tokenizer& tokenizer, int64_t first) {
 
 }  // namespace
 
+Field normalize_field() {
+  return Field("normalize", "Whether a new [vocabulary of characters](text.md#vocabularies) brings its texts to NFC.")
+      .otherwise("`true`, with utf8proc");
+}
+
 Vocabulary::Vocabulary(const DataConfig& config, bool end_token) {
   const bool composes = config.get<bool>("normalize", can_normalize());
   if (composes && !can_normalize()) config.fail("normalize", kInstallUtf8proc);

@@ -2,10 +2,13 @@
 
 // What the sources of text share: which vocabulary they use, and how they hold its tokens.
 
+#include <tensordict/models/config/fields.h>
 #include <tensordict/models/data/tokenizer/characters.h>
 #include <tensordict/models/dataset.h>
 
 namespace tensordict::detail {
+
+Field normalize_field();
 
 /// Gives the tokenizer of a data section: the trained model's if it has one, grown if it may be, and otherwise one
 /// token for each character of the texts that are added.

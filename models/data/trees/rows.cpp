@@ -1,10 +1,32 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/config/document.h>
+#include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/trees/rows.h>
 
 #include <ATen/ATen.h>
 
 namespace tensordict::detail {
+namespace {
+
+Fields tree_fields(TreeRows& o) {
+  return {Field("path", "A saved tree. Its nodes are sampled evenly; with `children`, those that have any."),
+          Field("game",
+                "Without a `path`: the fields of [`k_in_a_row`](#k_in_a_row), for a tree of up to two million nodes.")
+              .otherwise("tic-tac-toe"),
+          Field("sample", o.sample, "The last two give [forests](forests.md#forests-from-a-tree).")
+              .choices("nodes paths children subtrees ancestors"),
+          Field("max_path", o.max_path,
+                "With `paths`, keeps the last so many nodes of each. It is then the length of `path`.")
+              .at_least(1)
+              .otherwise("none"),
+          Field("by_length", o.by_length,
+                "Runs a batch in parts of similar length, with little padding. The gradient is the whole batch's.")
+              .otherwise("`true` for a saved tree"),
+          Field("keys", o.keys, "The fields to read.").otherwise("all"),
+          validation_field("The share of the nodes that is held out; of a game, of the positions.", 1),
+          Field("seed", o.seed, "Draws them.").at_least(0)};
+}
+
+}  // namespace
 
 at::Tensor labelled_nodes(const Tree& tree, const at::Tensor& ids) {
   if (std::ranges::count(tree.keys(Scope::Leaves), Key("labelled")) == 0) return at::ones(ids.sizes(), at::kBool);
@@ -43,11 +65,28 @@ std::vector<int64_t> TreeRows::list_lengths(const Tree& tree) const {
   return lengths;
 }
 
-TreeRows read_tree_rows(const Config& config) {
-  TreeRows rows{get_enum<TreeRows::Sample>(config, "sample", {"nodes", "paths", "children", "subtrees", "ancestors"})};
-  rows.max_path = config.get_count("max_path", rows.max_path);
+TreeRows read_tree_rows(const DataConfig& config) {
+  TreeRows rows =
+      read_fields(config, tree_fields, {.by_length = config.has("path"), .validation = held_out_share(config, 1)});
   if (config.has("max_path") && rows.sample != TreeRows::Sample::Paths) config.fail("max_path", "needs sample: paths");
   return rows;
+}
+
+TypeInfo tree_info() {
+  return {
+      "The nodes of a saved [tree](trees.md), or of the whole tree of a small game. A row holds one node's fields. "
+      "With `paths` it also holds, under `path`, those from the root down to it; with `children`, those of its "
+      "`children`. "
+      "These lists are padded at the end, and `mask` is true where they have a node. No held-out node is anywhere in a "
+      "training row, so with lists a saved tree's are held out in small whole subtrees. "
+      "`run RUN --input TREE` predicts for each node of a saved tree, with its id under `node`, and `eval RUN "
+      "data.path=TREE` scores them all.\n\n"
+      "A game's nodes have `move` (the action that led there; at the root, the number of actions), `board`, `legal`, "
+      "`optimal` (equal probabilities for the optimal moves) and `value` (1, 0 or -1 for the player to move). "
+      "Positions that are not final are sampled evenly, each by a random move order. `accuracy` is the share of "
+      "held-out positions in which the legal move with the highest `logits` is optimal; with `paths`, over four move "
+      "orders of each.",
+      tree_fields, "data: {type: tree, game: {rows: 2, columns: 3, k: 3}, sample: children, keys: [board, value]}"};
 }
 
 }  // namespace tensordict::detail

@@ -1,9 +1,9 @@
 #pragma once
 
-// The rows that the `tree` data makes of nodes.
+// The rows that the `tree` data makes of nodes, and the fields that say how.
 
 #include <tensordict/core/tree.h>
-#include <tensordict/models/config/config.h>
+#include <tensordict/models/dataset.h>
 
 #include <limits>
 
@@ -15,6 +15,9 @@ struct TreeRows {
   Sample sample = Sample::Nodes;
   Keys keys{};
   int64_t max_path = std::numeric_limits<int64_t>::max();
+  bool by_length = false;
+  double validation = 0;
+  int64_t seed = 0;
 
   /// Whether a batch is a forest, in which a tree's own bool field `labelled` says which nodes have targets.
   bool is_forest() const { return sample == Sample::Subtrees || sample == Sample::Ancestors; }
@@ -31,7 +34,6 @@ struct TreeRows {
 /// The tree's field `labelled` at `ids`; true if it has none.
 at::Tensor labelled_nodes(const Tree& tree, const at::Tensor& ids);
 
-/// The `sample` and `max_path` fields.
-TreeRows read_tree_rows(const Config& config);
+TreeRows read_tree_rows(const DataConfig& config);
 
 }  // namespace tensordict::detail

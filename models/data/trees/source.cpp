@@ -40,13 +40,8 @@ int64_t count_classes(const Tree& tree, const Item& field) {
 }  // namespace
 
 TreeSource::TreeSource(const DataConfig& config, Tree tree, TreeRows rows, NodeSplit split, std::string fingerprint)
-    : tree_(std::move(tree)),
-      rows_(std::move(rows)),
-      split_(std::move(split)),
-      share_(read_tree_share(config)),
-      fingerprint_(std::move(fingerprint)),
-      is_by_length_(config.get<bool>("by_length", config.has("path")) && rows_.has_list()) {
-  rows_.keys = config.get<Keys>("keys", tree_.keys(Scope::Leaves));
+    : tree_(std::move(tree)), rows_(std::move(rows)), split_(std::move(split)), fingerprint_(std::move(fingerprint)) {
+  if (!config.has("keys")) rows_.keys = tree_.keys(Scope::Leaves);
   if (split_.training.groups() == 0 && !config.all_held_out) config.fail("validation", "no node is left to train on");
   if (rows_.keys.empty()) config.fail("keys", "there is no field to read");
   const Node root = tree_.root();
@@ -64,7 +59,7 @@ TreeSource::TreeSource(const DataConfig& config, Tree tree, TreeRows rows, NodeS
   }
   // A model that is sized for the cap also takes the deeper trees that it may be run on.
   const int64_t longest =
-      config.get_count("max_path", std::max<int64_t>(std::ranges::max(rows_.list_lengths(tree_)), 1));
+      config.has("max_path") ? rows_.max_path : std::max<int64_t>(std::ranges::max(rows_.list_lengths(tree_)), 1);
   for (const Item& field : fields.select(rows_.keys).items(Scope::Leaves)) {
     Spec spec{.shape = field.value.tensor().sizes().vec(),
               .dtype = field.value.tensor().scalar_type(),
@@ -90,16 +85,15 @@ TensorDict TreeSource::validation(int64_t start, int64_t count) {
 }
 
 std::vector<TensorDict> TreeSource::split_batch(const TensorDict& batch) const {
-  if (!is_by_length_) return {batch};
+  if (!rows_.by_length || !rows_.has_list()) return {batch};
   // Depths are spread more evenly than the lengths of texts, so each cut saves less.
   return split_by_length(batch, {{"mask", Keys(1, rows_.list_key())}}, {.share = 1.0 / 16, .positions = 64});
 }
 
 std::shared_ptr<DataSource> make_tree_data(const DataConfig& config) {
   const TreeRows rows = read_tree_rows(config);
-  const TreeShare share = read_tree_share(config);
   const Tree tree = load_tree(data_path(config, "a saved tree"));
-  return std::make_shared<TreeSource>(config, tree, rows, split_by_rows(tree, rows.sample, share), digest(tree));
+  return std::make_shared<TreeSource>(config, tree, rows, split_by_rows(tree, rows), digest(tree));
 }
 
 }  // namespace tensordict::detail

@@ -8,7 +8,7 @@ namespace tensordict::detail {
 /// The data type `tree`: a row for each node, or forests.
 class TreeSource : public DataSource {
  public:
-  /// Reads `keys` and `by_length`. `fingerprint` changes when the tree does.
+  /// `fingerprint` changes when the tree does.
   TreeSource(const DataConfig& config, Tree tree, TreeRows rows, NodeSplit split, std::string fingerprint);
 
   Specs specs() const override { return specs_; }
@@ -33,9 +33,7 @@ class TreeSource : public DataSource {
   Tree tree_;
   TreeRows rows_;
   NodeSplit split_;
-  TreeShare share_;
   std::string fingerprint_;
-  bool is_by_length_;
   Specs specs_;
 };
 

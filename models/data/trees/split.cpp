@@ -1,4 +1,3 @@
-#include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/trees/split.h>
 
 #include <ATen/ATen.h>
@@ -110,31 +109,26 @@ at::Tensor NodePool::draw_from(const at::Tensor& groups, at::Generator& generato
   return ids_.index_select(0, starts_.index_select(0, groups) + within.to(at::kLong));
 }
 
-at::Generator TreeShare::generator() const { return at::detail::createCPUGenerator(seed); }
-
-TreeShare read_tree_share(const DataConfig& config) {
-  return {held_out_share(config, 1), config.get_count("seed", 0, 0)};
-}
-
 at::Tensor hold_out(int64_t count, double share, at::Generator& generator) {
   return at::randperm(count, generator, at::kLong) < share_of(count, share);
 }
 
-NodeSplit split_by_nodes(const Tree& tree, TreeRows::Sample sample, const TreeShare& share) {
-  at::Generator generator = share.generator();
-  const at::Tensor ids = row_nodes(tree, sample);
-  const at::Tensor held = hold_out(ids.numel(), share.validation, generator);
+NodeSplit split_by_nodes(const Tree& tree, const TreeRows& rows) {
+  at::Generator generator = at::detail::createCPUGenerator(rows.seed);
+  const at::Tensor ids = row_nodes(tree, rows.sample);
+  const at::Tensor held = hold_out(ids.numel(), rows.validation, generator);
   return {NodePool(ids.masked_select(~held)), ids.masked_select(held)};
 }
 
-NodeSplit split_by_rows(const Tree& tree, TreeRows::Sample sample, const TreeShare& share) {
-  if (sample == TreeRows::Sample::Nodes) return split_by_nodes(tree, sample, share);
-  at::Generator generator = share.generator();
-  if (sample == TreeRows::Sample::Subtrees) return split_subtrees(tree, share.validation, generator);
-  const at::Tensor ids = row_nodes(tree, sample);
+NodeSplit split_by_rows(const Tree& tree, const TreeRows& rows) {
+  const TreeRows::Sample sample = rows.sample;
+  if (sample == TreeRows::Sample::Nodes) return split_by_nodes(tree, rows);
+  at::Generator generator = at::detail::createCPUGenerator(rows.seed);
+  if (sample == TreeRows::Sample::Subtrees) return split_subtrees(tree, rows.validation, generator);
+  const at::Tensor ids = row_nodes(tree, rows.sample);
   const std::vector<int64_t> parents = parent_places(tree, at::IntArrayRef(ids.const_data_ptr<int64_t>(), ids.numel()));
   const bool is_paths = sample != TreeRows::Sample::Children;
-  const at::Tensor held = hold_out_subtrees(parents, share_of(ids.numel(), share.validation), is_paths, generator);
+  const at::Tensor held = hold_out_subtrees(parents, share_of(ids.numel(), rows.validation), is_paths, generator);
   const at::Tensor barred = held.clone();
   for (int64_t place = 1; !is_paths && place < ids.numel(); ++place) {
     if (held.const_data_ptr<bool>()[place]) barred.data_ptr<bool>()[parents[place]] = true;

@@ -3,7 +3,6 @@
 // Which nodes of a tree are held out.
 
 #include <tensordict/models/data/trees/rows.h>
-#include <tensordict/models/dataset.h>
 
 namespace tensordict::detail {
 
@@ -27,24 +26,15 @@ struct NodeSplit {
   bool holds_subtrees = false;  // whether each of those stands for all below it too
 };
 
-/// The fields `validation` and `seed`.
-struct TreeShare {
-  double validation;
-  int64_t seed;
-
-  at::Generator generator() const;
-};
-TreeShare read_tree_share(const DataConfig& config);
-
 /// A random share of `count` things, as a mask; at least one unless the share is 0.
 at::Tensor hold_out(int64_t count, double share, at::Generator& generator);
 
 /// Holds out a share of the nodes that make rows, each by itself.
-NodeSplit split_by_nodes(const Tree& tree, TreeRows::Sample sample, const TreeShare& share);
+NodeSplit split_by_nodes(const Tree& tree, const TreeRows& rows);
 
 /// Holds out as many, so that none is in a training row: paths and children are held out in small whole subtrees, and
 /// a row of children that has a held-out one is not trained on. Nor is a subtree that has one, so those that are held
 /// out are large, and have few nodes above them.
-NodeSplit split_by_rows(const Tree& tree, TreeRows::Sample sample, const TreeShare& share);
+NodeSplit split_by_rows(const Tree& tree, const TreeRows& rows);
 
 }  // namespace tensordict::detail

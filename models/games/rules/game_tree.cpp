@@ -8,6 +8,7 @@
 #include <tensordict/models/games/rules/solved_game.h>
 
 #include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
 
 #include <cmath>
 
@@ -48,8 +49,7 @@ class GameTreeSource final : public TreeSource {
 /// among its children, nor in its subtree.
 std::shared_ptr<DataSource> make_game_tree_data(const DataConfig& config) {
   const TreeRows rows = read_tree_rows(config);
-  const TreeShare share = read_tree_share(config);
-  at::Generator generator = share.generator();
+  at::Generator generator = at::detail::createCPUGenerator(rows.seed);
   const std::optional<SolvedGame> solved = solve(*read_k_in_a_row(config.section("game")));
   const std::optional<GameTree> whole = solved ? whole_tree(*solved) : std::nullopt;
   if (!solved || !whole) {
@@ -60,7 +60,7 @@ std::shared_ptr<DataSource> make_game_tree_data(const DataConfig& config) {
   // The empty board is on every path, so it always trains.
   const at::Tensor candidates = at::where(playable)[0].slice(0, 1);
   const at::Tensor held_positions =
-      at::zeros_like(playable).index_put_({candidates}, hold_out(candidates.numel(), share.validation, generator));
+      at::zeros_like(playable).index_put_({candidates}, hold_out(candidates.numel(), rows.validation, generator));
   const at::Tensor held = held_positions.index_select(0, whole->positions);
 
   const at::Tensor barred = held.clone();
@@ -89,11 +89,14 @@ std::shared_ptr<DataSource> make_game_tree_data(const DataConfig& config) {
 }  // namespace
 
 void register_game_trees(Registry& registry) {
-  registry.add<DataSource>("tree", [](const DataConfig& config) {
-    if (!config.has("path")) return make_game_tree_data(config);
-    if (config.has("game")) config.fail("game", "give either `path` or `game`, not both");
-    return make_tree_data(config);
-  });
+  registry.add<DataSource>(
+      "tree",
+      [](const DataConfig& config) {
+        if (!config.has("path")) return make_game_tree_data(config);
+        if (config.has("game")) config.fail("game", "give either `path` or `game`, not both");
+        return make_tree_data(config);
+      },
+      tree_info());
 }
 
 }  // namespace tensordict::detail
