@@ -45,10 +45,11 @@ def listops(program: Path, count: int, output_of: Run) -> list[dict[str, Any]]:
     ]
 
 
-def growth(program: Path, shape: str, count: int, output_of: Run) -> dict[str, Any]:
-    rounds = [[two_numbers(output_of(program, shape, nodes)) for nodes in (10_000, 100_000)] for _ in range(count)]
+def growth(program: Path, shape: str, width: int, count: int, output_of: Run) -> dict[str, Any]:
+    sizes = (10_000, 100_000)
+    rounds = [[two_numbers(output_of(program, shape, nodes, width)) for nodes in sizes] for _ in range(count)]
     return {
-        "100,000 nodes": shape,
+        "100,000 nodes": f"a {shape} of width {width}",
         "step, s": median(large[0] for _, large in rounds),
         "time over 10,000's": median(large[0] / small[0] for small, large in rounds),
         "memory, MB": round(median(large[1] for _, large in rounds)),
@@ -57,4 +58,5 @@ def growth(program: Path, shape: str, count: int, output_of: Run) -> dict[str, A
 
 
 def measure_folds(program: Path, count: int, output_of: Run) -> list[dict[str, Any]]:
-    return listops(program, count, output_of) + [growth(program, tree, count, output_of) for tree in ("chain", "star")]
+    trees = [growth(program, shape, width, count, output_of) for shape in ("chain", "star") for width in (32, 128)]
+    return listops(program, count, output_of) + trees

@@ -56,8 +56,8 @@ class ForestFold : public TensorDictModule {
 };
 
 /// From the leaves to the roots. Under `children`, as optional keys that are absent at leaves, the cell reads its
-/// children's messages, reduced: what the edge writes, and at other keys their outputs.
-/// Throws KeyError if the cell reads one that nothing writes, or requires one that has no `zeros`.
+/// children's messages, reduced: their outputs or, with an edge, what that writes.
+/// Throws KeyError if no message that the cell reads is written, or if it requires one that has no `zeros`.
 class FoldUp final : public ForestFold {
  public:
   explicit FoldUp(ModulePtr cell, FoldOptions options = {});

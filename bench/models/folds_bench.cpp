@@ -1,7 +1,7 @@
 // Training steps of a child-sum Tree-LSTM, on one thread. bench/folds.py runs it.
 //
 //   folds_bench listops FILE tree_lstm|own_cell   mean CPU milliseconds of a step, and the mean loss
-//   folds_bench chain|star NODES                  CPU seconds of a step, and the megabytes that it adds at its peak
+//   folds_bench chain|star NODES WIDTH            CPU seconds of a step, and the megabytes that it adds at its peak
 
 #include <tensordict/core/tree.h>
 #include <tensordict/models/registry.h>
@@ -52,7 +52,7 @@ class OwnCell : public TensorDictModule {
 
 class OwnEdge : public TensorDictModule {
  public:
-  OwnEdge() : TensorDictModule({"h", "c", {"parent", "x"}}, {"kept"}) {}
+  OwnEdge() : TensorDictModule({"h", "c", {"parent", "x"}}, {"h", "kept"}) {}
 
  private:
   void compute(TensorDict& td) override {
@@ -63,11 +63,11 @@ class OwnEdge : public TensorDictModule {
   std::shared_ptr<Linear> state_ = register_module("state", std::make_shared<Linear>(kHidden, kHidden, false));
 };
 
-ModulePtr tree_lstm() {
+ModulePtr tree_lstm(int64_t width) {
   const std::filesystem::path path =
       std::filesystem::temp_directory_path() / c10::str("folds_bench_", getpid(), ".yaml");
-  std::ofstream(path) << "inputs: {x: {shape: [" << kHidden << "]}, parent: {shape: [], dtype: int64}}\n"
-                      << "model: {type: tree_lstm, in_keys: [x], out_keys: [h], hidden_size: " << kHidden << "}\n";
+  std::ofstream(path) << "inputs: {x: {shape: [" << width << "]}, parent: {shape: [], dtype: int64}}\n"
+                      << "model: {type: tree_lstm, in_keys: [x], out_keys: [h], hidden_size: " << width << "}\n";
   ModulePtr model = load_pipeline(path);
   std::filesystem::remove(path);
   return model;
@@ -75,9 +75,10 @@ ModulePtr tree_lstm() {
 
 class Learner {
  public:
-  explicit Learner(const ModulePtr& fold)
+  Learner(const ModulePtr& fold, int64_t width)
       : model_(accelerate(std::make_shared<SequentialTensorDict>(
-            make_module(torch::nn::Embedding(14, kHidden), {"token"}, {"x"}), fold))),
+            make_module(torch::nn::Embedding(14, width), {"token"}, {"x"}), fold))),
+        head_(width, 10),
         optimizer_(weights(), {.weight_decay = 0}) {}
 
   double step(const TensorDict& forest, const torch::Tensor& labels) {
@@ -102,7 +103,7 @@ class Learner {
   }
 
   ModulePtr model_;
-  Linear head_{kHidden, 10};
+  Linear head_;
   AdamW optimizer_;
 };
 
@@ -147,8 +148,8 @@ void time_listops(const std::string& path, Learner learner) {
   std::cout << 1000 * (cpu_seconds() - start) / kTimedSteps << ' ' << loss / (kWarmSteps + kTimedSteps) << '\n';
 }
 
-void time_one_tree(bool is_chain, int64_t nodes) {
-  Learner learner(tree_lstm());
+void time_one_tree(bool is_chain, int64_t nodes, int64_t width) {
+  Learner learner(tree_lstm(width), width);
   const auto step = [&](int64_t count) {
     const torch::Tensor rows = torch::arange(count);
     learner.step({{{"token", rows % 14}, {"parent", (is_chain ? rows : rows.clamp_max(1)) - 1}}, {count}},
@@ -166,14 +167,13 @@ int main(int argc, char** argv) {
   at::set_num_threads(1);
   const std::vector<std::string> words(argv + 1, argv + argc);
   if (words.size() == 3 && words[0] == "listops") {
-    time_listops(words[1], Learner(words[2] == "tree_lstm"
-                                       ? tree_lstm()
-                                       : std::make_shared<FoldUp>(std::make_shared<OwnCell>(),
-                                                                  FoldOptions{.edge = std::make_shared<OwnEdge>()})));
-  } else if (words.size() == 2) {
-    time_one_tree(words[0] == "chain", std::stoll(words[1]));
+    const ModulePtr own =
+        std::make_shared<FoldUp>(std::make_shared<OwnCell>(), FoldOptions{.edge = std::make_shared<OwnEdge>()});
+    time_listops(words[1], Learner(words[2] == "tree_lstm" ? tree_lstm(kHidden) : own, kHidden));
+  } else if (words.size() == 3) {
+    time_one_tree(words[0] == "chain", std::stoll(words[1]), std::stoll(words[2]));
   } else {
-    std::cerr << "usage: folds_bench listops FILE tree_lstm|own_cell, or folds_bench chain|star NODES\n";
+    std::cerr << "usage: folds_bench listops FILE tree_lstm|own_cell, or folds_bench chain|star NODES WIDTH\n";
     return 1;
   }
 }

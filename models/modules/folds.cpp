@@ -55,11 +55,11 @@ class TreeLstmState final : public TensorDictModule {
   std::shared_ptr<Linear> gates_;
 };
 
-/// What a parent keeps of one child's memory.
+/// Passes on a child's `h`, with what its parent keeps of its memory.
 class TreeLstmEdge final : public TensorDictModule {
  public:
   TreeLstmEdge(const Key& h, const Key& c, int64_t hidden)
-      : TensorDictModule({h, c, "parent" / kForget}, {kKept}),
+      : TensorDictModule({h, c, "parent" / kForget}, {h, kKept}),
         forget_(register_module("forget", std::make_shared<Linear>(hidden, hidden, /*with_bias=*/false))) {}
   bool pure() const override { return true; }
 

@@ -3,9 +3,22 @@
 #include <tensordict/models/config/support/autocast.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/model_and_loss.h>
+#include <tensordict/nn/fold.h>
 #include <tensordict/nn/sequential.h>
+#include <tensordict/nn/support/any_rows.h>
+
+#include <algorithm>
 
 namespace tensordict::detail {
+namespace {
+
+void keep_folds_eager(torch::nn::Module& module) {
+  if (auto* const fold = dynamic_cast<ForestFold*>(&module)) fold->set_accelerated(false);
+  if (const auto* fast = dynamic_cast<const AcceleratedModule*>(&module)) return keep_folds_eager(*fast->original());
+  for (const auto& part : module.children()) keep_folds_eager(*part);
+}
+
+}  // namespace
 
 void fail_unconnected() {
   fail<ConfigError>("the loss does not depend on any parameter that is trained; check its in_keys");
@@ -19,8 +32,16 @@ ModelAndLoss::ModelAndLoss(ModulePtr model, ModulePtr loss, const TrainOptions& 
       bfloat16_(options.bfloat16),
       has_forests_(has_forests),
       warn_(options.ranks.is_leader() ? options.warn : nullptr) {
-  // Each forest has another size, so no plan would serve twice. Folds plan their own cells.
-  if (!options.accelerate || !device.is_cpu() || has_forests) return;
+  if (!options.accelerate) {
+    keep_folds_eager(*model_);
+    keep_folds_eager(*loss_);
+  }
+  if (!options.accelerate || !device.is_cpu()) return;
+  if (has_forests) {
+    fast_ = accelerate_any_rows(model_, "model");
+    fast_loss_ = accelerate_any_rows(loss_, "loss");
+    return;
+  }
   fast_ = accelerate(std::make_shared<SequentialTensorDict>(
       std::vector<SequentialTensorDict::Step>{{"model", model_}, {"loss", loss_}}));
 }
@@ -37,7 +58,7 @@ TensorDict ModelAndLoss::forward(const TensorDict& batch) const {
 
 TensorDict ModelAndLoss::backward(const TensorDict& batch, double share, bool examines) {
   const bool is_fast = fast_ && !examines;
-  if (is_fast && !bfloat16_) {
+  if (is_fast && !bfloat16_ && !has_forests_) {
     TensorDict outputs = fast_->backward(on_device(batch), loss_->out_keys().front(), share);
     tell_of_fallbacks();
     return outputs;
@@ -46,7 +67,8 @@ TensorDict ModelAndLoss::backward(const TensorDict& batch, double share, bool ex
   TensorDict outputs = [&] {
     if (!is_fast) return forward(batch);
     const Autocast autocast(device_.type(), bfloat16_);
-    return fast_->forward(on_device(batch));
+    const TensorDict computed = fast_->forward(on_device(batch));
+    return has_forests_ ? fast_loss_->forward(labelled_rows(computed)) : computed;
   }();
   const at::Tensor loss = row_losses(outputs).to(at::kFloat).mean();
   if (!loss.requires_grad()) fail_unconnected();
@@ -73,7 +95,11 @@ at::Tensor ModelAndLoss::row_losses(const TensorDict& outputs) const {
 }
 
 void ModelAndLoss::tell_of_fallbacks() {
-  news_.tell(warn_, [&] { return fast_->fallbacks(); });
+  news_.tell(warn_, [&] {
+    std::vector<std::string> all = fast_->fallbacks();
+    if (fast_loss_) std::ranges::move(fast_loss_->fallbacks(), std::back_inserter(all));
+    return all;
+  });
 }
 
 }  // namespace tensordict::detail

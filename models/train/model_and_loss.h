@@ -35,7 +35,8 @@ class ModelAndLoss {
   bool bfloat16_;
   bool has_forests_;
   Warn warn_;
-  std::shared_ptr<AcceleratedModule> fast_;  // null if they run eagerly
+  std::shared_ptr<AcceleratedModule> fast_;       // null if they run eagerly
+  std::shared_ptr<AcceleratedModule> fast_loss_;  // for forests, where `fast_` is the model alone
   FallbackNews news_;
   std::vector<StrayWeights> strays_;
 };

@@ -50,8 +50,8 @@ class Sweep {
     for (const auto& [key, value] : leaves_in(forest, parts.entries)) ordered_.set(key, order.take(value.tensor()));
     if (parts.own) parts.own.run(ordered_, fold.options().accelerate);
     for (const auto& [key, value] : ordered_.items(Scope::Leaves)) {
-      const bool is_output = is_under(key, parts.own.out_keys());
-      if (!is_output && !parts.cell_entries.covers(key)) continue;
+      const bool goes_on = is_under(key, fold.out_keys()) || parts.sent.covers(key) || parts.of_child.covers(key);
+      if (!parts.cell_entries.covers(key) && !(goes_on && is_output(key))) continue;
       // Autograd lets a cell change these in place, which is safe unless something else has used all of the entry.
       std::vector<at::Tensor> slices = parts.own ? value.tensor().split_with_sizes(levels_.sizes())
                                                  : value.tensor().unsafe_split_with_sizes(levels_.sizes());
@@ -205,7 +205,7 @@ class Ascent {
     RECORD_USER_SCOPE("fold: gather");
     for (std::size_t i = 0; level == 0 && i < outputs.size(); ++i) {
       const Key& key = outputs[i].key;
-      if (parts_.of_child.covers(key) || (parts_.sent.covers(key) && !is_under(key, parts_.edge.out_keys()))) {
+      if ((parts_.edge ? parts_.of_child : parts_.sent).covers(key)) {
         mail_.push_back({key, i, std::vector<std::vector<at::Tensor>>(count_)});
       }
     }
@@ -241,7 +241,7 @@ class Ascent {
     RECORD_USER_SCOPE("fold: gather");
     const RowIndex receivers = receivers_->part(children_.starts[level] - children_.starts[1], children.size(0));
     for (const auto& [key, message] : leaves_in(children, parts_.sent)) {
-      if (!is_under(key, parts_.edge.out_keys()) && std::ranges::count(mail_, key, &Mail::key) == 0) continue;
+      if (parts_.edge && !is_under(key, parts_.edge.out_keys())) continue;
       rows.set(parts_.sender / key, receivers.reduce(message.tensor(), rows.size(0), options_.reduce));
     }
   }

@@ -61,14 +61,14 @@ class Hoisting {
 
 void check_messages(std::string_view op, const FoldParts& parts, const TensorDictModule& cell,
                     const FoldOptions& options) {
-  Keys written = cell.out_keys();
-  written.insert(written.end(), parts.edge.out_keys().begin(), parts.edge.out_keys().end());
+  const Keys& written = (options.edge ? *options.edge : cell).out_keys();
   const KeySet messages(written);
+  const auto is_written = [&](const Key& key) { return messages.overlaps(key); };
   for (const Key& key : parts.sent.keys) {
-    if (messages.overlaps(key)) continue;
-    fail<KeyError>(op, ": the cell reads ", quote_key(parts.sender / key), ", but ",
-                   options.edge ? "neither it nor the edge writes " : "does not write ", quote_key(key),
-                   suggest(key.str(), dotted_names(written)));
+    // A cell may be written for several edges, as long as this one sends it something.
+    if (is_written(key) || (!options.zeros.contains(key) && std::ranges::any_of(parts.sent.keys, is_written))) continue;
+    fail<KeyError>(op, ": the cell reads ", quote_key(parts.sender / key), ", but ", options.edge ? "the edge " : "",
+                   "does not write ", quote_key(key), suggest(key.str(), dotted_names(written)));
   }
   KeySet zeros;
   for (const auto& [key, shape] : options.zeros) {

@@ -1,4 +1,6 @@
+#include <tensordict/models/modules.h>
 #include <tensordict/models/registry.h>
+#include <tensordict/models/train.h>
 #include <tensordict/nn/fold.h>
 
 #include <nn/differences.h>
@@ -75,4 +77,36 @@ TEST_CASE("A mistake in a fold's section is named") {
   CHECK_ERROR(ConfigError, "for a node of level 0",
               build_on_forests(
                   "{type: fold_up, zeros: {h: [2]}, cell: {type: concat, in_keys: [x, children.h], out_keys: [h]}}"));
+}
+
+TEST_CASE("Trainer plans a fold and the steps around it for forests of any size, unless it is told not to") {
+  at::manual_seed(0);
+  const Tensor labels = at::randint(3, {600});
+  const TensorDict trees({{"x", at::randn({600, 5})},
+                          {"parent", random_parents(600, 2)},
+                          {"label", labels},
+                          {"labelled", at::rand({600}).lt(0.8)}},
+                         {600});
+  const ModulePtr start = build_on_forests(R"({type: sequential, modules: [
+      {type: linear, in_keys: [x], out_features: 7}, {type: dropout, in_keys: [x], p: 0.2},
+      {type: tree_lstm, in_keys: [x], out_keys: [h], hidden_size: 4},
+      {type: linear, in_keys: [h], out_keys: [logits], out_features: 3}]})");
+  std::vector<ModulePtr> trained;
+  for (const bool accelerate : {false, true}) {
+    TrainOptions options{.steps = 12, .batch_size = 6};
+    options.accelerate = accelerate;
+    Trainer trainer(trained.emplace_back(start->deep_copy()), std::make_shared<CrossEntropyLoss>("logits", "label"),
+                    make_forest_data(trees), options);
+    const PlanProfile profile;
+    trainer.run();
+    if (tensordict::detail::element_kernels() == nullptr) continue;
+    CHECK(c10::Join("; ", profile.fallbacks()).empty());
+    for (const char* name : {"product [rows, 5, 7]", "product [rows, 4, 12]", "log_softmax [rows, 3]"}) {
+      CAPTURE(name);
+      CHECK((std::ranges::count(profile.kernels(), name, &PlanProfile::Kernel::name) > 0) == accelerate);
+    }
+  }
+  for (std::size_t i = 0; i < start->parameters().size(); ++i)
+    check_near(trained[1]->parameters()[i] - start->parameters()[i],
+               trained[0]->parameters()[i] - start->parameters()[i]);
 }

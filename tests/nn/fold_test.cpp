@@ -203,6 +203,27 @@ TEST_CASE("Acceleration changes nothing for a cell that draws, mixes rows, count
   }
 }
 
+TEST_CASE("A fold may be a part of another module, and its cell may change its inputs in place") {
+  const auto cell =
+      make_module([](const Tensor& x, const Tensor& below) { return x.mul_(2).add_(below.relu_()).tanh(); },
+                  {"x", {"children", "h"}}, {"h"});
+  const auto inner = std::make_shared<FoldUp>(cell, FoldOptions{.zeros = {{"h", {kWidth}}}});
+  const auto pure_cell = make_module([](const Tensor& x, const Tensor& below) { return (2 * x + below.relu()).tanh(); },
+                                     {"x", {"children", "h"}}, {"h"});
+  FoldUp plain(pure_cell, {.zeros = {{"h", {kWidth}}}, .accelerate = false});
+  const ModulePtr outer = accelerate(make_module(
+      [&](const Tensor& x, const Tensor& parent) {
+        return inner->forward({{{"x", x.sin()}, {"parent", parent}}, parent.sizes()}).get("h") * 3;
+      },
+      {"x", "parent"}, {"h"}));
+  for (const int64_t count : {30, 12, 1, 70, 25}) {
+    const TensorDict forest = random_forest(count, count);
+    TensorDict wanted = plain.forward(forest.copy().set("x", forest.get("x").sin()));
+    check_all_near(observe(plain, forest, outer->forward(forest.copy())),
+                   observe(plain, forest, wanted.set("h", wanted.get("h") * 3)));
+  }
+}
+
 TEST_CASE("Folds clone, save, print, change dtype and nest") {
   const auto make = [] {
     return std::make_shared<SequentialTensorDict>(
@@ -255,6 +276,9 @@ TEST_CASE("A fold names what is wrong with its forest or its cell") {
   const auto reading = [](const Key& key) { return make_module([](const Tensor& x) { return x; }, {key}, {"h"}); };
   CHECK_ERROR(TypeError, "the cell is null", FoldUp(nullptr));
   CHECK_ERROR(KeyError, "does not write \"hh\"", FoldUp(reading({"children", "hh"})));
+  CHECK_ERROR(KeyError, "the edge does not write \"h\"",
+              FoldUp(std::make_shared<Cell>("children"),
+                     {.edge = make_module([](const Tensor& h) { return h; }, {"h"}, {"g"})}));
   CHECK_ERROR(KeyError, "which a root lacks", FoldDown(reading({"parent", "h"})));
   CHECK_ERROR(KeyError, "out_keys has \"g\"", FoldUp(reading("x"), {.out_keys = {"g"}}));
   CHECK_ERROR(ConfigError, "no edge", FoldDown(reading("x"), {.edge = reading("x")}));
