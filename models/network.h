@@ -6,8 +6,8 @@
 
 namespace tensordict {
 
-/// A module with a lagging copy of its parameters. Buffers, such as the statistics of `Standardize`, are the module's
-/// own. The module need not be one that can be cloned.
+/// A module with a lagging copy of its parameters and of its batch norms' statistics. Other buffers, such as those of
+/// `Standardize`, are the module's own. The module need not be one that can be cloned.
 class TargetNetwork {
  public:
   /// Copies the parameters; move them to their device first. Throws TypeError if `module` is null.
@@ -24,7 +24,8 @@ class TargetNetwork {
   /// As `AcceleratedModule`'s.
   std::vector<std::string> fallbacks() const;
 
-  /// The copy, which is shared, with batch size []. Each key is a parameter's place in `parameters()`.
+  /// The copy, which is shared, with batch size []. Each key is a parameter's place in `parameters()`; the
+  /// statistics follow.
   TensorDict state() const;
   /// Copies in what `state` gave for a like module, or throws and changes nothing.
   void load_state(const TensorDict& state);

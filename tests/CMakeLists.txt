@@ -56,7 +56,7 @@ if(TARGET tools_tests)
     list(APPEND program_definitions TENSORDICT_MPIEXEC="${MPIEXEC_EXECUTABLE}")
   endif()
   set_source_files_properties(tools/agent_runs_test.cpp tools/game_runs_test.cpp tools/limits_test.cpp tools/lost_work_test.cpp
-                              tools/misuse_test.cpp tools/release_1_test.cpp tools/resume_test.cpp
+                              tools/misuse_test.cpp tools/picture_layers_test.cpp tools/release_1_test.cpp tools/resume_test.cpp
                               PROPERTIES COMPILE_DEFINITIONS "${program_definitions}")
   target_link_libraries(tools_tests PRIVATE nlohmann_json::nlohmann_json)
 endif()

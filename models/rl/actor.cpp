@@ -1,5 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/pipeline/steps.h>
+#include <tensordict/models/modules/batch_statistics.h>
 #include <tensordict/models/modules/flat.h>
 #include <tensordict/models/rl/actor.h>
 #include <tensordict/nn/sequential.h>
@@ -122,8 +123,9 @@ void Actor::let_explore(const ModulePtr& policy) {
     const bool samples = dynamic_cast<const ProbabilisticModule*>(step.get()) != nullptr;
     if (!samples && !detail::KeySet(step->out_keys()).covers("action")) continue;
     explorers_.push_back(step);
-    for (const auto& part : step->modules(/*include_self=*/false)) {
-      if (part->name().starts_with("torch::nn::") && part->children().empty()) resting_.push_back(part);
+    for (const auto& part : step->modules()) {
+      const bool is_layer = part != step && part->name().starts_with("torch::nn::") && part->children().empty();
+      if (is_layer || detail::is_batch_norm(*part)) resting_.push_back(part);
     }
   }
 }

@@ -243,6 +243,7 @@ Metrics TrainingLoop::take_step() {
   const FrozenParts::Hold held = frozen_.hold();
   TrainStep step(run_.step, options_.steps, options_.seed, device_, options_.ranks);
   Metrics metrics = algorithm_->step(step);
+  share_batch_statistics(*model(), options_.ranks);
   if (metrics.contains("loss")) check_finite(metrics.at("loss"), "the loss", run_.step + 1);
   if (is_monitored(options_) && metrics.contains(options_.monitor)) {
     throw OptionError("train", "monitor",

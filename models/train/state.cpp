@@ -4,6 +4,7 @@
 #include <tensordict/models/data/tokenizer/stored.h>
 #include <tensordict/models/model/weights/edits.h>
 #include <tensordict/models/model/weights/origin.h>
+#include <tensordict/models/modules/batch_statistics.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/state.h>
 #include <tensordict/nn/state.h>
@@ -124,6 +125,18 @@ void check_resumable(const Checkpoint& earlier, const Checkpoint& now, std::vect
   const bool is_length = differences[0].starts_with("train.steps ") || differences[0].starts_with("train.frames ");
   fail<ConfigError>("cannot resume ", folder.string(), ": ", list_names(differences),
                     is_length ? "; to train further, use --extend" : "");
+}
+
+void share_batch_statistics(const torch::nn::Module& model, const Ranks& ranks) {
+  std::vector<at::Tensor> statistics = ranks.size() > 1 ? batch_statistics(model) : std::vector<at::Tensor>();
+  if (statistics.empty()) return;
+  for (at::Tensor& tensor : statistics) tensor = tensor.view(-1);
+  const at::Tensor means = ranks.sum(at::cat(statistics)) / ranks.size();
+  int64_t start = 0;
+  for (const at::Tensor& tensor : statistics) {
+    tensor.copy_(means.narrow(0, start, tensor.numel()));
+    start += tensor.numel();
+  }
 }
 
 void check_ranks_agree(const Checkpoint& run, const Ranks& ranks) {

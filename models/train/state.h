@@ -27,5 +27,7 @@ void check_resumable(const Checkpoint& earlier, const Checkpoint& now, std::vect
 
 /// Throws ConfigError on every rank, naming what differs, unless all describe the same run.
 void check_ranks_agree(const Checkpoint& run, const Ranks& ranks);
+/// Gives every rank the mean of their batch norms' running statistics, so that all play, act and resume as one model.
+void share_batch_statistics(const torch::nn::Module& model, const Ranks& ranks);
 
 }  // namespace tensordict::detail

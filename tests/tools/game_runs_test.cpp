@@ -103,7 +103,7 @@ TEST_CASE("a user's game is trained, matched and played by its name") {
 }
 
 TEST_CASE("the samples of games build, and a run of tic-tac-toe enters the arena") {
-  for (const char* sample : {"connect_four", "pig"}) CHECK(cli({"check", sample}).status == 0);
+  for (const char* sample : {"connect_four", "connect_four_conv", "pig"}) CHECK(cli({"check", sample}).status == 0);
   const TempDir dir;
   REQUIRE(cli({"train", "self_play", "train.steps=2", "--out", dir / "run"}).err.empty());
   CHECK_THAT(cli({"arena", dir / "run", "random", "--games", "10"}).out, ContainsSubstring("Elo"));

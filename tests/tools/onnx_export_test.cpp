@@ -8,6 +8,7 @@
 #include "support/cli.h"
 #include "support/files.h"
 #include "support/onnx_runtime.h"
+#include "tools/picture_layers.h"
 
 using namespace tensordict;
 using namespace tensordict::testing;
@@ -79,6 +80,10 @@ TEST_CASE("every layer is exported") {
                           "{type: conv, in_keys: [volume], out_channels: 2, bias: false}",
                           "{type: flatten, in_keys: [volume], start_dim: 1}"}),
              inputs);
+}
+
+TEST_CASE("the layers for boards and pictures are exported") {
+  for (const PictureLayer& layer : picture_layers()) check_type(layer.yaml(), {{"x", layer.input}});
 }
 
 TEST_CASE("recurrent layers are exported as steps and over sequences, with their state") {

@@ -1,4 +1,3 @@
-#include <tensordict/core/support/message.h>
 #include <tensordict/models/modules/layers/layers.h>
 
 #include <c10/util/accumulate.h>
@@ -13,13 +12,14 @@ struct Window {
   int64_t stride = 1;
   int64_t padding = 0;
   bool bias = true;
+  int64_t groups = 1;
 };
 
 class Conv : public TensorDictModule {
  public:
   Conv(const UnaryKeys& keys, int64_t in_channels, int64_t out_channels, const Window& window)
       : TensorDictModule(keys.in, keys.out), window_(window) {
-    at::DimVector shape{out_channels, in_channels};
+    at::DimVector shape{out_channels, in_channels / window.groups};
     shape.append(window.rank, window.kernel_size);
     const int64_t fan = c10::multiply_integers(shape.begin() + 1, shape.end());
     weight_ = register_parameter("weight", uniform_weight(shape, fan));
@@ -28,21 +28,18 @@ class Conv : public TensorDictModule {
 
   /// `x` is [..., channels, *spatial].
   at::Tensor convolve(const at::Tensor& x) const {
-    const int64_t leading = x.dim() - window_.rank - 1;
-    if (leading < 0) fail<ShapeError>("expected channels and ", window_.rank, " spatial dimensions, not ", x.sizes());
     const auto each = [&](int64_t value) { return at::DimVector(window_.rank, value); };
-    const at::Tensor y = at::convolution(x.unsqueeze(0).flatten(0, leading), weight_, bias_, each(window_.stride),
-                                         each(window_.padding), each(1), /*transposed=*/false, each(0), /*groups=*/1);
-    at::DimVector shape(x.sizes().slice(0, leading));
-    shape.append(y.sizes().begin() + 1, y.sizes().end());
-    return y.reshape(shape);
+    return on_rows(x, window_.rank + 1, [&](const at::Tensor& rows) {
+      return at::convolution(rows, weight_, bias_, each(window_.stride), each(window_.padding), each(1),
+                             /*transposed=*/false, each(0), window_.groups);
+    });
   }
   bool pure() const override { return true; }
 
  private:
   void compute(TensorDict& td) override { td.set(out_keys()[0], convolve(td.get(in_keys()[0]))); }
   std::string label() const override {
-    return c10::str("Conv", window_.rank, "d(", weight_.size(1), ", ", weight_.size(0), ")");
+    return c10::str("Conv", window_.rank, "d(", weight_.size(1) * window_.groups, ", ", weight_.size(0), ")");
   }
 
   Window window_;
@@ -90,7 +87,13 @@ Fields window_fields(Window& o) {
 }
 
 Fields conv_fields(ConvOptions& o) {
-  return window_fields(o.window) + Fields{Field("out_channels", o.out_channels, "").required().at_least(1)};
+  return window_fields(o.window) +
+         Fields{
+             Field("out_channels", o.out_channels, "").required().at_least(1),
+             Field(
+                 "groups", o.window.groups,
+                 "Each group of the output's channels reads one of the input's. As many as the channels is depthwise.")
+                 .at_least(1)};
 }
 
 Fields convnet_fields(ConvOptions& o) {
@@ -99,28 +102,25 @@ Fields convnet_fields(ConvOptions& o) {
                 activation_field(o.activation), Field("flatten", o.flatten, "Whether the output is one vector.")};
 }
 
-int64_t spatial_rank(const ModuleConfig& config) {
-  expect_floating(config, 0);
-  const std::vector<int64_t>& shape = config.input_shape(0);
-  if (shape.size() < 2 || shape.size() > 4) {
-    config.fail("in_keys", c10::str("the input must be channels and 1 to 3 spatial dimensions, but has shape ",
-                                    at::IntArrayRef(shape)));
+Window window_for(const ModuleConfig& config) {
+  const int64_t rank = spatial_rank(config), channels = config.input_shape(0)[0];
+  if (config.get_count("in_channels", channels) != channels) {
+    config.fail("in_channels", c10::str("the input has ", channels, " channels"));
   }
-  if (config.get_count("in_channels", shape[0]) != shape[0]) {
-    config.fail("in_channels", c10::str("the input has ", shape[0], " channels"));
-  }
-  return std::ssize(shape) - 1;
+  return {rank};
 }
 
 ModulePtr build_conv(const ModuleConfig& config) {
   const UnaryKeys keys = unary_keys(config);
-  const ConvOptions o = read_fields(config, conv_fields, {{spatial_rank(config)}});
+  const ConvOptions o = read_fields(config, conv_fields, {window_for(config)});
+  expect_groups_divide(config, o.window.groups, config.input_shape(0)[0], "the input's channels");
+  expect_groups_divide(config, o.window.groups, o.out_channels, "out_channels");
   return make_cloneable<Conv>(keys, config.input_shape(0)[0], o.out_channels, o.window);
 }
 
 ModulePtr build_convnet(const ModuleConfig& config) {
   const UnaryKeys keys = unary_keys(config);
-  ConvOptions o = read_fields(config, convnet_fields, {{spatial_rank(config)}});
+  ConvOptions o = read_fields(config, convnet_fields, {window_for(config)});
   if (o.channels.empty()) config.fail("channels", "channels must list each layer's output channels, such as [16, 32]");
   o.channels.insert(o.channels.begin(), config.input_shape(0)[0]);
   return make_cloneable<ConvNet>(keys, o.channels, o.window, find_activation(o.activation), o.flatten);

@@ -2,6 +2,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/support/memory_guard.h>
 #include <tensordict/models/config/support/raw.h>
+#include <tensordict/models/modules/batch_statistics.h>
 #include <tensordict/models/rl/agents/agent.h>
 #include <tensordict/models/rl/column.h>
 #include <tensordict/models/train/options.h>
@@ -135,8 +136,7 @@ Agent::Agent(ModulePtr model, const Environments& environments, const AgentSetup
       warn_(ranks_.is_leader() ? train.warn : Warn()) {
   for (const auto& part : this->model()->modules()) {
     if (auto fitted = std::dynamic_pointer_cast<FittedModule>(part)) fitted_.push_back(std::move(fitted));
-    if (setup.on_policy && part->named_buffers(/*recurse=*/false).contains("running_mean"))
-      batch_norms_.push_back(part);
+    if (setup.on_policy && is_batch_norm(*part)) batch_norms_.push_back(part);
   }
   if (setup.samples && policy_.sampler() != nullptr && policy_.sampler()->options().interaction == Interaction::Mode) {
     refusal_ = "this algorithm learns from samples, and the model's interaction is mode; leave that out";

@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/modules/batch_statistics.h>
 #include <tensordict/models/network.h>
 #include <tensordict/models/rl/agents/pass.h>
 #include <tensordict/nn/optim/quick.h>
@@ -26,12 +27,17 @@ struct TargetNetwork::State {
 
   detail::Pass pass;
   std::vector<Weight> weights{};
+  std::size_t parameters = 0;  // how many of the weights come before the statistics
 };
 
 TargetNetwork::TargetNetwork(const ModulePtr& module, bool accelerated) {
   if (module == nullptr) detail::fail<TypeError>("TargetNetwork: the module is null");
   state_ = std::make_unique<State>(State{{module, accelerated}});
-  for (const at::Tensor& parameter : module->parameters()) {
+  // A batch norm's statistics fit only the weights that they were taken with, so they lag too.
+  std::vector<at::Tensor> tensors = module->parameters();
+  state_->parameters = tensors.size();
+  std::ranges::move(detail::batch_statistics(*module), std::back_inserter(tensors));
+  for (const at::Tensor& parameter : tensors) {
     state_->weights.push_back({parameter, parameter.detach().clone(), parameter.variable_data()});
   }
 }
@@ -62,7 +68,12 @@ TensorDict TargetNetwork::state() const {
 }
 
 void TargetNetwork::load_state(const TensorDict& state) {
-  detail::load_optimizer_state("TargetNetwork", this->state(), state);
+  // A state that was saved without statistics went by the module's own.
+  TensorDict whole = state.copy();
+  for (std::size_t i = state_->parameters; i < state_->weights.size(); ++i) {
+    if (!whole.contains(std::to_string(i))) whole.set(std::to_string(i), state_->weights[i].parameter);
+  }
+  detail::load_optimizer_state("TargetNetwork", this->state(), whole);
 }
 
 }  // namespace tensordict
