@@ -254,6 +254,15 @@ void write(Function& f, const Form::Attention& form) {
   });
 }
 
+void write(Function& f, const Form::Labels& form) {
+  f.loop(0, form.given.sizes[0], 1, [&](Text row) {
+    f.line("const int64_t label = ", f.at(form.given, {row}), ";");
+    f.line("const bool counts = label != ", integer_literal(form.ignored), ";");
+    f.line(f.at(form.labels, {row, "0"}), " = counts ? label : 0;");
+    f.line(f.at(form.counts, {row, "0"}), " = counts;");
+  });
+}
+
 void write(Function& f, const Form::Check& form) {
   const std::string flag = f.at(form.flag, Index(form.flag.dim(), "0"));
   if (flag != "1") f.fail_if('!' + flag);

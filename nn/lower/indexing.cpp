@@ -211,10 +211,21 @@ bool lower_likelihood(Planner& planner) {
   const std::size_t first = planner.name().ends_with("backward") ? 1 : 0;
   const Operand in = planner.tensor(first), given = planner.tensor(first + 1);
   if (!a.is_complete() || in.dtype != at::kFloat || in.dim() != 2 || given.dtype != at::kLong) return false;
-  const Algebra integers(planner, at::kLong);
-  const Operand column = contiguous(planner, given).viewed({in.sizes[0], 1});
-  const Operand is_counted = integers.of(Formula::Unequal, column, planner.literal(first + 4).toScalar()).value();
-  const Operand labels = integers.mul(column, is_counted).value(), counts = converted(planner, is_counted, at::kFloat);
+  const Operand flat = contiguous(planner, given);
+  const int64_t ignored = planner.literal(first + 4).toInt();
+  const Operand labels = planner.scratch(at::kLong, {in.sizes[0], 1}),
+                counts = planner.scratch(at::kFloat, labels.sizes);
+  planner.add({.name = step_name("labels", given.sizes),
+               .rows = in.sizes[0],
+               .uses = {by_rows(flat), by_rows(labels, kWrites), by_rows(counts, kWrites)},
+               .run = [ignored](Addresses at, int64_t rows) {
+                 for (int64_t row = 0; row < rows; ++row) {
+                   const int64_t label = at.get<int64_t>(0)[row];
+                   at.get<int64_t>(1)[row] = label == ignored ? 0 : label;
+                   at[2][row] = label == ignored ? 0 : 1;
+                 }
+               }});
+  planner.describe(Form::Labels{ignored, flat, labels, counts});
   const auto picked = [&](const Operand& source) {
     Operand out = planner.scratch(at::kFloat, labels.sizes);
     add_gather<float>(planner, out, labels, source.expanded(in.sizes), 1);

@@ -81,11 +81,19 @@ struct Form {
     Operand mask;
     Operand out;
   };
+  /// From [rows] to two of [rows, 1]: each label and 1, or for one that is ignored two zeros.
+  struct Labels {
+    int64_t ignored;
+    Operand given;
+    Operand labels;
+    Operand counts;
+  };
   struct Check {
     Operand flag;
   };
 
-  using What = std::variant<Elements, Reduce, Product, Indexed, PlaceOfExtreme, LayerNorm, Softmax, Attention, Check>;
+  using What =
+      std::variant<Elements, Reduce, Product, Indexed, PlaceOfExtreme, LayerNorm, Softmax, Attention, Labels, Check>;
   What what;
 };
 

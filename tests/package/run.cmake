@@ -37,6 +37,9 @@ endif()
 build_project("${ROOT}/tests/package/consumer" everything ${options})
 run("${program}" train transformer train.steps=3 train.threads=1 data.validation_limit=8)
 run(everything/consumer runs/transformer)
+file(WRITE "${scratch}/half.yaml" "inputs: {x: {shape: [4]}}\nmodel: {type: scale, in_keys: [x], factor: 0.5}")
+run("${program}" export half.yaml --output half.c)
+run("${COMPILER}" -x c -std=c99 -pedantic -Werror -c half.c)
 
 if(ROUTE STREQUAL "install")
   build_project("${ROOT}/tests/package/consumer" core -DCORE_ONLY=ON
