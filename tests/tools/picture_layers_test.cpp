@@ -187,7 +187,8 @@ const Arguments kShortSelfPlay{"train",
                                "data.test_games=0",
                                "train.batch_size=16",
                                "optimizer.schedule=constant",
-                               "optimizer.final_lr=null"};
+                               "optimizer.final_lr=null",
+                               "optimizer.warmup_steps=0"};
 
 TEST_CASE("self-play with a residual conv net resumes exactly, and its games leave the statistics alone") {
   const TempDir dir;

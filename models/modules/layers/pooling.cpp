@@ -40,9 +40,8 @@ ModulePtr build_pool(const ModuleConfig& config) {
   const char* const label = kIsMax ? "max_pool" : "avg_pool";
   PoolOptions o = read_fields(config, pool_fields);
   if (o.kernel_size == 0) {
-    for (const char* field : {"stride", "padding"}) {
-      if (config.has(field)) config.fail(field, c10::str(field, " needs a kernel_size"));
-    }
+    if (o.stride != 0) config.fail("stride", "stride needs a kernel_size");
+    if (o.padding != 0) config.fail("padding", "padding needs a kernel_size");
     return make_unary(keys, label, [rank](const at::Tensor& x) {
       return kIsMax ? x.flatten(-rank).amax(-1) : x.flatten(-rank).mean(-1);
     });
