@@ -296,10 +296,14 @@ bool lower_convolution(Planner& planner) {
   const int64_t groups = planner.literal(*planner.find("groups")).toInt();
   const bool is_depthwise = groups > 1 && in.sizes[1] == groups && out.sizes[1] == groups;
   constexpr int64_t kMostBytes = 1 << 30;  // for offsets of 32 bits, with room for padding
-  constexpr int64_t kMostGroups = 16;
-  const bool has_few_steps = is_depthwise ? weight.numel() / groups <= kMostTaps : groups <= kMostGroups;
+  // A narrow group leaves most of a vector idle, which only a small layer can afford.
+  constexpr int64_t kMostGroups = 16, kWide = 16, kSmall = 1 << 24;
+  const bool fills_vectors = groups == 1 || out.sizes[1] / groups >= kWide;
+  const bool is_small = out.numel() * (weight.numel() / out.sizes[1]) <= kSmall;
+  const bool beats_aten =
+      is_depthwise ? weight.numel() / groups <= kMostTaps : groups <= kMostGroups && (fills_vectors || is_small);
   if (!planner.is_all_floats() || planner.literal(*planner.find("transposed")).toBool() ||
-      std::max(in.span_bytes(), out.span_bytes()) > kMostBytes || (!has_few_steps && !planner.is_portable())) {
+      std::max(in.span_bytes(), out.span_bytes()) > kMostBytes || (!beats_aten && !planner.is_portable())) {
     return false;
   }
   const Window window = window_of(planner, Numbers(weight.sizes.begin() + 2, weight.sizes.end()), {1});
