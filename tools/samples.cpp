@@ -1,5 +1,5 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/tools/samples.h>
+#include <tensordict/tools/commands/command.h>
 
 #ifdef __APPLE__
 #include <mach-o/dyld.h>

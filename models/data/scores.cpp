@@ -47,24 +47,33 @@ Metrics summarize_tallies(const Tallies& tallies, const std::vector<std::string>
 
 }  // namespace
 
-void for_each_held_out(DataSource& data, int64_t rows, const std::function<void(const TensorDict&)>& visit) {
-  const int64_t total = data.validation_size();
-  for (int64_t start = 0; start < total; start += rows) {
-    const int64_t count = std::min(rows, total - start);
-    try {
-      for (const TensorDict& part : data.split_batch(data.validation(start, count))) visit(part);
-    } catch (const std::exception&) {
-      for (int64_t row = start; row < start + count; ++row) {
-        try {
-          visit(data.validation(row, 1));
-        } catch (const Error& error) {
-          const std::string place = data.locate_row(row);
-          fail<ConfigError>("held-out row ", row, place.empty() ? "" : " (" + place + ")", ": ", error.what());
-        }
+void run_rows(int64_t begin, int64_t end, const std::function<void(int64_t, int64_t)>& run,
+              const std::function<void(int64_t, const Error&)>& blame) {
+  try {
+    run(begin, end);
+  } catch (const std::exception&) {
+    for (int64_t row = begin; row < end; ++row) {
+      try {
+        run(row, row + 1);
+      } catch (const Error& error) {
+        blame(row, error);
       }
-      throw;
     }
+    throw;
   }
+}
+
+void for_each_held_out(DataSource& data, int64_t rows, const std::function<void(const TensorDict&)>& visit) {
+  const auto run = [&](int64_t begin, int64_t end) {
+    std::ranges::for_each(data.split_batch(data.validation(begin, end - begin)), std::ref(visit));
+  };
+  const auto blame = [&](int64_t row, const Error& error) {
+    const std::string place = data.locate_row(row);
+    fail<ConfigError>("held-out row ", row, place.empty() ? "" : " (" + place + ")", ": ", error.what());
+  };
+  const int64_t total = data.validation_size();
+  for (int64_t start = 0; start < total; start += rows)
+    run_rows(start, start + std::min(rows, total - start), run, blame);
 }
 
 Field accuracy_field() {

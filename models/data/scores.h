@@ -10,6 +10,11 @@ namespace tensordict::detail {
 /// How many rows a score gives the model at once.
 constexpr int64_t kScoredRows = 256;
 
+/// Calls `run` for the rows from `begin` to `end`. If it throws, `blame` is given the first row for which it does so
+/// alone, to throw an error that names it.
+void run_rows(int64_t begin, int64_t end, const std::function<void(int64_t begin, int64_t end)>& run,
+              const std::function<void(int64_t row, const Error& error)>& blame);
+
 /// Calls `visit` with the held-out rows, at most `rows` at a time and in the parts of `split_batch`. If it throws, the
 /// error names the first row for which it does so alone.
 void for_each_held_out(DataSource& data, int64_t rows, const std::function<void(const TensorDict&)>& visit);

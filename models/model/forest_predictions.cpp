@@ -1,7 +1,8 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/forests.h>
 #include <tensordict/models/data/forests/trees.h>
-#include <tensordict/models/model/forest_predictions.h>
+#include <tensordict/models/data/scores.h>
+#include <tensordict/models/model/predict.h>
 #include <tensordict/models/modules/forests.h>
 
 #include <ATen/ATen.h>
@@ -29,20 +30,11 @@ TensorDict predict_roots(const Model& model, const Treebank& bank, const Lexicon
     all.index_put_({at::indexing::Slice(begin, end)},
                    predict(model, forest, options).index({forest.get("parent") < 0}));
   };
-  for (int64_t begin = 0, end = 0; begin < trees.size(); begin = end) {
-    end = begin + std::min(options.batch_size, trees.size() - begin);
-    try {
-      predict_some(begin, end);
-    } catch (const Error&) {
-      for (int64_t tree = begin; tree < end; ++tree) {
-        try {
-          predict_some(tree, tree + 1);
-        } catch (const Error& error) {
-          fail<IoError>(bank.file, ":", bank.lines[tree], ": ", error.what());
-        }
-      }
-      throw;
-    }
+  const auto blame = [&](int64_t tree, const Error& error) {
+    fail<IoError>(bank.file, ":", bank.lines[tree], ": ", error.what());
+  };
+  for (int64_t start = 0; start < trees.size(); start += options.batch_size) {
+    run_rows(start, start + std::min(options.batch_size, trees.size() - start), predict_some, blame);
   }
   return all;
 }

@@ -4,7 +4,6 @@
 #include <tensordict/models/data/tokenizer/characters.h>
 #include <tensordict/models/data/tokenizer/generation.h>
 #include <tensordict/models/data/tokenizer/normalize.h>
-#include <tensordict/models/data/tokenizer/stream.h>
 #include <tensordict/models/inference.h>
 #include <tensordict/models/modules/transformer/continuation.h>
 
@@ -21,6 +20,15 @@ struct Prompt {
   std::vector<int64_t> tokens;
   RowPlan plan;
 };
+
+/// The text that `tokens` add to `before`. Some tokenizers write a token in another way at the start of a text.
+std::string decode_after(const Tokenizer& tokenizer, std::span<const int64_t> before, std::span<const int64_t> tokens) {
+  std::vector<int64_t> all(before.begin(), before.end());
+  all.insert(all.end(), tokens.begin(), tokens.end());
+  const std::string start = tokenizer.decode(before);
+  const std::string whole = tokenizer.decode(all);
+  return whole.starts_with(start) ? whole.substr(start.size()) : tokenizer.decode(tokens);
+}
 
 std::vector<int64_t> tokens_spelling(const Tokenizer& tokenizer, const std::string& text) {
   decode_utf8(text, "the stop token");
@@ -121,16 +129,24 @@ class Generation {
 
   /// The result for the one prompt, which `take` is given as it comes.
   std::string stream(const std::function<void(const std::string&)>& take) {
-    TextStream pieces(*model_->tokenizer, continued(prompts_.at(0)));
-    const auto pass_on = [&](const std::string& text) {
-      if (!text.empty()) take(text);
+    const std::span<const int64_t> start = continued(prompts_.at(0));
+    std::vector<int64_t> before(start.begin(), start.end());
+    std::vector<int64_t> held;
+    const auto pass_on = [&](bool is_last) {
+      const std::string text = decode_after(*model_->tokenizer, before, held);
+      // A tokenizer shows the start of a character as U+FFFD.
+      if (text.empty() || (!is_last && text.ends_with("\uFFFD"))) return;
+      before = std::exchange(held, {});
+      take(text);
     };
     choice_.on_token = [&](int64_t /*row*/, int64_t token) {
-      if (is_printed(token)) pass_on(pieces.add(token));
+      if (!is_printed(token)) return;
+      held.push_back(token);
+      pass_on(false);
     };
     std::string whole = run(1)[0];
     choice_.on_token = nullptr;
-    pass_on(pieces.rest());
+    pass_on(true);
     return whole;
   }
 

@@ -5,8 +5,7 @@
 #include <tensordict/models/config/support/device_name.h>
 #include <tensordict/models/config/support/memory_guard.h>
 #include <tensordict/models/data/forests/trees.h>
-#include <tensordict/models/model/compiled.h>
-#include <tensordict/models/model/forest_predictions.h>
+#include <tensordict/models/model/predict.h>
 #include <tensordict/nn/compile.h>
 #include <tensordict/nn/support/scopes.h>
 

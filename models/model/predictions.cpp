@@ -10,8 +10,7 @@
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/table/rows.h>
 #include <tensordict/models/data/table/writer.h>
-#include <tensordict/models/model/compiled.h>
-#include <tensordict/models/model/forest_predictions.h>
+#include <tensordict/models/model/predict.h>
 #include <tensordict/models/predictions.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/support/discard.h>
@@ -77,20 +76,6 @@ Choice choose_outputs(const Model& model, const Keys& keys) {
   return choice;
 }
 
-/// The model's outputs for the examples at `positions`. If it fails, the error names the first on which it does.
-TensorDict predict_examples(const Model& model, const TableRows& rows, const at::Tensor& positions,
-                            const PredictOptions& options) {
-  try {
-    return predict(model, rows.batch(positions), options);
-  } catch (const Error& error) {
-    if (positions.numel() == 1) {
-      fail<IoError>(options.source, ":", rows.line(positions.item<int64_t>()), ": ", error.what());
-    }
-    for (const at::Tensor& half : positions.chunk(2)) predict_examples(model, rows, half, options);
-    throw;
-  }
-}
-
 TensorDict predict_all(const Model& model, const TableRows& rows, const Choice& choice, const PredictOptions& options) {
   constexpr int64_t kGathered = 256;
   // In the order of the file, which groups may have changed.
@@ -99,11 +84,15 @@ TensorDict predict_all(const Model& model, const TableRows& rows, const Choice& 
   const at::Tensor first = positions.slice(0, 0, options.batch_size);
   const Model ready = options.compiled ? compiled_if_asked(model, rows.batch(first), options) : model;
   TensorDict all({}, {positions.numel()});
-  for (int64_t start = 0, stop = 0; start < positions.numel(); start = stop) {
-    stop = start + std::min(step, positions.numel() - start);
-    const TensorDict outputs = predict_examples(ready, rows, positions.slice(0, start, stop), options);
-    all.index_put_({at::indexing::Slice(start, stop)}, choice.pick(outputs));
-  }
+  const auto run = [&](int64_t begin, int64_t end) {
+    all.index_put_({at::indexing::Slice(begin, end)},
+                   choice.pick(predict(ready, rows.batch(positions.slice(0, begin, end)), options)));
+  };
+  const auto blame = [&](int64_t row, const Error& error) {
+    fail<IoError>(options.source, ":", rows.line(positions[row].item<int64_t>()), ": ", error.what());
+  };
+  for (int64_t start = 0; start < all.size(0); start += step)
+    run_rows(start, start + std::min(step, all.size(0) - start), run, blame);
   return all;
 }
 

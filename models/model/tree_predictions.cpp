@@ -2,8 +2,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/data/trees/rows.h>
-#include <tensordict/models/model/compiled.h>
-#include <tensordict/models/model/forest_predictions.h>
+#include <tensordict/models/model/predict.h>
 #include <tensordict/models/tree_predictions.h>
 
 namespace tensordict {

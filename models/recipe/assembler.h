@@ -3,7 +3,9 @@
 // Turns the sections of a config into objects.
 
 #include <tensordict/models/config/pipeline/builder.h>
+#include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/dataset.h>
+#include <tensordict/models/model/weights/origin.h>
 
 namespace tensordict::detail {
 
@@ -66,5 +68,20 @@ class Assembler {
   ModulePtr loss_;
   bool has_metrics_ = false;
 };
+
+/// How to build a model that takes the weights of `trained`, if any, and reads its data as they did.
+inline AssemblerOptions as_trained(const std::optional<Origin>& trained, const Registry& registry) {
+  const Checkpoint* saved = trained ? trained->checkpoint() : nullptr;
+  AssemblerOptions how{.scoring = true, .tokenizer = trained ? trained->tokenizer(registry) : nullptr};
+  if (how.tokenizer && saved != nullptr) how.trained_config = saved->config;
+  if (saved != nullptr) how.schema = saved->schema;
+  return how;
+}
+
+/// A table with each step's keys, shapes and parameter count. The first step is the model.
+std::string outline_table(std::span<const BuiltStep> steps);
+
+/// A Graphviz drawing of which step hands which key to which.
+std::string outline_dot(const Specs& inputs, std::span<const BuiltStep> steps);
 
 }  // namespace tensordict::detail

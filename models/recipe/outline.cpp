@@ -1,6 +1,6 @@
 #include <tensordict/models/config/support/dot.h>
 #include <tensordict/models/config/support/table.h>
-#include <tensordict/models/recipe/outline.h>
+#include <tensordict/models/recipe/assembler.h>
 
 #include <algorithm>
 #include <set>

@@ -2,9 +2,10 @@
 #include <tensordict/core/support/device.h>
 #include <tensordict/models/config/support/memory_guard.h>
 #include <tensordict/models/data/sources.h>
+#include <tensordict/models/model/predict.h>
 #include <tensordict/models/modules/forests.h>
 #include <tensordict/models/recipe.h>
-#include <tensordict/models/recipe/trained.h>
+#include <tensordict/models/recipe/assembler.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/nn/state.h>
@@ -25,23 +26,6 @@ int64_t rows_to_fill(const Specs& inputs) {
     bytes += c10::multiply_integers(spec.shape) * static_cast<int64_t>(c10::elementSize(spec.dtype));
   }
   return std::clamp<int64_t>(kMostBytes / bytes, 1, kMostRows);
-}
-
-/// Masks are true, and integers of an unknown range 0, which every module accepts.
-TensorDict random_rows(const Specs& inputs, int64_t count) {
-  TensorDict rows({}, {count});
-  for (const auto& [key, spec] : inputs) {
-    std::vector<int64_t> sizes{count};
-    sizes.insert(sizes.end(), spec.shape.begin(), spec.shape.end());
-    if (spec.dtype == at::kBool) {
-      rows.set(key, at::ones(sizes, at::kBool));
-    } else if (at::isIntegralType(spec.dtype, false)) {
-      rows.set(key, at::randint(std::max<int64_t>(spec.classes, 1), sizes, at::kLong).to(spec.dtype));
-    } else {
-      rows.set(key, at::rand(sizes).to(spec.dtype));
-    }
-  }
-  return rows;
 }
 
 Tree tree_of(const TensorDict& rows) {
@@ -147,13 +131,13 @@ Profile Recipe::profile(ProfileOptions options, const std::filesystem::path& tra
   if (data == nullptr && reads_forests(*model)) {
     // One binary tree of that many nodes.
     options.make_batch = [&](int64_t size) {
-      return random_rows(assembler.inputs(), size).set("parent", at::arange(-1, size - 1).div(2, "floor"));
+      return made_up_rows(assembler.inputs(), size).set("parent", at::arange(-1, size - 1).div(2, "floor"));
     };
   }
   const auto choose_tree = [&] {
     if (data != nullptr && data->tree() != nullptr) return *data->tree();
     const int64_t count = rows_to_fill(assembler.inputs());
-    if (data == nullptr) return tree_of(random_rows(assembler.inputs(), count));
+    if (data == nullptr) return tree_of(made_up_rows(assembler.inputs(), count));
     // A source may be slow, or unable to give that many rows at once.
     const TensorDict rows = data->sample(options_.batch_size, generator);
     return tree_of(rows.index({at::arange(count).remainder(rows.size(0))}));
@@ -168,7 +152,7 @@ Profile Recipe::profile(ProfileOptions options, const std::filesystem::path& tra
     const KeepRandomState random_state;
     const Evaluating evaluating(*model);
     const at::AutoGradMode with_grad(!options.compiled);
-    model->forward((options.make_batch ? options.make_batch(size) : random_rows(assembler.inputs(), size)).to(device));
+    model->forward((options.make_batch ? options.make_batch(size) : made_up_rows(assembler.inputs(), size)).to(device));
   }
   Profile result = tensordict::profile(tree, *model, options);
   // Last, since these steps change the weights.

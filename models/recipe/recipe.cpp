@@ -7,13 +7,11 @@
 #include <tensordict/models/data/fingerprint.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/table/format.h>
-#include <tensordict/models/data/tokenizer/stored.h>
+#include <tensordict/models/data/tokenizer/builtin.h>
 #include <tensordict/models/exported.h>
 #include <tensordict/models/model/weights/origin.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/recipe/assembler.h>
-#include <tensordict/models/recipe/outline.h>
-#include <tensordict/models/recipe/trained.h>
 #include <tensordict/models/train/builtin.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/logged.h>

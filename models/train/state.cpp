@@ -1,8 +1,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/field_access.h>
-#include <tensordict/models/data/tokenizer/stored.h>
-#include <tensordict/models/model/weights/edits.h>
+#include <tensordict/models/data/tokenizer/builtin.h>
 #include <tensordict/models/model/weights/origin.h>
 #include <tensordict/models/modules/batch_statistics.h>
 #include <tensordict/models/train/options.h>

@@ -1,5 +1,5 @@
 #include <tensordict/core/io.h>
-#include <tensordict/models/data/tokenizer/stored.h>
+#include <tensordict/models/data/tokenizer/builtin.h>
 #include <tensordict/models/model.h>
 #include <tensordict/models/model/weights/pretrained.h>
 #include <tensordict/models/registry.h>
@@ -37,7 +37,7 @@ TEST_CASE("a GPT-2 folder gives the logits and greedy tokens of transformers") {
 TEST_CASE("the tokenizer gives the ids of transformers, from either kind of file and from a checkpoint") {
   const TokenizerPtr first = pretrained_tokenizer(kFolder);
   for (const TokenizerPtr& tokenizer : {first, pretrained_tokenizer("tests/fixtures/transformer/gpt2_vocab"),
-                                        detail::bpe_from_json(first->to_json())}) {
+                                        detail::tokenizer_from_json(first->to_json(), Registry())}) {
     CHECK(tokenizer->end_token() == 0);
     const std::vector<Value> cases = expected().get_tensordict("texts").values();
     REQUIRE(cases.size() == 5);

@@ -1,7 +1,7 @@
 // The arena, and self-play from C++.
 
 #include <tensordict/core/ops.h>
-#include <tensordict/models/games/self_play/sources.h>
+#include <tensordict/models/games/self_play/positions.h>
 #include <tensordict/models/modules/mlp.h>
 #include <tensordict/models/self_play.h>
 #include <tensordict/nn/sequential.h>

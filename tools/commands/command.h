@@ -3,6 +3,7 @@
 // A command describes its arguments here, and only cli.cpp includes CLI11, which is slow to compile.
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <optional>
 #include <string>
@@ -55,5 +56,9 @@ Command profile_command();
 Command export_command();
 Command inspect_command();
 Command convert_command();
+
+/// `given` if that exists, and otherwise the sample config of that name ("transformer" or "transformer.yaml") that
+/// came with the program. Throws IoError for a name that is neither.
+std::filesystem::path find_config(const std::string& given);
 
 }  // namespace tensordict::detail

@@ -1,23 +1,17 @@
-#include <tensordict/models/recipe.h>
 #include <tensordict/models/runs.h>
-#include <tensordict/tools/commands/weight_arguments.h>
-#include <tensordict/tools/progress.h>
-#include <tensordict/tools/samples.h>
+#include <tensordict/tools/commands/model_arguments.h>
 
 #include <iostream>
 
 namespace tensordict::detail {
 namespace {
 
-struct EvalArguments {
-  std::string model;
-  std::vector<std::string> overrides;
-  WeightArguments weights;
+struct EvalArguments : ModelArguments {
   bool json = false;
 };
 
 void evaluate(const EvalArguments& arguments, const Registry& registry) {
-  const Recipe recipe(find_config(arguments.model), arguments.weights.open_options(arguments.overrides), registry);
+  const Recipe recipe = arguments.recipe(registry);
   use_threads(recipe.threads());
   Metrics metrics = recipe.evaluate();
   if (arguments.json) {
@@ -32,13 +26,10 @@ void evaluate(const EvalArguments& arguments, const Registry& registry) {
 
 Command eval_command() {
   const auto arguments = std::make_shared<EvalArguments>();
-  return {
-      "eval", "Score a trained model on its held-out data, or on all of a test file",
-      "eval runs/actor_critic data.path=test.safetensors --json",
-      arguments->weights.with_all({{"model", &arguments->model, kAnyModel, true},
-                                   {"overrides", &arguments->overrides, "Fields to set, such as data.path=TEST_FILE"},
-                                   {"--json", &arguments->json, "Print JSON"}}),
-      [arguments](const Registry& registry) { evaluate(*arguments, registry); }};
+  return {"eval", "Score a trained model on its held-out data, or on all of a test file",
+          "eval runs/actor_critic data.path=test.safetensors --json",
+          arguments->with_all("data.path=TEST_FILE", {{"--json", &arguments->json, "Print JSON"}}),
+          [arguments](const Registry& registry) { evaluate(*arguments, registry); }};
 }
 
 }  // namespace tensordict::detail

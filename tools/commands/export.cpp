@@ -4,18 +4,14 @@
 #include <tensordict/models/runs.h>
 #include <tensordict/nn/export_c.h>
 #include <tensordict/nn/onnx.h>
-#include <tensordict/tools/commands/weight_arguments.h>
-#include <tensordict/tools/samples.h>
+#include <tensordict/tools/commands/model_arguments.h>
 
 #include <iostream>
 
 namespace tensordict::detail {
 namespace {
 
-struct ExportArguments {
-  std::string model;
-  std::vector<std::string> overrides;
-  WeightArguments weights;
+struct ExportArguments : ModelArguments {
   std::string output;
   std::vector<std::string> keys;
 };
@@ -77,10 +73,9 @@ void export_model(const ExportArguments& arguments, const Registry& registry) {
   const bool is_recorded = is_onnx || ending == ".c";
   if (!is_recorded && !arguments.keys.empty())
     fail<ConfigError>("--keys needs an --output whose name ends in .onnx or .c");
-  const std::filesystem::path given = find_config(arguments.model);
-  check_output(arguments.output, {given, arguments.weights.path}, arguments.overrides);
+  check_output(arguments.output, {arguments.path(), arguments.weights}, arguments.overrides);
   at::manual_seed(0);  // so that a config has the same weights as under `run`
-  const Model model = arguments.weights.open(given, arguments.overrides, registry);
+  const Model model = arguments.open(registry);
   if (is_recorded) {
     write_recording(arguments, model, is_onnx);
     return;
@@ -101,10 +96,9 @@ Command export_command() {
   const auto arguments = std::make_shared<ExportArguments>();
   return {"export", "Write a model as an ONNX file, as C, as a state dict or as a Hugging Face folder",
           "export runs/actor_critic --output policy.onnx --keys policy.action",
-          arguments->weights.with_all(
-              {{"model", &arguments->model, kAnyModel, true},
-               {"overrides", &arguments->overrides, "Fields to set, such as model.interaction=sample"},
-               {"--output", &arguments->output,
+          arguments->with_all(
+              "model.interaction=sample",
+              {{"--output", &arguments->output,
                 "An .onnx, .c or .safetensors file, or a new folder for a GPT-2 or Llama layout", true},
                {"--keys", &arguments->keys, "The outputs to keep, with the steps that they need (default all)"}}),
           [arguments](const Registry& registry) { export_model(*arguments, registry); }};

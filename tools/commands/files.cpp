@@ -4,7 +4,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/predictions.h>
 #include <tensordict/models/runs.h>
-#include <tensordict/tools/commands/weight_arguments.h>
+#include <tensordict/tools/commands/model_arguments.h>
 
 #include <spdlog/spdlog.h>
 
@@ -46,7 +46,7 @@ Command convert_command() {
   struct Options {
     std::string source;
     std::string target;
-    WeightArguments weights;
+    ModelArguments weights;  // for its edits
   };
   const auto options = std::make_shared<Options>();
   return {"convert", "Copy a stored tensordict from one format to another",

@@ -1,6 +1,6 @@
+#include <tensordict/tools/commands/command.h>
 #include <tensordict/tools/commands/game_agents.h>
 #include <tensordict/tools/progress.h>
-#include <tensordict/tools/samples.h>
 
 namespace tensordict::detail {
 namespace {

@@ -2,7 +2,6 @@
 #include <tensordict/models/runs.h>
 #include <tensordict/tools/commands/command.h>
 #include <tensordict/tools/commands/game_agents.h>
-#include <tensordict/tools/samples.h>
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>

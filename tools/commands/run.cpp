@@ -3,9 +3,7 @@
 #include <tensordict/models/predictions.h>
 #include <tensordict/models/runs.h>
 #include <tensordict/models/tree_predictions.h>
-#include <tensordict/tools/commands/weight_arguments.h>
-#include <tensordict/tools/progress.h>
-#include <tensordict/tools/samples.h>
+#include <tensordict/tools/commands/model_arguments.h>
 
 #include <iostream>
 
@@ -14,10 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct RunArguments {
-  std::string config;
-  std::vector<std::string> overrides;
-  WeightArguments weights;
+struct RunArguments : ModelArguments {
   std::string input;
   std::string output;
   std::string encoding;
@@ -64,12 +59,11 @@ void warn_of_nan(const TensorDict& output, bool has_lines) {
 void run_model(const RunArguments& arguments, const Registry& registry) {
   if (arguments.batch_size < 1) fail<ConfigError>("--batch-size must be at least 1, got ", arguments.batch_size);
   const at::Device device = find_device(arguments.device);
-  const fs::path given = find_config(arguments.config);
   check_output_format(arguments.output);
-  check_output(arguments.output, {given, arguments.input, arguments.weights.path}, arguments.overrides);
+  check_output(arguments.output, {arguments.path(), arguments.input, arguments.weights}, arguments.overrides);
 
   at::manual_seed(arguments.seed);
-  const Model model = arguments.weights.open(given, arguments.overrides, registry);
+  const Model model = arguments.open(registry);
   const bool from_table = is_text_for(model, arguments.input);
   if (!from_table && !arguments.encoding.empty()) fail<ConfigError>("--encoding needs an --input that is a table");
   const Keys keys = read_keys(arguments.keys);
@@ -90,10 +84,9 @@ Command run_command() {
   return {
       "run", "Run a pipeline over a stored tensordict or a table, and save what it writes",
       "run runs/actor_critic --input states.safetensors --output actions.safetensors",
-      arguments->weights.with_all(
-          {{"config", &arguments->config, kAnyModel, true},
-           {"overrides", &arguments->overrides, "Fields to set, such as model.dropout=0"},
-           {"--input", &arguments->input,
+      arguments->with_all(
+          "model.dropout=0",
+          {{"--input", &arguments->input,
             "A stored tensordict or tree, a NumPy file, a .csv or .tsv table, or bracketed trees", true},
            {"--output", &arguments->output, "A .safetensors, .npz, .csv or .tsv file, or else a memmap folder", true},
            {"--encoding", &arguments->encoding, "Of an input table, such as windows-1252 (default UTF-8)"},

@@ -1,8 +1,5 @@
-#include <tensordict/models/recipe.h>
 #include <tensordict/models/runs.h>
-#include <tensordict/tools/commands/weight_arguments.h>
-#include <tensordict/tools/progress.h>
-#include <tensordict/tools/samples.h>
+#include <tensordict/tools/commands/model_arguments.h>
 #include <tensordict/tools/signals.h>
 
 #include <c10/util/ScopeExit.h>
@@ -15,10 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct TrainArguments {
-  std::string config;
-  std::vector<std::string> overrides;
-  WeightArguments weights;
+struct TrainArguments : ModelArguments {
   std::string out;
   bool resume = false;
   std::optional<int64_t> extend;
@@ -67,8 +61,8 @@ void train(const TrainArguments& arguments, const Registry& registry) {
   }
   // First, since the other ranks would wait for ever for one that fails before it has joined.
   const Ranks ranks = Ranks::join();
-  const fs::path source = find_config(arguments.config);
-  const Recipe recipe(source, arguments.weights.open_options(arguments.overrides), registry);
+  const fs::path source = arguments.path();
+  const Recipe recipe = arguments.recipe(registry);
   const bool goes_on = arguments.resume || arguments.extend;
   if (arguments.extend && arguments.out.empty() && !recipe.is_run()) {
     throw ConfigError("--extend needs the run folder, in place of the config or as --out");
@@ -109,10 +103,9 @@ Command train_command() {
   const auto arguments = std::make_shared<TrainArguments>();
   return {
       "train", "Train the pipeline of a config", "train transformer train.steps=500 --out runs/dates",
-      arguments->weights.with_all(
-          {{"config", &arguments->config, kAnyModel, true},
-           {"overrides", &arguments->overrides, "Fields to set, such as train.steps=500"},
-           {"--out", &arguments->out, "The run folder (default: runs/NAME, numbered if that is taken)"},
+      arguments->with_all(
+          "train.steps=500",
+          {{"--out", &arguments->out, "The run folder (default: runs/NAME, numbered if that is taken)"},
            {"--resume", &arguments->resume, "Continue from the run's checkpoint, if it has one"},
            {"--extend", &arguments->extend, "Take this many more steps from the run's checkpoint, at its last rate"}}),
       [arguments](const Registry& registry) { train(*arguments, registry); }};

@@ -119,7 +119,8 @@ Fields table_fields(TableFormat& o) {
           Field("categories", "Columns that are categories though they hold numbers."),
           Field("missing", o.missing, "`drop` the row, or fill in the `mean` of the training rows.")
               .choices("error drop mean"),
-          Field("na", o.na, "What stands for a missing cell besides an empty one, in any letter case."),
+          Field("na", o.na, "What stands for a missing cell besides an empty one, in any letter case.")
+              .otherwise(R"(`[NA, N/A, "#N/A", NaN, "NULL"]`)"),
           Field("windows", "For a key, the first and the last row, counted from the present one: `{obs: [-47, 0]}`."),
           Field("group", o.group, "A column whose values are separate series. A share of each is held out."),
           Field("time", o.time,

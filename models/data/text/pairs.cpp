@@ -48,8 +48,6 @@ Fields pair_fields(PairOptions& o) {
           Field("validation_limit", o.validation_limit, "The most pairs that are held out.").at_least(1)};
 }
 
-bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80; }
-
 int64_t length_of(const Pair& pair) {
   return std::max(std::ranges::count_if(pair.source, starts_character),
                   std::ranges::count_if(pair.target, starts_character));

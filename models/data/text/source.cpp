@@ -4,7 +4,7 @@
 #include <tensordict/models/config/support/encoding.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/text/tokens.h>
-#include <tensordict/models/data/tokenizer/stored.h>
+#include <tensordict/models/data/tokenizer/builtin.h>
 
 #include <ATen/ATen.h>
 

@@ -91,7 +91,7 @@ int64_t TokenStore::append(std::string_view text) {
     with_tokens(room_, [&](auto* first) { std::ranges::copy(tokens, first + size_); });
     size_ += std::ssize(tokens);
   };
-  if (const auto* piecewise = dynamic_cast<const PiecewiseTokenizer*>(tokenizer_.get())) {
+  if (const auto* piecewise = dynamic_cast<const BuiltinTokenizer*>(tokenizer_.get())) {
     piecewise->encode_pieces(text, take);
   } else {
     take(tokenizer_->encode(text));

@@ -1,10 +1,9 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/support/encoding.h>
 #include <tensordict/models/data/tokenizer/bpe.h>
+#include <tensordict/models/data/tokenizer/builtin.h>
 #include <tensordict/models/data/tokenizer/merges.h>
-#include <tensordict/models/data/tokenizer/piecewise.h>
 #include <tensordict/models/data/tokenizer/rules.h>
-#include <tensordict/models/data/tokenizer/stored.h>
 
 #include <spdlog/fmt/fmt.h>
 
@@ -70,9 +69,7 @@ class TokenIds {
   std::unordered_map<std::string_view, int64_t> ids_;
 };
 
-bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80; }
-
-class Bpe final : public PiecewiseTokenizer {
+class Bpe final : public BuiltinTokenizer {
  public:
   explicit Bpe(const Json& source)
       : json_(source.dump()),
@@ -100,8 +97,8 @@ class Bpe final : public PiecewiseTokenizer {
   std::optional<int64_t> end_token() const override { return end_token_; }
   std::string to_json() const override { return json_; }
 
-  std::optional<GenerationSettings> generation() const {
-    if (generation_.empty()) return std::nullopt;
+  bool has_generation() const { return !generation_.empty(); }
+  GenerationSettings generation() const {
     GenerationSettings settings = parse_generation_fields(generation_);
     std::ranges::copy_if(settings.eos_token_id, std::back_inserter(settings.printed_stops),
                          [&](int64_t id) { return std::ranges::count(added_, id) == 0; });
@@ -288,17 +285,11 @@ std::u32string bpe_left_out(const Tokenizer& tokenizer, std::string_view text) {
   return bpe != nullptr ? bpe->left_out(text) : std::u32string();
 }
 
-std::optional<GenerationSettings> bpe_generation_settings(const Tokenizer& tokenizer) {
-  const auto* bpe = dynamic_cast<const Bpe*>(&tokenizer);
-  return bpe != nullptr ? bpe->generation() : std::nullopt;
-}
-
-TokenizerPtr bpe_from_json(const std::string& json) {
-  try {
-    return make_bpe(parse_json_object(json).value);
-  } catch (const std::exception& error) {
-    fail<IoError>("the stored tokenizer is damaged: ", error.what());
-  }
+GenerationSettings generation_settings(const Tokenizer& tokenizer) {
+  if (const auto* bpe = dynamic_cast<const Bpe*>(&tokenizer); bpe != nullptr && bpe->has_generation())
+    return bpe->generation();
+  const std::optional<int64_t> end = tokenizer.end_token();
+  return {.eos_token_id = end ? std::vector{*end} : std::vector<int64_t>()};
 }
 
 }  // namespace tensordict::detail

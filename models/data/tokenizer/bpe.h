@@ -3,7 +3,10 @@
 // Byte-pair encoding, over bytes as in GPT-2 or over characters as in Llama 2.
 
 #include <tensordict/core/io/json.h>
+#include <tensordict/models/data/tokenizer.h>
 #include <tensordict/models/data/tokenizer/generation.h>
+
+#include <map>
 
 namespace tensordict::detail {
 
@@ -26,7 +29,11 @@ std::pair<std::string, std::string> merged_pair(const Json& merge);
 /// The characters of `text` that have no token, or whose bytes lack one. None for another tokenizer.
 std::u32string bpe_left_out(const Tokenizer& tokenizer, std::string_view text);
 
-/// Nothing for another tokenizer, and for one without "generation".
-std::optional<GenerationSettings> bpe_generation_settings(const Tokenizer& tokenizer);
+/// The tokenizer.json, tokenizer_config.json and generation_config.json from which transformers makes the same
+/// tokenizer. Throws ConfigError for one that is not built in.
+std::map<std::string, Json> tokenizer_files(const Tokenizer& tokenizer);
+
+/// Whether a tokenizer.json has the rules that transformers gives every model of the type qwen2.
+bool has_qwen2_rules(const Json& file);
 
 }  // namespace tensordict::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tensordict/models/data/tokenizer/piecewise.h>
+#include <tensordict/models/data/tokenizer/builtin.h>
 
 namespace tensordict::detail {
 
@@ -8,7 +8,7 @@ namespace tensordict::detail {
 using CharacterSet = std::vector<bool>;
 
 /// One token for each character of an alphabet.
-class CharacterTokenizer final : public PiecewiseTokenizer {
+class CharacterTokenizer final : public BuiltinTokenizer {
  public:
   /// With `end_token`, token 0 is no character. With `composes`, every text is brought to NFC first.
   CharacterTokenizer(std::u32string alphabet, bool end_token, bool composes);

@@ -1,7 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/support/encoding.h>
 #include <tensordict/models/data/tokenizer/bpe.h>
-#include <tensordict/models/data/tokenizer/files.h>
 #include <tensordict/models/data/tokenizer/rules.h>
 
 #include <algorithm>

@@ -1,7 +1,6 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/io/json.h>
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/data/tokenizer/bpe.h>
 #include <tensordict/models/data/tokenizer/generation.h>
 
 #include <algorithm>
@@ -121,13 +120,6 @@ GenerationSettings parse_generation_fields(const std::string& json) {
     (in_sampling ? settings.unsupported_in_sampling : settings.unsupported)
         .push_back(entry.key() + ": " + entry.value().dump());
   }
-  return settings;
-}
-
-GenerationSettings generation_settings(const Tokenizer& tokenizer) {
-  if (std::optional<GenerationSettings> stored = bpe_generation_settings(tokenizer)) return *stored;
-  GenerationSettings settings;
-  if (const std::optional<int64_t> end = tokenizer.end_token()) settings.eos_token_id = {*end};
   return settings;
 }
 

@@ -1,7 +1,9 @@
 #include <tensordict/core/io/json.h>
+#include <tensordict/core/support/message.h>
 #include <tensordict/models/config/support/encoding.h>
+#include <tensordict/models/data/tokenizer/bpe.h>
+#include <tensordict/models/data/tokenizer/builtin.h>
 #include <tensordict/models/data/tokenizer/characters.h>
-#include <tensordict/models/data/tokenizer/stored.h>
 
 namespace tensordict::detail {
 
@@ -10,7 +12,11 @@ TokenizerPtr tokenizer_from_json(const std::string& json, const Registry& regist
   const Json object = parse_json_object(json).value;
   const auto type = json_member(object, "type", Json::value_t::string, kOwner).get<std::string>();
   if (const auto* factory = registry.find<Tokenizer>(type)) return (*factory)(json);
-  if (type == "bpe") return bpe_from_json(json);
+  try {
+    if (type == "bpe") return make_bpe(object);
+  } catch (const std::exception& error) {
+    fail<IoError>("the stored tokenizer is damaged: ", error.what());
+  }
   if (type != "characters") return nullptr;
   return std::make_shared<CharacterTokenizer>(
       decode_utf8(json_member(object, "alphabet", Json::value_t::string, kOwner).get<std::string>(), kOwner),

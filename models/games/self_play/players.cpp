@@ -2,7 +2,6 @@
 #include <tensordict/core/support/memory.h>
 #include <tensordict/models/arena.h>
 #include <tensordict/models/games/search/slots.h>
-#include <tensordict/models/games/self_play/players.h>
 #include <tensordict/models/games/self_play/referee.h>
 #include <tensordict/models/train/seeding.h>
 #include <tensordict/nn/accelerate.h>

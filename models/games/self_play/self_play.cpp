@@ -1,10 +1,8 @@
 #include <tensordict/core/support/memory.h>
 #include <tensordict/models/games/rules/solved_game.h>
-#include <tensordict/models/games/self_play/players.h>
 #include <tensordict/models/games/self_play/positions.h>
 #include <tensordict/models/games/self_play/referee.h>
 #include <tensordict/models/games/self_play/running_games.h>
-#include <tensordict/models/games/self_play/sources.h>
 #include <tensordict/models/modules/losses.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/nn/accelerate.h>

@@ -4,8 +4,8 @@
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/games/builtin.h>
 #include <tensordict/models/games/search/turns.h>
-#include <tensordict/models/games/self_play/players.h>
-#include <tensordict/models/games/self_play/sources.h>
+#include <tensordict/models/games/self_play/positions.h>
+#include <tensordict/models/games/self_play/referee.h>
 
 namespace tensordict {
 namespace detail {

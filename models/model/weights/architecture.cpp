@@ -1,5 +1,5 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/model/weights/architecture.h>
+#include <tensordict/models/model/weights/pretrained.h>
 #include <tensordict/models/modules/transformer/layers.h>
 
 #include <array>

@@ -1,7 +1,7 @@
 #include <tensordict/core/io/formats.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/support/patterns.h>
-#include <tensordict/models/model/weights/edits.h>
+#include <tensordict/models/model/weights/origin.h>
 
 #include <set>
 

@@ -1,4 +1,4 @@
-#include <tensordict/models/model/weights/layout.h>
+#include <tensordict/models/model/weights/pretrained.h>
 
 namespace tensordict::detail {
 namespace {

@@ -4,7 +4,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/support/paths.h>
-#include <tensordict/models/data/tokenizer/stored.h>
+#include <tensordict/models/data/tokenizer/builtin.h>
 #include <tensordict/models/exported.h>
 #include <tensordict/models/model/exported/module.h>
 #include <tensordict/models/model/weights/origin.h>

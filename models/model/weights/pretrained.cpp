@@ -1,8 +1,6 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/model/weights/layout.h>
 #include <tensordict/models/model/weights/pretrained.h>
-#include <tensordict/models/model/weights/shards.h>
 
 #include <ATen/ATen.h>
 

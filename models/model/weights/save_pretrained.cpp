@@ -1,9 +1,9 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/io/formats.h>
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/data/tokenizer/files.h>
+#include <tensordict/models/data/tokenizer/bpe.h>
 #include <tensordict/models/model.h>
-#include <tensordict/models/model/weights/layout.h>
+#include <tensordict/models/model/weights/pretrained.h>
 #include <tensordict/models/modules/transformer/stack.h>
 
 namespace tensordict {

@@ -2,7 +2,7 @@
 #include <tensordict/core/io/formats.h>
 #include <tensordict/core/io/json.h>
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/model/weights/shards.h>
+#include <tensordict/models/model/weights/pretrained.h>
 
 #include <sys/mman.h>
 #include <unistd.h>

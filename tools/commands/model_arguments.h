@@ -1,7 +1,7 @@
 #pragma once
 
 #include <tensordict/models/exported.h>
-#include <tensordict/models/model.h>
+#include <tensordict/models/recipe.h>
 #include <tensordict/tools/commands/command.h>
 #include <tensordict/tools/progress.h>
 
@@ -9,12 +9,22 @@
 
 namespace tensordict::detail {
 
-/// The options of the commands that take weights from elsewhere.
-struct WeightArguments {
-  std::string path;
+/// What the commands that open a model share.
+struct ModelArguments {
+  std::string model;
+  std::vector<std::string> overrides;
+  std::string weights;
   std::vector<std::string> ignore;
   std::vector<std::string> rename;
 
+  std::filesystem::path path() const { return find_config(model); }
+
+  /// The model, overrides such as `example`, and then `others`.
+  std::vector<CommandArgument> with_model(const std::string& example, std::vector<CommandArgument> others) {
+    others.insert(others.begin(),
+                  {{"model", &model, kAnyModel, true}, {"overrides", &overrides, "Fields to set, such as " + example}});
+    return others;
+  }
   /// `others`, and then --ignore and --rename.
   std::vector<CommandArgument> with_edits(std::vector<CommandArgument> others) {
     others.push_back({.name = "--ignore",
@@ -27,10 +37,10 @@ struct WeightArguments {
                       .repeated = true});
     return others;
   }
-  /// The same with --weights.
-  std::vector<CommandArgument> with_all(std::vector<CommandArgument> others) {
-    others.push_back({"--weights", &path, "Other weights: a run folder, a checkpoint or a stored state dict"});
-    return with_edits(std::move(others));
+  /// All of those, and --weights.
+  std::vector<CommandArgument> with_all(const std::string& example, std::vector<CommandArgument> others) {
+    others.push_back({"--weights", &weights, "Other weights: a run folder, a checkpoint or a stored state dict"});
+    return with_edits(with_model(example, std::move(others)));
   }
 
   WeightEdits edits() const {
@@ -42,17 +52,15 @@ struct WeightArguments {
     }
     return made;
   }
-  OpenOptions open_options(const std::vector<std::string>& overrides) const {
-    return {overrides, path, log_warning, edits()};
-  }
+  OpenOptions open_options() const { return {overrides, weights, log_warning, edits()}; }
+  Recipe recipe(const Registry& registry) const { return Recipe(path(), open_options(), registry); }
   /// Warns if no weights were loaded.
-  Model open(const std::filesystem::path& given, const std::vector<std::string>& overrides,
-             const Registry& registry) const {
-    Model model = open_model(given, open_options(overrides), registry);
-    if (!model.trained && !model.module->parameters().empty() && whole_exported(*model.module) == nullptr) {
+  Model open(const Registry& registry) const {
+    Model opened = open_model(path(), open_options(), registry);
+    if (!opened.trained && !opened.module->parameters().empty()) {
       log_warning("The weights are random; give --weights or a run folder to use trained ones.");
     }
-    return model;
+    return opened;
   }
 };
 

@@ -5,6 +5,13 @@
 
 namespace tensordict::detail {
 
+/// `given` with the optional inputs that `stored` has and, with `options.compiled`, its module compiled for the first
+/// rows, unless it is compiled already. For callers that give `predict` their rows in several calls.
+Model compiled_if_asked(const Model& given, const TensorDict& stored, const PredictOptions& options);
+
+/// Values that any module takes: a scale must be positive, and a mask must allow something.
+TensorDict made_up_rows(const Specs& specs, int64_t count);
+
 /// Whether the model's rows are the nodes of a forest, which it must be given tree by tree.
 bool takes_forests(const Model& model);
 
