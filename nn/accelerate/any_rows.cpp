@@ -10,6 +10,7 @@
 namespace tensordict::detail {
 namespace {
 
+constexpr const char* kMovesRows = " does not keep the rows, whose number varies";
 constexpr const char* kLikeRows = "one of its sizes cannot be told from the number of rows";
 
 bool is_one_of(std::string_view name, std::initializer_list<std::string_view> starts) {
@@ -49,24 +50,24 @@ bool Sketch::has_rows(Ref ref) const {
 
 // Whether a size is the number of rows is a guess, which each later call confirms or leaves for another passage.
 void Sketch::write_for_any_rows(ScriptCall& call) const {
-  const auto& first = call.arguments.empty() ? decltype(ScriptCall::Argument::refs)() : call.arguments[0].refs;
+  using Kind = ScriptCall::Argument::Kind;
   const bool is_view = is_one_of(bare_name(call), {"view", "reshape", "_unsafe_view"});
-  const bool may_have_rows = !is_view || has_rows(first[0]);
+  const auto follows_rows = [&](int64_t size) {
+    return is_view ? has_rows(call.arguments[0].refs[0]) && size > 0 && size % stretch_.rows == 0
+                   : size == stretch_.rows;
+  };
   for (std::size_t i = 0; i < call.arguments.size(); ++i) {
     ScriptCall::Argument& argument = call.arguments[i];
+    if (argument.kind != Kind::Literal) continue;
     const std::string& name = call.op.schema().arguments()[i].name();
-    at::DimVector sizes;
-    if (may_have_rows && argument.literal.isIntList() && (name == "size" || name == "shape")) {
-      sizes = argument.literal.toDimVector();
+    const bool is_shape = argument.literal.isIntList() && (name == "size" || name == "shape");
+    if (at::DimVector sizes = is_shape ? argument.literal.toDimVector() : at::DimVector();
+        !sizes.empty() && follows_rows(sizes[0])) {
+      sizes[0] = sizes[0] / stretch_.rows * stretch_.recorded;
+      argument = {Kind::Sizes, at::IntArrayRef(sizes)};
+    } else if (stretch_.has_growing(argument.literal)) {
+      fail<Unrecordable>(kLikeRows);
     }
-    if (sizes.empty() || sizes[0] < 1 || (is_view ? sizes[0] % stretch_.rows != 0 : sizes[0] != stretch_.rows)) {
-      if (!argument.literal.isIntList() && !argument.literal.isInt()) continue;
-      if (argument.kind == ScriptCall::Argument::Kind::Literal && stretch_.has_growing(argument.literal))
-        fail<Unrecordable>(kLikeRows);
-      continue;
-    }
-    sizes[0] = sizes[0] / stretch_.rows * stretch_.recorded;
-    argument = {ScriptCall::Argument::Kind::Sizes, at::IntArrayRef(sizes)};
   }
 }
 
@@ -75,15 +76,18 @@ void Sketch::check_for_any_rows(const ScriptCall& call, const std::vector<at::Te
   const bool takes_rows = std::ranges::any_of(call.arguments, [&](const ScriptCall::Argument& argument) {
     return std::ranges::any_of(argument.refs, [&](Ref ref) { return has_rows(ref); });
   });
+  const bool makes_rows =
+      std::ranges::count(call.arguments, ScriptCall::Argument::Kind::Sizes, &ScriptCall::Argument::kind) > 0;
   // Other results without rows, such as a mean, may have the number of rows in their formula or their derivative's.
   const bool may_drop_rows = is_one_of(name, {"new_", "type_as", "sum", "all", "any", "amax", "amin"});
   for (const at::Tensor& result : results) {
     if (!result.defined()) continue;
     const Operand operand = operand_like(TensorLayout(result));
     const auto growing = std::ranges::find_if(operand.sizes, [&](int64_t size) { return stretch_.grows(size); });
+    if (growing != operand.sizes.end() && !takes_rows && !makes_rows) fail<Unrecordable>(kLikeRows);
     if (growing == operand.sizes.end() ? takes_rows && !may_drop_rows
                                        : growing != operand.sizes.begin() || !stretch_.fits(operand)) {
-      fail<Unrecordable>(name, " does not keep the rows, whose number varies");
+      fail<Unrecordable>(name, kMovesRows);
     }
   }
   // These stop at a length of their own, which may lie beyond the recorded rows.
@@ -91,7 +95,7 @@ void Sketch::check_for_any_rows(const ScriptCall& call, const std::vector<at::Te
     return;
   const std::optional<int> dim = call.op.schema().argumentIndexWithName("dim");
   if (!dim || c10::maybe_wrap_dim(call.arguments[*dim].literal.toInt(), results[0].dim()) == 0) {
-    fail<Unrecordable>(name, " does not keep the rows, whose number varies");
+    fail<Unrecordable>(name, kMovesRows);
   }
 }
 

@@ -5,7 +5,7 @@ namespace tensordict::detail {
 bool lower(Planner& planner) {
   static const Lowerings table = [] {
     Lowerings all;
-    for (const auto add : {add_arithmetic, add_copies, add_indexing, add_reductions}) add(all);
+    for (const auto add : {add_arithmetic, add_copies, add_draws, add_indexing, add_reductions}) add(all);
     if (element_kernels() == nullptr) return all;
     for (const auto add : {add_attention, add_products, add_rows, add_windows}) add(all);
     return all;

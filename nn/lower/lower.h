@@ -16,6 +16,7 @@ using Lowerings = std::unordered_map<std::string_view, Lowering>;
 void add_arithmetic(Lowerings& table);
 void add_attention(Lowerings& table);
 void add_copies(Lowerings& table);
+void add_draws(Lowerings& table);
 void add_indexing(Lowerings& table);
 void add_products(Lowerings& table);
 void add_reductions(Lowerings& table);

@@ -48,7 +48,7 @@ struct PlanStep {
   int64_t least_rows = 1;    ///< A tile of fewer is slow.
   bool is_serial = false;    ///< Whether all rows add to one sum.
   bool is_ordered = false;   ///< Whether it has an effect besides its writes: a check, or a random draw.
-  bool is_fallback = false;  ///< Whether it calls ATen.
+  bool is_fallback = false;  ///< Whether it calls ATen, or draws from its generators.
   bool sums_rows = false;    ///< Whether it takes all rows of a batch at once, and asks `Addresses::stretch` how many.
   Where where{};
   std::shared_ptr<const Form> form{};  ///< Only in a step that is to be exported.

@@ -95,6 +95,8 @@ TEST_CASE("What mixes, counts or cuts its rows is right at any number of them") 
       {"a size like the rows", [](const Tensor& x, Custom& m) { return x.mm(m.w[0] + at::ones({6, 6})); }},
       {"a width like the rows",
        [](const Tensor& x, Custom& m) { return (x * m.w[1]).sum(1, true).expand({-1, 251}).cumsum(1); }},
+      {"a constant as long as the recording",
+       [](const Tensor& x, Custom& m) { return x * m.w[1] * at::cat({at::ones({200}), at::ones({51})}).sum() / 99; }},
       {"convolution", [](const Tensor& x, Custom& m) { return at::conv1d(x.unsqueeze(1), m.w[1].view({2, 1, 3})); }},
       {"a branch on the rows", [](const Tensor& x, Custom& m) { return x.size(0) > 100 ? x * m.w[1] : x.mm(m.w[0]); }},
       {"in place",
