@@ -147,6 +147,7 @@ class FieldList {
   FieldList(const Fields& fields);
   FieldList(std::initializer_list<Field> fields) : FieldList(Fields(fields)) {}
   template <class Options>
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): the table takes it to write to
   FieldList(Fields (*table)(Options&), std::type_identity_t<Options> defaults = {}) : FieldList(table(defaults)) {}
 
  private:

@@ -113,15 +113,28 @@ Window window_of(const Planner& planner, const Numbers& size, const Numbers& str
           per_dim(planner, "dilation", dims, {1})};
 }
 
-/// A convolution of one group, as products of its windows, which are read in place, and its weights.
-class Convolution {
+/// What a convolution works on.
+class Convolved {
  public:
-  Convolution(Planner& planner, Window window, Operand in, Operand weight, Operand out)
+  Convolved(Planner& planner, Window window, Operand in, Operand weight, Operand out)
       : planner_(planner),
         in_(std::move(in)),
         weight_(std::move(weight)),
         out_(std::move(out)),
         window_(std::move(window)) {}
+
+ protected:
+  Planner& planner_;
+  Operand in_;
+  Operand weight_;
+  Operand out_;  // or its gradient
+  Window window_;
+};
+
+/// A convolution of one group, as products of its windows, which are read in place, and its weights.
+class Convolution : Convolved {
+ public:
+  using Convolved::Convolved;
 
   void forward(const Operand& bias) const {
     const Operand pictures = window_.padded(planner_, in_);
@@ -218,23 +231,12 @@ class Convolution {
                   .flops = 2 * static_cast<double>(rows * times * shape.depth * shape.columns),
                   .least_rows = each > 0 ? (kLeastRows - 1) / each + 1 : rows});
   }
-
-  Planner& planner_;
-  Operand in_;
-  Operand weight_;
-  Operand out_;  // or its gradient
-  Window window_;
 };
 
 /// A convolution in which each channel is a group, as a formula for each element of the window.
-class Depthwise {
+class Depthwise : Convolved {
  public:
-  Depthwise(Planner& planner, Window window, Operand in, Operand weight, Operand out)
-      : planner_(planner),
-        in_(std::move(in)),
-        weight_(std::move(weight)),
-        out_(std::move(out)),
-        window_(std::move(window)) {}
+  using Convolved::Convolved;
 
   void forward(const Operand& bias) const {
     const Algebra a(planner_);
@@ -281,12 +283,6 @@ class Depthwise {
     return by_channel(
         contiguous(planner_, reshaped(planner_, weight_, {channels(), taps()}).transposed()).selected(0, tap));
   }
-
-  Planner& planner_;
-  Operand in_;
-  Operand weight_;
-  Operand out_;  // or its gradient
-  Window window_;
 };
 
 bool lower_convolution(Planner& planner) {

@@ -51,7 +51,7 @@ inputs: {obs: {shape: [4]}}
 model: {type: continuous_actor, in_keys: [obs], actions: 2, interaction: sample}
 )");
   check_refused(cli({"export", config, "--output", dir / "policy.c"}), "whose interaction is mode");
-  check_refused(cli({"export", config, "--output", dir / "policy.h"}), "ends in .onnx or .c");
+  check_refused(cli({"export", config, "--output", dir / "policy.h"}), "ends in .onnx, .c");
   CHECK(std::distance(std::filesystem::directory_iterator(dir.path()), {}) == 1);
   CHECK(cli({"export", config, "model.interaction=mode", "--output", dir / "policy.c"}).status == 0);
 }

@@ -18,13 +18,14 @@ struct ExportArguments : ModelArguments {
 
 /// `keys`, and the next value of each state that they depend on, without which C could take only one step.
 Keys with_next_states(const Model& whole, Keys keys) {
-  const Keys& written = whole.module->out_keys();
+  const auto is_written = [&](const Key& key) { return std::ranges::count(whole.module->out_keys(), key) > 0; };
+  const auto keep = [&](const Key& key) {
+    if (is_written(key) && std::ranges::count(keys, key) == 0) keys.push_back(key);
+  };
   for (std::size_t known = 0; std::exchange(known, keys.size()) < keys.size();) {
     const ModulePtr part = select_outputs(whole, keys).module;
-    for (const Key& state : part->optional_keys()) {
-      const Key next = std::ranges::count(written, Key("next") / state) > 0 ? Key("next") / state : state;
-      if (std::ranges::count(written, next) > 0 && std::ranges::count(keys, next) == 0) keys.push_back(next);
-    }
+    for (const Key& state : part->optional_keys()) keep(is_written(Key("next") / state) ? Key("next") / state : state);
+    for (const Key& state : part->in_keys()) keep(Key("next") / state);
   }
   return keys;
 }
