@@ -18,8 +18,8 @@
 namespace tensordict::bench {
 namespace {
 
-constexpr int64_t kRowsOfPart = 1024;  // nodes, or positions of paths
-constexpr int64_t kNodesOfTurn = 8 * kRowsOfPart;
+constexpr int64_t kRowsOfPart = 4096;  // nodes, or positions of paths
+constexpr int64_t kNodesOfTurn = 4 * kRowsOfPart;
 
 class Side {
  public:

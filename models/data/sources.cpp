@@ -3,7 +3,6 @@
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/config/support/encoding.h>
 #include <tensordict/models/data/all_rows.h>
-#include <tensordict/models/data/forests/source.h>
 #include <tensordict/models/data/sources.h>
 
 #include <cmath>
@@ -20,9 +19,9 @@ void register_data(Registry& registry) {
   registry.add<DataSource>("text", make_text_data, text_info())
       .add<DataSource>("pairs", make_pair_data, pair_info())
       .add<DataSource>("table", make_table_data, table_info())
-      .add<DataSource>("tensordict", make_stored_data, stored_info());
-  register_forest_data(registry);
-  register_bracket_data(registry);
+      .add<DataSource>("tensordict", make_stored_data, stored_info())
+      .add<DataSource>("brackets", make_bracket_data, bracket_info())
+      .add<DataSource>("forest", make_stored_forest, forest_info());
 }
 
 std::shared_ptr<Algorithm> with_producer(std::shared_ptr<Algorithm> learner, DataSource& data, at::Device device) {

@@ -11,11 +11,15 @@ std::shared_ptr<DataSource> make_text_data(const DataConfig& config);
 std::shared_ptr<DataSource> make_pair_data(const DataConfig& config);
 std::shared_ptr<DataSource> make_stored_data(const DataConfig& config);
 std::shared_ptr<DataSource> make_table_data(const DataConfig& config);
+std::shared_ptr<DataSource> make_bracket_data(const DataConfig& config);
+std::shared_ptr<DataSource> make_stored_forest(const DataConfig& config);
 std::shared_ptr<DataSource> make_tree_data(const DataConfig& config);
 TypeInfo text_info();
 TypeInfo pair_info();
 TypeInfo stored_info();
 TypeInfo table_info();
+TypeInfo bracket_info();
+TypeInfo forest_info();
 TypeInfo tree_info();
 
 /// All but `tree`, which the games add, since it may be a game's.

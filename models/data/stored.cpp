@@ -15,12 +15,14 @@
 namespace tensordict {
 namespace detail {
 
-TensorDict open_rows(const DataConfig& config, const std::filesystem::path& path) {
+TensorDict open_rows(const DataConfig& config, const std::filesystem::path& path, const Keys& always) {
   std::vector<std::string> skipped;
   TensorDict rows = load(path, {.skipped = &skipped});
   if (!skipped.empty()) config.warn(path.string() + ": left out entries that are not tensors: " + list_names(skipped));
   if (config.has("keys")) {
-    const auto keys = config.get<Keys>("keys");
+    auto keys = config.get<Keys>("keys");
+    std::ranges::copy_if(always, std::back_inserter(keys),
+                         [&](const Key& key) { return rows.contains(key) && std::ranges::count(keys, key) == 0; });
     for (const Key& key : keys) {
       if (rows.contains(key)) continue;
       config.fail("keys", c10::str(path.string(), " has no key ", quote_key(key),

@@ -4,9 +4,9 @@
 
 namespace tensordict::detail {
 
-/// A stored tensordict, with the entries that `keys` names. A file without a batch size counts its first dimension as
-/// the rows.
-TensorDict open_rows(const DataConfig& config, const std::filesystem::path& path);
+/// A stored tensordict, with the entries that `keys` names and any of `always`. A file without a batch size counts its
+/// first dimension as the rows.
+TensorDict open_rows(const DataConfig& config, const std::filesystem::path& path, const Keys& always = {});
 
 /// The rows of a tensordict that another program wrote: in any dtype, without a record of classes, and perhaps with
 /// gaps.

@@ -63,6 +63,8 @@ void write_example_files(const testing::TempDir& folder) {
   std::string table = "temperature,pressure,site,status\n";
   for (int row = 0; row < 600; ++row) table += "20.5,101325,north,ok\n";
   folder.write("readings.csv", table);
+  folder.write("trees.txt", "(3 (2 A) (4 film))\n(1 (2 a) (0 bore))\n");
+  save(TensorDict({{"parent", at::tensor({-1, 0, -1}, at::kLong)}}, {3}), folder / "forest.safetensors");
   save(TensorDict({{"obs", at::rand({100, 4})}, {"action", at::arange(100) % 3}}, {100}), folder / "data.safetensors");
 }
 

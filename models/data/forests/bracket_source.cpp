@@ -6,12 +6,31 @@
 #include <tensordict/models/data/forests/source.h>
 #include <tensordict/models/data/held_out.h>
 #include <tensordict/models/data/sources.h>
-#include <tensordict/models/registry.h>
 
 #include <ATen/ATen.h>
 
 namespace tensordict::detail {
 namespace {
+
+struct BracketOptions {
+  BracketFormat format{};
+  std::string labels = "auto";
+  bool lowercase = false;
+  int64_t min_count = 1;
+};
+
+Fields bracket_fields(BracketOptions& o) {
+  return {
+      Field("head", o.format.head, "What the first word of a bracket is. It must be given if a column has the labels.")
+          .choices("label token none"),
+      Field("columns", "In a table, the names of the `tree` column and of that with each root's `label`.")
+          .otherwise("those two words"),
+      Field("labels", o.labels, "`names` takes numbers as names too.").choices("auto names"),
+      Field("lowercase", o.lowercase, "Whether words that differ only in case are one."),
+      Field("min_count", o.min_count, "A word that the training trees have less often is read as unknown.").at_least(1),
+      delimiter_field(o.format.table.delimiter),
+      encoding_field(o.format.table.encoding)};
+}
 
 /// With blanks for the tokens, which depend on the trees that are held out.
 TensorDict forest_of_bank(const Treebank& bank, const Lexicon& lexicon) {
@@ -35,7 +54,7 @@ std::string hash_of_bank(const Treebank& bank) {
 
 class BracketSource final : public ForestSource {
  public:
-  BracketSource(const DataConfig& config, const Treebank& bank, Lexicon lexicon, bool is_inherited)
+  BracketSource(const DataConfig& config, const Treebank& bank, Lexicon lexicon, int64_t least, bool is_inherited)
       : ForestSource(bank.file, forest_of_bank(bank, lexicon), read_split(config), &config),
         lines_(bank.lines),
         fingerprint_(hash_of_bank(bank)) {
@@ -46,7 +65,6 @@ class BracketSource final : public ForestSource {
         if (bank.word_of[row] != Words::kNone) ++counts[bank.word_of[row]];
       }
     }
-    const int64_t least = config.get_count("min_count", 1);
     if (!is_inherited) lexicon.learn_words(bank, counts, least);
     trees_.forest().get("token").copy_(lexicon.tokens(bank, counts, least, config.warn));
     specs_["token"].classes = Lexicon::kFirstWord + std::ssize(lexicon.words);
@@ -68,27 +86,10 @@ class BracketSource final : public ForestSource {
   std::string schema_;
 };
 
-std::shared_ptr<DataSource> make_bracket_data(const DataConfig& config) {
-  const BracketFormat format = read_bracket_format(config);
-  const bool are_names = config.get_choice("labels", {"auto", "names"}) == "names";
-  const std::optional<Lexicon> inherited = Lexicon::from_schema(config.schema);
-  Lexicon lexicon = inherited.value_or(Lexicon{.lowercase = config.get<bool>("lowercase", false)});
-  const Treebank bank = read_treebank(data_path(config, "a file of bracketed trees"), format);
-  if (bank.has_label_column && !config.has("head")) {
-    config.fail("head", "the labels are in a column, so say what the first word of a bracket is: token, label or none");
-  }
-  if (lexicon.sort == Lexicon::Labels::None) lexicon.learn_labels(bank, are_names);
-  return std::make_shared<BracketSource>(config, bank, std::move(lexicon), inherited.has_value());
-}
-
 }  // namespace
 
 BracketFormat read_bracket_format(const DataConfig& config) {
-  BracketFormat format;
-  read_fields(config, {delimiter_field(format.table.delimiter), encoding_field(format.table.encoding)});
-  const std::string head = config.get_choice("head", {"label", "token", "none"});
-  using enum BracketFormat::Head;
-  format.head = head == "label" ? Label : head == "token" ? Token : None;
+  BracketFormat format = read_fields(config, bracket_fields).format;
   const Config columns = config.section("columns");
   format.tree_column = columns.get("tree", format.tree_column);
   format.needs_label_column = columns.has("label");
@@ -96,6 +97,28 @@ BracketFormat read_bracket_format(const DataConfig& config) {
   return format;
 }
 
-void register_bracket_data(Registry& registry) { registry.add<DataSource>("brackets", make_bracket_data); }
+std::shared_ptr<DataSource> make_bracket_data(const DataConfig& config) {
+  const BracketOptions options = read_fields(config, bracket_fields);
+  const Treebank bank = read_treebank(data_path(config, "a file of bracketed trees"), read_bracket_format(config));
+  if (bank.has_label_column && !config.has("head")) {
+    config.fail("head", "the labels are in a column, so say what the first word of a bracket is: token, label or none");
+  }
+  const std::optional<Lexicon> inherited = Lexicon::from_schema(config.schema);
+  Lexicon lexicon = inherited.value_or(Lexicon{.lowercase = options.lowercase});
+  if (lexicon.sort == Lexicon::Labels::None) lexicon.learn_labels(bank, options.labels == "names");
+  return std::make_shared<BracketSource>(config, bank, std::move(lexicon), options.min_count, inherited.has_value());
+}
+
+TypeInfo bracket_info() {
+  BracketOptions options;
+  DataOptions split;
+  return {
+      "Random whole trees of a [treebank](forests.md#bracketed-trees), such as `(3 (2 a) (4 film))`. A batch is a "
+      "forest "
+      "of `token`, `parent`, `position`, `label` and `labelled`.",
+      Fields{path_field("Trees alone, or a table with a column of them.")} + bracket_fields(options) +
+          forest_fields(split),
+      "data: {type: brackets, path: trees.txt}"};
+}
 
 }  // namespace tensordict::detail

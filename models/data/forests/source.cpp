@@ -7,7 +7,6 @@
 #include <tensordict/models/data/held_out.h>
 #include <tensordict/models/data/sources.h>
 #include <tensordict/models/data/stored.h>
-#include <tensordict/models/registry.h>
 
 #include <ATen/ATen.h>
 
@@ -37,16 +36,6 @@ Specs specs_of_forest(const TensorDict& forest) {
     spec.classes = std::min(values.max().item<int64_t>(), INT64_MAX - 1) + 1;
   }
   return specs;
-}
-
-std::shared_ptr<DataSource> make_stored_forest(const DataConfig& config) {
-  const std::filesystem::path path = data_path(config, "a stored forest");
-  const TensorDict forest = open_rows(config, path).apply([](const at::Tensor& values) {
-    return values.is_floating_point()          ? values.to(at::kFloat)
-           : values.scalar_type() == at::kBool ? values
-                                               : values.to(at::kLong);
-  });
-  return std::make_shared<ForestSource>(path.string(), forest, read_split(config), &config);
 }
 
 }  // namespace
@@ -105,7 +94,30 @@ std::optional<Judged> judged_in_forests(const std::optional<Judged>& given, cons
   return fits ? std::optional(Judged{"logits", "label"}) : std::nullopt;
 }
 
-void register_forest_data(Registry& registry) { registry.add<DataSource>("forest", make_stored_forest); }
+std::shared_ptr<DataSource> make_stored_forest(const DataConfig& config) {
+  const std::filesystem::path path = data_path(config, "a stored forest");
+  const TensorDict forest = open_rows(config, path).apply([](const at::Tensor& values) {
+    return values.is_floating_point()          ? values.to(at::kFloat)
+           : values.scalar_type() == at::kBool ? values
+                                               : values.to(at::kLong);
+  });
+  return std::make_shared<ForestSource>(path.string(), forest, read_split(config), &config);
+}
+
+Fields forest_fields(DataOptions& o) {
+  return split_fields(o) + Fields{accuracy_field().otherwise("`[logits, label]`, if they fit")};
+}
+
+TypeInfo forest_info() {
+  DataOptions split;
+  return {
+      "Random whole trees of a [stored forest](forests.md#forests-of-your-own). Floats become float32, and integers "
+      "int64.",
+      Fields{path_field("A `.safetensors` file or a memmap folder."),
+             Field("keys", "The entries to use beside `parent` and `labelled`.").otherwise("all")} +
+          forest_fields(split),
+      "data: {type: forest, path: forest.safetensors}"};
+}
 
 }  // namespace detail
 

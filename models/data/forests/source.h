@@ -35,11 +35,11 @@ class ForestSource : public FiniteSource {
   std::string salt_;  // without a config, which would record the split, the fingerprint does
 };
 
-/// The `accuracy` field of `config`, if there is one; or else `logits` against `label`, if those fit.
+/// What the `accuracy` field has `given`; or else `logits` against `label`, if those fit.
 std::optional<Judged> judged_in_forests(const std::optional<Judged>& given, const Specs& specs,
                                         const TensorDictModule& model);
 
-void register_forest_data(Registry& registry);
-void register_bracket_data(Registry& registry);
+/// The rows of `accuracy` and of the split.
+Fields forest_fields(DataOptions& o);
 
 }  // namespace tensordict::detail
