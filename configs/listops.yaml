@@ -1,6 +1,6 @@
 # A child-sum Tree-LSTM works out nested expressions such as ( MAX 2 9 ( MIN 4 7 ) 0 ), from the values of whole ones.
 # For other expressions, give data.path a table with the columns `label` and `tree`.
-#   tensordict run RUN --input configs/data/listops.tsv --output values.csv --keys predicted_label
+#   tensordict run RUN --input configs/data/listops.tsv --output values.csv
 data:
   type: brackets
   path: data/listops.tsv

@@ -10,13 +10,12 @@ data:
 model:
   type: sequential
   modules:
-    - {type: embedding, name: words, in_keys: [token], out_keys: [x], embedding_dim: 64, init_std: 0.1}
-    - {type: dropout, in_keys: [x], out_keys: [x], p: 0.5}
-    - {type: tree_lstm, name: phrases, in_keys: [x], out_keys: [h], hidden_size: 64}
-    - {type: dropout, in_keys: [h], out_keys: [h], p: 0.5}
+    - {type: embedding, name: words, in_keys: [token], out_keys: [x], embedding_dim: 48, init_std: 0.1}
+    - {type: tree_lstm, name: phrases, in_keys: [x], out_keys: [h], hidden_size: 48}
     - {type: linear, name: head, in_keys: [h], out_keys: [logits], out_features: 5}
 
 loss: {type: cross_entropy, in_keys: [logits, label]}
 
-optimizer: {lr: 0.005, schedule: linear, final_lr: 0, weight_decay: 0.01}
-train: {steps: 670, batch_size: 64, eval_every: 0, checkpoint_every: 0}
+# Few steps and a strong decay do as much against overfitting as dropout, in less time.
+optimizer: {lr: 0.02, schedule: linear, final_lr: 0, weight_decay: 0.3}
+train: {steps: 350, batch_size: 64, eval_every: 0}

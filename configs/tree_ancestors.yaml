@@ -24,4 +24,4 @@ loss: {type: cross_entropy, in_keys: [logits, optimal, legal]}
 
 optimizer: {lr: 0.003, final_lr: 0.00003, warmup_steps: 100, betas: [0.9, 0.99], weight_decay: 0.1, clip: 1.0}
 
-train: {steps: 4000, batch_size: 128, seed: 0, eval_every: 500}
+train: {steps: 2000, batch_size: 128, seed: 0, eval_every: 500}

@@ -11,6 +11,7 @@
 #include <tensordict/models/data/table/rows.h>
 #include <tensordict/models/data/table/writer.h>
 #include <tensordict/models/model/predict.h>
+#include <tensordict/models/modules/flat.h>
 #include <tensordict/models/predictions.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/support/discard.h>
@@ -61,10 +62,23 @@ struct Choice {
   }
 };
 
+/// What a model writes and does not read again, unlike the vectors of words and the states of nodes.
+Keys final_outputs(const ModulePtr& model) {
+  Keys keys;
+  for (const ModulePtr& step : flat_steps(model)) {
+    std::erase_if(keys, [&](const Key& key) { return overlaps_any(key, step->in_keys()) || overlaps_any(key, step->out_keys()); });
+    std::ranges::copy(step->out_keys(), std::back_inserter(keys));
+  }
+  std::erase_if(keys, [written = without_discards(model->out_keys())](const Key& key) { return !overlaps_any(key, written); });
+  return keys;
+}
+
 Choice choose_outputs(const Model& model, const Keys& keys) {
   Choice choice{keys, read_judged(*model.data, model.inputs)};
   if (has_bracket_data(model)) choice.judged = judged_in_forests(choice.judged, model.inputs, *model.module);
-  if (keys.empty()) {
+  if (keys.empty() && has_bracket_data(model)) {
+    choice.outputs = final_outputs(model.module);
+  } else if (keys.empty()) {
     choice.outputs = without_discards(model.module->out_keys());
     // An input that a step has only rescaled is no prediction.
     std::erase_if(choice.outputs, [&](const Key& key) { return overlaps_any(key, model.module->in_keys()); });

@@ -144,7 +144,9 @@ TEST_CASE("A run on trees learns, scores another file, and predicts for each tre
   }
   std::string warning;
   const Model model = open_model(dir / "run", {.warn = [&](const std::string& text) { warning = text; }});
-  CHECK(predict_table(model, input).get("logits").sizes() == at::IntArrayRef{4, 2});
+  const TensorDict predictions = predict_table(model, input);
+  CHECK(predictions.keys() == Keys{"predicted_label", "logits", "line"});
+  CHECK(predictions.get("logits").sizes() == at::IntArrayRef{4, 2});
   CHECK_THAT(warning, Catch::Matchers::ContainsSubstring("1 of 8 words") &&
                           Catch::Matchers::ContainsSubstring("\"two\" on line 6"));
   predict_table(model, dir.write("new.csv", "id,tree\n7,(_ (_ one) (_ none))\n"), dir / "out.csv", {"predicted_label"});
