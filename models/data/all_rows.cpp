@@ -1,5 +1,7 @@
 #include <tensordict/core/ops.h>
 #include <tensordict/core/support/message.h>
+#include <tensordict/core/tree.h>
+#include <tensordict/models/config/forests.h>
 #include <tensordict/models/config/node.h>
 #include <tensordict/models/data/all_rows.h>
 #include <tensordict/models/data/sources.h>
@@ -25,7 +27,8 @@ class WhollyHeldOut final : public DataSource {
     const int64_t trained = inner_->training_size();
     if (start >= trained) return inner_->validation(start - trained, count);
     if (start + count <= trained) return inner_->training(start, count);
-    return cat({inner_->training(start, trained - start), inner_->validation(0, start + count - trained)});
+    const std::vector both{inner_->training(start, trained - start), inner_->validation(0, start + count - trained)};
+    return are_forests(specs()) ? cat_forests(both) : cat(both);
   }
   std::vector<TensorDict> split_batch(const TensorDict& batch) const override { return inner_->split_batch(batch); }
   std::shared_ptr<const Tokenizer> tokenizer() const override { return inner_->tokenizer(); }

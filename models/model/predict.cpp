@@ -97,7 +97,7 @@ TensorDict run_batch(const TensorDict& rows, const Model& model, at::Device devi
 }
 
 TensorDict run_trees(const TensorDict& forest, const Model& model, const PredictOptions& options) {
-  const Trees trees(options.source, forest.cpu());
+  const Trees trees(options.source, forest.cpu().copy().set("parent", forest.get("parent").to(at::kCPU, at::kLong)));
   TensorDict output({}, forest.batch_size());
   for (int64_t begin = 0, end = 0; begin < trees.size(); begin = end) {
     end = begin + std::min(options.batch_size, trees.size() - begin);

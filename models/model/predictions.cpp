@@ -66,10 +66,13 @@ struct Choice {
 Keys final_outputs(const ModulePtr& model) {
   Keys keys;
   for (const ModulePtr& step : flat_steps(model)) {
-    std::erase_if(keys, [&](const Key& key) { return overlaps_any(key, step->in_keys()) || overlaps_any(key, step->out_keys()); });
+    std::erase_if(keys, [&](const Key& key) {
+      return overlaps_any(key, step->in_keys()) || overlaps_any(key, step->out_keys());
+    });
     std::ranges::copy(step->out_keys(), std::back_inserter(keys));
   }
-  std::erase_if(keys, [written = without_discards(model->out_keys())](const Key& key) { return !overlaps_any(key, written); });
+  std::erase_if(
+      keys, [written = without_discards(model->out_keys())](const Key& key) { return !overlaps_any(key, written); });
   return keys;
 }
 

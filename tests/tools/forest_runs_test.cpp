@@ -2,6 +2,7 @@
 
 #include <tensordict/core/tree.h>
 #include <tensordict/models/config/document.h>
+#include <tensordict/models/data/all_rows.h>
 #include <tensordict/models/modules.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/tree_predictions.h>
@@ -116,6 +117,23 @@ train: {steps: 1, batch_size: 4, threads: 1})");
   const TensorDict saved = load(dir / "run/checkpoint.safetensors");
   CHECK(saved.get({"loss", "counts"}).equal(at::tensor({30.0, 12.0}, at::kDouble)));
   check_refused(cli({"train", config, "data.type=tensordict", "--out", dir / "rows"}), "the model reads forests");
+}
+
+TEST_CASE("All trees of a program's own source are scored whole") {
+  struct Chains : FiniteSource {
+    Specs specs() const override { return inner->specs(); }
+    TensorDict sample(int64_t size, at::Generator& generator) override { return inner->sample(size, generator); }
+    int64_t training_size() const override { return 5; }
+    TensorDict training(int64_t start, int64_t count) override { return inner->validation(start, count); }
+    int64_t validation_size() const override { return 7; }
+    TensorDict validation(int64_t start, int64_t count) override { return inner->validation(5 + start, count); }
+
+    std::shared_ptr<DataSource> inner = make_forest_data(shuffled_chains(), {.validation = 1});
+  };
+  Registry registry;
+  registry.add_data("chains", [](const Config&) { return std::make_shared<Chains>(); });
+  const auto all = detail::open_source({detail::parse_config("type: chains", "the test"), true}, registry);
+  CHECK(all->validation(0, 12).get("parent").equal(Chains().inner->validation(0, 12).get("parent")));
 }
 
 TEST_CASE("No held-out node of a tree is in a training forest, and each counts once in an evaluation") {
