@@ -3,7 +3,8 @@
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/document.h>
-#include <tensordict/models/config/field_access.h>
+#include <tensordict/models/config/fields.h>
+#include <tensordict/models/config/node.h>
 
 #include <algorithm>
 #include <array>
@@ -264,11 +265,6 @@ std::filesystem::path detail::path_in(const ConfigNode& node) {
   // No shell expands the "~" of data.path=~/file.
   const char* home = node.text.starts_with("~/") ? std::getenv("HOME") : nullptr;
   return home != nullptr ? std::filesystem::path(home) / node.text.substr(2) : node.place.source->folder / node.text;
-}
-
-int64_t detail::get_depth(const Config& config, const std::string& field, int64_t fallback, int64_t least) {
-  read_fields(config, {Field(field.c_str(), fallback, "").within(static_cast<double>(least), kMaxDepth)});
-  return fallback;
 }
 
 void detail::fail_blank(const Config& config, const std::string& field, const std::string& message) {

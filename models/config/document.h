@@ -19,10 +19,6 @@ Config parse_config(const std::string& text, const std::filesystem::path& file,
 /// Throws for the first field, at any depth, that nothing has asked for, naming the nearest one that was.
 void check_all_read(const Config& config);
 
-/// As `get_count`, for how many layers or copies to build. More than 1,000 is taken for a slip, since it would fill the
-/// memory slowly and in small pieces.
-int64_t get_depth(const Config& config, const std::string& field, int64_t fallback, int64_t least = 1);
-
 /// The `field` as an enumerator; `names` are in their order.
 template <class Enum>
 Enum get_enum(const Config& config, const std::string& field, const std::vector<std::string>& names) {

@@ -9,7 +9,13 @@
 #include <string>
 #include <vector>
 
+namespace tensordict {
+struct CrossEntropyOptions;
+}
+
 namespace tensordict::detail {
+
+Fields cross_entropy_fields(CrossEntropyOptions& o);
 
 /// Returns `keys` if their number is one of `counts`, and otherwise fails at `field`, showing `form`: "[x, mask]".
 Keys expect_keys(const Config& config, const std::string& field, Keys keys, std::initializer_list<std::size_t> counts,

@@ -3,6 +3,7 @@
 #include <tensordict/core/io.h>
 #include <tensordict/models/inference.h>
 #include <tensordict/models/recipe.h>
+#include <tensordict/nn/make_module.h>
 #include <tensordict/nn/state.h>
 
 #include <sys/stat.h>
@@ -208,4 +209,19 @@ TEST_CASE("a tied model that stores only its head gives the same logits") {
   save(renamed, folder / "model.safetensors");
   const at::NoGradGuard no_grad;
   for (const bool mapped : {false, true}) CHECK(logits(folder, mapped).allclose(wanted, 1e-4, 1e-5));
+}
+
+TEST_CASE("a run resumes with another value of a field only if its type's table allows that") {
+  Registry registry = Registry::builtin();
+  const auto make = [](const ModuleConfig& config) {
+    config.has("label");
+    config.has("gain");
+    return make_module([](const at::Tensor& x) { return x; }, config.in_keys(), config.out_keys());
+  };
+  registry.add_module("tanh", make, {"", {Field("label", "").may_change(), Field("gain", "")}});
+  const TempDir dir;
+  const Arguments train{"train", write_classifier(dir), "--out", dir / "run", "--resume"};
+  REQUIRE(cli(train, registry).status == 0);
+  CHECK(cli(train + Arguments{"model.modules.1.label=b"}, registry).status == 0);
+  check_refused(cli(train + Arguments{"model.modules.1.gain=2"}, registry), "model.modules.1.gain was not set");
 }

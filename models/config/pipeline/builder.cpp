@@ -76,7 +76,8 @@ Role Builder::role_of(const Config& section, Role preferred) const {
 }
 
 ModulePtr Builder::build_repeated(const Config& section, const std::string& name) {
-  const int64_t count = get_depth(section, "repeat", 1);
+  int64_t count = 1;
+  read_fields(section, {Field("repeat", count, "").within(1, kMaxDepth)});
   const Specs before = specs_;
   const std::size_t index = begin_step(section, name, false);
   try {

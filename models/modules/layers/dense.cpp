@@ -84,12 +84,6 @@ ModulePtr build_linear(const ModuleConfig& config) {
   return make_module(std::make_shared<Linear>(in_features, out_features, bias), keys.in, keys.out);
 }
 
-Fields mlp_fields(MlpOptions& o) {
-  return hidden_fields(o) +
-         Fields{Field("out_features", o.out_features, "The output's width.").required().at_least(1),
-                Field("activate_last", o.activate_last, "Whether the last layer has the activation too.")};
-}
-
 ModulePtr build_mlp(const ModuleConfig& config) {
   const UnaryKeys keys = unary_keys(config);
   return std::make_shared<Mlp>(keys.in[0], keys.out[0], read_fields(config, mlp_fields, {float_width(config)}));

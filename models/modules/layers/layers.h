@@ -28,8 +28,9 @@ int64_t spatial_rank(const ModuleConfig& config);
 /// Fails at the field `groups` unless they divide so many channels, which are `whose`.
 void expect_groups_divide(const Config& config, int64_t groups, int64_t channels, const char* whose);
 
-/// The fields that every type with an `mlp` inside has.
+/// The fields that every type with an `mlp` inside has, and those of `mlp` itself.
 Fields hidden_fields(MlpOptions& o);
+Fields mlp_fields(MlpOptions& o);
 
 class Concat final : public TensorDictModule {
  public:

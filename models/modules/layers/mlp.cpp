@@ -17,11 +17,9 @@ Mlp::Mlp(const Key& in_key, const Key& out_key, MlpOptions options)
     : TensorDictModule(Keys{in_key}, Keys{out_key}),
       options_(std::move(options)),
       activation_(detail::find_activation(options_.activation)) {
+  check_fields("Mlp",
+               detail::mlp_fields(options_) + Fields{Field("in_features", options_.in_features, "").at_least(1)});
   const std::vector<int64_t> widths = all_widths(options_);
-  if (std::ranges::min(widths) < 1) {
-    detail::fail<ConfigError>("Mlp: in_features, hidden and out_features must each be at least 1, got ",
-                              at::IntArrayRef(widths));
-  }
   for (std::size_t i = 0; i + 1 < widths.size(); ++i) {
     // Activations take the odd places.
     layers_.push_back(register_module(std::to_string(2 * i), std::make_shared<Linear>(widths[i], widths[i + 1])));
@@ -46,6 +44,12 @@ std::string Mlp::label() const { return "MLP(" + c10::Join(", ", all_widths(opti
 Fields detail::hidden_fields(MlpOptions& o) {
   return {Field("hidden", o.hidden, "The widths of the hidden layers.").at_least(1), activation_field(o.activation),
           inferred_width()};
+}
+
+Fields detail::mlp_fields(MlpOptions& o) {
+  return hidden_fields(o) +
+         Fields{Field("out_features", o.out_features, "The output's width.").required().at_least(1),
+                Field("activate_last", o.activate_last, "Whether the last layer has the activation too.")};
 }
 
 }  // namespace tensordict

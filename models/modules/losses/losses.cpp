@@ -1,6 +1,7 @@
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/core/support/raw_memory.h>
+#include <tensordict/models/modules/fields.h>
 #include <tensordict/models/modules/losses.h>
 
 #include <cmath>
@@ -90,11 +91,17 @@ ModulePtr MaeLoss::rebuild(Cloner& /*cloner*/) const {
   return std::make_shared<MaeLoss>(in_keys()[0], in_keys()[1], options());
 }
 
+Fields detail::cross_entropy_fields(CrossEntropyOptions& o) {
+  return {Field("label_smoothing", o.label_smoothing, "The share of the target that is spread evenly over the classes.")
+              .within(0, 1),
+          Field("class_weights",
+                "A factor for each class's terms, as a list; or `balanced`, under which each class of the training "
+                "rows weighs as much in all. The mean is still over the positions.")};
+}
+
 CrossEntropyLoss::CrossEntropyLoss(const Key& logits, const Key& target, CrossEntropyOptions options)
     : MaskedLoss(Keys{logits, target}, {options.mask, options.out_key}), options_(std::move(options)) {
-  if (!(options_.label_smoothing >= 0 && options_.label_smoothing <= 1)) {
-    fail<ConfigError>("CrossEntropyLoss: label_smoothing must be from 0 to 1, got ", options_.label_smoothing);
-  }
+  check_fields("CrossEntropyLoss", detail::cross_entropy_fields(options_));
   const at::Tensor& weights = options_.class_weights;
   if (weights.defined() && (weights.dim() != 1 || !(weights.isfinite() & (weights >= 0)).all().item<bool>())) {
     fail<ConfigError>("CrossEntropyLoss: class_weights must hold a number of at least 0 for each class");

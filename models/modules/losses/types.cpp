@@ -81,14 +81,6 @@ class BalancedCrossEntropy : public FittedModule {
   ModulePtr loss_;
 };
 
-Fields cross_entropy_fields(CrossEntropyOptions& o) {
-  return {Field("label_smoothing", o.label_smoothing, "The share of the target that is spread evenly over the classes.")
-              .within(0, 1),
-          Field("class_weights",
-                "A factor for each class's terms, as a list; or `balanced`, under which each class of the training "
-                "rows weighs as much in all. The mean is still over the positions.")};
-}
-
 ModulePtr build_cross_entropy(const ModuleConfig& config, bool normalize) {
   const auto [in, options] = masked_keys(config, 2, normalize ? "logits, target" : "log_probs, target");
   expect_floating(config, 0);
