@@ -127,6 +127,8 @@ std::string FieldAccess::fallback(const Field& field) {
   if (field.otherwise_ != nullptr) return field.otherwise_;
   if (field.is_required_) return "required";
   const FieldValue held = value(field);
+  // In a list, YAML would take a text such as #N/A or NULL for something else.
+  if (held.is_list && held.numbers.size() < held.texts.size()) return "`[\"" + c10::Join("\", \"", held.texts) + "\"]`";
   if (held.is_list) return "`[" + c10::Join(", ", held.texts) + "]`";
   return held.texts.empty() ? "none" : "`" + held.texts[0] + "`";
 }

@@ -45,7 +45,7 @@ missing on either side.
       {typeid(DataSource), R"(## Data
 
 A source gives batches with one batch dimension, and [holds some rows out](training.md#held-out-rows).
-[Tables](tables.md) says how files are read. A text or a file of pairs may have up to 1 GiB.
+[Tables](tables.md) says how files are read.
 )"},
       {typeid(TurnBasedGame), "## Games\n\nThe `game` of `self_play`. [Games](games.md) shows how to add your own.\n"},
       {typeid(rl::Environment),
