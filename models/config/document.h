@@ -19,12 +19,6 @@ Config parse_config(const std::string& text, const std::filesystem::path& file,
 /// Throws for the first field, at any depth, that nothing has asked for, naming the nearest one that was.
 void check_all_read(const Config& config);
 
-/// The `field` as an enumerator; `names` are in their order.
-template <class Enum>
-Enum get_enum(const Config& config, const std::string& field, const std::vector<std::string>& names) {
-  return static_cast<Enum>(std::ranges::find(names, config.get_choice(field, names)) - names.begin());
-}
-
 /// The shortest text that reads back as `value`.
 std::string spell_number(double value);
 
