@@ -62,8 +62,8 @@ Options of_forests(Options options) {
 }
 
 detail::Ancestry ancestry_of(const std::vector<int64_t>& parents) {
-  std::vector<int64_t> depths;
-  for (int64_t node = 0; node < std::ssize(parents); ++node) depths.push_back(path_to(parents, node).numel() - 1);
+  std::vector<int64_t> depths(parents.size());
+  for (int64_t node = 0; node < std::ssize(parents); ++node) depths[node] = path_to(parents, node).numel() - 1;
   return {at::tensor(parents, at::kLong), at::tensor(depths, at::kLong)};
 }
 

@@ -4,7 +4,6 @@
 
 #include <tensordict/models/data/table/format.h>
 
-#include <deque>
 #include <filesystem>
 #include <unordered_map>
 
@@ -26,19 +25,19 @@ class Words {
  public:
   static constexpr int64_t kNone = -1;
 
-  Words() = default;
-  Words(Words&&) = default;
-  Words& operator=(Words&&) = default;
-
   int64_t add(std::string_view word, int64_t line);
   int64_t size() const { return std::ssize(texts_); }
   const std::string& text(int64_t number) const { return texts_[number]; }
   int64_t first_line(int64_t number) const { return lines_[number]; }
 
  private:
-  std::deque<std::string> texts_;
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+
+  std::vector<std::string> texts_;
   std::vector<int64_t> lines_;
-  std::unordered_map<std::string_view, int64_t> numbers_;  // views `texts_`
+  std::unordered_map<std::string, int64_t, Hash, std::equal_to<>> numbers_;
 };
 
 /// The nodes of a file: tree by tree, and in each tree in the order of the text.
