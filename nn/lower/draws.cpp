@@ -1,4 +1,4 @@
-// Dropout's masks: the numbers that ATen would draw, without its calls and its branch for each element.
+// Dropout's masks: the numbers that ATen would draw, many at a time.
 
 #include <tensordict/nn/lower/lower.h>
 #include <tensordict/nn/support/listening.h>
@@ -7,23 +7,70 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/rand.h>
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <mutex>
 
 namespace tensordict::detail {
 namespace {
 
-/// ATen makes a double from 53 bits of two words, and asks whether it is below `chance`.
+constexpr int kStateWords = at::MERSENNE_STATE_N;
+
+/// The Mersenne Twister's next state, in loops that a compiler vectorises.
+void twist(std::array<std::uint32_t, kStateWords>& state) {
+  constexpr int kAhead = at::MERSENNE_STATE_M, kLast = kStateWords - 1;
+  const auto mixed = [](std::uint32_t own, std::uint32_t next) {
+    return (((own & at::UMASK) | (next & at::LMASK)) >> 1) ^ ((0U - (next & 1)) & at::MATRIX_A);
+  };
+  for (int i = 0; i < kStateWords - kAhead; ++i) state[i] = state[i + kAhead] ^ mixed(state[i], state[i + 1]);
+  for (int i = kStateWords - kAhead; i < kLast; ++i)
+    state[i] = state[i + kAhead - kStateWords] ^ mixed(state[i], state[i + 1]);
+  state[kLast] = state[kAhead - 1] ^ mixed(state[kLast], state[0]);
+}
+
+/// What so many calls of the engine give. Its `left_` is one more than the words that remain.
+void draw_words(at::mt19937_data_pod& engine, std::uint32_t* out, int count) {
+  while (count > 0) {
+    if (engine.left_ == 1) {
+      twist(engine.state_);
+      engine.left_ = kStateWords + 1;
+      engine.next_ = 0;
+    }
+    const int taken = std::min(count, engine.left_ - 1);
+    const std::uint32_t* const state = &engine.state_[engine.next_];
+    for (int i = 0; i < taken; ++i) {
+      std::uint32_t word = state[i] ^ (state[i] >> 11);
+      word ^= (word << 7) & 0x9d2c5680;
+      word ^= (word << 15) & 0xefc60000;
+      out[i] = word ^ (word >> 18);
+    }
+    engine.left_ -= taken;
+    engine.next_ += taken;
+    out += taken;
+    count -= taken;
+  }
+}
+
+/// ATen makes a double from the last 53 bits of two words, and asks whether it is below `chance`.
 void draw_flags(const at::Generator& generator, double chance, float* out, int64_t count) {
   constexpr int kBits = 53;
-  const auto bound = static_cast<int64_t>(std::ceil(std::ldexp(chance, kBits)));
+  constexpr int64_t kAtOnce = 512;
+  const auto bound = static_cast<std::uint64_t>(std::ceil(std::ldexp(chance, kBits)));
   auto& source = *generator.get<at::CPUGeneratorImpl>();
   const std::scoped_lock lock(source.mutex_);
   at::mt19937 engine = source.engine();
-  for (int64_t i = 0; i < count; ++i) {
-    const int64_t high = engine() & ((1U << (kBits - 32)) - 1);
-    out[i] = static_cast<float>(static_cast<std::uint64_t>((high << 32 | engine()) - bound) >> 63);
+  at::mt19937_data_pod data = engine.data();
+  std::array<std::uint32_t, 2 * kAtOnce> words{};
+  for (int64_t first = 0; first < count; first += kAtOnce) {
+    const int64_t some = std::min(kAtOnce, count - first);
+    draw_words(data, words.data(), static_cast<int>(2 * some));
+    for (int64_t i = 0; i < some; ++i) {
+      const std::uint64_t high = words[2 * i] & ((1U << (kBits - 32)) - 1);
+      out[first + i] = static_cast<float>(static_cast<int>(((high << 32 | words[2 * i + 1]) - bound) >> 63));
+    }
   }
+  engine.set_data(data);
   source.set_engine(engine);
 }
 
