@@ -112,6 +112,7 @@ class Sweep {
     RECORD_USER_SCOPE("fold: gather");
     const RowIndex back = index(places_);
     std::vector<Item> outputs;
+    outputs.reserve(results_.size());
     for (Sliced& result : results_)
       outputs.push_back({result.key, back.take(at::cat(std::exchange(result.levels, {})))});
     for (const auto& [key, value] : outputs) td.set(key, value);
