@@ -23,4 +23,9 @@ std::filesystem::path keep_file(const Config& value, KeptFiles& kept) {
   return kept[name_of_copy(written_value(node))] = is_there(copy) ? copy : given;
 }
 
+std::filesystem::path file_read_for(const ConfigNode& node, const KeptFiles& kept) {
+  const auto found = kept.find(name_of_copy(written_value(node)));
+  return found != kept.end() ? found->second : path_in(node);
+}
+
 }  // namespace tensordict::detail

@@ -17,4 +17,8 @@ constexpr const char* kRunFiles = "files";
 /// The file to read for the path in `value`: the copy beside the config if there is one. Adds it to `kept`.
 std::filesystem::path keep_file(const Config& value, KeptFiles& kept);
 
+struct ConfigNode;
+/// The file that has been read for any path.
+std::filesystem::path file_read_for(const ConfigNode& node, const KeptFiles& kept);
+
 }  // namespace tensordict::detail

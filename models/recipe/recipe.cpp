@@ -229,9 +229,10 @@ Trainer Recipe::trainer(const Run& run) const {
     algorithm = build_algorithm(assembler.emplace(assemble(how)), options);
   }
   if (begins && assembler->has_data()) check_usage(*assembler->data(), assembler->builder().steps());
+  const KeptFiles& kept = assembler->builder().kept_files();
   Trainer trainer = placing_errors(root_, [&] {
     return Trainer(std::make_unique<TrainingLoop>(algorithm, options, assembler->resolved_yaml(),
-                                                  changeable_paths(root_), assembler->builder().kept_files()));
+                                                  changeable_paths(root_), kept, files_named_in(root_, kept)));
   });
   if (run.ranks.is_leader()) assembler->warn_of_lost_keys();
   return trainer;

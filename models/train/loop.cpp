@@ -44,7 +44,7 @@ int64_t best_step(const History& history, const TrainOptions& options) {
 }  // namespace
 
 TrainingLoop::TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions options, std::string config,
-                           std::vector<std::string> changeable, KeptFiles files)
+                           std::vector<std::string> changeable, KeptFiles files, const NamedFiles& named)
     : algorithm_(std::move(algorithm)),
       options_(std::move(options)),
       device_(device_for(options_, model().get())),
@@ -76,8 +76,9 @@ TrainingLoop::TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions op
   if (leads() && !options_.out.empty()) {
     folder_.emplace(options_.out, options_.resume || options_.extend > 0, options_.warn);
   }
-  const std::optional<Checkpoint> earlier = folder_ ? folder_->checkpoint() : std::nullopt;
+  std::optional<Checkpoint> earlier = folder_ ? folder_->checkpoint() : std::nullopt;
   identify_data(earlier);
+  if (folder_ || options_.ranks.size() > 1) identify_files(named, run_, earlier ? &*earlier : nullptr, options_.warn);
   check_ranks_agree(run_, options_.ranks);
   if (leads()) earlier ? resume(*earlier) : start();
   // What cannot be saved is better refused now than after the last step.

@@ -2,6 +2,7 @@
 
 #include <tensordict/models/train.h>
 #include <tensordict/models/train/frozen.h>
+#include <tensordict/models/train/run/files.h>
 #include <tensordict/models/train/run/folder.h>
 
 #include <chrono>
@@ -15,9 +16,9 @@ Metrics evaluate_at(Algorithm& algorithm, int64_t seed, int64_t step, at::Device
 class TrainingLoop {
  public:
   /// `config` is the resolved YAML that describes the run, and `changeable` the paths in it that its types let a
-  /// resumed run change. Its folder keeps the `files`.
+  /// resumed run change. Its folder keeps the `files`, and it knows the `named` ones by their contents.
   TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions options, std::string config,
-               std::vector<std::string> changeable = {}, KeptFiles files = {});
+               std::vector<std::string> changeable = {}, KeptFiles files = {}, const NamedFiles& named = {});
 
   Metrics step();
   Metrics run(const Trainer::Callback& callback);

@@ -28,6 +28,16 @@ std::vector<std::string> run_differences(const Checkpoint& a, const Checkpoint& 
   const FlatConfig first = fields_of_run(a);
   const FlatConfig second = fields_of_run(b);
   std::vector<std::string> differences;
+  FileDigests then = read_digests(a.files);
+  for (const auto& [field, digest] : read_digests(b.files)) {
+    if (field.starts_with("data.") && !b.fingerprint.empty()) free.push_back(field);
+    if (digest.empty() || then[field].empty()) continue;
+    free.push_back(field);
+    // A folder that stays may gain other files, such as the run's own.
+    if (digest == then[field] || (is_folders_digest(digest) && value_at(first, field) == value_at(second, field)))
+      continue;
+    differences.push_back(c10::str(field, ", ", value_at(second, field), ",", words({}, {})));
+  }
   std::vector<std::string> of_inputs;  // These follow from the data, so they are named only if nothing else is.
   for (const std::string& path : differing_paths({first, second})) {
     if (std::ranges::any_of(free, [&](const std::string& one) { return (path + ".").starts_with(one + "."); }))
@@ -113,6 +123,27 @@ std::string fingerprint_of_weights(const std::filesystem::path& from) {
   }
 }
 
+void identify_files(const NamedFiles& files, Checkpoint& run, Checkpoint* earlier, const Warn& warn) {
+  FileDigests now;
+  FileDigests then = earlier != nullptr ? read_digests(earlier->files) : FileDigests();
+  for (const auto& [field, path] : files) {
+    // What had no contents at the start is one of the run's outputs.
+    const bool is_passed_over =
+        (field.starts_with("data.") && !run.fingerprint.empty()) || (then.contains(field) && then[field].empty());
+    const std::string& digest = now[field] = is_passed_over ? std::string() : digest_of(path);
+    if (earlier == nullptr || then.contains(field) || digest.empty()) continue;
+    const std::filesystem::path old = value_at(fields_of_run(*earlier), field);
+    if (std::error_code error; std::filesystem::exists(old, error) || old.filename() != path.filename()) {
+      then[field] = digest_of(old);
+      continue;
+    }
+    warn(c10::str("The run has no record of what ", old.string(), " held, so ", path.string(), " is taken for it."));
+    then[field] = digest;
+  }
+  run.files = write_digests(now);
+  if (earlier != nullptr) earlier->files = write_digests(then);
+}
+
 void check_resumable(const Checkpoint& earlier, const Checkpoint& now, std::vector<std::string> changeable,
                      const std::filesystem::path& folder) {
   for (const std::string& field : FieldAccess::changeable(train_field_list())) changeable.push_back("train." + field);
@@ -143,6 +174,7 @@ void check_ranks_agree(const Checkpoint& run, const Ranks& ranks) {
   Checkpoint leaders = run;
   leaders.config = ranks.broadcast(run.config);
   leaders.fingerprint = ranks.broadcast(run.fingerprint);
+  leaders.files = ranks.broadcast(run.files);
   const std::vector<std::string> differences = run_differences(
       leaders, run, {"train.threads", "train.device", "train.init"},
       [](const std::string& theirs, const std::string& ours) {

@@ -5,6 +5,7 @@
 #include <tensordict/models/model.h>
 #include <tensordict/models/model/weights/checkpoint.h>
 #include <tensordict/models/train/algorithm.h>
+#include <tensordict/models/train/run/files.h>
 
 namespace tensordict::detail {
 
@@ -20,8 +21,11 @@ void load_trained_weights(Algorithm& algorithm, const std::filesystem::path& fro
 /// That of the data on which the weights were trained; empty if it is not known.
 std::string fingerprint_of_weights(const std::filesystem::path& from);
 
+/// Sets `run.files`, once the fingerprint is known. If `earlier`, which it resumes, has no digest of one, adds that.
+void identify_files(const NamedFiles& files, Checkpoint& run, Checkpoint* earlier, const Warn& warn);
+
 /// Throws ConfigError, naming what differs, unless the run that saved `earlier` can go on as `now` describes.
-/// What may differ are the paths in `changeable`, and the fields of `train` whose table says so.
+/// What may differ are the paths in `changeable`, the fields of `train` whose table says so, and where a file is.
 void check_resumable(const Checkpoint& earlier, const Checkpoint& now, std::vector<std::string> changeable,
                      const std::filesystem::path& folder);
 

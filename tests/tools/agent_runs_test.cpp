@@ -1,12 +1,16 @@
 // Agents from their configs.
 
 #include <tensordict/core/ops.h>
+#include <tensordict/models/config/document.h>
+#include <tensordict/models/model/weights/checkpoint.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/rl.h>
 #include <tensordict/nn/state.h>
 
 #include <catch2/catch_approx.hpp>
 #include <catch2/generators/catch_generators.hpp>
+
+#include <fstream>
 
 #include "tools/process.h"
 #include "tools/training.h"
@@ -88,6 +92,49 @@ TEST_CASE("an agent that is stopped and resumed ends bit for bit as an unbroken 
   CHECK(scored["return"].get<double>() == Catch::Approx(summary["return"].get<double>()).epsilon(1e-3));
   CHECK(cli({"train", dir / "whole", "--extend", "1"}).err.empty());
   CHECK(read_summary(dir / "whole")["frames"] == 448);
+}
+
+TEST_CASE("a run resumes when what its config names has moved, and not when that has changed") {
+  namespace fs = std::filesystem;
+  const bool is_folder = GENERATE(false, true);
+  const bool has_record = GENERATE(true, false);
+  CAPTURE(is_folder, has_record);
+  const TempDir dir;
+  const Registry registry = Registry::builtin().add<rl::Environment>("level", [](const Config& config) {
+    config.get<fs::path>("path");
+    std::ofstream(config.get<fs::path>("log"), std::ios::app).flush();
+    return Registry::builtin().make<rl::Environment>(tensordict::detail::parse_config("type: pendulum", "env.yaml"));
+  });
+  const auto level = [&](const std::string& place, const std::string& text) {
+    fs::create_directories(dir / place / "maps");
+    dir.write(place + "/maps/level.txt", text);
+    return "env.path=" + (dir / place / (is_folder ? "maps" : "maps/level.txt")).string();
+  };
+  const auto extend = [&](const std::string& path) {
+    return cli({"train", dir / "run", "--extend", "1", path}, registry);
+  };
+  const Arguments where{"env={type: level, log: " + (dir / "log").string() + "}", level("a", "walls"), "--out",
+                        dir / "run"};
+  REQUIRE(cli(short_run("ppo_pendulum") + where, registry).status == 0);
+  if (!has_record) {
+    auto saved = tensordict::detail::read_checkpoint(dir / "run/checkpoint.safetensors");
+    saved.files.clear();
+    saved.tensors = saved.tensors.clone();
+    tensordict::detail::write_checkpoint(saved, dir / "run/checkpoint.safetensors");
+  }
+  check_refused(extend(level("b", "halls")), "is not what the run was trained on");
+  CHECK(saved_step(dir / "run") == 12);
+
+  fs::remove_all(dir / "a");
+  std::string said;
+  const OpenOptions moved{.overrides = {level("c", "walls")}, .warn = [&](const std::string& text) { said += text; }};
+  Recipe(dir / "run", moved, registry).trainer({.out = dir / "run", .extend = 1}).run();
+  CHECK((said.find("no record") == std::string::npos) == has_record);
+  // What the run itself writes to is none of its inputs.
+  dir.write("log", "episodes");
+  CHECK(extend(level("d", "walls")).err.empty());
+  CHECK(saved_step(dir / "run") == 14);
+  if (!is_folder) check_refused(extend(level("d", "halls")), "env.path");
 }
 
 TEST_CASE("a run opens without its environment, and keeps its actions within each one's bounds") {

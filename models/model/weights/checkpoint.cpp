@@ -24,6 +24,7 @@ void write_checkpoint(const Checkpoint& checkpoint, const std::filesystem::path&
                   {"vocabulary", checkpoint.vocabulary},
                   {"fingerprint", checkpoint.fingerprint}};
   if (!checkpoint.schema.empty()) fields["schema"] = checkpoint.schema;
+  if (!checkpoint.files.empty()) fields["files"] = checkpoint.files;
   if (!checkpoint.unlogged.empty()) fields["unlogged"] = checkpoint.unlogged;
   if (checkpoint.extended_to > 0) {
     fields["extended_from"] = std::to_string(checkpoint.extended_from);
@@ -52,7 +53,8 @@ Checkpoint read_checkpoint(const std::filesystem::path& file) {
           .extended_from = count_in(fields["extended_from"], 0),
           .extended_to = count_in(fields["extended_to"], 0),
           .schema = fields["schema"],
-          .unlogged = fields["unlogged"]};
+          .unlogged = fields["unlogged"],
+          .files = fields["files"]};
 }
 
 bool is_checkpoint(const std::filesystem::path& file) {

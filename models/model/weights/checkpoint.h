@@ -26,6 +26,7 @@ struct Checkpoint {
   int64_t extended_to = 0;    // and those that it is to take in all
   std::string schema{};       // DataSource::schema
   std::string unlogged{};     // the last step's line of the metrics, if that could not be written
+  std::string files{};        // the digests of those that the config names
 };
 
 void write_checkpoint(const Checkpoint& checkpoint, const std::filesystem::path& file);
