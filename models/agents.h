@@ -1,6 +1,6 @@
 #pragma once
 
-// Algorithms that learn by acting: PPO, SAC and double DQN. docs/agents.md explains them, and docs/configs.md each
+// Algorithms that learn by acting: PPO, SAC and double DQN. docs/agents.md explains them, and docs/reference.md each
 // option.
 //
 // Each takes a model that reads the environment's observations and writes `action`. It uses the `optimizer`,
@@ -8,7 +8,7 @@
 // gets, and moves the modules to the device. Each throws ConfigError for an option that is out of range and for a model
 // that does not fit the environment. An evaluation gives `return`, the mean of whole episodes in evaluation mode.
 //
-// A loss of your own stands in for one of agent_losses.h. It may also read what the model reads and writes. The
+// A loss of your own stands in for one of rl/agents/losses.h. It may also read what the model reads and writes. The
 // optimizer knows its weights by the name of its option, as `loss.NAME`.
 
 #include <tensordict/models/rl/agents/losses.h>

@@ -9,7 +9,6 @@
 
 #include <cmath>
 #include <limits>
-#include <numbers>
 #include <typeinfo>
 
 namespace tensordict {
@@ -71,12 +70,9 @@ void check_loc_and_scale(const char* family, const at::Tensor& loc, const at::Te
   }
 }
 
-void check_has_density(const char* family, const at::Tensor& scale) {
-  if (breaks_rule(scale, kIsPositive, "a normal distribution of scale 0 has no log-probability or entropy") &&
-      !LenientDistributions::active()) {
-    fail<Error>(family, ": a log-probability or an entropy needs a positive scale, but one is ",
-                describe_first(scale, ~kIsPositive(scale)), "; add a small minimum to it");
-  }
+/// The logarithm of a normal density, so many scales from its loc.
+at::Tensor density_at(const at::Tensor& distance, const at::Tensor& scale) {
+  return at::rsub(scale.log(), -kHalfLogTwoPi).sub(distance.square(), 0.5);
 }
 
 }  // namespace
@@ -96,8 +92,8 @@ at::Tensor Distribution::entropy() const {
   fail<TypeError>("entropy: this distribution has no closed form; average -log_prob over samples");
 }
 
-Categorical::Categorical(const at::Tensor& logits, const at::Tensor& mask)
-    : logits_(widen("Categorical", "logits", logits)) {
+Categorical::Categorical(const at::Tensor& logits, const at::Tensor& mask, bool validate)
+    : given_(widen("Categorical", "logits", logits)), validates_(validate) {
   if (logits.dim() == 0 || logits.size(-1) == 0) {
     fail<ShapeError>("Categorical: logits of shape ", logits.sizes(), " have no choices in their last dimension");
   }
@@ -108,17 +104,17 @@ Categorical::Categorical(const at::Tensor& logits, const at::Tensor& mask)
     if (!at::is_expandable_to(mask.sizes(), logits.sizes())) {
       fail<ShapeError>("Categorical: a mask of shape ", mask.sizes(), " does not fit logits of shape ", logits.sizes());
     }
-    logits_ = at::where(mask, logits_, -kInfinity);
+    given_ = at::where(mask, given_, -kInfinity);
   }
   // Every fault of the logits or the mask leaves a NaN here, so one check finds them all.
-  at::Tensor normalised = logits_.log_softmax(-1);
-  if (breaks_rule(normalised, kIsBelowInfinity, "Categorical: a logit is NaN or +inf, or a row allows no choice")) {
-    refuse_logits(logits_, mask);
+  logits_ = given_.log_softmax(-1);
+  if (validate &&
+      breaks_rule(logits_, kIsBelowInfinity, "Categorical: a logit is NaN or +inf, or a row allows no choice")) {
+    refuse_logits(given_, mask);
   }
-  logits_ = std::move(normalised);
 }
 
-at::Tensor Categorical::mode() const { return logits_.argmax(-1); }
+at::Tensor Categorical::mode() const { return given_.argmax(-1); }
 
 at::Tensor Categorical::log_prob(const at::Tensor& value) const {
   if (!at::isIntegralType(value.scalar_type(), /*includeBool=*/true)) {
@@ -128,49 +124,70 @@ at::Tensor Categorical::log_prob(const at::Tensor& value) const {
   const at::Tensor index = value.to(at::kLong).expand(shape).unsqueeze(-1);
   shape.push_back(logits_.size(-1));
   const auto is_choice = [&](const auto& x) { return (x >= 0) & (x < shape.back()); };
-  if (breaks_rule(index, is_choice, "Categorical: log_prob was given a value that is no choice")) {
+  if (validates_ && breaks_rule(index, is_choice, "Categorical: log_prob was given a value that is no choice")) {
     fail<IndexError>("Categorical: log_prob takes values from 0 to ", shape.back() - 1, ", not ",
                      describe_first(index.squeeze(-1), ~is_choice(index.squeeze(-1))));
   }
   return logits_.expand(shape).gather(-1, index).squeeze(-1);
 }
 
-at::Tensor Categorical::entropy() const { return -(probs() * logits_.masked_fill(logits_.isneginf(), 0)).sum(-1); }
+at::Tensor Categorical::entropy() const {
+  constexpr double kImpossible = -1000;  // whose probability is 0, and whose product with that is too
+  return -(probs() * logits_.clamp_min(kImpossible)).sum(-1);
+}
+
+// The Gumbel trick. Noise that is kept finite cannot lift a masked choice from minus infinity, and is not rounded away
+// beside logits whose greatest is 0.
+at::Tensor Categorical::sample_from(const at::Tensor& noise) const {
+  const at::Tensor logits = given_.detach();
+  return (logits - logits.amax(-1, /*keepdim=*/true) - noise.clamp_min(std::numeric_limits<float>::min()).log())
+      .argmax(-1);
+}
 
 Distribution::Draw Categorical::draw(Pick pick, const Generator& generator) const {
-  at::Tensor value;
-  if (pick == Pick::Mode) {
-    value = mode();
-  } else {
-    // The Gumbel trick. Noise that is kept finite cannot lift a masked choice from minus infinity.
-    const at::Tensor waits = at::empty(logits_.sizes(), logits_.options()).exponential_(1, generator);
-    value = (logits_.detach() - waits.clamp_min_(std::numeric_limits<float>::min()).log_()).argmax(-1);
-  }
+  const at::Tensor value = pick == Pick::Mode
+                               ? mode()
+                               : sample_from(at::empty(logits_.sizes(), logits_.options()).exponential_(1, generator));
   return {value, logits_.gather(-1, value.unsqueeze(-1)).squeeze(-1)};
 }
 
-Normal::Normal(const at::Tensor& loc, const at::Tensor& scale) : Normal("Normal", loc, scale) {}
+Normal::Normal(const at::Tensor& loc, const at::Tensor& scale, bool validate)
+    : Normal("Normal", loc, scale, validate) {}
 
-Normal::Normal(const char* family, const at::Tensor& loc, const at::Tensor& scale)
-    : family_(family), loc_(widen(family, "loc", loc)), scale_(widen(family, "scale", scale)) {
+Normal::Normal(const char* family, const at::Tensor& loc, const at::Tensor& scale, bool validate)
+    : family_(family), loc_(widen(family, "loc", loc)), scale_(widen(family, "scale", scale)), validates_(validate) {
   const at::DimVector shape = broadcast(family, loc.sizes(), scale.sizes());
-  check_loc_and_scale(family, loc_, scale_);
+  if (validate) check_loc_and_scale(family, loc_, scale_);
   loc_ = loc_.expand(shape);
   scale_ = scale_.expand(shape);
 }
 
+void Normal::check_has_density() const {
+  if (validates_ &&
+      breaks_rule(scale_, kIsPositive, "a normal distribution of scale 0 has no log-probability or entropy") &&
+      !LenientDistributions::active()) {
+    fail<Error>(family_, ": a log-probability or an entropy needs a positive scale, but one is ",
+                describe_first(scale_, ~kIsPositive(scale_)), "; add a small minimum to it");
+  }
+}
+
 at::Tensor Normal::rsample(const Generator& generator) const {
-  return loc_ + scale_ * at::randn(loc_.sizes(), generator, loc_.options());
+  return sample_from(at::randn(loc_.sizes(), generator, loc_.options()));
+}
+
+Distribution::Draw Normal::draw_from(const at::Tensor& noise) const {
+  check_has_density();
+  return {sample_from(noise), density_at(noise, scale_)};
 }
 
 at::Tensor Normal::log_prob(const at::Tensor& value) const {
   broadcast("Normal: log_prob", value.sizes(), loc_.sizes());
-  check_has_density(family_, scale_);
-  return -0.5 * ((value - loc_) / scale_).square() - scale_.log() - kHalfLogTwoPi;
+  check_has_density();
+  return density_at((value - loc_) / scale_, scale_);
 }
 
 at::Tensor Normal::entropy() const {
-  check_has_density(family_, scale_);
+  check_has_density();
   return scale_.log() + (0.5 + kHalfLogTwoPi);
 }
 
@@ -180,8 +197,8 @@ Distribution::Draw Normal::draw(Pick pick, const Generator& generator) const {
   return {value, log_prob(value)};
 }
 
-TanhNormal::TanhNormal(const at::Tensor& loc, const at::Tensor& scale, double low, double high)
-    : base_("TanhNormal", loc, scale), low_(low), high_(high) {
+TanhNormal::TanhNormal(const at::Tensor& loc, const at::Tensor& scale, double low, double high, bool validate)
+    : base_("TanhNormal", loc, scale, validate), low_(low), high_(high) {
   if (!std::isfinite(high - low) || low >= high) {
     fail<Error>("TanhNormal: the bounds must be finite, with low below high, not ", low, " and ", high);
   }
@@ -194,12 +211,13 @@ TanhNormal::TanhNormal(const at::Tensor& loc, const at::Tensor& scale, double lo
 }
 
 at::Tensor TanhNormal::squash(const at::Tensor& raw) const {
+  if (low_ == -1 && high_ == 1) return raw.tanh();
   return (raw.tanh() * ((high_ - low_) / 2) + ((high_ + low_) / 2)).clamp(low_, high_);
 }
 
 /// log(1 - tanh(x)^2) = 2 (log 2 - x - softplus(-2x)), which does not cancel for large x.
 at::Tensor TanhNormal::log_slope(const at::Tensor& raw) const {
-  return 2 * (std::numbers::ln2 - raw - at::softplus(-2 * raw)) + std::log((high_ - low_) / 2);
+  return (raw + at::softplus(raw * -2)) * -2 + std::log(2 * (high_ - low_));
 }
 
 at::Tensor TanhNormal::rsample(const Generator& generator) const { return squash(base_.rsample(generator)); }
@@ -215,8 +233,7 @@ at::Tensor TanhNormal::log_prob(const at::Tensor& value) const {
 }
 
 Distribution::Draw TanhNormal::draw(Pick pick, const Generator& generator) const {
-  const Draw raw = base_.draw(pick, generator);
-  return {squash(raw.value), raw.log_prob - log_slope(raw.value)};
+  return squash(base_.draw(pick, generator));
 }
 
 }  // namespace tensordict

@@ -10,6 +10,7 @@ namespace tensordict {
 
 /// A batch of independent distributions. Samples come from the generator given, or else from LibTorch's default one.
 /// Values that are refused throw on the CPU. On a GPU they fail an assertion there, so that no call waits for it.
+/// One that is made with `validate` false looks at no value: what it would refuse then gives NaN, or any sample.
 class Distribution {
  public:
   enum class Pick : std::uint8_t {
@@ -42,11 +43,13 @@ class Categorical final : public Distribution {
  public:
   /// `logits` is [..., choices]. Where the bool `mask`, which broadcasts to it, is false, a choice has probability 0.
   /// Its logit has no effect. Throws Error if an allowed logit is NaN or +inf, or a row allows none that is above -inf.
-  explicit Categorical(const at::Tensor& logits, const at::Tensor& mask = {});
+  explicit Categorical(const at::Tensor& logits, const at::Tensor& mask = {}, bool validate = true);
 
   /// The normalised log-probabilities, [..., choices].
   const at::Tensor& logits() const { return logits_; }
   at::Tensor probs() const { return logits_.exp(); }
+  /// The sample that `noise` gives, which is standard exponential and has the logits' shape.
+  at::Tensor sample_from(const at::Tensor& noise) const;
 
   at::Tensor mode() const override;
   at::Tensor log_prob(const at::Tensor& value) const override;
@@ -54,14 +57,20 @@ class Categorical final : public Distribution {
   Draw draw(Pick pick, const std::optional<at::Generator>& generator = std::nullopt) const override;
 
  private:
+  at::Tensor given_;  // masked, and not normalised, which a pick does not need
   at::Tensor logits_;
+  bool validates_;
 };
 
 class Normal final : public Distribution {
  public:
   /// The two broadcast. Throws Error if either is NaN or infinite, or a scale is negative. A scale of 0 has a sample
   /// and a mode but no density: `log_prob`, `entropy` and `draw` throw Error.
-  Normal(const at::Tensor& loc, const at::Tensor& scale);
+  Normal(const at::Tensor& loc, const at::Tensor& scale, bool validate = true);
+
+  /// The reparameterised sample that standard normal `noise` gives, alone and with its log-probability.
+  at::Tensor sample_from(const at::Tensor& noise) const { return loc_ + scale_ * noise; }
+  Draw draw_from(const at::Tensor& noise) const;
 
   at::Tensor rsample(const std::optional<at::Generator>& generator = std::nullopt) const override;
   at::Tensor mode() const override { return loc_; }
@@ -71,18 +80,26 @@ class Normal final : public Distribution {
 
  private:
   friend class TanhNormal;
-  Normal(const char* family, const at::Tensor& loc, const at::Tensor& scale);
+  Normal(const char* family, const at::Tensor& loc, const at::Tensor& scale, bool validate);
+  void check_has_density() const;
 
   const char* family_;  // what errors call this distribution
   at::Tensor loc_;
   at::Tensor scale_;
+  bool validates_;
 };
 
 /// A Normal squashed by tanh into `[low, high]`. It has no closed-form entropy.
 class TanhNormal final : public Distribution {
  public:
   /// Refuses what Normal does, and bounds that are not finite and in order.
-  TanhNormal(const at::Tensor& loc, const at::Tensor& scale, double low = -1, double high = 1);
+  TanhNormal(const at::Tensor& loc, const at::Tensor& scale, double low = -1, double high = 1, bool validate = true);
+
+  /// The distribution before the tanh.
+  const Normal& base() const { return base_; }
+  /// What becomes of a sample of `base()`, alone and with its log-probability.
+  at::Tensor squash(const at::Tensor& raw) const;
+  Draw squash(const Draw& raw) const { return {squash(raw.value), raw.log_prob - log_slope(raw.value)}; }
 
   at::Tensor rsample(const std::optional<at::Generator>& generator = std::nullopt) const override;
   /// The squashed `loc`: the usual deterministic action, and strictly the median.
@@ -93,7 +110,6 @@ class TanhNormal final : public Distribution {
   Draw draw(Pick pick, const std::optional<at::Generator>& generator = std::nullopt) const override;
 
  private:
-  at::Tensor squash(const at::Tensor& raw) const;
   at::Tensor log_slope(const at::Tensor& raw) const;
 
   Normal base_;

@@ -16,8 +16,14 @@ struct Acting {
   bool has_bounds(const std::vector<double>& other_low, const std::vector<double>& other_high) const;
 };
 
+/// `next` is the step after the sampler, or null.
+Acting acting_of(const ProbabilisticModule& sampler, const TensorDictModule* next);
+
 /// That of the last of `steps` that draws from the logits or the location at `key`, which no later one replaces.
 std::optional<Acting> find_acting(const std::vector<ModulePtr>& steps, const Key& key);
+
+/// One number stands for every place.
+inline double at_or_only(const std::vector<double>& bound, std::size_t k) { return bound[bound.size() == 1 ? 0 : k]; }
 
 /// As in configs.
 const char* family_name(Family family);

@@ -39,14 +39,15 @@ void MaskOrAll::compute(TensorDict& td) {
 ActionBounds::ActionBounds(const Key& action, const std::vector<double>& low, const std::vector<double>& high,
                            bool stretches)
     : TensorDictModule(Keys{action}, Keys{action}),
-      low_(at::tensor(low, at::kFloat)),
-      high_(at::tensor(high, at::kFloat)),
+      low_(low),
+      high_(high),
+      bounds_(at::stack({at::tensor(low, at::kFloat), at::tensor(high, at::kFloat)})),
       stretches_(stretches) {}
 
 void ActionBounds::compute(TensorDict& td) {
   at::Tensor action = td.get(in_keys()[0]);
-  const at::Tensor low = low_.to(action.options());
-  const at::Tensor high = high_.to(action.options());
+  const at::Tensor low = bounds_[0].to(action.options());
+  const at::Tensor high = bounds_[1].to(action.options());
   if (stretches_) action = action * ((high - low) / 2) + (high + low) / 2;
   td.set(out_keys()[0], action.maximum(low).minimum(high));
 }

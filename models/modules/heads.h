@@ -61,23 +61,24 @@ class MaskOrAll final : public TensorDictModule {
   void compute(TensorDict& td) override;
 };
 
-/// Keeps an action from `low` to `high`, which have one number or one for each element.
+/// Keeps an action from `low` to `high`.
 class ActionBounds final : public TensorDictModule {
  public:
   /// Each bound is one number for all of the elements, or one for each. With `stretches`, the action comes from -1
   /// to 1.
   ActionBounds(const Key& action, const std::vector<double>& low, const std::vector<double>& high, bool stretches);
 
-  const at::Tensor& low() const { return low_; }
-  const at::Tensor& high() const { return high_; }
+  const std::vector<double>& low() const { return low_; }
+  const std::vector<double>& high() const { return high_; }
   bool stretches() const { return stretches_; }
   bool pure() const override { return true; }
 
  private:
   void compute(TensorDict& td) override;
 
-  at::Tensor low_;  // not buffers, since they are the config's and no part of the weights
-  at::Tensor high_;
+  std::vector<double> low_;
+  std::vector<double> high_;
+  at::Tensor bounds_;  // both; no buffer, since they are the config's and no part of the weights
   bool stretches_;
 };
 

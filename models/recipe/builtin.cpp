@@ -2,7 +2,6 @@
 #include <tensordict/models/games/builtin.h>
 #include <tensordict/models/model/exported/module.h>
 #include <tensordict/models/modules/builtin.h>
-#include <tensordict/models/rl/agents/types.h>
 #include <tensordict/models/rl/tasks.h>
 #include <tensordict/models/train/builtin.h>
 

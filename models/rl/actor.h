@@ -1,12 +1,14 @@
 #pragma once
 
-#include <tensordict/models/config/support/modes.h>
 #include <tensordict/models/rl/collector.h>
+#include <tensordict/models/rl/modes.h>
 #include <tensordict/models/rl/sampler.h>
+#include <tensordict/nn/sequential.h>
+#include <tensordict/nn/support/repetition.h>
 
 namespace tensordict::rl::internal {
 
-/// A policy, taken apart around its sampler, that reads columns and writes columns.
+/// A policy that reads columns and writes columns.
 class Actor {
  public:
   /// One entry of the recurrent state, before and after a step.
@@ -15,16 +17,16 @@ class Actor {
     Column after;
   };
 
-  /// `inputs` hold the first observations. Throws if the policy fits neither them nor `actions`.
-  Actor(const ModulePtr& policy, const std::vector<Column>& inputs, ActionSpace actions,
+  /// `shown` hold the first observations. Throws if the policy fits neither them nor `actions`, which outlive this.
+  Actor(const ModulePtr& policy, const std::vector<Column>& shown, const ActionSpace& actions,
         const CollectorOptions& options);
 
   /// Puts the policy in the modes in which it acts, until the result goes. Its weights must not change meanwhile.
   [[nodiscard]] detail::Modes::Held acting();
-  /// With probability `epsilon`, an instance's action is replaced by a uniform one.
+  /// With probability `epsilon`, an instance's action is replaced by a uniform one. Above 0, it needs `expect_random`.
   void act(Random& random, double epsilon);
   /// Throws ConfigError if an output would then describe another action than the one that is taken.
-  void check_can_act_at_random() const;
+  void expect_random();
   std::vector<std::string> fallbacks() const;
 
   /// `action`, and the other outputs that were asked for, apart from the state.
@@ -32,23 +34,41 @@ class Actor {
   const std::vector<Carried>& carried() const { return carried_; }
 
  private:
+  ModulePtr with_sampler(const SequentialTensorDict& whole, const CollectorOptions& options,
+                         const std::optional<Keys>& wanted);
   void let_explore(const ModulePtr& policy);
-  void find_outputs(const Visible& visible, const std::vector<Column>& inputs, const std::optional<Keys>& keys);
-  bool acts_on_sample() const;
-  void check_choice(int64_t i) const;
-  void act_at_random(int64_t i, Random& random) const;
+  void try_out();
+  void find_outputs(const std::vector<Column>& shown, const std::map<Key, Key>& state, const std::optional<Keys>& keys);
+  TensorDict copies_of_inputs() const;
+  void run(std::uint64_t seed);
+  void choose_at_random(int64_t i, Random& random) const;
+  void check_action(int64_t i) const;
 
-  ActionSpace actions_;
+  const ActionSpace* actions_;
   int64_t count_;
   std::optional<Column> legal_;
   detail::Modes modes_;
   std::vector<ModulePtr> explorers_;                         // which act in training mode,
   std::vector<std::shared_ptr<torch::nn::Module>> resting_;  // but for these parts of them
-  std::optional<Stage> head_;
-  std::optional<Sampler> sampler_;
-  std::optional<Stage> tail_;
-  std::vector<Column> outputs_;  // `action` is the first
+  std::shared_ptr<Sampler> sampler_;                         // or null
+  bool acts_on_sample_ = false;
+  ModulePtr module_;  // the policy's steps, with that
+  std::shared_ptr<AcceleratedModule> accelerated_;
+  at::Device device_;
+  bool draws_ = false;         // from LibTorch's generators
+  bool needs_copies_ = false;  // of its inputs, which it may keep or change
+
+  std::vector<Column> inputs_;
+  TensorDict shared_inputs_{{}, {}};
+  std::vector<Column> written_;  // all leaves that it writes
+  std::vector<Column> outputs_;
   std::vector<Carried> carried_;
+  Column random_actions_;
+  std::vector<int64_t> acting_at_random_;
+
+  detail::Repetition repetition_;
+  bool is_current_ = false;          // whether that has run since `acting`
+  std::vector<at::Tensor> results_;  // for each of `written_`
 };
 
 }  // namespace tensordict::rl::internal

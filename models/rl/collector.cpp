@@ -1,58 +1,157 @@
 #include <tensordict/core/index/row_kernel.h>
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/rl/actor.h>
 #include <tensordict/models/rl/collector.h>
-#include <tensordict/models/rl/stepper.h>
 #include <tensordict/nn/support/key_set.h>
 #include <tensordict/nn/support/scopes.h>
 
 #include <ATen/Functions.h>
 #include <ATen/record_function.h>
 
+#include <cmath>
+
 namespace tensordict::rl {
-namespace {
 
 using detail::fail;
 using internal::Column;
 
-std::vector<Start> start_all(const Environment& environment, Random& random) {
-  std::vector<Start> starts;
-  starts.reserve(environment.count());
-  for (int64_t i = 0; i < environment.count(); ++i) starts.push_back({i, random.bits()});
-  return starts;
-}
+namespace internal {
 
-}  // namespace
+/// A policy in an environment, with one step in columns that every step reuses. The policy reads the observations
+/// where they lie, and those that follow then replace them.
+struct Stepper {
+  /// Begins an episode in every instance, from the seed that `seed_for` gives it.
+  Stepper(Environment& given, const ModulePtr& policy, const CollectorOptions& options, const auto& seed_for)
+      : environment(&given), count(given.count()), random(options.seed), running(count) {
+    for (const auto& [key, spec] : given.specs()) observations.emplace_back(key, count, spec);
+    inputs = observations;
+    inputs.push_back(is_init);
+    for (int64_t i = 0; i < count; ++i) starts.push_back({i, seed_for(i, random)});
+    begin();
+    actor.emplace(policy, inputs, given.actions(), options);
 
-struct Collector::State {
-  State(std::shared_ptr<Environment> given, const ModulePtr& policy, const CollectorOptions& options)
-      : environment(std::move(given)),
-        random(options.seed),
-        starts(start_all(*environment, random)),
-        stepper(*environment, policy, options, starts),
-        targets(stepper.columns().size()),
-        first_rows(environment->count()) {}
-
-  void step_into(int64_t time) {
-    stepper.step(random, epsilon);
-    for (std::size_t k = 0; k < targets.size(); ++k) {
-      const Column& column = stepper.columns()[k];
-      detail::scatter_rows(targets[k] + time * column.width, column.data, column.width,
-                           {first_rows.data(), environment->count()});
+    std::vector<Column> next;
+    for (const Column& now : observations) next.emplace_back(Key("next") / now.key, now.tensor);
+    for (const Actor::Carried& part : actor->carried()) {
+      inputs.push_back(part.before);
+      next.push_back(part.after);
     }
-    starts.clear();
-    for (int64_t i = 0; i < environment->count(); ++i) {
-      if (!stepper.is_done(i)) continue;
-      episodes.push_back(stepper.running()[i]);
-      starts.push_back({i, random.bits()});
+    next.insert(next.end(), {reward, terminated, truncated, done});
+    columns = inputs;
+    for (const Column& output : actor->outputs()) {
+      // What happened has precedence over a policy's prediction of it.
+      if (find_column(next, output.key) == nullptr) columns.push_back(output);
     }
-    stepper.advance(starts);
-    frames += environment->count();
+    acted = share_columns(columns, count).lock_();
+    first_next = columns.size();
+    columns.insert(columns.end(), next.begin(), next.end());
+    columns.emplace_back(instance_key(), at::arange(count, at::kInt));
   }
 
-  std::shared_ptr<Environment> environment;
+  /// Begins the episodes that `starts` lists, and empties that.
+  void begin() {
+    if (starts.empty()) return;
+    const TensorDict shown = environment->reset(starts);
+    for (const Column& now : observations) {
+      const at::Tensor first = detail::as_raw(now.entry_of("the environment's reset", shown, now.key, count));
+      for (const auto& [i, seed] : starts) {
+        std::copy_n(detail::bytes_of(first) + i * now.width, now.width, now.row<std::byte>(i).begin());
+      }
+      check_finite(now, now.key);
+    }
+    for (const auto& [i, seed] : starts) {
+      is_init.row<bool>(i)[0] = true;
+      running[i] = {};
+      for (std::size_t k = observations.size() + 1; k < inputs.size(); ++k) {
+        std::ranges::fill(inputs[k].row<std::byte>(i), std::byte{});
+      }
+    }
+    starts.clear();
+  }
+
+  /// Calls `record` with a range of `columns` while those hold the step. Episodes that are `done` await `begin`.
+  void step(double epsilon, const auto& record) {
+    static const Key kReward("reward");
+    static const Key kTerminated("terminated");
+    static const Key kTruncated("truncated");
+    constexpr std::string_view kOp = "the environment's step";
+
+    actor->act(random, epsilon);
+    record(0, first_next);
+    const TensorDict shown = environment->step(acted);
+    for (const Column& now : observations) {
+      now.read(kOp, shown, now.key);
+      check_finite(now, now.key);
+    }
+    reward.read(kOp, shown, kReward);
+    check_finite(reward, kReward);
+    terminated.read(kOp, shown, kTerminated);
+    truncated.read(kOp, shown, kTruncated);
+    for (int64_t i = 0; i < count; ++i) {
+      is_init.row<bool>(i)[0] = false;
+      done.row<bool>(i)[0] = terminated.row<bool>(i)[0] || truncated.row<bool>(i)[0];
+      running[i].total_reward += reward.row<float>(i)[0];
+      ++running[i].length;
+    }
+    record(first_next, columns.size());
+    for (const auto& [before, after] : actor->carried()) before.read(after.tensor);
+  }
+
+  static void check_finite(const Column& column, const Key& name) {
+    const auto check = [&](const auto values) {
+      const auto found = std::ranges::find_if(values, [](auto value) { return !std::isfinite(value); });
+      if (found == values.end()) return;
+      fail<Error>("instance ", (found - values.begin()) / (std::ssize(values) / column.rows), ": the environment gave ",
+                  *found, " in ", detail::quote_key(name));
+    };
+    if (column.tensor.scalar_type() == at::kFloat) check(column.all<float>());
+    if (column.tensor.scalar_type() == at::kDouble) check(column.all<double>());
+  }
+
+  Environment* environment;
+  int64_t count;
   Random random;
+  std::vector<Episode> running;  // each instance's so far
   std::vector<Start> starts;
-  internal::Stepper stepper;
+  std::vector<Column> observations;
+  Column is_init{"is_init", count, {.dtype = at::kBool}};
+  Column reward{{"next", "reward"}, count, {}};
+  Column terminated{{"next", "terminated"}, count, is_init.spec()};
+  Column truncated{{"next", "truncated"}, count, is_init.spec()};
+  Column done{{"next", "done"}, count, is_init.spec()};
+  std::vector<Column> inputs;   // what a step starts from: the observations, `is_init` and the recurrent state
+  std::vector<Column> columns;  // the whole step,
+  std::size_t first_next = 0;   // and where in it what followed the action begins
+  std::optional<Actor> actor;
+  TensorDict acted{{}, {}};  // what the environment is given
+};
+
+}  // namespace internal
+
+struct Collector::State : internal::Stepper {
+  State(std::shared_ptr<Environment> given, const ModulePtr& policy, const CollectorOptions& options)
+      : Stepper(*given, policy, options, [](int64_t /*instance*/, Random& seeds) { return seeds.bits(); }),
+        owned(std::move(given)),
+        targets(columns.size()),
+        first_rows(count) {}
+
+  void step_into(int64_t time) {
+    step(epsilon, [&](std::size_t first, std::size_t end) {
+      for (std::size_t k = first; k < end; ++k) {
+        const Column& column = columns[k];
+        detail::scatter_rows(targets[k] + time * column.width, column.data, column.width, {first_rows.data(), count});
+      }
+    });
+    for (int64_t i = 0; i < count; ++i) {
+      if (!done.row<bool>(i)[0]) continue;
+      episodes.push_back(running[i]);
+      starts.push_back({i, random.bits()});
+    }
+    begin();
+    frames += count;
+  }
+
+  std::shared_ptr<Environment> owned;
   std::vector<std::byte*> targets;  // where each column goes
   std::vector<int64_t> first_rows;  // of each instance there
   std::vector<Episode> episodes;
@@ -74,9 +173,9 @@ Collector::~Collector() = default;
 TensorDict Collector::collect(int64_t steps) {
   if (steps < 1) fail<ShapeError>("collect: steps must be at least 1, got ", steps);
   double bytes = 0;
-  for (const Column& column : state_->stepper.columns()) bytes += static_cast<double>(column.tensor.nbytes());
+  for (const Column& column : state_->columns) bytes += static_cast<double>(column.tensor.nbytes());
   internal::check_room(bytes * static_cast<double>(steps), c10::str("collect: a rollout of ", steps, " steps"));
-  TensorDict out = internal::zeros_like_columns(state_->stepper.columns(), {state_->environment->count(), steps});
+  TensorDict out = internal::zeros_like_columns(state_->columns, {state_->count, steps});
   collect_out(out);
   return out;
 }
@@ -84,19 +183,19 @@ TensorDict Collector::collect(int64_t steps) {
 void Collector::collect_out(const TensorDict& out) {
   RECORD_USER_SCOPE("acting");
   State& s = *state_;
-  const int64_t count = s.environment->count();
+  const int64_t count = s.count;
   if (s.failed) fail<Error>("collect: an earlier step failed, so load a state first");
   if (out.dim() != 2 || out.size(0) != count) {
     fail<ShapeError>("collect_out: the batch size is ", out.batch_size(), ", expected [", count, ", steps]");
   }
   const int64_t steps = out.size(1);
   for (std::size_t k = 0; k < s.targets.size(); ++k) {
-    s.targets[k] = s.stepper.columns()[k].target_in("collect_out", out);
+    s.targets[k] = s.columns[k].target_in("collect_out", out);
   }
   for (int64_t i = 0; i < count; ++i) s.first_rows[i] = i * steps;
   s.episodes.clear();
   s.episodes.reserve(count * steps);
-  const detail::Modes::Held acting = s.stepper.actor().acting();
+  const detail::Modes::Held acting = s.actor->acting();
   try {
     for (int64_t time = 0; time < steps; ++time) s.step_into(time);
   } catch (const std::exception& error) {
@@ -109,20 +208,20 @@ void Collector::set_epsilon(double epsilon) {
   if (std::isnan(epsilon) || epsilon < 0 || epsilon > 1) {
     fail<ConfigError>("set_epsilon: it must be from 0 to 1, got ", epsilon);
   }
-  if (epsilon > 0) state_->stepper.actor().check_can_act_at_random();
+  if (epsilon > 0) state_->actor->expect_random();
   state_->epsilon = epsilon;
 }
 
 const std::vector<Episode>& Collector::episodes() const { return state_->episodes; }
 int64_t Collector::frames() const { return state_->frames; }
-std::vector<std::string> Collector::fallbacks() const { return state_->stepper.actor().fallbacks(); }
+std::vector<std::string> Collector::fallbacks() const { return state_->actor->fallbacks(); }
 
 TensorDict Collector::state() const {
   State& s = *state_;
   if (s.failed) fail<Error>("state: a step failed, and left the collector nothing to go on from");
   std::vector<double> rewards;
   std::vector<int64_t> lengths;
-  for (const Episode& episode : s.stepper.running()) {
+  for (const Episode& episode : s.running) {
     rewards.push_back(episode.total_reward);
     lengths.push_back(episode.length);
   }
@@ -132,32 +231,34 @@ TensorDict Collector::state() const {
                     {"rewards", at::tensor(rewards)},
                     {"lengths", at::tensor(lengths)}},
                    {});
-  for (const Column& column : s.stepper.inputs()) state.set(Key("inputs") / column.key, column.tensor.clone());
+  for (const Column& column : s.inputs) state.set(Key("inputs") / column.key, column.tensor.clone());
   if (const TensorDict own = s.environment->state(); !own.is_empty()) state.set("environment", own.clone());
   return state;
 }
 
 void Collector::load_state(const TensorDict& state) {
   State& s = *state_;
-  const int64_t count = s.environment->count();
+  const int64_t count = s.count;
   const Random random = internal::load_random(state.get("generator"));
   const auto frames = internal::saved_entry(state, "frames", at::kLong, {}).item<int64_t>();
   const auto epsilon = internal::saved_entry(state, "epsilon", at::kDouble, {}).item<double>();
   const Column rewards("rewards", internal::saved_entry(state, "rewards", at::kDouble, count));
   const Column lengths("lengths", internal::saved_entry(state, "lengths", at::kLong, count));
   const TensorDict inputs = state.get_tensordict("inputs");
-  for (const Column& column : s.stepper.inputs()) column.entry_of("load_state", inputs, column.key, count);
+  for (const Column& column : s.inputs) column.entry_of("load_state", inputs, column.key, count);
 
   const bool goes_on = state.contains("environment") && s.environment->load_state(state.get_tensordict("environment"));
   s.random = random;
   s.frames = frames;
-  s.epsilon = epsilon;
+  set_epsilon(epsilon);
   s.episodes.clear();
+  s.starts.clear();
   if (goes_on) {
-    for (const Column& column : s.stepper.inputs()) column.read("load_state", inputs, column.key);
-    for (int64_t i = 0; i < count; ++i) s.stepper.running()[i] = {rewards.all<double>()[i], lengths.all<int64_t>()[i]};
+    for (const Column& column : s.inputs) column.read("load_state", inputs, column.key);
+    for (int64_t i = 0; i < count; ++i) s.running[i] = {rewards.all<double>()[i], lengths.all<int64_t>()[i]};
   } else {
-    s.stepper.advance(start_all(*s.environment, s.random));
+    for (int64_t i = 0; i < count; ++i) s.starts.push_back({i, s.random.bits()});
+    s.begin();
   }
   s.failed = false;
 }
@@ -186,35 +287,32 @@ std::vector<Episode> evaluate(Environment& environment, const ModulePtr& policy,
   internal::check_room(static_cast<double>(options.episodes) * sizeof(Episode), "evaluate: that many episodes");
 
   // Once all episodes have begun, an instance that is free plays further ones, which do not count.
-  int64_t begun = 0;
   std::vector<int64_t> playing(environment.count());
-  std::vector<Start> starts;
-  const auto start = [&](int64_t instance) {
+  int64_t begun = 0;
+  const auto seed_for = [&](int64_t instance, const Random& /*random*/) {
     playing[instance] = begun++;
-    starts.push_back({instance, options.seed + static_cast<std::uint64_t>(playing[instance])});
+    return options.seed + static_cast<std::uint64_t>(playing[instance]);
   };
-  for (int64_t i = 0; i < environment.count(); ++i) start(i);
-  internal::Stepper stepper(environment, policy, {.explore = false, .keys = Keys{}, .accelerate = options.accelerate},
-                            starts);
-  const detail::Modes::Held acting = stepper.actor().acting();
+  internal::Stepper s(environment, policy,
+                      {.seed = options.seed, .explore = false, .keys = Keys{}, .accelerate = options.accelerate},
+                      seed_for);
+  const detail::Modes::Held acting = s.actor->acting();
   const detail::KeepRandomState random_state;
 
-  Random random(options.seed);
   std::vector<Episode> episodes(options.episodes);
   int64_t frames = 0;
   try {
-    for (int64_t left = options.episodes; left > 0; frames += environment.count()) {
-      stepper.step(random, 0);
-      starts.clear();
-      for (int64_t i = 0; i < environment.count(); ++i) {
-        if (!stepper.is_done(i) && stepper.running()[i].length < options.max_steps) continue;
+    for (int64_t left = options.episodes; left > 0; frames += s.count) {
+      s.step(0, [](std::size_t /*first*/, std::size_t /*end*/) {});
+      for (int64_t i = 0; i < s.count; ++i) {
+        if (!s.done.row<bool>(i)[0] && s.running[i].length < options.max_steps) continue;
         if (playing[i] < options.episodes) {
-          episodes[playing[i]] = stepper.running()[i];
+          episodes[playing[i]] = s.running[i];
           --left;
         }
-        start(i);
+        s.starts.push_back({i, seed_for(i, s.random)});
       }
-      stepper.advance(starts);
+      s.begin();
     }
   } catch (const std::exception& error) {
     fail<Error>("evaluate: at frame ", frames, ", ", detail::plain_message(error));

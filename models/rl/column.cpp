@@ -1,4 +1,5 @@
 #include <tensordict/core/index/row_kernel.h>
+#include <tensordict/core/storage/plain.h>
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/memory.h>
 #include <tensordict/core/support/shape.h>
@@ -28,10 +29,11 @@ void check_entry(std::string_view op, const Key& key, const at::Tensor& entry, a
 
 }  // namespace
 
-Column::Column(Key name, at::Tensor rows)
+Column::Column(Key name, at::Tensor values)
     : key(std::move(name)),
-      tensor(std::move(rows)),
+      tensor(std::move(values)),
       data(detail::bytes_for_writing(tensor)),
+      rows(tensor.size(0)),
       width(detail::row_bytes(tensor, 1)) {}
 
 Column::Column(Key name, int64_t count, const Spec& spec)
@@ -49,13 +51,27 @@ at::Tensor Column::entry_of(std::string_view op, const TensorDict& td, const Key
   return entry;
 }
 
-void Column::read(std::string_view op, const TensorDict& td, const Key& name) const {
-  const at::Tensor entry = entry_of(op, td, name, tensor.sizes().slice(0, 1));
-  if (!detail::is_raw(entry)) {
+void Column::read(const at::Tensor& entry) const {
+  if (width == 0) return;
+  const bool is_plain = entry.is_cpu() && detail::is_plain_memory(entry);
+  if (is_plain && entry.is_contiguous()) {
+    std::memmove(data, detail::bytes_of(entry), rows * width);
+  } else if (is_plain && entry.dim() == 2 && entry.strides()[1] == 1) {  // as a part of a layer's output
+    const int64_t stride = entry.strides()[0] * entry.element_size();
+    const std::byte* const first = detail::bytes_of(entry);
+    for (int64_t i = 0; i < rows; ++i) std::memmove(data + i * width, first + i * stride, width);
+  } else {
     tensor.copy_(entry.detach());
-  } else if (width > 0) {
-    std::memmove(data, detail::bytes_of(entry), tensor.nbytes());
   }
+}
+
+void Column::read(std::string_view op, const TensorDict& td, const Key& name) const {
+  // An environment's step has several of these, so the usual case takes no handle.
+  const detail::PlainStorage* const plain = detail::as_plain(detail::storage_of(td));
+  const Value* const value = plain != nullptr ? plain->find_nested(name) : nullptr;
+  const bool fits = value != nullptr && value->is_tensor() && value->tensor().dtype() == tensor.dtype() &&
+                    value->tensor().sizes() == tensor.sizes();
+  fits ? read(value->tensor()) : read(entry_of(op, td, name, rows));
 }
 
 std::byte* Column::target_in(std::string_view op, const TensorDict& out) const {
@@ -75,6 +91,12 @@ const Key& instance_key() {
 const Column* find_column(const std::vector<Column>& columns, const Key& key) {
   const auto found = std::ranges::find(columns, key, &Column::key);
   return found == columns.end() ? nullptr : &*found;
+}
+
+std::vector<Column> columns_of(const TensorDict& rows) {
+  std::vector<Column> columns;
+  for (const auto& [key, value] : rows.items(Scope::Leaves)) columns.emplace_back(key, value.tensor());
+  return columns;
 }
 
 TensorDict share_columns(const std::vector<Column>& columns, int64_t count) {

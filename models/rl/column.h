@@ -14,14 +14,14 @@ namespace tensordict::rl::internal {
 
 /// A raw CPU tensor of rows, under a key. A copy shares the memory.
 struct Column {
-  /// Shares `rows`, which is raw.
-  Column(Key name, at::Tensor rows);
+  /// Shares `values`, which is raw.
+  Column(Key name, at::Tensor values);
   /// Zeros.
   Column(Key name, int64_t count, const Spec& spec);
 
   template <class T>
   std::span<T> all() const {
-    return {reinterpret_cast<T*>(data), static_cast<std::size_t>(tensor.numel())};
+    return {reinterpret_cast<T*>(data), static_cast<std::size_t>(rows * width) / sizeof(T)};
   }
   template <class T>
   std::span<T> row(int64_t index) const {
@@ -32,7 +32,8 @@ struct Column {
   /// The entry of `td` under `name`. Throws, in the words of `op`, unless it has the batch size `batch` followed by
   /// the shape of a row, and this dtype.
   at::Tensor entry_of(std::string_view op, const TensorDict& td, const Key& name, at::IntArrayRef batch) const;
-  /// Copies that entry, from any device, into all rows.
+  /// Copies such an entry, from any device, into all rows.
+  void read(const at::Tensor& entry) const;
   void read(std::string_view op, const TensorDict& td, const Key& name) const;
   /// The memory of this column's entry in `out`, which must be that of a Plain tensordict, raw, and fit.
   std::byte* target_in(std::string_view op, const TensorDict& out) const;
@@ -40,6 +41,7 @@ struct Column {
   Key key;
   at::Tensor tensor;
   std::byte* data;
+  int64_t rows;
   int64_t width;  // of a row, in bytes
 };
 
@@ -48,6 +50,8 @@ const Key& instance_key();
 
 /// Null if none has that key.
 const Column* find_column(const std::vector<Column>& columns, const Key& key);
+/// The leaves of `rows`, which are raw and shared.
+std::vector<Column> columns_of(const TensorDict& rows);
 /// A tensordict of batch size [count] that shares the columns.
 TensorDict share_columns(const std::vector<Column>& columns, int64_t count);
 /// Zeros with the columns' keys and rows, under another batch size.

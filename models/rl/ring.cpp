@@ -50,9 +50,8 @@ void Ring::allocate(const TensorDict& steps, int64_t streams) {
   }
   check_room(bytes * static_cast<double>(capacity_), c10::str("a replay buffer of ", capacity_, " rows"));
   storage_ = allocate_like(rows, capacity_);
-  for (const auto& [key, value] : storage_->items(Scope::Leaves)) {
-    detail::advise_huge_pages(columns_.emplace_back(key, value.tensor()).tensor);
-  }
+  columns_ = columns_of(*storage_);
+  for (const Column& column : columns_) detail::advise_huge_pages(column.tensor);
   streams_ = streams;
   done_ = flags_at(columns_, {"next", "done"});
   is_init_ = flags_at(columns_, "is_init");

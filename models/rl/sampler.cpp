@@ -1,174 +1,143 @@
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/config/pipeline/steps.h>
-#include <tensordict/models/modules/heads.h>
 #include <tensordict/models/rl/sampler.h>
+
+#include <ATen/Functions.h>
 
 #include <cmath>
 #include <limits>
-#include <numbers>
+
+at::Tensor tensordict::detail::masked(at::Tensor logits, const TensorDict& td, const Keys& masks) {
+  for (const Key& mask : masks) logits = at::where(td.get(mask), logits, -INFINITY);
+  return logits;
+}
 
 namespace tensordict::rl::internal {
 namespace {
 
 using detail::fail;
 
-/// The vector that each instance has at `key`. With `like`, it has that one's length, or a length of 1.
-Column parameter(const Visible& visible, const Key& key, at::ScalarType dtype, const Column* like = nullptr) {
-  const auto found = visible.find(key);
-  if (found == visible.end()) fail<KeyError>("the policy samples from ", detail::quote_key(key), ", which is missing");
-  const Spec spec = found->second.spec();
-  const bool is_vector = spec.dtype == dtype && spec.shape.size() == 1 && spec.shape[0] > 0;
-  if (!is_vector || (like != nullptr && spec.shape[0] != 1 && spec.shape != like->spec().shape)) {
-    fail<ShapeError>("the policy samples from ", detail::quote_key(key), " of shape ", detail::describe(spec),
-                     ", expected a vector of ", dtype == at::kBool ? "bool" : "float32",
-                     like != nullptr ? " as long as " + detail::quote_key(like->key) : "");
-  }
-  return found->second;
-}
+/// Of an entry that no policy has.
+Key own_key(const char* name) { return {"collector", name}; }
 
-float stretched(float unit, float low, float high) {
-  return std::clamp(unit * ((high - low) / 2) + (high + low) / 2, low, high);
-}
-
-/// A vector of length 1 stands for every place.
-template <class T>
-T at_or_only(std::span<T> values, std::size_t k) {
-  return values[values.size() == 1 ? 0 : k];
+Keys written_by(const ProbabilisticModule& module, const Sampler::Options& options) {
+  Keys keys = module.out_keys();
+  keys.erase(keys.begin() + (options.writes_log_prob ? 2 : 1), keys.end());
+  keys.push_back(own_key("first"));
+  if (module.options().family != Family::Categorical) keys.insert(keys.end(), {own_key("scale"), Key("raw_action")});
+  return keys;
 }
 
 }  // namespace
 
-Sampler::Sampler(const ProbabilisticModule& module, bool explore, int64_t count, Visible& visible)
-    : options_(module.options()),
-      samples_(options_.interaction == Interaction::Auto ? explore : options_.interaction == Interaction::Sample),
-      count_(count),
-      first_(parameter(visible, module.in_keys()[0], at::kFloat)),
-      action_(module.out_keys()[0], count,
-              options_.family == Family::Categorical ? Spec{.dtype = at::kLong} : first_.spec()),
-      raw_("raw_action", count, first_.spec()) {
-  const bool discrete = options_.family == Family::Categorical;
-  if (module.in_keys().size() > 1) {
-    second_ = parameter(visible, module.in_keys()[1], discrete ? at::kBool : at::kFloat, &first_);
+Sampler::Sampler(const ProbabilisticModule& module, const std::vector<Column>& inputs, const Options& options)
+    : TensorDictModule(module.in_keys(), written_by(module, options),
+                       {own_key("noise"), own_key("legal"), own_key("is_taken"), own_key("taken")}),
+      distribution_(module.options()),
+      options_(options),
+      tanh_(detail::acting_of(module, options.bounds)) {
+  const Column* legal = options.actions != nullptr ? find_column(inputs, "legal") : nullptr;
+  // Under a key of its own, since the policy may overwrite the environment's.
+  if (legal != nullptr) legal_.emplace(own_key("legal"), legal->tensor);
+}
+
+void Sampler::connect(std::vector<Column>& inputs, const std::vector<Column>& outputs) {
+  for (const char* name : {"first", "scale"}) {
+    if (const Column* column = find_column(outputs, own_key(name))) checked_.push_back(*column);
   }
-  if (!discrete) visible.insert_or_assign(raw_.key, raw_);
-  visible.insert_or_assign(action_.key, action_);
-  if (module.out_keys().size() > 1) {
-    visible.insert_or_assign(module.out_keys()[1], log_prob_.emplace(module.out_keys()[1], count, Spec{}));
+  if (options_.samples) noise_.emplace(own_key("noise"), at::empty_like(checked_[0].tensor));
+  for (const std::optional<Column>& column : {noise_, legal_}) {
+    if (column) inputs.push_back(*column);
   }
 }
 
-void Sampler::choose_among(int64_t choices, const std::optional<Column>& legal) {
-  if (first_.tensor.size(1) != choices) {
-    fail<ShapeError>("the policy picks among ", first_.tensor.size(1), " actions, but the environment has ", choices);
-  }
-  legal_ = legal;
-}
-
-bool Sampler::take_over(const TensorDictModule& step) {
-  const auto* bounds = dynamic_cast<const detail::ActionBounds*>(&step);
-  if (bounds == nullptr || step.in_keys()[0] != action_.key || options_.family == Family::Categorical) return false;
-  const int64_t width = first_.tensor.size(1);
-  for (int64_t k = 0; k < width; ++k) {
-    low_.push_back(bounds->low().expand(width)[k].item<float>());
-    high_.push_back(bounds->high().expand(width)[k].item<float>());
-  }
-  stretches_ = bounds->stretches();
+bool Sampler::connect_taken(std::vector<Column>& inputs) {
+  if (taken_) return false;
+  inputs.push_back(is_taken_.emplace(own_key("is_taken"), checked_[0].rows, Spec{.dtype = at::kBool}));
+  inputs.push_back(taken_.emplace(own_key("taken"), checked_[0].rows, options_.actions->spec()));
   return true;
 }
 
-void Sampler::run(Random& random) const {
-  for (int64_t i = 0; i < count_; ++i) pick(i, &random);
-}
-
-void Sampler::pick(int64_t i, Random* random) const {
-  const double log_prob = options_.family == Family::Categorical ? pick_choice(i, random) : pick_vector(i, random);
-  if (log_prob_) log_prob_->all<float>()[i] = static_cast<float>(log_prob);
-}
-
-double Sampler::pick_choice(int64_t i, Random* random) const {
-  const std::span<const float> logits = first_.row<float>(i);
-  const auto is_allowed = [&](std::size_t k) {
-    return (!second_ || at_or_only(second_->row<bool>(i), k)) && (!legal_ || legal_->row<bool>(i)[k]);
+void Sampler::compute(TensorDict& td) {
+  const at::Tensor first = td.get(in_keys()[0]);
+  const at::Tensor noise = td.get(own_key("noise"), {});
+  const auto or_taken = [&](const at::Tensor& pick) {
+    const at::Tensor taken = td.get(own_key("taken"), {});
+    if (!taken.defined()) return pick;
+    const at::Tensor is_taken = td.get(own_key("is_taken"));
+    return at::where(pick.dim() > 1 ? is_taken.unsqueeze(1) : is_taken, taken, pick);
   };
-  float highest = -INFINITY;
-  std::size_t pick = 0;
-  for (std::size_t k = 0; k < logits.size(); ++k) {
-    if (!is_allowed(k)) continue;
-    if (std::isnan(logits[k]) || logits[k] == INFINITY) {
-      fail<Error>("instance ", i, ": the policy gave a logit of ", logits[k]);
-    }
-    if (logits[k] <= highest) continue;
-    highest = logits[k];
-    pick = k;
-  }
-  if (highest == -INFINITY) fail<Error>("instance ", i, ": no choice is allowed and has a logit above -inf");
-
-  const std::span<float> weights = raw_.row<float>(i);
-  double total = 0;
-  for (std::size_t k = 0; k < logits.size(); ++k) {
-    weights[k] = is_allowed(k) ? std::exp(logits[k] - highest) : 0;
-    total += weights[k];
-  }
-  if (random == nullptr) {
-    pick = static_cast<std::size_t>(action_.all<int64_t>()[i]);
-    if (!is_allowed(pick)) return -INFINITY;
-  } else if (samples_) {
-    double left = random->uniform(0, total);
-    for (std::size_t k = 0; k < weights.size() && left >= 0; ++k) {
-      if (weights[k] > 0) pick = k;
-      left -= weights[k];
-    }
-  }
-  action_.all<int64_t>()[i] = static_cast<int64_t>(pick);
-  return logits[pick] - highest - std::log(total);
-}
-
-float Sampler::raw_behind(float action, std::size_t k) const {
-  const auto unit = [](float x, double low, double high) {
-    return static_cast<float>((2.0 * x - high - low) / (high - low));
+  const auto set_checked = [&](const char* name, const at::Tensor& values) {
+    td.set(own_key(name), values.to(at::kFloat).contiguous());
   };
-  if (stretches_) action = unit(action, low_[k], high_[k]);
-  if (options_.family != Family::TanhNormal) return action;
-  constexpr float kEdge = 1 - std::numeric_limits<float>::epsilon();
-  return std::atanh(std::clamp(unit(action, options_.low, options_.high), -kEdge, kEdge));
+
+  if (distribution_.family == Family::Categorical) {
+    if (options_.actions != nullptr && first.size(-1) != options_.actions->choices) {
+      fail<ShapeError>("the policy picks among ", first.size(-1), " actions, but the environment has ",
+                       options_.actions->choices);
+    }
+    Keys masks(in_keys().begin() + 1, in_keys().end());
+    if (td.contains(own_key("legal"))) masks.push_back(own_key("legal"));
+    const at::Tensor logits = detail::masked(first, td, masks);
+    const Categorical choice(logits, {}, /*validate=*/false);
+    const at::Tensor action = or_taken(noise.defined() ? choice.sample_from(-noise.log()) : choice.mode());
+    td.set(out_keys()[0], action);
+    if (options_.writes_log_prob) td.set(out_keys()[1], choice.log_prob(action));
+    return set_checked("first", logits);
+  }
+  const at::Tensor scale = td.get(in_keys()[1]);
+  const Normal normal(first, scale, /*validate=*/false);
+  const at::Tensor raw = or_taken(noise.defined() ? normal.sample_from(noise) : normal.mode());
+  // From the rounded sample, as an update will compute it.
+  Distribution::Draw draw{raw, options_.writes_log_prob ? normal.log_prob(raw) : at::Tensor()};
+  if (distribution_.family == Family::TanhNormal) {
+    const TanhNormal squashed(first, scale, distribution_.low, distribution_.high, /*validate=*/false);
+    draw = options_.writes_log_prob ? squashed.squash(draw) : Distribution::Draw{squashed.squash(raw), {}};
+  }
+  set_checked("first", normal.mode());
+  set_checked("scale", scale.expand_as(raw));
+  td.set("raw_action", raw).set(out_keys()[0], draw.value);
+  if (options_.writes_log_prob) td.set(out_keys()[1], raw.dim() > 1 ? draw.log_prob.sum(-1) : draw.log_prob);
 }
 
-double Sampler::pick_vector(int64_t i, Random* random) const {
-  const std::span<const float> locs = first_.row<float>(i);
-  const auto low = static_cast<float>(options_.low);
-  const auto high = static_cast<float>(options_.high);
-  const double log_root_two_pi = std::log(2 * std::numbers::pi) / 2;
-  double log_prob = 0;
-  for (std::size_t k = 0; k < locs.size(); ++k) {
-    const float loc = locs[k];
-    const float scale = at_or_only(second_->row<float>(i), k);
-    if (!std::isfinite(loc) || !std::isfinite(scale) || scale < 0 || (scale == 0 && log_prob_)) {
-      fail<Error>("instance ", i, ": the policy gave a loc of ", loc, " and a scale of ", scale);
+void Sampler::prepare(Random& random) const {
+  if (is_taken_) std::ranges::fill(is_taken_->all<bool>(), false);
+  if (!noise_) return;
+  const bool is_uniform = distribution_.family == Family::Categorical;  // and then never 0 or 1
+  for (float& x : noise_->all<float>()) {
+    x = is_uniform ? (static_cast<float>(random.bits() >> 41U) + 0.5F) * 0x1p-23F : static_cast<float>(random.normal());
+  }
+}
+
+void Sampler::take(int64_t i, const Column& actions) const {
+  if (!taken_ || !is_taken_) return;
+  is_taken_->all<bool>()[i] = true;
+  std::ranges::copy(actions.row<std::byte>(i), taken_->row<std::byte>(i).begin());
+  if (distribution_.family != Family::TanhNormal) return;
+  constexpr double kEdge = 1 - std::numeric_limits<float>::epsilon();
+  const std::span<float> row = taken_->row<float>(i);
+  for (std::size_t k = 0; k < row.size(); ++k) {
+    const double low = detail::at_or_only(tanh_.low, k);
+    const double high = detail::at_or_only(tanh_.high, k);
+    row[k] = static_cast<float>(std::atanh(std::clamp((2.0 * row[k] - high - low) / (high - low), -kEdge, kEdge)));
+  }
+}
+
+void Sampler::check() const {
+  const Column& first = checked_[0];
+  for (int64_t i = 0; i < first.rows; ++i) {
+    const std::span<const float> row = first.row<float>(i);
+    if (checked_.size() == 1) {
+      const auto broken = std::ranges::find_if(row, [](float x) { return std::isnan(x) || x == INFINITY; });
+      if (broken != row.end()) fail<Error>("instance ", i, ": the policy gave a logit of ", *broken);
+      if (std::ranges::any_of(row, [](float x) { return x > -INFINITY; })) continue;
+      fail<Error>("instance ", i, ": no choice is allowed and has a logit above -inf");
     }
-    const bool squashes = options_.family == Family::TanhNormal;
-    float& action = action_.row<float>(i)[k];
-    float& raw = raw_.row<float>(i)[k];
-    if (random == nullptr) {
-      raw = raw_behind(action, k);
-    } else {
-      raw = samples_ ? loc + scale * static_cast<float>(random->normal()) : loc;
-      action = squashes ? stretched(std::tanh(raw), low, high) : raw;
-      if (stretches_) action = stretched(action, low_[k], high_[k]);
-      if (!low_.empty()) action = std::clamp(action, low_[k], high_[k]);
-    }
-    if (!log_prob_) continue;
-    // From the rounded sample, as an update will compute it.
-    const double deviation = (double{raw} - loc) / scale;
-    log_prob -= deviation * deviation / 2 + log_root_two_pi;
-    if (squashes) {
-      // 1 - tanh(x)^2 = 4 e^(-2|x|) / (1 + e^(-2|x|))^2, which does not cancel for large x.
-      const double sum = 1 + std::exp(-2.0 * std::abs(raw));
-      log_prob += 2.0 * std::abs(raw) - std::log(2.0 * (high - low) * scale / (sum * sum));
-    } else {
-      log_prob -= std::log(double{scale});
+    for (std::size_t k = 0; k < row.size(); ++k) {
+      const float scale = checked_[1].row<float>(i)[k];
+      if (std::isfinite(row[k] * 0 + scale) && (options_.writes_log_prob ? scale > 0 : scale >= 0)) continue;
+      fail<Error>("instance ", i, ": the policy gave a loc of ", row[k], " and a scale of ", scale);
     }
   }
-  return log_prob;
 }
 
 }  // namespace tensordict::rl::internal

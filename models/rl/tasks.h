@@ -7,7 +7,8 @@
 
 namespace tensordict::detail {
 void register_environments(Registry& registry);
-}
+void register_agents(Registry& registry);
+}  // namespace tensordict::detail
 
 namespace tensordict::rl::internal {
 

@@ -77,6 +77,7 @@ TrainingLoop::TrainingLoop(std::shared_ptr<Algorithm> algorithm, TrainOptions op
     folder_.emplace(options_.out, options_.resume || options_.extend > 0, options_.warn);
   }
   std::optional<Checkpoint> earlier = folder_ ? folder_->checkpoint() : std::nullopt;
+  if (folder_ && earlier) files_ = folder_->files_to_copy(std::move(files_));
   identify_data(earlier);
   if (folder_ || options_.ranks.size() > 1) identify_files(named, run_, earlier ? &*earlier : nullptr, options_.warn);
   check_ranks_agree(run_, options_.ranks);

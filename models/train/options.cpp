@@ -151,24 +151,6 @@ FieldList optimizer_field_list() { return optimizer_fields; }
 
 FieldList train_field_list() { return train_fields; }
 
-void Ranges::count(const char* field, int64_t value, int64_t least) const {
-  if (value < least) throw OptionError(section, field, c10::str("must be at least ", least, ", got ", value));
-}
-
-void Ranges::within(const char* field, double value, double least, double most, const std::string& whose) const {
-  if (value >= least && value <= most) return;
-  throw OptionError(
-      section, field,
-      whose + "must be from " + spell_number(least) + " to " + spell_number(most) + ", got " + spell_number(value));
-}
-
-void Ranges::positive(const char* field, std::optional<double> value, const std::string& whose) const {
-  constexpr double kLargest = std::numeric_limits<float>::max();
-  if (!value) return;
-  if (*value < 0) throw OptionError(section, field, whose + "must be at least 0, got " + spell_number(*value));
-  within(field, *value, 0, kLargest, whose);
-}
-
 void check_finite(double value, std::string_view what, std::optional<int64_t> step) {
   if (std::isfinite(value)) return;
   fail<DivergedError>(what, std::isnan(value) ? " became NaN" : " became infinite",

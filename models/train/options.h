@@ -6,15 +6,6 @@
 
 namespace tensordict::detail {
 
-/// Checks the ranges of one section's options, and throws OptionError.
-struct Ranges {
-  const char* section;
-
-  void count(const char* field, int64_t value, int64_t least) const;
-  void within(const char* field, double value, double least, double most, const std::string& whose = {}) const;
-  void positive(const char* field, std::optional<double> value, const std::string& whose = {}) const;
-};
-
 /// The loss, its gradient or the weights are no longer finite, so the last checkpoint is the better one.
 struct DivergedError : ConfigError {
   using ConfigError::ConfigError;

@@ -80,20 +80,11 @@ class Accelerator {
 
   /// With a `loss`, says whether it has added the gradients.
   bool run(TensorDict& td, const Key* loss, double scale, Repetition* repetition = nullptr) {
-    // Inside another recording, or a profile by modules, the calls are to be seen as they are.
-    const bool is_seen = is_recording || ModuleWatcher::current != nullptr || LenientDistributions::active();
-    if (is_seen || is_busy_.exchange(true, std::memory_order_acquire)) {
+    if (!enter(td)) {
       run_eagerly(td, 0, steps_.size());
       return false;
     }
-    const auto leave = c10::make_scope_exit([&] {
-      sketch_.clear();
-      is_busy_.store(false, std::memory_order_release);
-    });
-    // One row broadcasts and squeezes as no other number does.
-    const bool stretches = td.dim() == 1 && td.size(0) > 1 && (do_rows_vary_ || is_forest(td));
-    stretch_ = stretches ? Stretch{recorded_rows_, td.size(0)} : Stretch();
-    restart(0);
+    const auto at_exit = c10::make_scope_exit([&] { leave(); });
     std::size_t next = 0;
     if (at::autocast::is_autocast_enabled(at::kCPU)) {
       repertoire_.note("all of it runs eagerly, as autocast is on");
@@ -107,10 +98,28 @@ class Accelerator {
       return false;
     }
     if (repetition != nullptr && first_step_ == 0 && is_all_pure_) {
-      *repetition = sketch_.settle_to_repeat(td, sketch_.last().effects);
+      repetition->passage_ = &sketch_.last();
+      for (std::size_t i = 0; i < sketch_.externals(); ++i) repetition->addresses_.push_back(sketch_.address_of(i));
+      repetition->rerun_ = sketch_.settle_to_repeat(td, sketch_.last().effects);
       return false;
     }
     return settle(td, steps_.size(), loss != nullptr ? ref_at(td, *loss) : kNoRef, scale);
+  }
+
+  /// Whether a call on `td` would be the `earlier` one: the same plan, on the same memory. Nothing runs.
+  bool would_repeat(const TensorDict& td, const Repetition& earlier) {
+    if (at::autocast::is_autocast_enabled(at::kCPU) || !enter(td)) return false;
+    const auto at_exit = c10::make_scope_exit([&] { leave(); });
+    for (const Step& step : steps_) {
+      Passage* const known = step.module->pure() && sign_pure(step, td) ? find(/*captures=*/true) : nullptr;
+      if (known == nullptr || !known->refusal.empty() || known->needs_following) return false;
+      sketch_.enter(*known);
+    }
+    bool is_same = &sketch_.last() == earlier.passage_ && sketch_.externals() == earlier.addresses_.size();
+    for (std::size_t i = 0; is_same && i < sketch_.externals(); ++i) {
+      is_same = sketch_.address_of(i) == earlier.addresses_[i];
+    }
+    return is_same;
   }
 
   std::vector<std::string> fallbacks() const {
@@ -149,6 +158,23 @@ class Accelerator {
       if (const auto* sampler = dynamic_cast<const ProbabilisticModule*>(part.get())) step.samplers.push_back(sampler);
     }
     steps_.push_back(std::move(step));
+  }
+
+  /// Begins a call, unless it is to run eagerly.
+  bool enter(const TensorDict& td) {
+    // Inside another recording, or a profile by modules, the calls are to be seen as they are.
+    const bool is_seen = is_recording || ModuleWatcher::current != nullptr || LenientDistributions::active();
+    if (is_seen || is_busy_.exchange(true, std::memory_order_acquire)) return false;
+    // One row broadcasts and squeezes as no other number does.
+    const bool stretches = td.dim() == 1 && td.size(0) > 1 && (do_rows_vary_ || is_forest(td));
+    stretch_ = stretches ? Stretch{recorded_rows_, td.size(0)} : Stretch();
+    restart(0);
+    return true;
+  }
+
+  void leave() {
+    sketch_.clear();
+    is_busy_.store(false, std::memory_order_release);
   }
 
   bool is_elsewhere(const TensorDict& td) const {
@@ -412,11 +438,23 @@ class Accelerator {
   std::vector<Ref> inputs_;
 };
 
-Repetition forward_to_repeat(AcceleratedModule& module, TensorDict& td) {
+const TensorDict& Repetition::forward(AcceleratedModule& module, const TensorDict& inputs) {
   const at::NoGradGuard no_grad;
-  Repetition repetition;
-  Accelerator::of(module).run(td, nullptr, 1, &repetition);
-  return repetition;
+  Accelerator& accelerator = Accelerator::of(module);
+  if (rerun_ && accelerator.would_repeat(inputs, *this) && rerun(/*whole=*/true)) return *outputs_;
+  rerun_ = nullptr;
+  addresses_.clear();
+  accelerator.run(outputs_.emplace(inputs.copy()), nullptr, 1, this);
+  return *outputs_;
+}
+
+bool Repetition::rerun(bool whole) {
+  try {
+    if (rerun_) rerun_(whole);
+  } catch (const Error&) {
+    rerun_ = nullptr;
+  }
+  return rerun_ != nullptr;
 }
 
 std::shared_ptr<AcceleratedModule> accelerate_any_rows(ModulePtr module, std::string name) {

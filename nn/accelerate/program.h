@@ -33,8 +33,8 @@ class Program : public std::enable_shared_from_this<Program> {
 
   /// Of the run that gave `results`, in which the `inputs` change. Empty if that had a loss, a history or other
   /// effects.
-  Repetition repetition(const std::vector<at::Tensor>& externals, const std::vector<at::Tensor>& results,
-                        const std::vector<Value>& inputs);
+  Rerun repetition(const std::vector<at::Tensor>& externals, const std::vector<at::Tensor>& results,
+                   const std::vector<Value>& inputs);
 
  private:
   class Node;

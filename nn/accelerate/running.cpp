@@ -242,8 +242,8 @@ class Program::Node final : public torch::autograd::Node {
   std::vector<Watched> watched_;
 };
 
-Repetition Program::repetition(const std::vector<at::Tensor>& externals, const std::vector<at::Tensor>& results,
-                               const std::vector<Value>& inputs) {
+Rerun Program::repetition(const std::vector<at::Tensor>& externals, const std::vector<at::Tensor>& results,
+                          const std::vector<Value>& inputs) {
   if (loss_ != kNoRef || !kin_.empty() || !written_.empty()) return {};
   std::vector<bool> changes(buffers_);
   for (const auto& [place, buffer] : inputs_) {
@@ -264,8 +264,10 @@ Repetition Program::repetition(const std::vector<at::Tensor>& externals, const s
   for (const auto& [buffer, bytes] : split_->kept)
     addresses[buffer] = memory.emplace_back(new_memory(bytes)).mutable_data();
   split_->once.run(addresses);
-  return
-      [split = split_, addresses = std::move(addresses), memory = std::move(memory)] { split->again.run(addresses); };
+  return [split = split_, addresses = std::move(addresses), memory = std::move(memory)](bool whole) {
+    if (whole) split->once.run(addresses);
+    split->again.run(addresses);
+  };
 }
 
 void Program::run(const std::vector<at::Tensor>& externals, const Stretch& stretch, double scale,

@@ -115,8 +115,8 @@ bool Sketch::settle(TensorDict& td, const std::vector<Passage::Effect>& effects,
   return has_gradients;
 }
 
-Repetition Sketch::settle_to_repeat(TensorDict& td, const std::vector<Passage::Effect>& effects) {
-  Repetition repetition;
+Rerun Sketch::settle_to_repeat(TensorDict& td, const std::vector<Passage::Effect>& effects) {
+  Rerun repetition;
   const Setting after(after_run_, [&](Program& program) {
     repetition = program.repetition(externals_, results_, td.values(Scope::Leaves));
   });

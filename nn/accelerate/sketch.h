@@ -48,6 +48,7 @@ class Sketch final : Placeholder::Owner {
   bool has_calls() const { return calls_ > 0; }
 
   std::size_t externals() const { return externals_.size(); }
+  const void* address_of(std::size_t place) const { return externals_[place].const_data_ptr(); }
   void keep_externals(std::size_t count) { externals_.resize(count); }
   /// The Ref of a placeholder, or of a tensor that is then an external.
   Ref ref_of(const at::Tensor& tensor);
@@ -80,7 +81,7 @@ class Sketch final : Placeholder::Owner {
   /// adds its gradients if that needs no autograd, and says whether it has.
   bool settle(TensorDict& td, const std::vector<Passage::Effect>& effects, Ref loss = kNoRef, double scale = 1);
   /// The same without a loss, for a caller that will change what `td` holds now, and nothing else.
-  Repetition settle_to_repeat(TensorDict& td, const std::vector<Passage::Effect>& effects);
+  Rerun settle_to_repeat(TensorDict& td, const std::vector<Passage::Effect>& effects);
 
  private:
   struct Held {

@@ -6,12 +6,28 @@
 
 namespace tensordict::detail {
 
-/// Does a call of an accelerated module again, on what its inputs' tensors then hold, and into the same outputs. What
-/// follows from the weights alone, such as their packing, is not done again, and nothing is checked: the caller
-/// knows that no weight, buffer or mode has changed.
-using Repetition = std::function<void()>;
+/// Runs a plan again on the same memory. Only if `whole` does it redo what follows from the weights alone, such as
+/// their packing.
+using Rerun = std::function<void(bool whole)>;
 
-/// Calls `module` on the Plain `td`, without grad. The result is empty unless the module is pure and one plan.
-Repetition forward_to_repeat(AcceleratedModule& module, TensorDict& td);
+/// Calls of an accelerated module, without grad, on tensors that stay while their contents change.
+class Repetition {
+ public:
+  /// A copy of the Plain `inputs`, with the outputs. If the module is pure and one plan, and its tensors, its modes and
+  /// the inputs' tensors are those of the last call, the last outputs are overwritten and nothing is allocated.
+  const TensorDict& forward(AcceleratedModule& module, const TensorDict& inputs);
+  /// Overwrites the outputs at less cost, for a caller who knows that only the inputs' contents have changed since
+  /// `forward`. False if that is not possible, or a check fails: call `forward`, which says why.
+  bool again() { return rerun(/*whole=*/false); }
+
+ private:
+  friend class Accelerator;
+  bool rerun(bool whole);
+
+  Rerun rerun_;
+  const void* passage_ = nullptr;       // where the call ended,
+  std::vector<const void*> addresses_;  // and the memory of its externals
+  std::optional<TensorDict> outputs_;
+};
 
 }  // namespace tensordict::detail

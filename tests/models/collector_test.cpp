@@ -1,14 +1,17 @@
 #include <tensordict/core/ops.h>
 #include <tensordict/models/modules.h>
 #include <tensordict/models/standardize.h>
+#include <tensordict/models/train/optimizer.h>
 #include <tensordict/nn/probabilistic.h>
 #include <tensordict/nn/sequential.h>
+#include <tensordict/nn/simd/elements.h>
 #include <tensordict/nn/state.h>
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <catch2/generators/catch_generators.hpp>
 
 #include "acting.h"
+#include "support/allocations.h"
 #include "support/errors.h"
 
 namespace tensordict {
@@ -273,6 +276,51 @@ TEST_CASE("collecting into a reused tensordict fills its tensors") {
   CHECK(obs.select(1, 0).index({goes_on}).equal(last.index({goes_on})));
   CHECK_ERROR(KeyError, "\"action\" is missing", collector.collect_out(out.exclude({"action"})));
   CHECK_ERROR(TypeError, "contiguous", collector.collect_out(out.index({Slice(), Slice(0, 5)})));
+}
+
+TEST_CASE("collecting into a reused tensordict allocates nothing, though the weights change") {
+  if (detail::element_kernels() == nullptr) SKIP("built without Highway");
+  const bool discrete = GENERATE(true, false);
+  const auto environment = builtin_environment(discrete ? "{type: cart_pole, count: 4}" : "{type: pendulum, count: 4}");
+  const ModulePtr policy = actor_critic_for(*environment, discrete ? kDiscreteActor : kContinuousActor);
+  rl::Collector collector(environment, policy);
+  collector.set_epsilon(1);
+  const TensorDict out = collector.collect(GENERATE(1, 250));
+  collector.set_epsilon(0.5);
+  for (const bool moves : {false, true}) {
+    for (const at::Tensor& weight : policy->parameters())
+      moves ? weight.set_data(weight / 2) : void(weight.data() += 1);
+    const int64_t before = testing::allocations().calls;
+    collector.collect_out(out);
+    const int64_t calls = testing::allocations().calls - before;
+    if (!moves) CHECK(calls == 0);
+    CHECK(out.get("value").allclose(policy->forward(out.select({"obs"})).get("value"), 1e-4, 1e-5));
+  }
+}
+
+TEST_CASE("a collector acts on the weights as they are now") {
+  const auto environment = builtin_environment("{type: pendulum}");
+  const ModulePtr policy =
+      parse_module("{type: continuous_actor, in_keys: [obs], hidden: [8], actions: 1}", environment->specs());
+  rl::Collector collector(environment, policy);
+  Optimizer optimizer(*policy, {.lr = 0.1});
+  for (int round = 0; round < 4; ++round) {
+    const TensorDict steps = collector.collect(5);
+    const at::Tensor loc = policy->forward(steps.select({"obs"})).get("loc");
+    CHECK(steps.get("loc").allclose(loc, 1e-4, 1e-5));
+    loc.sum().backward();
+    optimizer.step(0, 1);
+  }
+}
+
+TEST_CASE("a pure policy that changes its input in place leaves the steps' observations alone") {
+  struct Doubling : TensorDictModule {
+    Doubling() : TensorDictModule({"obs"}, {"action"}) {}
+    bool pure() const override { return true; }
+    void compute(TensorDict& td) override { td.set("action", td.get("obs").mul_(2).sum(-1).mul(0).to(at::kLong)); }
+  };
+  rl::Collector collector(clocks(2, 9, 0), std::make_shared<Doubling>(), {.accelerate = GENERATE(true, false)});
+  CHECK(stream_of(collector.collect(4), "obs") == std::vector<double>{0, 1, 2, 3});
 }
 
 TEST_CASE("evaluation plays the same episodes with any number of instances, and changes nothing") {

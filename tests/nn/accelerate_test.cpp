@@ -413,17 +413,29 @@ TEST_CASE("a repetition follows its inputs, and works out once what follows from
   const auto module = std::make_shared<Custom>(function, kWeights, true);
   const auto fast = accelerate(module);
   const at::NoGradGuard no_grad;
-  TensorDict td({{"x", at::randn({4, 6})}}, {4});
-  const detail::Repetition again = detail::forward_to_repeat(*fast, td);
+  const TensorDict td({{"x", at::randn({4, 6})}}, {4});
+  detail::Repetition repetition;
+  const at::Tensor y = repetition.forward(*fast, td).get("y");
   if (detail::element_kernels() == nullptr) SKIP("built without Highway");
-  const PlanProfile profile;
-  for (int turn = 0; turn < 3; ++turn) {
-    td.get("x").normal_();
-    again();
-    check_near(td.get("y"), module->forward(td.copy()).get("y"));
+  {
+    const PlanProfile profile;
+    for (int turn = 0; turn < 3; ++turn) {
+      td.get("x").normal_();
+      REQUIRE(repetition.again());
+      check_near(y, module->forward(td.copy()).get("y"));
+    }
+    CHECK(std::ranges::none_of(profile.kernels(), [](const auto& kernel) { return kernel.name.starts_with("pack"); }));
   }
-  CHECK(std::ranges::none_of(profile.kernels(), [](const auto& kernel) { return kernel.name.starts_with("pack"); }));
-  CHECK(!detail::forward_to_repeat(*accelerate(std::make_shared<Custom>(dense, kWeights)), td));
+  // Weights that have changed go into the same outputs, and those that have moved into new ones.
+  for (const bool moves : {false, true}) {
+    for (const Tensor& weight : module->parameters())
+      moves ? weight.set_data(weight * 0.5) : void(weight.data().add_(0.1));
+    const at::Tensor now = repetition.forward(*fast, td).get("y");
+    check_near(now, module->forward(td.copy()).get("y"));
+    CHECK(now.is_same(y) != moves);
+  }
+  repetition.forward(*accelerate(std::make_shared<Custom>(dense, kWeights)), td);
+  CHECK_FALSE(repetition.again());
 }
 
 TEST_CASE("errors name the step as in eager code, and the module works after them") {

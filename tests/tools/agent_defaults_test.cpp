@@ -2,7 +2,6 @@
 
 #include <tensordict/models/agents.h>
 #include <tensordict/models/modules.h>
-#include <tensordict/models/mujoco.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/rl.h>
 #include <tensordict/models/standardize.h>
@@ -133,18 +132,6 @@ Registry& add_fragile(Registry& registry, const std::shared_ptr<int>& fuse) {
 
 rl::Outcome pay_action(std::span<const float> action, std::span<float> obs) { return {.reward = action[0] * obs[0]}; }
 
-/// A torso on `joints` hinges, of which the first `motors` are driven.
-std::string robot(int joints, int motors, const std::string& height) {
-  std::string limbs;
-  std::string drives;
-  for (int i = 0; i < joints; ++i) limbs += c10::str(R"(<body><joint name="j)", i, R"("/><geom size="0.1"/></body>)");
-  for (int i = 0; i < motors; ++i) drives += c10::str(R"(<motor ctrlrange="-1 1" joint="j)", i, R"("/>)");
-  return c10::str(
-      R"(<mujoco><worldbody><body><joint type="slide" axis="1 0 0"/><joint type="slide" axis="0 0 1" ref=")", height,
-      R"("/><joint axis="0 1 0"/><geom size="0.1"/>)", limbs, "</body></worldbody><actuator>", drives,
-      "</actuator></mujoco>");
-}
-
 }  // namespace
 
 TEST_CASE("SAC finds the best action between bounds that are far from 0") {
@@ -190,21 +177,6 @@ TEST_CASE("shifting or scaling the actions gives the same decisions") {
   const at::Tensor plain = learnt({-1, -1}, {1, 1});
   CHECK(learnt({290, 290}, {310, 310}).allclose(plain, 0, 0.02));
   CHECK(learnt({shift * size, -1e-3F}, {(shift + 1) * size, 0}).allclose(plain, 0, 0.02));
-}
-
-TEST_CASE("a collector acts on the weights as they are now") {
-  const auto environment = builtin_environment("{type: pendulum}");
-  const ModulePtr policy =
-      parse_module("{type: continuous_actor, in_keys: [obs], hidden: [8], actions: 1}", environment->specs());
-  rl::Collector collector(environment, policy);
-  Optimizer optimizer(*policy, {.lr = 0.1});
-  for (int round = 0; round < 4; ++round) {
-    const TensorDict steps = collector.collect(5);
-    const at::Tensor loc = policy->forward(steps.select({"obs"})).get("loc");
-    CHECK(steps.get("loc").allclose(loc, 1e-4, 1e-5));
-    loc.sum().backward();
-    optimizer.step(0, 1);
-  }
 }
 
 TEST_CASE("PPO's ratios are 1 until the weights move, whatever differs by mode") {
@@ -308,41 +280,6 @@ TEST_CASE("slow simulators that share a global stay on one thread") {
   CHECK(elsewhere == 0);
 }
 
-TEST_CASE("n-step rows, slices and advantages stay within an instance when steps are flattened") {
-  // The instances show the same, and pay 1 and 100.
-  struct Paying : rl::Simulator {
-    explicit Paying(float pay) : pay(pay) {}
-    rl::Spaces spaces() const override { return {.observations = 1, .choices = 2}; }
-    void reset(std::uint64_t /*seed*/, std::span<float> obs) override { obs[0] = 0; }
-    rl::Outcome step(std::span<const float> /*action*/, std::span<float> /*obs*/) override { return {.reward = pay}; }
-    float pay;
-  };
-  int made = 0;
-  rl::Collector collector(
-      rl::make_environment([&] { return std::make_unique<Paying>(made++ == 0 ? 1 : 100); }, {.count = 2}),
-      always(at::scalar_tensor(0, at::kLong)));
-  rl::ReplayBuffer buffer({.capacity = 100, .gamma = 1, .n_step = 3});
-  for (int round = 0; round < 5; ++round) buffer.extend(collector.collect(4).flatten());
-  CHECK(at::isin(buffer.sample(500).get({"next", "reward"}), at::tensor({1.F, 2.F, 3.F, 100.F, 200.F, 300.F}))
-            .all()
-            .item<bool>());
-  CHECK(buffer.sample_slices(100, 3).get({"next", "reward"}).diff().eq(0).all().item<bool>());
-
-  TensorDict steps = collector.collect(2).flatten();
-  rl::gae(steps.set("value", at::zeros({4})).set({"next", "value"}, at::zeros({4})), {.gamma = 1, .lambda = 1});
-  CHECK(steps.get("return").equal(at::tensor({2.F, 1.F, 200.F, 100.F})));
-}
-
-TEST_CASE("an n-step row does not go on to an observation that did not follow it") {
-  rl::Collector collector(builtin_environment("{type: pendulum, count: 2}"), always(at::zeros({1})));
-  rl::ReplayBuffer buffer({.capacity = 8, .gamma = 0.5, .n_step = 8});
-  const TensorDict steps = collector.collect(4).select({"obs", "next"});
-  buffer.extend(steps.flatten());
-  const TensorDict rows = buffer.sample(100);
-  const at::Tensor is_first = at::isin(rows.get("obs").select(1, 2), steps.get("obs")[0]);
-  CHECK(at::isin(rows.get({"next", "obs"}).select(1, 2), steps.get({"next", "obs"})[0]).equal(is_first));
-}
-
 TEST_CASE(
     "a failure in an agent's simulator, model or files loses no finished step, and resuming ends as if unbroken") {
   const std::string algorithm = GENERATE("ppo", "sac", "dqn");
@@ -429,33 +366,4 @@ TEST_CASE("a size that an agent cannot meet is refused at once, by its field") {
     return std::make_unique<Heavy>();
   };
   CHECK_ERROR(ConfigError, "count of 1000000 instances", rl::make_environment(make, {.count = 1'000'000}));
-}
-
-TEST_CASE("hopper refuses another robot") {
-  if (!rl::has_mujoco()) SKIP("built without MuJoCo");
-  const TempDir dir;
-  const auto hopper = [&](const std::string& model) {
-    return builtin_environment("{type: hopper, path: '" + dir.write("robot.xml", model).string() + "'}");
-  };
-  CHECK(hopper(robot(3, 3, "1.25"))->specs().at("obs").shape == std::vector<int64_t>{11});
-  CHECK_ERROR(ConfigError, "another robot", hopper(robot(6, 6, "0")));     // as the half cheetah
-  CHECK_ERROR(ConfigError, "another robot", hopper(robot(6, 6, "1.25")));  // as the walker
-  CHECK_ERROR(ConfigError, "starts upright", hopper(robot(3, 3, "0")));
-}
-
-TEST_CASE("a MuJoCo model may use the plugins that come with MuJoCo") {
-  if (!rl::has_mujoco()) SKIP("built without MuJoCo");
-  struct Servo : rl::MujocoSimulator {
-    explicit Servo(const std::filesystem::path& model) : MujocoSimulator({.path = model, .frame_skip = 2000}) {}
-    rl::Outcome outcome(std::span<const float> /*action*/) override { return {}; }
-  };
-  const TempDir dir;
-  Servo servo(dir.write("servo.xml", R"(<mujoco><extension><plugin plugin="mujoco.pid"><instance name="pid">
-    <config key="kp" value="40"/><config key="kd" value="10"/></instance></plugin></extension>
-    <worldbody><body><joint name="x" type="slide" axis="1 0 0"/><geom size="0.1" mass="1"/></body></worldbody>
-    <actuator><plugin joint="x" plugin="mujoco.pid" instance="pid" ctrlrange="-1 1"/></actuator></mujoco>)"));
-  std::array<float, 2> obs{};
-  servo.reset(0, obs);
-  servo.step(std::array{0.5F}, obs);
-  CHECK(std::abs(obs[0] - 0.5) < 1e-3);
 }

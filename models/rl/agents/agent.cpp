@@ -44,13 +44,8 @@ ModulePtr ready_to_act(ModulePtr model, const AgentSetup& setup, const rl::Envir
   if (train.accumulate != 1) throw OptionError("train", "accumulate", "agents do not use it; raise batch_size");
   if (train.bfloat16) throw OptionError("train", "precision", "agents learn in float32");
   if (!train.metrics.empty()) throw OptionError("train", "metrics", "agents do not use them");
-  const Ranges check{kAlgorithmSection};
-  check.count("rollout", setup.rollout, 1);
-  check.within("gamma", setup.gamma, 0, 1);
-  check.count("eval_episodes", setup.eval_episodes, 1);
-  const auto episodes = static_cast<double>(setup.eval_episodes);
-  check.within("eval_episodes", episodes, 1, rl::EvaluationOptions::kMostEpisodes);
-  check_fits(kAlgorithmSection, "eval_episodes", episodes * sizeof(rl::Episode), "an evaluation of so many episodes");
+  check_fits(kAlgorithmSection, "eval_episodes", static_cast<double>(setup.eval_episodes) * sizeof(rl::Episode),
+             "an evaluation of so many episodes");
   const std::string rollout = c10::str("a rollout of ", setup.rollout, " for an env.count of ", instances);
   if (setup.rollout > kMostFrames / instances / setup.rollouts_per_step) {
     throw OptionError(kAlgorithmSection, setup.rollout > kMostFrames / instances ? "rollout" : "rounds",
@@ -195,12 +190,12 @@ Metrics Agent::step(TrainStep& step) {
   const TensorDict state = shared_state().set("model", state_dict(*model()));
   for (const Value& leaf : state.values(Scope::Leaves)) changing.push_back(leaf.tensor());
   before_step_.take(changing);
-  mark_memory();
+  if (buffer_) buffer_->mark();
   try {
     return take_step(step);
   } catch (...) {
     before_step_.restore();
-    rewind_memory();
+    if (buffer_) buffer_->rewind();
     unobserved_.clear();
     updates_ = updates;
     waiting_ = experience(acting);
@@ -227,13 +222,14 @@ Metrics Agent::take_step(TrainStep& step) {
 
 const TensorDict& Agent::collect() {
   if (steps_) {
+    if (!unobserved_.empty()) unobserved_.back() = unobserved_.back().clone();  // It shares the steps.
     collector_.collect_out(*steps_);
   } else {
     steps_ = collector_.collect(setup_.rollout);
   }
   episodes_.insert(episodes_.end(), collector_.episodes().begin(), collector_.episodes().end());
   if (reward_scale_) reward_scale_->observe(*steps_, ranks_);
-  if (!fitted_.empty() || !batch_norms_.empty()) unobserved_.push_back(policy_.inputs(*steps_).clone());
+  if (!fitted_.empty() || !batch_norms_.empty()) unobserved_.push_back(policy_.inputs(*steps_));
   return *steps_;
 }
 
@@ -321,7 +317,7 @@ void Agent::take_up_experience() {
   if (const Key rank = std::to_string(ranks_.rank()); waiting_->contains(rank)) {
     const TensorDict own = waiting_->get_tensordict(rank);
     collector_.load_state(own.get_tensordict("collector"));
-    load_memory(own.get_tensordict("memory"));
+    if (buffer_) buffer_->load_state(own.get_tensordict("memory"));
     if (reward_scale_) reward_scale_->load_state(own.get_tensordict("reward_scale"));
   }
   others_ = waiting_->exclude({"0", "ranks"});

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <tensordict/models/agents.h>
+#include <tensordict/models/config/fields.h>
 #include <tensordict/models/rl/agents/pass.h>
 #include <tensordict/models/rl/agents/policy.h>
 #include <tensordict/models/rl/collector.h>
+#include <tensordict/models/rl/replay_buffer.h>
 #include <tensordict/models/standardize.h>
 #include <tensordict/models/train/copies.h>
 #include <tensordict/models/train/fallback_news.h>
@@ -12,6 +14,11 @@ namespace tensordict::detail {
 
 /// Where a config has an algorithm's options, as an OptionError names it.
 constexpr const char* kAlgorithmSection = "train.algorithm";
+
+Fields ppo_loss_fields(rl::PpoLossOptions& o);
+Fields ppo_fields(rl::PpoOptions& o);
+Fields sac_fields(rl::SacOptions& o);
+Fields dqn_fields(rl::DqnOptions& o);
 
 /// Throws OptionError at that field unless there is memory for `frames` collected steps of `environment`.
 void check_frames_fit(const char* section, const char* field, const rl::Environment& environment, double frames,
@@ -78,12 +85,6 @@ class Agent : public Algorithm {
   /// What it has learnt besides the model and the optimizer's state: the same on every rank, and shared, not copied.
   virtual TensorDict learnt() const { return TensorDict({}, {}); }
   virtual void load_learnt(const TensorDict& /*state*/) {}
-  /// What this rank has kept of its steps.
-  virtual TensorDict memory() const { return TensorDict({}, {}); }
-  virtual void load_memory(const TensorDict& /*state*/) {}
-  /// As ReplayBuffer's `mark` and `rewind`.
-  virtual void mark_memory() {}
-  virtual void rewind_memory() {}
 
   /// `given`, or else `fallback`, on the device. Its weights are trained and saved under `name`. Call it before
   /// `optimize`.
@@ -110,6 +111,7 @@ class Agent : public Algorithm {
 
   PolicyLayout policy_;
   rl::Collector collector_;
+  std::optional<rl::ReplayBuffer> buffer_;  // of a subclass that keeps its steps
   int64_t updates_ = 0;
   at::Device device_;
   bool accelerated_;
@@ -121,6 +123,7 @@ class Agent : public Algorithm {
   TensorDict shared_state() const;
   Metrics take_step(TrainStep& step);
   void track_batch_statistics(const TensorDict& rows);
+  TensorDict memory() const { return buffer_ ? buffer_->state() : TensorDict({}, {}); }
   /// This rank's, without its `memory`.
   TensorDict acting_state() const;
   /// Every rank's, given the `acting_state`.

@@ -3,7 +3,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/network.h>
 #include <tensordict/models/rl/agents/off_policy.h>
-#include <tensordict/models/train/options.h>
 
 #include <cmath>
 
@@ -79,7 +78,7 @@ class Dqn final : public OffPolicyAgent {
 
   // The network picks the next action, and the target says what that is worth.
   TensorDict update(const TrainStep& step, const Replayed& batch) override {
-    const TensorDict best = chooser_.predict(batch.next);
+    const TensorDict best = chooser_.predict(batch.next.copy());
     const TensorDict next = batch.next.copy().set("action", best.get("action")).set("discount", best.get("discount"));
     optimizer().zero_grad();
     const TensorDict outputs =
@@ -118,9 +117,7 @@ class Dqn final : public OffPolicyAgent {
 
 std::shared_ptr<Algorithm> rl::make_dqn(ModulePtr model, const EnvironmentFactory& make_environment,
                                         const DqnOptions& options, const TrainOptions& train) {
-  const detail::Ranges check{detail::kAlgorithmSection};
-  check.within("final_epsilon", options.final_epsilon, 0, 1);
-  check.within("exploration", options.exploration, 0, 1);
+  check_fields(detail::kAlgorithmSection, detail::dqn_fields, options);
   return std::make_shared<detail::Dqn>(std::move(model), make_environment, options, train);
 }
 

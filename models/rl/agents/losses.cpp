@@ -1,6 +1,5 @@
 #include <tensordict/models/rl/agents/agent.h>
 #include <tensordict/models/rl/agents/losses.h>
-#include <tensordict/models/train/options.h>
 
 namespace tensordict::rl {
 
@@ -8,10 +7,7 @@ PpoLoss::PpoLoss(const PpoLossOptions& options)
     : TensorDictModule({"log_prob", "old_log_prob", "entropy", "advantage", "value", "return"},
                        {"loss", "policy_loss", "value_loss", "approx_kl", "clip_fraction"}),
       options_(options) {
-  const detail::Ranges check{detail::kAlgorithmSection};
-  check.positive("clip", options.clip);
-  check.positive("value_weight", options.value_weight);
-  check.positive("entropy_weight", options.entropy_weight);
+  check_fields(detail::kAlgorithmSection, detail::ppo_loss_fields, options);
 }
 
 void PpoLoss::compute(TensorDict& td) {

@@ -1,6 +1,5 @@
 #include <tensordict/models/rl/agents/off_policy.h>
 #include <tensordict/models/rl/column.h>
-#include <tensordict/models/train/options.h>
 #include <tensordict/models/train/seeding.h>
 
 #include <ATen/record_function.h>
@@ -8,24 +7,14 @@
 namespace tensordict::detail {
 namespace {
 
-/// Checks the options, and returns how many rounds a step has.
+/// Checks the sizes, and returns how many rounds a step has.
 int64_t checked_rounds(const rl::OffPolicyOptions& options, const rl::Environment& environment, int64_t batch_size) {
   const int64_t instances = environment.count();
   constexpr int64_t kFrames = 250;  // enough that logging a step costs nothing beside it
-  const Ranges check{kAlgorithmSection};
-  check.count("rollout", options.rollout, 1);
-  check.count("updates", options.updates, 1);
-  check.count("rounds", options.rounds, 0);
-  check.count("warmup", options.warmup, 0);
   if (options.capacity < instances) {
     throw OptionError(kAlgorithmSection, "capacity",
                       c10::str("must be at least ", instances, ", which is env.count, got ", options.capacity));
   }
-  check.count("n_step", options.n_step, 1);
-  check.within("priority_alpha", options.priority_alpha, 0, 1);
-  check.within("priority_beta", options.priority_beta, 0, 1);
-  check.within("tau", options.tau, 0, 1);
-  check.count("target_every", options.target_every, 1);
   check_frames_fit(kAlgorithmSection, "capacity", environment, static_cast<double>(options.capacity),
                    c10::str("a replay buffer of ", options.capacity, " rows"));
   check_frames_fit("train", "batch_size", environment, static_cast<double>(batch_size),
@@ -47,13 +36,14 @@ OffPolicyAgent::OffPolicyAgent(ModulePtr model, const Environments& environments
             train),
       options_(options),
       rounds_(checked_rounds(options, *environments.training, train.batch_size)),
-      batch_size_(train.batch_size),
-      buffer_({.capacity = options.capacity,
-               .seed = seed_of(train.seed, -1, kDataStream),
-               .alpha = options.priority_alpha,
-               .beta = options.priority_beta,
-               .gamma = options.gamma,
-               .n_step = options.n_step}) {}
+      batch_size_(train.batch_size) {
+  buffer_.emplace(rl::ReplayOptions{.capacity = options.capacity,
+                                    .seed = seed_of(train.seed, -1, kDataStream),
+                                    .alpha = options.priority_alpha,
+                                    .beta = options.priority_beta,
+                                    .gamma = options.gamma,
+                                    .n_step = options.n_step});
+}
 
 Metrics OffPolicyAgent::learn(TrainStep& step) {
   take_means(step);
@@ -65,18 +55,18 @@ Metrics OffPolicyAgent::learn(TrainStep& step) {
     collector_.set_epsilon(collector_.frames() < options_.warmup ? 1 : epsilon(done));
     const TensorDict& steps = collect();
     if (!stored_) stored_ = steps.exclude(Keys{rl::internal::instance_key()[0]});
-    buffer_.extend(*stored_);
+    buffer_->extend(*stored_);
     // New statistics cost as much as an update, so within a step they wait until they may have moved.
     if (unobserved_frames() * 8 >= collector_.frames()) observe();
     if (collector_.frames() <= options_.warmup) continue;
 
     RECORD_USER_SCOPE("updates");
-    buffer_.set_beta(std::lerp(options_.priority_beta, 1.0, done));
+    buffer_->set_beta(std::lerp(options_.priority_beta, 1.0, done));
     // Not earlier, since the weights may have been loaded since the targets were made.
     if (updates_ == 0) move_targets(1);
     for (int64_t i = 0; i < options_.updates; ++i) {
       const TensorDict outputs = update(step, replay());
-      if (options_.priority_alpha > 0) buffer_.update_priorities(sample_->get("index"), outputs.get("priority"));
+      if (options_.priority_alpha > 0) buffer_->update_priorities(sample_->get("index"), outputs.get("priority"));
       if (++updates_ % options_.target_every == 0) move_targets(options_.tau);
     }
   }
@@ -88,9 +78,9 @@ Metrics OffPolicyAgent::learn(TrainStep& step) {
 
 const OffPolicyAgent::Replayed& OffPolicyAgent::replay() {
   if (sample_) {
-    buffer_.sample_out(*sample_);
+    buffer_->sample_out(*sample_);
   } else {
-    const TensorDict& rows = sample_.emplace(buffer_.sample(batch_size_));
+    const TensorDict& rows = sample_.emplace(buffer_->sample(batch_size_));
     batch_ = {.now = policy_.inputs(rows).set("action", rows.get("action")),
               .next = policy_.next_inputs(rows)
                           .set("reward", rows.get({"next", "reward"}))

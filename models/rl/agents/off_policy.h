@@ -1,7 +1,6 @@
 #pragma once
 
 #include <tensordict/models/rl/agents/agent.h>
-#include <tensordict/models/rl/replay_buffer.h>
 
 namespace tensordict::detail {
 
@@ -34,16 +33,11 @@ class OffPolicyAgent : public Agent {
 
  private:
   Metrics learn(TrainStep& step) final;
-  TensorDict memory() const final { return buffer_.state(); }
-  void load_memory(const TensorDict& state) final { buffer_.load_state(state); }
-  void mark_memory() final { buffer_.mark(); }
-  void rewind_memory() final { buffer_.rewind(); }
   const Replayed& replay();
 
   rl::OffPolicyOptions options_;
   int64_t rounds_;
   int64_t batch_size_;
-  rl::ReplayBuffer buffer_;
   std::optional<TensorDict> stored_;  // what the buffer takes of the collected steps
   std::optional<TensorDict> sample_;
   std::optional<Replayed> batch_;  // views of it

@@ -60,13 +60,12 @@ ModulePtr chained(const ModuleList& modules, const Keys& outputs) {
 }
 
 Pass::Pass(const ModulePtr& module, bool accelerated)
-    : module_(module), accelerated_(accelerated ? accelerate(module) : nullptr), modes_(module) {
-  for (const auto& tensors : {module->buffers(), module->parameters()}) {
-    if (!tensors.empty()) device_ = tensors[0].device();
-  }
-}
+    : module_(module),
+      accelerated_(accelerated ? accelerate(module) : nullptr),
+      modes_(module),
+      device_(device_of(*module)) {}
 
-TensorDict Pass::placed(const TensorDict& batch) const { return (device_.is_cpu() ? batch : batch.to(device_)).copy(); }
+TensorDict Pass::placed(const TensorDict& batch) const { return device_.is_cpu() ? batch : batch.to(device_).copy(); }
 
 TensorDict Pass::predict(const TensorDict& batch) {
   const at::NoGradGuard no_grad;

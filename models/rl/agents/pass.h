@@ -2,7 +2,7 @@
 
 // An update is a few calls of modules that hold all of its arithmetic, so that `accelerate` plans each as a whole.
 
-#include <tensordict/models/config/support/modes.h>
+#include <tensordict/models/rl/modes.h>
 #include <tensordict/models/train/algorithm.h>
 #include <tensordict/nn/accelerate.h>
 
@@ -16,7 +16,7 @@ ModulePtr pure_step(const char* label, Keys in_keys, Keys out_keys, std::functio
 /// `chain` of all that the `modules` run.
 ModulePtr chained(const ModuleList& modules, const Keys& outputs);
 
-/// Calls of one module, on its device. Each returns a copy of the batch, with the outputs.
+/// Calls of one module, on its device. Each may add the outputs to the batch that it is given, and returns them.
 class Pass {
  public:
   Pass(const ModulePtr& module, bool accelerated);
@@ -33,7 +33,7 @@ class Pass {
   ModulePtr module_;
   std::shared_ptr<AcceleratedModule> accelerated_;  // or null
   Modes modes_;
-  at::Device device_ = at::kCPU;
+  at::Device device_;
 };
 
 /// Steps that end in a loss, and the means of what they write.

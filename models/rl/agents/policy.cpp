@@ -37,11 +37,6 @@ Keys with_keys_of(const TensorDictModule& module, const Keys& provided, Keys key
   return keys;
 }
 
-at::Tensor masked(at::Tensor logits, const TensorDict& td, const Keys& masks) {
-  for (const Key& mask : masks) logits = at::where(td.get(mask).reshape({logits.size(0), -1}), logits, -INFINITY);
-  return logits;
-}
-
 TensorDict try_on(const ModulePtr& module, const TensorDict& example) {
   const KeepRandomState random_state;
   const LenientDistributions lenient;
@@ -96,11 +91,8 @@ void PolicyLayout::find_bounds() {
   const auto* bounds = tail_.empty() ? nullptr : dynamic_cast<const ActionBounds*>(tail_.back().get());
   const bool is_squashed = sampler_ != nullptr && tail_.empty() && sampler_->options().family == Family::TanhNormal;
   for (std::size_t k = 0; k < low_.size() && (bounds != nullptr || is_squashed); ++k) {
-    const auto of = [&](const at::Tensor& bound) {
-      return bound.expand(width())[static_cast<int64_t>(k)].item<float>();
-    };
-    const float low = is_squashed ? static_cast<float>(sampler_->options().low) : of(bounds->low());
-    const float high = is_squashed ? static_cast<float>(sampler_->options().high) : of(bounds->high());
+    const auto low = static_cast<float>(is_squashed ? sampler_->options().low : at_or_only(bounds->low(), k));
+    const auto high = static_cast<float>(is_squashed ? sampler_->options().high : at_or_only(bounds->high(), k));
     if (low < low_[k] || high > high_[k]) {
       fail<ConfigError>("the model's action goes from ", low, " to ", high, ", beyond the environment's ", low_[k],
                         " to ", high_[k]);

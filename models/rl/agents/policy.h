@@ -1,11 +1,8 @@
 #pragma once
 
-#include <tensordict/models/rl/environment.h>
-#include <tensordict/nn/probabilistic.h>
+#include <tensordict/models/rl/sampler.h>
 
 namespace tensordict::detail {
-
-constexpr double kHalfLogTwoPi = 0.91893853320467274178;
 
 /// What an algorithm must know of a model that acts: which entries it reads, and which describe its action.
 ///
@@ -64,9 +61,6 @@ ModulePtr part_for(const ModulePtr& model, Keys wanted, const Keys& given);
 
 /// `keys`, and those that `module` reads but for the `provided` ones.
 Keys with_keys_of(const TensorDictModule& module, const Keys& provided, Keys keys = {});
-
-/// `logits`, with minus infinity wherever one of the `masks` in `td` is false.
-at::Tensor masked(at::Tensor logits, const TensorDict& td, const Keys& masks);
 
 /// What `module` writes for made-up rows, in evaluation mode and without moving the random state.
 TensorDict try_on(const ModulePtr& module, const TensorDict& example);

@@ -1,11 +1,10 @@
 // Proximal policy optimisation, with the clipped objective and generalised advantage estimation.
 
+#include <tensordict/core/index/row_kernel.h>
 #include <tensordict/models/config/support/raw.h>
 #include <tensordict/models/rl/agents/agent.h>
-#include <tensordict/models/rl/agents/row_picker.h>
 #include <tensordict/models/rl/agents/unrolled.h>
 #include <tensordict/models/rl/gae.h>
-#include <tensordict/models/train/options.h>
 #include <tensordict/nn/support/scopes.h>
 
 #include <ATen/record_function.h>
@@ -47,22 +46,16 @@ Keys distribution_keys(const PolicyLayout& policy) {
 ModulePtr make_likelihood(const PolicyLayout& policy) {
   Keys read = distribution_keys(policy);
   read.push_back(action_key(policy));
-  const auto of_choice = [keys = policy.parameters(), masks = policy.masks()](TensorDict& td) {
-    constexpr double kImpossible = -1000;  // whose probability is 0, and whose product with that is too
-    const at::Tensor log_probs = masked(td.get(keys[0]), td, masks).log_softmax(-1);
-    td.set("log_prob", log_probs.gather(-1, td.get("action").unsqueeze(-1)).squeeze(-1));
-    td.set("entropy", -(log_probs.exp() * log_probs.clamp_min(kImpossible)).sum(-1));
+  const auto score = [keys = policy.parameters(), masks = policy.masks()](TensorDict& td) {
+    if (keys.size() == 1) {
+      const Categorical choice(masked(td.get(keys[0]), td, masks), {}, /*validate=*/false);
+      td.set("log_prob", choice.log_prob(td.get("action"))).set("entropy", choice.entropy());
+    } else {
+      const Normal normal(td.get(keys[0]), td.get(keys[1]), /*validate=*/false);
+      td.set("log_prob", normal.log_prob(td.get("raw_action")).sum(-1)).set("entropy", normal.entropy().sum(-1));
+    }
   };
-  const auto of_vector = [keys = policy.parameters()](TensorDict& td) {
-    const at::Tensor scale = td.get(keys[1]);
-    const at::Tensor distance = (td.get("raw_action") - td.get(keys[0])) / scale;
-    const at::Tensor log_width = scale.log() + kHalfLogTwoPi;
-    td.set("log_prob", (distance.square() * -0.5 - log_width).sum(-1));
-    td.set("entropy", (log_width + 0.5).sum(-1));
-  };
-  const Keys written{Key("log_prob"), Key("entropy")};
-  return policy.actions().is_discrete() ? pure_step("Likelihood", read, written, of_choice)
-                                        : pure_step("Likelihood", read, written, of_vector);
+  return pure_step("Likelihood", read, Keys{Key("log_prob"), Key("entropy")}, score);
 }
 
 ModulePtr default_ppo_loss(const rl::PpoOptions& options) {
@@ -106,12 +99,9 @@ class Ppo final : public Agent {
   }
 
  private:
-  /// The steps of all instances, one after another. It shares the collected steps, which are the same tensors each
-  /// time.
-  struct Rollout {
-    TensorDict rows;
-    RowPicker now;
-    RowPicker next;
+  struct Source {
+    std::vector<rl::internal::Column> columns;
+    std::map<int64_t, TensorDict> batches;  // by their sizes
   };
 
   /// What a batch has besides the model's inputs.
@@ -156,13 +146,27 @@ class Ppo final : public Agent {
     return {steps, *loss, given, options};
   }
 
-  Rollout make_rollout(const TensorDict& steps) const {
+  /// The steps of all instances, one after another. They share the collected steps, which are the same tensors each
+  /// time.
+  void lay_out(const TensorDict& steps) {
     const TensorDict flat = steps.flatten();
-    TensorDict rows = policy_.inputs(flat);
+    rows_ = policy_.inputs(flat);
     for (const Key& key : recorded_keys()) {
-      rows.set(key, key == action_key(policy_) ? flat.get(key) : at::zeros(flat.batch_size(), at::kFloat));
+      rows_.set(key, key == action_key(policy_) ? flat.get(key) : at::zeros(flat.batch_size(), at::kFloat));
     }
-    return {rows, RowPicker(rows), RowPicker(policy_.next_inputs(flat))};
+    now_.columns = rl::internal::columns_of(rows_);
+    next_.columns = rl::internal::columns_of(policy_.next_inputs(flat));
+  }
+
+  /// The rows that `places_` lists, in tensors that the next call for as many overwrites.
+  TensorDict pick(Source& from) const {
+    const auto count = std::ssize(places_);
+    if (!from.batches.contains(count)) from.batches.emplace(count, zeros_like_columns(from.columns, count));
+    const TensorDict& batch = from.batches.at(count);
+    for (const rl::internal::Column& column : from.columns) {
+      gather_rows(column.target_in("PPO", batch), column.data, column.width, {places_.data(), count});
+    }
+    return batch.copy();
   }
 
   Metrics learn(TrainStep& step) override {
@@ -170,8 +174,8 @@ class Ppo final : public Agent {
     RECORD_USER_SCOPE("updates");
     // The statistics stay as they were while acting until the updates are done, unless there were none.
     if (!is_fitted()) observe();
-    if (!rollout_) rollout_ = make_rollout(steps);
-    assess(steps, *rollout_);
+    if (rows_.is_empty()) lay_out(steps);
+    assess(steps);
 
     // A ratio must measure the change of the weights alone, and not that of a mode.
     const Evaluating as_when_acting(*model());
@@ -181,18 +185,17 @@ class Ppo final : public Agent {
       const at::Tensor order = at::randperm(steps.numel() / length_, at::kLong);
       for (std::span left(order.const_data_ptr<int64_t>(), order.numel()); !left.empty();) {
         const auto batch = left.first(std::clamp<int64_t>(batch_size_ / length_, 1, std::ssize(left)));
-        norms +=
-            update(step, *rollout_, batch) * static_cast<double>(batch.size()) / static_cast<double>(order.numel());
+        norms += update(step, batch) * static_cast<double>(batch.size()) / static_cast<double>(order.numel());
         left = left.subspan(batch.size());
       }
     }
-    return report(step, *rollout_, norms / static_cast<double>(options_.epochs));
+    return report(step, norms / static_cast<double>(options_.epochs));
   }
 
   /// Finds what the policy made of each step before learning from it, and how much better that step turned out.
-  void assess(const TensorDict& steps, Rollout& rollout) {
+  void assess(const TensorDict& steps) {
     constexpr int64_t kChunk = 256;  // whose activations stay in the cache
-    const at::Tensor value = rollout.rows.get("old_value");
+    const at::Tensor value = rows_.get("old_value");
     const auto put = [&](const TensorDict& outputs, const Key& key, const at::Tensor& all) {
       const at::Tensor found = readable(outputs.get(key), at::kFloat);
       const std::span<float> to = floats_in(all);
@@ -203,8 +206,8 @@ class Ppo final : public Agent {
     const int64_t chunk = std::max(kChunk / length_, kLeastSequences);
     for (int64_t first = 0, end = steps.numel() / length_; first < end; first += chunk) {
       place(std::views::iota(first, std::min(first + chunk, end)));
-      const TensorDict outputs = scorer_.predict(rollout.now.pick(places_));
-      put(outputs, "log_prob", rollout.rows.get("old_log_prob"));
+      const TensorDict outputs = scorer_.predict(pick(now_));
+      put(outputs, "log_prob", rows_.get("old_log_prob"));
       put(outputs, "value", value);
     }
 
@@ -219,20 +222,20 @@ class Ppo final : public Agent {
       if (places_.empty()) break;
       // Each size is planned anew, so there are few.
       places_.resize(std::bit_ceil(places_.size()), places_.front());
-      put(critic_.predict(rollout.next.pick(places_)), "value", next_value);
+      put(critic_.predict(pick(next_)), "value", next_value);
     }
 
     TensorDict scored = steps.copy();
     normalize(scored.get({"next", "reward"}));
     scored.set("value", value.view(steps.batch_size())).set({"next", "value"}, next_value.view(steps.batch_size()));
     rl::gae(scored, {options_.gamma, options_.lambda});
-    for (const char* key : {"advantage", "return"}) rollout.rows.get(key).copy_(scored.get(key).flatten());
+    for (const char* key : {"advantage", "return"}) rows_.get(key).copy_(scored.get(key).flatten());
   }
 
   /// One step of the optimizer on those sequences. Returns the gradients' norm.
-  double update(const TrainStep& step, Rollout& rollout, std::span<const int64_t> sequences) {
+  double update(const TrainStep& step, std::span<const int64_t> sequences) {
     place(sequences);
-    const TensorDict& batch = rollout.now.pick(places_);
+    const TensorDict batch = pick(now_);
     if (options_.normalize_advantage) standardize_advantages(floats_in(batch.get("advantage")));
     optimizer().zero_grad();
     // The loss is a mean over the rows of all ranks.
@@ -241,8 +244,8 @@ class Ppo final : public Agent {
     return optimizer().update(step);
   }
 
-  Metrics report(const TrainStep& step, const Rollout& rollout, double grad_norm) {
-    const auto variance = [&](const Key& key) { return rollout.rows.get(key).var(/*unbiased=*/false).item<double>(); };
+  Metrics report(const TrainStep& step, double grad_norm) {
+    const auto variance = [&](const Key& key) { return rows_.get(key).var(/*unbiased=*/false).item<double>(); };
     const double to_explain = variance("return");
     Metrics metrics = objective_.take_means();
     metrics["grad_norm"] = grad_norm;
@@ -264,7 +267,9 @@ class Ppo final : public Agent {
   Pass critic_;
   Pass scorer_;
   Objective objective_;
-  std::optional<Rollout> rollout_;
+  TensorDict rows_{{}, {}};
+  Source now_;
+  Source next_;                  // the inputs after each step
   std::vector<int64_t> places_;  // of the present batch's rows
 };
 
@@ -273,10 +278,7 @@ class Ppo final : public Agent {
 
 std::shared_ptr<Algorithm> rl::make_ppo(ModulePtr model, const EnvironmentFactory& make_environment,
                                         const PpoOptions& options, const TrainOptions& train) {
-  const detail::Ranges check{detail::kAlgorithmSection};
-  check.count("epochs", options.epochs, 1);
-  check.within("lambda", options.lambda, 0, 1);
-  check.count("sequence_length", options.sequence_length, 1);
+  check_fields(detail::kAlgorithmSection, detail::ppo_fields, options);
   return std::make_shared<detail::Ppo>(std::move(model), make_environment, options, train);
 }
 

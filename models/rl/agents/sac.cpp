@@ -6,7 +6,6 @@
 #include <tensordict/models/network.h>
 #include <tensordict/models/rl/agents/critics.h>
 #include <tensordict/models/rl/agents/off_policy.h>
-#include <tensordict/models/train/options.h>
 #include <tensordict/nn/optim/state.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/state.h>
@@ -14,7 +13,6 @@
 #include <c10/util/ScopeExit.h>
 
 #include <cmath>
-#include <numbers>
 
 namespace tensordict {
 namespace detail {
@@ -41,13 +39,9 @@ class Temperature final : public TensorDictModule {
 /// Writes the `action` from -1 to 1 that standard normal `action_noise` gives, and its `log_prob`.
 ModulePtr make_squashed_sample(const Keys& keys) {
   const auto squash = [keys](TensorDict& td) {
-    const at::Tensor scale = td.get(keys[1]);
-    const at::Tensor noise = td.get("action_noise");
-    const at::Tensor raw = td.get(keys[0]) + scale * noise;
-    // The tanh's slope is exp(2 (log 2 - raw - softplus(-2 raw))), in which nothing cancels far from 0.
-    const at::Tensor constant = noise.square() * -0.5 - (kHalfLogTwoPi + 2 * std::numbers::ln2);
-    td.set("log_prob", (constant - scale.log() + (raw + at::softplus(raw * -2)) * 2).sum(-1));
-    td.set("action", raw.tanh());
+    const TanhNormal distribution(td.get(keys[0]), td.get(keys[1]), -1, 1, /*validate=*/false);
+    const auto [action, log_prob] = distribution.squash(distribution.base().draw_from(td.get("action_noise")));
+    td.set("action", action).set("log_prob", log_prob.sum(-1));
   };
   return pure_step("SquashedSample", {keys[0], keys[1], "action_noise"}, Keys{Key("action"), Key("log_prob")}, squash);
 }
@@ -313,9 +307,7 @@ class Sac final : public OffPolicyAgent {
 std::shared_ptr<Algorithm> rl::make_sac(ModulePtr model, const std::vector<ModulePtr>& critics,
                                         const EnvironmentFactory& make_environment, const SacOptions& options,
                                         const TrainOptions& train) {
-  const detail::Ranges check{detail::kAlgorithmSection};
-  check.within("temperature", options.temperature, 1e-12, 1e6);
-  check.within("target_entropy", options.target_entropy.value_or(0), -1e6, 1e6);
+  check_fields(detail::kAlgorithmSection, detail::sac_fields, options);
   if (critics.empty() || std::ranges::count(critics, nullptr) > 0)
     throw ConfigError("SAC needs critics, and none may be null");
   return std::make_shared<detail::Sac>(std::move(model), critics, make_environment, options, train);

@@ -52,7 +52,7 @@ TensorDict TargetNetwork::forward(const TensorDict& batch) {
     for (const State::Weight& weight : state_->weights) stand_in(weight.parameter, weight.set_aside);
   });
   for (const State::Weight& weight : state_->weights) stand_in(weight.parameter, weight.lagging);
-  return state_->pass.predict(batch);
+  return state_->pass.predict(batch.copy());
 }
 
 void TargetNetwork::follow(double share) {

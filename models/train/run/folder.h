@@ -46,10 +46,11 @@ class RunFolder {
   void finish(Metrics summary);
   void remove_summary();
   void release();
+  /// Those of which the run has no copy yet. Throws IoError if one differs from its copy.
+  KeptFiles files_to_copy(KeptFiles files) const;
 
  private:
   void lock();
-  KeptFiles files_to_copy(KeptFiles files) const;
   std::optional<FileStamp> checkpoint_stamp() const;
   void open_events(const History& history, int64_t steps);
   void add_event(const std::string& bytes);

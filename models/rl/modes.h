@@ -4,6 +4,14 @@
 
 namespace tensordict::detail {
 
+/// That of its first weight or buffer.
+inline at::Device device_of(const TensorDictModule& module) {
+  for (const auto& tensors : {module.parameters(), module.buffers()}) {
+    if (!tensors.empty()) return tensors[0].device();
+  }
+  return at::kCPU;
+}
+
 /// `Evaluating` for a module that changes its mode often: it lists the parts only once, and leaves grad mode alone.
 class Modes {
  public:
