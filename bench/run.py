@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from agents import measure_agent
+from exported import measure_exported
 from folds import measure_folds
 from networks import measure_networks, measure_pixels
 from steps import measure_steps
@@ -174,6 +175,10 @@ def agent(sample: str, args: argparse.Namespace) -> None:
     print_tables(measure_agent(args.bin / "tensordict", sample, args.frames, args.rounds))
 
 
+def exported(args: argparse.Namespace) -> None:
+    print_tables(measure_exported(args))
+
+
 def networks(args: argparse.Namespace) -> None:
     print_tables(measure_networks(args.bin / "networks_bench", args.frames, args.rounds))
 
@@ -254,7 +259,7 @@ def main() -> None:
         for run in (char_gpt, time_to_loss, connect_four, ranks, record, replay, search, steps, table, text)
     }
     benchmarks |= {sample: partial(agent, sample) for sample in ("ppo_pendulum", "sac_pendulum")}
-    benchmarks |= {"folds": folds, "networks": networks, "pixels": pixels}
+    benchmarks |= {"exported": exported, "folds": folds, "networks": networks, "pixels": pixels}
     for source in sorted(ROOT.glob("bench/*/*_bench.cpp")):
         name = source.stem.removesuffix("_bench")
         benchmarks.setdefault(name, partial(run_program, name))

@@ -105,6 +105,18 @@ Values split(const Site& site) {
   return parts;
 }
 
+Values split_at(const Site& site) {
+  if (site.kind(1) != Argument::Kind::Ints) site.refuse("into a number of parts");
+  std::vector<SymbolicInt> cuts = site.ints(1);
+  cuts.insert(cuts.begin(), {.offset = 0});
+  cuts.push_back({.offset = kEnd});
+  Values parts;
+  for (std::size_t i = 1; i < cuts.size(); ++i) {
+    parts.push_back(slice(site[0], site.axis("dim"), site.sizes({cuts[i - 1]}), site.sizes({cuts[i]})));
+  }
+  return parts;
+}
+
 Values unbind(const Site& site) {
   Values parts;
   for (int64_t i = 0; std::cmp_less(i, site.result_count()); ++i) {
@@ -199,6 +211,7 @@ void add_shapes(Table& table) {
   table.add({"stack"}, stack);
   table.add({"chunk", "unsafe_chunk"}, chunk);
   table.add({"split", "split_with_sizes"}, split);
+  table.add({"tensor_split"}, split_at);
   table.add({"unbind"}, unbind);
   table.add({"pixel_shuffle", "pixel_unshuffle"}, shuffle_pixels);
   table.add({"diff"}, differences);

@@ -6,6 +6,10 @@
 #include <chrono>
 #include <cstdlib>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 namespace tensordict {
 namespace detail {
 namespace {
@@ -100,6 +104,10 @@ void Plan::run(std::span<void* const> addresses, const Stretch& stretch) const {
   arena.idle_runs = arena.bytes > kSmall && arena.bytes > 4 * bytes ? arena.idle_runs + 1 : 0;
   if (arena.bytes < bytes || arena.idle_runs > kPatience) {
     arena = {};
+#ifdef __GLIBC__
+    // The recording has freed about as much in small pieces, which the heap would keep beside the arena.
+    if (constexpr int64_t kLarge = 32 << 20; bytes > kLarge) malloc_trim(0);
+#endif
     arena = {allocate_bytes(bytes), bytes};
   }
   run(addresses, arena.memory.get(), true, stretch);

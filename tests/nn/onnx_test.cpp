@@ -186,19 +186,19 @@ TEST_CASE("exported convolutions and pools agree with ATen") {
   at::manual_seed(1);
   const Tensor w = at::randn({4, 2, 2, 3});
   const Tensor b = at::randn({4});
-  Functions module({OF_X(at::conv2d(x, w, b, {2, 1}, at::IntArrayRef{1, 2}, {1, 2}, 2)),
-                    OF_X(at::conv2d(x, w, {}, 1, "same", 1, 2)), OF_X(at::conv_transpose2d(x, w, b, 2, 1, 1, 2)),
-                    OF_X(at::conv1d(x.flatten(2), w.flatten(1).view({2, 4, 6}))),
-                    OF_X(at::max_pool2d(x, 2) + at::avg_pool2d(x, 2)),
-                    OF_X(at::max_pool2d(x, 3, 2, 1) + at::avg_pool2d(x, 3, 2, 1, false, false)),
-                    OF_X(at::avg_pool1d(x.flatten(2), 3, 1, 1) + at::max_pool1d(x.flatten(2), 2, 1, 1, 2)),
-                    OF_X(at::max_pool3d(x, 2)), OF_X(at::adaptive_avg_pool2d(x, {1, 1})),
-                    OF_X(at::adaptive_avg_pool2d(x, {4, 9})), OF_X(at::max_pool2d(x, 3, 2, 0, 1, true)),
-                    OF_X(at::max_pool2d(x, 2, 3, 1, 1, true) + at::avg_pool2d(x, 2, 3, 1, true, false)),
-                    OF_X(at::avg_pool2d(x, 3, 2, 1, true)), OF_X(at::avg_pool2d(x, 2, 2, 0, true)),
-                    OF_X(at::pixel_unshuffle(at::pixel_shuffle(x, 2).slice(2, 2), 2)), OF_X(at::diff(x, 2, 2, x)),
-                    OF_X(at::upsample_nearest2d(x, std::nullopt, std::vector<double>{2, 3})),
-                    OF_X(at::upsample_bilinear2d(x, {9, 4}, false) + at::upsample_bilinear2d(x, {9, 4}, true))});
+  Functions module(
+      {OF_X(at::conv2d(x, w, b, {2, 1}, at::IntArrayRef{1, 2}, {1, 2}, 2)), OF_X(at::conv2d(x, w, {}, 1, "same", 1, 2)),
+       OF_X(at::conv_transpose2d(x, w, b, 2, 1, 1, 2)), OF_X(at::conv1d(x.flatten(2), w.flatten(1).view({2, 4, 6}))),
+       OF_X(at::max_pool2d(x, 2) + at::avg_pool2d(x, 2)),
+       OF_X(at::max_pool2d(x, 3, 2, 1) + at::avg_pool2d(x, 3, 2, 1, false, false)),
+       OF_X(at::avg_pool1d(x.flatten(2), 3, 1, 1) + at::max_pool1d(x.flatten(2), 2, 1, 1, 2)),
+       OF_X(at::max_pool3d(x, 2)), OF_X(at::adaptive_avg_pool2d(x, {1, 1})), OF_X(at::adaptive_avg_pool2d(x, {4, 9})),
+       OF_X(at::max_pool2d(x, 3, 2, 0, 1, true)),
+       OF_X(at::max_pool2d(x, 2, 3, 1, 1, true) + at::avg_pool2d(x, 2, 3, 1, true, false)),
+       OF_X(at::avg_pool2d(x, 3, 2, 1, true)), OF_X(at::avg_pool2d(x, 2, 2, 0, true)),
+       OF_X(at::pixel_unshuffle(at::pixel_shuffle(x, 2).slice(2, 2), 2)), OF_X(at::diff(x, 2, 2, x)),
+       OF_X(x.tensor_split({1, -2}, 3)[1]), OF_X(at::upsample_nearest2d(x, std::nullopt, std::vector<double>{2, 3})),
+       OF_X(at::upsample_bilinear2d(x, {9, 4}, false) + at::upsample_bilinear2d(x, {9, 4}, true))});
   OnnxModel model = exported(module, noise({2, 4, 6, 7}));
   for (const int64_t rows : {1, 3}) model.check_agrees(module, noise({rows, 4, 6, 7}));
 }

@@ -95,16 +95,23 @@ void check_enumeration(const c10::Argument& formal, const std::string& tag) {
   }
 }
 
-/// The last entry of `key,path,class;key,path,class`. A path may have commas in brackets.
-std::pair<std::string, std::string> innermost_module(const std::string& stack) {
+/// The paths and the classes in `key,path,class;key,path,class`. A path may have commas in brackets.
+std::vector<std::pair<std::string, std::string>> modules_in(const std::string& stack) {
+  std::vector<std::pair<std::string, std::string>> modules;
   std::vector<std::string> fields(1);
   int depth = 0;
-  for (const char letter : std::string_view(stack).substr(stack.rfind(';') + 1)) {
+  for (const char letter : stack + ';') {
     depth += letter == '(' ? 1 : letter == ')' ? -1 : 0;
-    letter == ',' && depth == 0 ? void(fields.emplace_back()) : fields.back().push_back(letter);
+    if (letter != ';') {
+      letter == ',' && depth == 0 ? void(fields.emplace_back()) : fields.back().push_back(letter);
+      continue;
+    }
+    if (fields.size() == 3 && !fields[1].starts_with("_empty_nn_module_stack")) {
+      modules.emplace_back(fields[1], fields[2].substr(fields[2].rfind('.') + 1));
+    }
+    fields.assign(1, "");
   }
-  if (fields.size() != 3 || fields[1].starts_with("_empty_nn_module_stack")) return {};
-  return {fields[1], fields[2].substr(fields[2].rfind('.') + 1)};
+  return modules;
 }
 
 }  // namespace
@@ -178,9 +185,10 @@ std::vector<Operand> NodeReader::read_graph(const Json& graph, Names names, Bloc
 
 void NodeReader::read_place(const Json& node, Instruction& instruction) {
   const Json& metadata = node.at("metadata");
-  const auto [path, type] = innermost_module(metadata.value("nn_module_stack", ""));
-  instruction.layer = instruction.mode_layer = layer_at(path);
-  if (!type.empty()) program_.layers[instruction.layer].type = type;
+  for (const auto& [path, type] : modules_in(metadata.value("nn_module_stack", ""))) {
+    instruction.layer = instruction.mode_layer = layer_at(path);
+    program_.layers[instruction.layer].type = type;
+  }
   instruction.source = metadata.value("torch_fn", "");
   instruction.no_grad = no_grad_;
   instruction.autocast = autocast_;

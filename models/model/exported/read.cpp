@@ -240,7 +240,11 @@ class ProgramReader {
   void find_batch(Port& port) const {
     if (!batch_) return;
     const auto found = std::ranges::find_if(port.sizes, [&](const Size& size) {
-      return batch_formulas_.contains(size.formula) && size.example == batch_->example;
+      // The exporter may leave a formula unsimplified, such as rows * length // length.
+      const auto is_part = [&](const std::string& rows) {
+        return rows.empty() ? size.formula.empty() : size.formula.find(rows) != std::string::npos;
+      };
+      return size.example == batch_->example && std::ranges::any_of(batch_formulas_, is_part);
     });
     if (found != port.sizes.end()) port.batch_dim = static_cast<int>(found - port.sizes.begin());
     port.has_merged_rows = port.batch_dim < 0 && !port.sizes.empty() && !batch_->formula.empty() &&
