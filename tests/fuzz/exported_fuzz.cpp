@@ -12,7 +12,7 @@
 #include "support/files.h"
 
 using namespace tensordict;
-using detail::Json;
+using namespace tensordict::detail;
 
 extern "C" std::size_t LLVMFuzzerMutate(char* data, std::size_t size, std::size_t most);
 
@@ -38,7 +38,7 @@ std::string mutated(std::string bytes) {
 
 /// Changes one value, mostly to another of its type.
 std::string mutated_json(const std::string& text, std::minstd_rand& random) {
-  Json root = detail::parse_json_object(text).value;
+  Json root = parse_json_object(text).value;
   std::vector<Json*> all;
   collect(root, all);
   Json& target = *all[random() % all.size()];
@@ -46,7 +46,7 @@ std::string mutated_json(const std::string& text, std::minstd_rand& random) {
   if (target.is_number() && random() % 2 == 0) {
     target = kEdges[random() % kEdges.size()];
   } else if (target.is_string() && random() % 2 == 0) {
-    target = detail::repair_utf8(mutated(target.get<std::string>()));
+    target = repair_utf8(mutated(target.get<std::string>()));
   } else if (target.is_array() && !target.empty() && random() % 2 == 0) {
     target.erase(random() % target.size());
   } else {
@@ -74,11 +74,10 @@ extern "C" std::size_t LLVMFuzzerCustomMutator(char* data, std::size_t size, std
 }
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) try {
-  const detail::pt2::Loaded loaded = detail::pt2::read_program(scratch().write("fuzz.pt2", {data, size}));
-  detail::ExportedModule module(loaded, detail::keys_of(loaded.program->inputs),
-                                detail::keys_of(loaded.program->outputs));
+  const pt2::Loaded loaded = pt2::read_program(scratch().write("fuzz.pt2", {data, size}));
+  ExportedModule module(loaded, keys_of(loaded.program->inputs), keys_of(loaded.program->outputs));
   TensorDict td({}, {3});
-  for (auto [key, spec] : detail::exported_inputs(loaded)) {
+  for (auto [key, spec] : exported_inputs(loaded)) {
     if (spec.shape.size() > 4 || std::ranges::any_of(spec.shape, [](int64_t length) { return length > 16; })) return 0;
     spec.shape.insert(spec.shape.begin(), 3);
     td.set(key, at::ones(spec.shape, at::kByte).to(spec.dtype));

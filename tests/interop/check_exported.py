@@ -31,8 +31,11 @@ def provide_vision() -> None:
         install = ["install", "--quiet", "--no-deps", "--target", str(folder), "timm==1.0.32", "torchvision==0.29.1"]
         subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     sys.path.append(str(folder))
-    for name in ("nms", "qnms"):
-        torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+    try:
+        torch.ops.load_library(next(folder.glob("torchvision/_C*.so")))
+    except OSError:
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
 
 
 def flatten(value: Any, name: str = "") -> Tensors:

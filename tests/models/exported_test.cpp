@@ -116,10 +116,11 @@ TEST_CASE_METHOD(WithLibzip, "an exported module takes any batch dimensions, whe
   trunk->to(at::kDouble);
   check_close(trunk->forward(grid.reshape({6})).get("output"), rows.to(at::kDouble));
 
-  const TensorDict expected = expected_of("memory");
+  const std::string version = GENERATE("2.10", "2.16");
+  const TensorDict expected = expected_of("memory", version);
   const auto by_rows = [&](const Key& key) { return expected.get(key).transpose(0, 1); };
   const TensorDict td =
-      load_exported(exported_file("memory"))
+      load_exported(exported_file("memory", version))
           ->forward(
               {{{"x", expected.get({"inputs", "0"})}, {"h", by_rows({"inputs", "1"})}, {"c", by_rows({"inputs", "2"})}},
                {5}});

@@ -60,6 +60,7 @@ TEST_CASE_METHOD(WithLibzip, "every command that takes a model takes a .pt2 file
     CHECK(load(out).get("output").allclose(expected.get({"evaluation", "0"}), 1e-5, 1e-5));
   }
   CHECK_THAT(succeed({"check", file}), ContainsSubstring("x [1, 4, 4]"));
+  CHECK_THAT(succeed({"inspect", file}), ContainsSubstring("running_mean"));
   succeed({"export", file, "--output", dir / "net.onnx"});
   CHECK_THAT(succeed({"profile", file, "--batch-sizes", "4"}),
              ContainsSubstring("BatchNorm2d") && ContainsSubstring("Dropout"));

@@ -14,6 +14,7 @@ namespace tensordict::detail {
 namespace {
 
 TensorDict load_and_warn(const std::string& path, std::vector<std::string>& skipped) {
+  if (path.ends_with(".pt2")) return read_weights(path);
   const TensorDict td = load(path, {.skipped = &skipped});
   if (!skipped.empty()) spdlog::warn("{}: left out entries that are not dense tensors: {}", path, list_names(skipped));
   return td;

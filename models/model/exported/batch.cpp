@@ -114,8 +114,8 @@ void Rows::check_sizes(const Keys& keys) const {
   }
   for (const Guard& guard : program_.guards) {
     if (holds(guard, inputs_)) continue;
-    std::vector<std::string> given;
-    for (std::size_t i = 0; i < keys.size(); ++i) given.push_back(c10::str(keys[i].str(), " ", inputs_[i].sizes()));
+    std::vector<std::string> given(keys.size());
+    for (std::size_t i = 0; i < keys.size(); ++i) given[i] = c10::str(keys[i].str(), " ", inputs_[i].sizes());
     fail<ShapeError>(program_.file, " holds only where ", guard.text, ", and is given ", list_names(given));
   }
 }
@@ -127,7 +127,8 @@ at::Tensor Rows::as_entry(const Port& port, at::Tensor output) const {
   } else if (port.batch_dim < 0) {
     return output.expand(joined(batch_size_, output.sizes()));
   } else if (port.batch_dim > 0) {
-    output = output.movedim(port.batch_dim, 0);
+    // From the end, since PyTorch 2.10 notes one leading dimension too many for a recurrent layer's state.
+    output = output.movedim(port.batch_dim - std::ssize(port.sizes), 0);
   }
   if (output.dim() == 0) fail<ShapeError>("the output ", quote_key(port.key), " has lost its batch dimension");
   if (trial_count_ != count_) output = output.narrow(0, 0, 1).expand(joined({count_}, output.sizes().slice(1)));

@@ -216,16 +216,18 @@ class GuardParser {
   IValue number() {
     int64_t integral = 0;
     double fractional = 0;
-    const char* const end = rest_.data() + rest_.size();
-    const auto as_whole = std::from_chars(rest_.data(), end, integral);
-    const auto as_real = std::from_chars(rest_.data(), end, fractional);
+    const auto as_whole = std::from_chars(rest_.data(), rest_.data() + rest_.size(), integral);
+    const auto as_real = std::from_chars(rest_.data(), rest_.data() + rest_.size(), fractional);
     if (as_whole.ec != std::errc()) throw Unknown();
     rest_.remove_prefix(as_real.ptr - rest_.data());
     return as_whole.ptr == as_real.ptr ? IValue(integral) : IValue(fractional);
   }
 
   void size() {
-    const auto input = std::ranges::find_if(inputs_, [&](const Port& port) { return takes(port.source + ".size()["); });
+    const std::string_view source = rest_.substr(0, rest_.find(".size()["));
+    const auto input = std::ranges::find(inputs_, source, &Port::source);
+    need(source);
+    need(".size()[");
     const IValue dim = number();
     need("]");
     if (input == inputs_.end() || !dim.isInt() || dim.toInt() < 0 || dim.toInt() >= std::ssize(input->sizes)) {
