@@ -68,8 +68,8 @@ void register_layers(Registry& registry) {
   register_convolutions(registry);
   register_pooling(registry);
   register_channel_norms(registry);
-  register_wiring(registry);
   register_shaping(registry);
+  register_wiring(registry);
   register_recurrent(registry);
 }
 
