@@ -154,6 +154,7 @@ std::string config_reference(const Registry& registry, const std::string& type) 
   using namespace detail;
   std::vector<std::pair<std::string, std::vector<ReferenceEntry>>> chapters;
   const std::vector<ReferenceChapter> known = reference_chapters();
+  chapters.reserve(known.size() + 2);
   for (const ReferenceChapter& chapter : known) {
     chapters.emplace_back(chapter.opening,
                           reference_entries(registry, [&](std::type_index kind) { return kind == chapter.kind; }));

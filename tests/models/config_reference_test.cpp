@@ -129,6 +129,13 @@ TEST_CASE("the manual's reference is the one that the registry gives") {
   CHECK((testing::read_text("docs/reference.md") == config_reference(builtin())));
 }
 
+TEST_CASE("every built-in type is described") {
+  for (const auto& entry : detail::RegistryAccess::entries(builtin())) {
+    INFO(entry.type);
+    CHECK(*entry.info.about != '\0');
+  }
+}
+
 TEST_CASE("a type of one's own gets an entry from its table") {
   struct Gain {
     double gain = 2;
