@@ -1,6 +1,6 @@
 #pragma once
 
-// The built-in modules as classes, and any other YAML type through `parse_module`. docs/configs.md describes each.
+// The built-in modules as classes, and any other YAML type through `parse_module`. docs/reference.md has each.
 
 #include <tensordict/models/modules/losses.h>
 #include <tensordict/models/modules/mlp.h>

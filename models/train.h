@@ -14,7 +14,7 @@ class Assembler;
 class TrainingLoop;
 }  // namespace detail
 
-/// The `train` and `optimizer` sections of a config, which docs/configs.md explains, and where the run goes.
+/// The `train` and `optimizer` sections of a config, which docs/reference.md explains, and where the run goes.
 struct TrainOptions {
   int64_t steps = 1000;
   /// For an algorithm that acts, in place of `steps`: the run ends with the step that reaches this many frames.

@@ -18,7 +18,7 @@ struct ParameterGroup {
   std::optional<OptimizerType> type{};  ///< Under Muon, which of it and AdamW takes the group's matrices.
 };
 
-/// The `optimizer` section of a config; docs/configs.md explains each field.
+/// The `optimizer` section of a config; docs/reference.md explains each field.
 struct OptimizerOptions {
   using Type = OptimizerType;
   enum class Schedule : std::uint8_t { Cosine, Linear, Constant };
