@@ -21,3 +21,6 @@ dependencies:
       - mujoco==3.12.0
       - onnx
       - onnxruntime
+      - pytorch-tree-lstm==0.1.3
+      - ziglang==0.15.2
+      - wasmtime==51.0.0
