@@ -1,4 +1,4 @@
-"""Exports every model of docs/reference.md and configs/, and compares ONNX Runtime's outputs with those of `run`."""
+"""Exports the models of docs/reference.md and configs/, and compares ONNX Runtime's outputs with those of `run`."""
 
 import re
 import subprocess
@@ -15,6 +15,8 @@ from safetensors.numpy import load_file, save_file
 
 BIN = Path(sys.argv[1])
 PAGE = Path("docs/reference.md")
+# A model of forests cannot be exported.
+FORESTS = re.compile(r"type: (fold_up|fold_down|tree_lstm)\b|attend: ancestors")
 MUJOCO_MODELS = Path(gymnasium.__file__).parent / "envs/mujoco/assets"
 
 
@@ -118,7 +120,7 @@ def configs(folder: Path) -> Iterator[tuple[str, Path]]:
 def main() -> int:
     failed = 0
     with tempfile.TemporaryDirectory() as scratch:
-        found = list(configs(Path(scratch)))
+        found = [(name, config) for name, config in configs(Path(scratch)) if not FORESTS.search(config.read_text())]
         for name, config in found:
             try:
                 print(f"{name}: {check(config, Path(scratch))}", flush=True)
