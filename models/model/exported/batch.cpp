@@ -1,5 +1,6 @@
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/message.h>
+#include <tensordict/core/support/shape.h>
 #include <tensordict/models/model/exported/batch.h>
 #include <tensordict/models/model/exported/numbers.h>
 #include <tensordict/nn/support/scopes.h>
@@ -11,12 +12,6 @@
 
 namespace tensordict::detail::pt2 {
 namespace {
-
-at::DimVector joined(at::IntArrayRef first, at::IntArrayRef second) {
-  at::DimVector sizes(first);
-  sizes.append(second.begin(), second.end());
-  return sizes;
-}
 
 /// A mask may be bool or integers, and numbers of one sort may have any width.
 at::Tensor with_dtype(const at::Tensor& tensor, at::ScalarType dtype, const Key& key) {
@@ -65,7 +60,7 @@ Rows::Rows(const Program& program, const TensorDict& td, const Keys& keys, at::S
 at::Tensor Rows::as_input(const Port& port, const Key& key, const at::Tensor& entry) const {
   const at::IntArrayRef features = entry.sizes().slice(batch_size_.size());
   if (features.size() + (port.batch_dim >= 0 ? 1 : 0) != port.sizes.size()) refuse_shape(port, key, entry.sizes());
-  at::Tensor rows = batch_size_.size() == 1 ? entry : entry.reshape(joined({count_}, features));
+  at::Tensor rows = batch_size_.size() == 1 ? entry : entry.reshape(concat({count_}, features));
   if (port.batch_dim < 0) {
     const at::Tensor first = rows.select(0, 0);
     at::_assert_async(rows.eq(first).all(), c10::str(quote_key(key), " must be the same in every row, since ",
@@ -125,14 +120,14 @@ at::Tensor Rows::as_entry(const Port& port, at::Tensor output) const {
   if (port.has_merged_rows) {
     output = output.unflatten(0, {trial_count_, -1});
   } else if (port.batch_dim < 0) {
-    return output.expand(joined(batch_size_, output.sizes()));
+    return output.expand(concat(batch_size_, output.sizes()));
   } else if (port.batch_dim > 0) {
     // From the end, since PyTorch 2.10 notes one leading dimension too many for a recurrent layer's state.
     output = output.movedim(port.batch_dim - std::ssize(port.sizes), 0);
   }
   if (output.dim() == 0) fail<ShapeError>("the output ", quote_key(port.key), " has lost its batch dimension");
-  if (trial_count_ != count_) output = output.narrow(0, 0, 1).expand(joined({count_}, output.sizes().slice(1)));
-  return batch_size_.size() == 1 ? output : output.reshape(joined(batch_size_, output.sizes().slice(1)));
+  if (trial_count_ != count_) output = output.narrow(0, 0, 1).expand(concat({count_}, output.sizes().slice(1)));
+  return batch_size_.size() == 1 ? output : output.reshape(concat(batch_size_, output.sizes().slice(1)));
 }
 
 }  // namespace tensordict::detail::pt2
