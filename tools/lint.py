@@ -35,6 +35,8 @@ ROOMS = {
 ORDER = ["core", "nn", *(f"models/{room}" for room in ROOMS), "tools"]
 # The one private header that the program may include: it words errors, and can do nothing else.
 WORDING = ROOT / "core/support/message.h"
+LINK = re.compile(r"\]\((?!\w+://)([^)#\s]*)#?([^)\s]*)\)")
+MOST_WORDS = 3000
 GCC_ONLY = {"-fpch-preprocess", "-fno-semantic-interposition", "-Winvalid-pch", "-Werror", "-fopenmp"}
 
 
@@ -90,6 +92,40 @@ def include_faults(file: Path) -> list[str]:
 
 def check_includes(files: list[Path]) -> bool:
     faults = [f"{file.relative_to(ROOT)}: {fault}\n" for file in files for fault in include_faults(file)]
+    print("".join(faults), end="")
+    return not faults
+
+
+@cache
+def prose(page: Path) -> str:
+    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page: Path) -> set[str]:
+    """Of its headings, as GitHub names them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def page_faults(page: Path) -> list[str]:
+    faults = []
+    for name, anchor in LINK.findall(prose(page)):
+        target = page.parent / name if name else page
+        if not target.exists():
+            faults.append(f"links to {name}, which does not exist")
+        elif anchor and target.suffix == ".md" and anchor not in anchors(target):
+            faults.append(f"links to #{anchor}, which is no heading of {target.name}")
+    if page.parent == ROOT / "docs":
+        if f"(docs/{page.name})" not in prose(ROOT / "README.md").partition("## Manual")[2]:
+            faults.append("is missing from the README's table of pages")
+        words = len(page.read_text(encoding="utf-8").split())
+        if words > MOST_WORDS and page.name != "reference.md":
+            faults.append(f"has {words} words, and may have {MOST_WORDS}")
+    return faults
+
+
+def check_pages(pages: list[Path]) -> bool:
+    faults = [f"{page.relative_to(ROOT)}: {fault}\n" for page in pages for fault in page_faults(page)]
     print("".join(faults), end="")
     return not faults
 
@@ -201,6 +237,7 @@ def main() -> int:
     cpp = [file for file in files if file.suffix in (".h", ".cpp")]
     clean = [
         check_includes(cpp),
+        check_pages([file for file in files if file.suffix == ".md"]),
         run(["clang-format", "--dry-run", "--Werror"], cpp),
         run(["shellcheck"], shell),
         run(["ruff", "check", "--quiet"], python),
