@@ -47,8 +47,13 @@ class Sweep {
     for (int64_t place = 0; place < std::ssize(places_); ++place) places_[levels_.rows[place]] = place;
     if (levels_.size() == 0) levels_.starts.push_back(0);  // An empty forest's outputs need shapes too.
     const RowIndex order = index(levels_.rows);
-    for (const auto& [key, value] : leaves_in(forest, parts.entries)) ordered_.set(key, order.take(value.tensor()));
+    // A step that follows "parent", such as another fold, needs the rows in the forest's order.
+    const bool orders_later = parts.own && parts.entries.covers("parent");
+    for (const auto& [key, value] : leaves_in(forest, parts.entries)) {
+      ordered_.set(key, orders_later ? value.tensor().clone() : order.take(value.tensor()));
+    }
     if (parts.own) parts.own.run(ordered_, fold.options().accelerate);
+    if (orders_later) ordered_ = ordered_.apply([&](const at::Tensor& entry) { return order.take(entry); });
     for (const auto& [key, value] : ordered_.items(Scope::Leaves)) {
       const bool goes_on = is_under(key, fold.out_keys()) || parts.sent.covers(key) || parts.of_child.covers(key);
       if (!parts.cell_entries.covers(key) && !(goes_on && is_output(key))) continue;
@@ -128,16 +133,19 @@ class Sweep {
     }
   }
 
-  /// They are like the first weight, or else like the first input.
+  /// They are like the first weight or input of floats. Where there are only integers, they are int64.
   void add_zeros(TensorDict& rows) const {
     if (fold_.options().zeros.empty()) return;
     std::vector<at::Tensor> models = fold_.parameters();
     for (const Value& input : ordered_.values(Scope::Leaves)) models.push_back(input.tensor());
     const auto like = std::ranges::find_if(models, [](const at::Tensor& model) { return model.is_floating_point(); });
+    const at::TensorOptions options = like != models.end() ? like->options()
+                                      : models.empty()     ? at::TensorOptions()
+                                                           : models[0].options().dtype(at::kLong);
     for (const auto& [key, shape] : fold_.options().zeros) {
       at::DimVector sizes(rows.batch_size());
       sizes.append(shape.begin(), shape.end());
-      rows.set(parts_.sender / key, at::zeros(sizes, like != models.end() ? like->options() : at::TensorOptions()));
+      rows.set(parts_.sender / key, at::zeros(sizes, options));
     }
   }
 

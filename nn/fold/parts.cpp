@@ -59,6 +59,14 @@ class Hoisting {
   KeySet written_late_;
 };
 
+/// Whether it runs a fold on the forest of which its rows are a part.
+bool folds_its_rows(const TensorDictModule& module) {
+  const auto is_fold = [](const torch::nn::Module* part) { return dynamic_cast<const ForestFold*>(part) != nullptr; };
+  return std::ranges::count(module.in_keys(), Key("parent")) > 0 &&
+         (is_fold(&module) ||
+          std::ranges::any_of(module.modules(false), [&](const auto& part) { return is_fold(part.get()); }));
+}
+
 void check_messages(std::string_view op, const FoldParts& parts, const TensorDictModule& cell,
                     const FoldOptions& options) {
   const Keys& written = (options.edge ? *options.edge : cell).out_keys();
@@ -99,9 +107,10 @@ const Keys& FoldPart::out_keys() const {
 }
 
 void FoldPart::run(TensorDict& rows, bool is_accelerated) const {
+  // A profile by modules lists it under its own name.
+  if (ModuleWatcher::current != nullptr) return ModuleAccess::run(*module_, rows, &name_);
   RECORD_USER_SCOPE(name_ == "edge" ? "fold: edge" : "fold: cell");
-  const bool is_fast = is_accelerated && ModuleWatcher::current == nullptr;
-  is_fast ? ModuleAccess::run(*fast_, rows, nullptr) : ModuleAccess::run(*module_, rows, &name_);
+  is_accelerated ? ModuleAccess::run(*fast_, rows, nullptr) : ModuleAccess::run(*module_, rows, &name_);
 }
 
 std::vector<std::string> FoldPart::fallbacks() const { return fast_ ? fast_->fallbacks() : std::vector<std::string>(); }
@@ -135,6 +144,9 @@ FoldParts::FoldParts(bool goes_up, const ModulePtr& whole_cell, const FoldOption
   if (!goes_up && (options.edge || options.reduce != Reduce::Sum))
     fail<ConfigError>(op, ": a node has one parent, so there is no edge and nothing to reduce");
   const auto [early, late] = Hoisting(sender).part(whole_cell);
+  if (late && folds_its_rows(*late)) {
+    fail<ConfigError>(op, ": a fold in the cell would get one level at a time; put it before or after this fold");
+  }
   own = {"cell", early};
   cell = {"cell", late};
   edge = {"edge", options.edge};

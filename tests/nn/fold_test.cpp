@@ -224,6 +224,35 @@ TEST_CASE("A fold may be a part of another module, and its cell may change its i
   }
 }
 
+TEST_CASE("A fold in a cell runs on the whole forest, or is refused if it would get single levels") {
+  const auto adding = [](const Key& own, const std::string& sender, const std::string& total) {
+    return make_module([](const Tensor& x, const Tensor& sent) { return x + sent; }, {own, Key{sender, total}},
+                       {Key(total)});
+  };
+  const FoldOptions of_a{.zeros = {{"a", {kWidth}}}}, of_h{.zeros = {{"h", {kWidth}}}};
+  const ModulePtr inner = std::make_shared<FoldDown>(adding("x", "parent", "a"), of_a);
+  FoldUp nested(std::make_shared<SequentialTensorDict>(inner, adding("a", "children", "h")), of_h);
+  FoldUp outer(adding("a", "children", "h"), of_h);
+  for (const int64_t count : {3, 40}) {
+    const TensorDict forest = random_forest(count, count);
+    check_all_near(observe(nested, forest, nested.forward(forest.copy())),
+                   observe(nested, forest, outer.forward(inner->forward(forest.copy()))));
+  }
+  CHECK_ERROR(ConfigError, "one level at a time",
+              FoldUp(std::make_shared<SequentialTensorDict>(adding("y", "children", "x"), inner)));
+  CHECK_ERROR(ConfigError, "one level at a time", FoldDown(inner, of_a));
+}
+
+TEST_CASE("A fold of integers gives integers") {
+  const auto cell =
+      make_module([](const Tensor& x, const Tensor& below) { return x + below; }, {"x", {"children", "n"}}, {"n"});
+  constexpr int64_t kLarge = int64_t{1} << 40;
+  const TensorDict forest({{"x", at::arange(3) + kLarge}, {"parent", at::tensor({-1, 0, 0}, at::kLong)}}, {3});
+  const Tensor totals = FoldUp(cell, {.zeros = {{"n", {}}}}).forward(forest.copy()).get("n");
+  REQUIRE(totals.scalar_type() == at::kLong);
+  CHECK(totals[0].item<int64_t>() == 3 * kLarge + 3);
+}
+
 TEST_CASE("Folds clone, save, print, change dtype and nest") {
   const auto make = [] {
     return std::make_shared<SequentialTensorDict>(

@@ -184,6 +184,8 @@ TEST_CASE("The profile of a fold shows gathering, the levels and the cell") {
   REQUIRE(result.err.empty());
   for (const char* part : {"fold: gather", "fold: levels", "fold: cell"})
     CHECK_THAT(result.out, Catch::Matchers::ContainsSubstring(part));
+  CHECK_THAT(result.out, Catch::Matchers::ContainsSubstring(".cell.state"));
+  CHECK_THAT(result.out, !Catch::Matchers::ContainsSubstring("cell.cell"));
 }
 
 }  // namespace
