@@ -42,10 +42,19 @@ std::size_t hash_of(const Signature& signature) {
   return hash;
 }
 
+/// A table may have a column "parent" too, but its values are seldom rows of the batch, with a root among them.
 bool is_forest(const TensorDict& td) {
-  const Value* const parent = as_plain(*Access::storage(td))->find("parent");
-  return parent != nullptr && parent->is_tensor() && parent->tensor().dim() == 1 &&
-         parent->tensor().scalar_type() == at::kLong;
+  const Value* const entry = as_plain(*Access::storage(td))->find("parent");
+  if (entry == nullptr || !entry->is_tensor()) return false;
+  const at::Tensor& parent = entry->tensor();
+  if (parent.dim() != 1 || parent.scalar_type() != at::kLong || !parent.is_cpu() || !suits_plans(parent)) return false;
+  const auto above = parent.accessor<const int64_t, 1>();
+  bool has_root = false;
+  for (int64_t row = 0; row < above.size(0); ++row) {
+    if (above[row] < -1 || above[row] >= above.size(0)) return false;
+    has_root = has_root || above[row] == -1;
+  }
+  return has_root;
 }
 
 /// A prime of which no weight's size is a multiple, and large enough that a plan for so many rows suits more.

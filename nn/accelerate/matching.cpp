@@ -53,8 +53,11 @@ bool Sketch::take_call(const c10::OperatorHandle& op, torch::jit::Stack& stack) 
     try {
       const Pause pause(*this);
       call = &learn(op, arguments, grad_mode);
-    } catch (const std::exception& error) {
+    } catch (const Unrecordable& error) {
       reason = plain_message(error);
+    } catch (const std::exception& error) {
+      // It would speak of the recorded number of rows. If the call is at fault, it fails again when it is made.
+      reason = stretch_ ? op.schema().name() + " depends on the number of rows, which varies" : plain_message(error);
     }
     if (call == nullptr) refuse(reason);
   }

@@ -226,9 +226,17 @@ const Program::Backward& Program::backward_for(const std::vector<bool>& wanted,
     if (given[i].sizes() != at::IntArrayRef(layouts_[i].sizes)) given[i] = with_repeated_rows(given[i], recorded_rows_);
   }
   rehearsal.take(given);
-  rehearsal.play(script_, [&](Ref ref) { return std::ranges::count(outputs_, ref) > 0; });
-  for (const Ref ref : outputs_) rehearsal.recorder.describe(rehearsal.cast[ref]);
-  Backward& made = backwards_.emplace_back(plan_backward(rehearsal, wanted));
+  try {
+    rehearsal.play(script_, [&](Ref ref) { return std::ranges::count(outputs_, ref) > 0; });
+    for (const Ref ref : outputs_) rehearsal.recorder.describe(rehearsal.cast[ref]);
+    backwards_.emplace_back(plan_backward(rehearsal, wanted));
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const std::exception&) {
+    // These values do not suit the recorded number of rows, as an index beyond it does not. Eager calls take them.
+    return backwards_.emplace_back(Backward{wanted});
+  }
+  Backward& made = backwards_.back();
   const auto was_not_kept = [&](const Plan::Bound& bound) {
     return bound.buffer < static_cast<BufferId>(buffers_) && (!is_read_backward_[bound.buffer] || bound.is_written);
   };

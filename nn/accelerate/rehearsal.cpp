@@ -6,7 +6,9 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/function.h>
 
+#include <algorithm>
 #include <cstring>
+#include <span>
 
 namespace tensordict::detail {
 
@@ -19,6 +21,12 @@ at::Tensor with_repeated_rows(const at::Tensor& tensor, int64_t count) {
   for (int64_t row = 0; bytes > 0 && row < count; ++row) {
     std::memcpy(static_cast<std::byte*>(made.mutable_data_ptr()) + row * step,
                 static_cast<const std::byte*>(tensor.const_data_ptr()) + row % tensor.size(0) * step, bytes);
+  }
+  // Numbers of rows, such as parents, must stay among those that are left.
+  if (layout.dtype == at::kLong && tensor.size(0) > count && made.is_contiguous()) {
+    for (int64_t& value : std::span(made.mutable_data_ptr<int64_t>(), made.numel())) {
+      if (value < tensor.size(0)) value = std::min(value, count - 1);
+    }
   }
   return made.set_requires_grad(tensor.requires_grad());
 }

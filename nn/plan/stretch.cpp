@@ -4,6 +4,20 @@
 #include <algorithm>
 
 namespace tensordict::detail {
+namespace {
+
+/// Only sizes are known to follow the rows. A derivative's shift or offset may equal their number by chance.
+bool has_number_like_rows(const Operation& operation, const Stretch& stretch) {
+  for (std::size_t i = 0; i < operation.arguments.size(); ++i) {
+    if (!stretch.has_growing(operation.arguments[i].literal)) continue;
+    const std::string& name = operation.op.schema().arguments()[i].name();
+    const bool is_size = name.find("size") != std::string::npos || name.ends_with("shape") || name == "N";
+    if (!is_size && name != "num_weights") return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 bool Stretch::has_growing(const c10::IValue& literal) const {
   if (literal.isInt()) return grows(literal.toInt());
@@ -49,6 +63,9 @@ c10::IValue Stretch::literal(const c10::IValue& recorded_literal) const {
 
 void Planner::find_rows() {
   for (Operation& operation : operations_) {
+    if (has_number_like_rows(operation, stretch_)) {
+      fail<Unrecordable>("a number that ", operation.name(), " is given cannot be told from that of the rows");
+    }
     operation.for_each_operand([&](const Operand& operand) {
       if (operand && stretch_.has_rows(operand)) buffers_[operand.buffer].has_rows = true;
     });

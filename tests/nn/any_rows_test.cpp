@@ -1,8 +1,11 @@
 // On a forest, one plan serves any number of rows.
 
+#include <tensordict/nn/make_module.h>
+
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/autograd.h>
 
 #include "differences.h"
 
@@ -97,11 +100,44 @@ TEST_CASE("What mixes, counts or cuts its rows is right at any number of them") 
        [](const Tensor& x, Custom& m) { return (x * m.w[1]).sum(1, true).expand({-1, 251}).cumsum(1); }},
       {"a constant as long as the recording",
        [](const Tensor& x, Custom& m) { return x * m.w[1] * at::cat({at::ones({200}), at::ones({51})}).sum() / 99; }},
+      {"a shift back by as many as the recording has",
+       [](const Tensor& x, Custom& m) { return (x * m.w[1]).roll(-251, 1); }},
       {"convolution", [](const Tensor& x, Custom& m) { return at::conv1d(x.unsqueeze(1), m.w[1].view({2, 1, 3})); }},
       {"a branch on the rows", [](const Tensor& x, Custom& m) { return x.size(0) > 100 ? x * m.w[1] : x.mm(m.w[0]); }},
       {"in place",
        [](const Tensor& x, Custom& m) { return (x + m.mean.add_(x.detach().amax(0))).mul_(m.w[1].detach()); }}};
   for (const RowsCase& one : cases) check_at_many_sizes(one, [](const Twins&) {});
+}
+
+TEST_CASE("A step that looks up rows by their numbers takes more of them than were recorded") {
+  const Tensor weight = at::randn({6}).requires_grad_();
+  for (const at::ScalarType dtype : {at::kLong, at::kInt}) {
+    const auto look_up = [&](const Tensor& x, const Tensor& row) { return (x * weight).index_select(0, row).tanh(); };
+    for (const std::vector<int64_t>& sizes : {std::vector<int64_t>{7, 700}, {700}}) {
+      const auto fast = accelerate(make_module(look_up, {"x", "row"}, {"y"}));
+      for (const int64_t rows : sizes) {
+        CAPTURE(dtype, sizes, rows);
+        const Tensor x = at::randn({rows, 6}).requires_grad_(), row = at::arange(rows, dtype).flip(0);
+        const TensorDict forest({{"x", x}, {"row", row}, {"parent", at::full({rows}, -1, at::kLong)}}, {rows});
+        // Asking for fewer gradients plans the backward pass again.
+        const std::vector<Tensor> leaves = rows == 7 ? std::vector{x, weight} : std::vector{x};
+        check_near(torch::autograd::grad({fast->forward(forest.copy()).get("y").sum()}, leaves)[0],
+                   torch::autograd::grad({look_up(x, row).sum()}, leaves)[0]);
+      }
+      const std::string fallbacks = c10::Join("; ", fast->fallbacks());
+      CHECK_THAT(fallbacks, !Catch::Matchers::ContainsSubstring("out of range"));
+      if (dtype == at::kLong) CHECK_THAT(fallbacks, !Catch::Matchers::ContainsSubstring("number of rows"));
+    }
+  }
+}
+
+TEST_CASE("A table with a column named parent is planned for its own size, like any other") {
+  const auto fast = accelerate(std::make_shared<Custom>([](const Tensor& x, Custom&) { return x - x.mean(0); }));
+  for (const Tensor& parent : {at::arange(8), at::arange(8) * 9 - 1}) {
+    const Tensor x = at::randn({8, 6});
+    check_near(fast->forward({{{"x", x}, {"parent", parent}}, {8}}).get("y"), x - x.mean(0));
+  }
+  if (tensordict::detail::element_kernels() != nullptr) CHECK(c10::Join("; ", fast->fallbacks()).empty());
 }
 
 TEST_CASE("One plan serves more sizes than are kept, on any number of threads, and gives the same bits each time") {
