@@ -4,6 +4,7 @@
 #include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/config/support/raw.h>
 #include <tensordict/models/data/scores.h>
+#include <tensordict/models/data/stored.h>
 #include <tensordict/nn/module.h>
 
 namespace tensordict::detail {
@@ -94,7 +95,7 @@ std::optional<Judged> read_judged(const Config& config, const Specs& specs) {
 
 Metrics label_accuracy(DataSource& data, TensorDictModule& model, at::Device device, const Judged& judged,
                        const std::vector<std::string>& names) {
-  const bool has_trees = are_forests(data.specs());
+  const bool has_trees = are_forests(data.specs()) && dynamic_cast<const StoredSource*>(&data) == nullptr;
   Tallies tallies, of_nodes;
   for_each_held_out(data, kScoredRows, [&](const TensorDict& batch) {
     const at::Tensor truth = batch.get(judged.label);  // before the model can replace it

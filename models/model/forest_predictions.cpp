@@ -10,8 +10,11 @@
 namespace tensordict::detail {
 
 bool takes_forests(const Model& model) {
-  return reads_forests(*model.module) ||
-         (are_forests(model.inputs) && std::ranges::count(model.module->in_keys(), Key("parent")) > 0);
+  if (reads_forests(*model.module)) return true;
+  if (!are_forests(model.inputs) || std::ranges::count(model.module->in_keys(), Key("parent")) == 0) return false;
+  // These draw single rows, whatever their entries are called.
+  const std::string type = model.data ? model.data->get<std::string>("type", "") : "";
+  return type != "tensordict" && type != "table";
 }
 
 TensorDict predict_roots(const Model& model, const Treebank& bank, const Lexicon& lexicon,

@@ -15,7 +15,10 @@ class FallbackNews {
     constexpr std::size_t kShown = 5;
     if (!std::has_single_bit(++calls_) || !warn) return;
     std::vector<std::string> fresh = list();
-    std::erase_if(fresh, [&](const std::string& one) { return !told_.insert(one).second; });
+    std::erase_if(fresh, [&](const std::string& one) {
+      // Such a module is no slower for it.
+      return one.ends_with("has kernels of its own") || !told_.insert(one).second;
+    });
     if (fresh.empty()) return;
     if (const std::size_t count = fresh.size(); count > kShown) {
       fresh.resize(kShown);

@@ -7,6 +7,8 @@
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/tree_predictions.h>
 #include <tensordict/nn/fold.h>
+#include <tensordict/nn/make_module.h>
+#include <tensordict/nn/sequential.h>
 #include <tensordict/nn/state.h>
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -117,6 +119,38 @@ train: {steps: 1, batch_size: 4, threads: 1})");
   const TensorDict saved = load(dir / "run/checkpoint.safetensors");
   CHECK(saved.get({"loss", "counts"}).equal(at::tensor({30.0, 12.0}, at::kDouble)));
   check_refused(cli({"train", config, "data.type=tensordict", "--out", dir / "rows"}), "the model reads forests");
+}
+
+TEST_CASE("Single rows whose entries are named as a forest's are scored and predicted one by one") {
+  const TempDir dir;
+  const at::Tensor parent = at::arange(40) % 4;
+  save(TensorDict({{"parent", parent}, {"labelled", parent == 0}, {"label", parent % 2}}, {40}),
+       dir / "rows.safetensors");
+  const std::string config = dir.write("rows.yaml", R"(
+data: {type: tensordict, path: rows.safetensors, validation: 0.5, accuracy: [logits, label]}
+model: {type: embedding, in_keys: [parent], out_keys: [logits], embedding_dim: 2}
+loss: {type: cross_entropy, in_keys: [logits, label]}
+optimizer: {lr: 0.5}
+train: {steps: 30, batch_size: 16, threads: 1})");
+  REQUIRE(cli({"train", config, "--out", dir / "run"}).err.empty());
+  CHECK(read_summary(dir / "run")["accuracy"] == 1.0);
+  const TensorDict outputs = predict(open_model(dir / "run"), load(dir / "rows.safetensors"));
+  CHECK(outputs.get("logits").argmax(1).equal(parent % 2));
+}
+
+TEST_CASE("Training tells of a step that stays eager, but not of one that has kernels of its own") {
+  const auto reading =
+      make_module([](const at::Tensor& size) { return size * (size + 0).min().item<int64_t>(); }, {"size"}, {"tokens"});
+  const auto attention = std::make_shared<Transformer>(TransformerOptions{
+      .width = 8, .decoder_layers = 1, .out_features = 13, .attend = TransformerOptions::Attend::Ancestors});
+  std::string told;
+  TrainOptions options{.batch_size = 4};
+  options.warn = [&](const std::string& news) { told += news; };
+  Trainer trainer(std::make_shared<SequentialTensorDict>(reading, attention),
+                  std::make_shared<CrossEntropyLoss>("logits", "size"), make_forest_data(shuffled_chains()), options);
+  for (int step = 0; step < 3; ++step) trainer.step();
+  CHECK_THAT(told, Catch::Matchers::ContainsSubstring("step \"model.0\" (Function): runs eagerly"));
+  CHECK_THAT(told, !Catch::Matchers::ContainsSubstring("Transformer"));
 }
 
 TEST_CASE("All trees of a program's own source are scored whole") {
