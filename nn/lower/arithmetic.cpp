@@ -120,9 +120,29 @@ Outcome clamped(const Site& s) {
 
 /// The arguments are the gradient, alpha, two scales, whether the last is the result, and the input or the result.
 Outcome elu_backward(const Site& s) {
-  if (s.number(2) != 1 || s.number(3) != 1) return std::nullopt;
-  const Input slope = s.planner.literal(4).toBool() ? s.add(s[5], s[1]) : s.mul(s.of(Exp, s[5]), s[1]);
-  return s.where(s.of(LessOrEqual, s[5], 0), s.mul(s[0], slope), s[0]);
+  if (s.number(3) != 1) return std::nullopt;
+  const double scale = s.number(2), least = s.number(1) * scale;
+  const Input slope = s.planner.literal(4).toBool() ? s.add(s[5], least) : s.mul(s.of(Exp, s[5]), least);
+  return s.where(s.of(LessOrEqual, s[5], 0), s.mul(s[0], slope), scale == 1 ? s[0] : Input(s.mul(s[0], scale)));
+}
+
+/// With a scale, it is `selu`.
+Outcome elu(const Site& s) {
+  if (s.number(3) != 1) return std::nullopt;
+  const Algebra::Term plain = s.of(Elu, s[0], {}, {}, s.number(1));
+  return s.number(2) == 1 ? plain : s.mul(plain, s[2]);
+}
+
+Algebra::Term hard_gate(const Site& s) { return s.of(Clamp, s.mul_add(s[0], 1.0 / 6, 0.5), 0, 1); }
+
+Outcome hardswish_backward(const Site& s) {
+  const Input rising = s.where(s.less(s[1], 3), s.mul(s[0], s.mul_add(s[1], 1.0 / 3, 0.5)), s[0]);
+  return s.of(ThresholdBack, rising, s[1], {}, -3);
+}
+
+Outcome mish_backward(const Site& s) {
+  const Input gate = s.of(Tanh, s.of(Softplus, s[1]));
+  return s.mul(s[0], s.add(gate, s.of(TanhBack, s.of(Silu, s[1]), gate)));
 }
 
 Outcome interpolated(const Site& s) {
@@ -158,15 +178,20 @@ void add_activations(Lowerings& table) {
   add("threshold_backward", [](const Site& s) { return s.of(ThresholdBack, s[0], s[1], {}, s.number(2)); });
   add("leaky_relu", [](const Site& s) { return s.of(LeakyRelu, s[0], {}, {}, s.number(1)); });
   add("leaky_relu_backward", [](const Site& s) { return s.where(s.less(0, s[1]), s[0], s.mul(s[0], s[2])); });
-  add("elu", [](const Site& s) {
-    return s.number(2) == 1 && s.number(3) == 1 ? s.of(Elu, s[0], {}, {}, s.number(1)) : Outcome();
-  });
+  add("elu", elu);
   add("elu_backward", elu_backward);
   add("softplus", [](const Site& s) { return has_default_softplus(s, 1) ? s.of(Softplus, s[0]) : Outcome(); });
   add("softplus_backward",
       [](const Site& s) { return has_default_softplus(s, 2) ? s.of(SoftplusBack, s[0], s[1]) : Outcome(); });
   add("hardtanh_backward",
       [](const Site& s) { return s.where(s.mul(s.less(s[2], s[1]), s.less(s[1], s[3])), s[0], 0); });
+  add("hardsigmoid", hard_gate);
+  add("hardsigmoid_backward",
+      [](const Site& s) { return s.where(s.less(s.of(Abs, s[1]), 3), s.mul(s[0], 1.0 / 6), 0); });
+  add("hardswish", [](const Site& s) { return s.mul(s[0], hard_gate(s)); });
+  add("hardswish_backward", hardswish_backward);
+  add("mish", [](const Site& s) { return s.mul(s[0], s.of(Tanh, s.of(Softplus, s[0]))); });
+  add("mish_backward", mish_backward);
   add("lerp", interpolated);
   add("nan_to_num", [](const Site& s) {
     constexpr double kLargest = std::numeric_limits<float>::max();

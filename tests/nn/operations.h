@@ -36,9 +36,13 @@ inline const std::vector<Operation>& operations() {
        [](X x, S) { return (x.abs() + 1).pow(-0.5) + x.tanh().pow(3) + (x.square() + 1).sqrt().reciprocal(); }},
       {"logarithms",
        [](X x, S) { return x.abs().log1p() + (x.square() + 1).log() - (-x.abs()).exp() + (x.tanh() / 2).atanh(); }},
-      {"gates", [](X x, S) { return x.sigmoid() * x.tanh() + at::silu(x) - at::softplus(x); }},
+      {"gates", [](X x, S) { return x.sigmoid() * x.tanh() + at::silu(x) - at::softplus(x) + at::mish(-x) / 2; }},
       {"gelu", [](X x, S) { return at::gelu(x) + at::gelu(-x, "tanh"); }},
-      {"kinks", [](X x, S) { return at::leaky_relu(x, 0.2) + at::elu(x, 0.5) + at::relu6(4 * x) + at::hardtanh(x); }},
+      {"kinks",
+       [](X x, S) {
+         return at::leaky_relu(x, 0.2) + at::elu(x, 0.5) + at::relu6(4 * x) + at::hardtanh(x) - at::selu(x) / 2 +
+                at::hardswish(3 * x) / 8 - at::hardsigmoid(3 * x);
+       }},
       {"bounds", [](X x, S s) { return at::maximum(x.clamp(-1, 1), s.w[1]).clamp_max(0.5) + at::minimum(x, s.w[2]); }},
       {"masks",
        [](X x, S s) {

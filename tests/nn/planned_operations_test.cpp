@@ -53,6 +53,14 @@ TEST_CASE("each operation treats NaN and infinity as eager code does") {
   }
 }
 
+TEST_CASE("hard gates have eager code's gradients at their corners") {
+  Twins twins([] {
+    return std::make_shared<Custom>([](X x, S s) { return at::hardswish(x) * s.w[1] + at::hardsigmoid(x); }, kShapes);
+  });
+  twins.check(at::arange(-6., 6.).view({2, 6}).requires_grad_(), Way::Backward);
+  twins.check_planned();
+}
+
 TEST_CASE("random modules give eager values and gradients as sizes, modes, weights and flags change") {
   for (std::uint64_t seed = 0; seed < 40; ++seed) {
     std::mt19937_64 random(seed);
