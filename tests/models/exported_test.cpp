@@ -56,13 +56,9 @@ TensorDict pictures(at::IntArrayRef batch) {
   return {{{"x", at::randn(sizes)}}, batch};
 }
 
-}  // namespace
-
-TEST_CASE_METHOD(WithLibzip,
-                 "an exported program gives PyTorch's outputs in both modes, and its weights after a step") {
-  const std::string version = GENERATE("2.10", "2.16");
-  const std::string name = GENERATE("trunk", "trunk_training", "trunk_decomposed", "trunk_fixed", "nested", "control",
-                                    "memory", "attention", "policy");
+/// The outputs in both modes, and the weights after a step.
+void check_as_in_pytorch(const std::string& name, const std::string& version) {
+  const TempDir dir;
   const bool is_accelerated = GENERATE(false, true);
   CAPTURE(version, name, is_accelerated);
   const TensorDict expected = expected_of(name, version);
@@ -87,6 +83,20 @@ TEST_CASE_METHOD(WithLibzip,
     REQUIRE(ours.keys(Scope::Leaves).size() == theirs.keys(Scope::Leaves).size());
     for (const Key& key : theirs.keys(Scope::Leaves)) check_close(ours.get(key), theirs.get(key), tolerance);
   }
+}
+
+}  // namespace
+
+TEST_CASE_METHOD(WithLibzip,
+                 "an exported program gives PyTorch's outputs in both modes, and its weights after a step") {
+  const std::string version = GENERATE("2.10", "2.16");
+  const std::string name = GENERATE("trunk", "trunk_training", "trunk_decomposed", "trunk_fixed", "nested", "control",
+                                    "memory", "attention", "policy");
+  check_as_in_pytorch(name, version);
+}
+
+TEST_CASE_METHOD(WithLibzip, "a norm that was frozen stays so, while dropout and spectral norms follow the mode") {
+  check_as_in_pytorch(GENERATE("critic", "critic_decomposed"), "2.10");
 }
 
 TEST_CASE_METHOD(WithLibzip,
@@ -125,6 +135,26 @@ TEST_CASE_METHOD(WithLibzip, "an exported module takes any batch dimensions, whe
               {{{"x", expected.get({"inputs", "0"})}, {"h", by_rows({"inputs", "1"})}, {"c", by_rows({"inputs", "2"})}},
                {5}});
   check_close(td.get({"output_1", "1"}), by_rows({"training", "2"}));
+}
+
+TEST_CASE_METHOD(WithLibzip, "a squeeze in an exported module keeps a batch of one row") {
+  const std::string name = GENERATE("critic", "critic_decomposed");
+  const TensorDict expected = expected_of(name, "2.10");
+  const ModulePtr critic = load_exported(exported_file(name, "2.10"));
+  critic->eval();
+  const TensorDict row({{"x", expected.get({"inputs", "0"}).slice(0, 0, 1)}}, {1});
+  for (const ModulePtr& module : {critic, ModulePtr(compile(*critic, row))}) {
+    check_close(module->forward(row.copy()).get("output"), expected.get({"evaluation", "0"}).slice(0, 0, 1));
+  }
+}
+
+TEST_CASE_METHOD(WithLibzip, "one value in each channel leaves an exported batch norm's statistics alone") {
+  const TensorDict expected = expected_of("norm", "2.10");
+  const ModulePtr norm = load_exported(exported_file("norm", "2.10"));
+  const at::Tensor variance = norm->named_buffers()["running_var"].clone();
+  const TensorDict row = norm->forward({{{"input", expected.get({"inputs", "0"}).slice(0, 0, 1)}}, {1}});
+  check_close(row.get("output"), expected.get({"evaluation", "0"}).slice(0, 0, 1));
+  CHECK(norm->named_buffers()["running_var"].equal(variance));
 }
 
 TEST_CASE_METHOD(WithLibzip, "each submodule of an exported module has its own mode") {

@@ -28,6 +28,8 @@ bool has_any(const std::string& text, std::initializer_list<const char*> words) 
   return std::ranges::any_of(words, [&](const char* word) { return text.find(word) != std::string::npos; });
 }
 
+bool draws(const Instruction& call) { return call.op && call.op->hasTag(at::Tag::nondeterministic_seeded); }
+
 void collect_slots(const Operand& operand, std::set<Slot>& slots) {
   if (operand.kind == Operand::Kind::Value && operand.literal.isTensor()) slots.insert(operand.slot);
   for (const Operand& part : operand.parts) collect_slots(part, slots);
@@ -66,14 +68,23 @@ class ModeFollower {
   void survey(Block& block) {
     for (Instruction& call : block.instructions) {
       for (Block& inner : call.blocks) survey(inner);
+      if (call.kind == Instruction::Kind::Store) stored_.emplace(call.arguments[1].slot, weight_in(call.arguments[0]));
       const Operand *const flag = switch_of(call), *const mean = call.find("running_mean");
-      if (flag == nullptr || !is_by_module(call) || (mean != nullptr && mean->slot == kNoSlot)) continue;
-      (flag->literal.toBool() ? saw_training_ : saw_evaluation_) = true;
+      if (flag == nullptr) {
+        saw_.module_on |= draws(call) && is_noise_layer(call);
+      } else if (mean == nullptr || mean->slot != kNoSlot) {
+        const bool is_on = flag->literal.toBool();
+        saw_.any_on |= is_on;
+        saw_.dropout_off |= !is_on && mean == nullptr;
+        if (is_by_module(call)) (is_on ? saw_.module_on : saw_.module_off) = true;
+      }
     }
   }
 
-  /// In a file that was exported for evaluation, what still drops values is meant to do so always.
-  bool was_for_evaluation() const { return saw_evaluation_ && !saw_training_; }
+  /// In such a file, what is switched off has been frozen. Norms alone often are, and so do not tell the mode.
+  bool was_for_training() const { return saw_.module_on || (saw_.any_on && !saw_.dropout_off); }
+  /// In such a file, what still drops values is meant to do so always.
+  bool was_for_evaluation() const { return !saw_.module_on && saw_.module_off && saw_.dropout_off; }
 
   bool is_noise_layer(const Instruction& call) const {
     return has_any(program_.layers[call.layer].type, {"Dropout", "DropPath", "DropBlock", "StochasticDepth"});
@@ -88,22 +99,15 @@ class ModeFollower {
   /// Dropout that is spelled out, as in stochastic depth, takes one tensor to another. In evaluation it passes it on.
   bool add_noise(std::span<Instruction> calls, Block& block) {
     std::set<Slot> read;
-    bool draws = false;
     for (Instruction& call : calls) {
       if (switch_of(call) != nullptr || !call.blocks.empty()) return false;
-      draws |= call.op && call.op->hasTag(at::Tag::nondeterministic_seeded);
       for (const Operand& argument : call.arguments) collect_slots(argument, read);
     }
     for (const Instruction& call : calls) {
       for (const Slot result : call.results) read.erase(result);
     }
-    if (!draws || read.size() != 1 || calls.back().results.size() != 1) return false;
-    Instruction passing{.kind = Instruction::Kind::Move,
-                        .arguments = {Operand::in(*read.begin())},
-                        .results = calls.back().results,
-                        .layer = calls.back().layer,
-                        .mode_layer = calls.back().layer,
-                        .when = When::Evaluation};
+    if (std::ranges::none_of(calls, draws) || read.size() != 1 || calls.back().results.size() != 1) return false;
+    Instruction passing = in_evaluation(calls.back(), *read.begin());
     std::set<Slot> skipped;
     for (Instruction& call : calls) {
       // Later calls may use the sizes that are worked out here.
@@ -128,6 +132,26 @@ class ModeFollower {
     made.mode_layer = layer;
     made.when = When::Training;
     return made;
+  }
+
+  /// Gives what `source` holds as the call's result.
+  static Instruction in_evaluation(const Instruction& call, Slot source) {
+    return {.kind = Instruction::Kind::Move,
+            .arguments = {Operand::in(source)},
+            .results = call.results,
+            .layer = call.layer,
+            .mode_layer = call.layer,
+            .when = When::Evaluation};
+  }
+
+  /// The buffer of a spectral norm to which the call gives its next value, if any.
+  const Weight* iterated_vector(Instruction& call) const {
+    if (!call.calls("aten::div") || call.results.size() != 1) return nullptr;
+    const Operand* const out = call.find("out");
+    const auto stored = stored_.find(call.results[0]);
+    const Weight* const vector = out != nullptr ? weight_in(*out) : stored != stored_.end() ? stored->second : nullptr;
+    if (vector == nullptr || vector->sort != Weight::Sort::Buffer) return nullptr;
+    return vector->name.ends_with("_u") || vector->name.ends_with("_v") ? vector : nullptr;
   }
 
   void count_batch(const Instruction& beside, int layer, Block& block) {
@@ -180,9 +204,14 @@ class ModeFollower {
       counted_.insert(counter->layer);
       weights_.emplace(call.results[0], counter);
       call = {.kind = Instruction::Kind::Move, .arguments = {Operand::in(counter->slot)}, .results = call.results};
+    } else if (const Weight* const vector = iterated_vector(call)) {
+      weights_.emplace(call.results[0], vector);
+      block.instructions.push_back(in_evaluation(call, vector->slot));
+      call.when = When::Training;
+      call.no_grad = true;  // which decompositions forget
     } else if (Operand* const flag = switch_of(call)) {
-      const bool is_norm = call.find("running_mean") != nullptr;
-      if (is_norm ? prepare_norm(call, block) : !(flag->literal.toBool() && was_for_evaluation())) {
+      const bool is_on = flag->literal.toBool(), is_norm = call.find("running_mean") != nullptr;
+      if ((is_on || !was_for_training()) && (is_norm ? prepare_norm(call, block) : !(is_on && was_for_evaluation()))) {
         *flag = by_mode(Operand::of(false), Operand::of(true));
       }
     } else if (Operand* const rate = call.find("dropout_p"); rate != nullptr && !was_for_evaluation()) {
@@ -193,10 +222,15 @@ class ModeFollower {
 
   Program& program_;
   std::map<Slot, const Weight*> weights_;
-  std::map<int, Slot> counters_;  // by layer
-  std::set<int> counted_;         // the layers whose next norm the file has counted itself
-  bool saw_training_ = false;
-  bool saw_evaluation_ = false;
+  std::map<Slot, const Weight*> stored_;  // the weights that these values are copied to at the end
+  std::map<int, Slot> counters_;          // by layer
+  std::set<int> counted_;                 // the layers whose next norm the file has counted itself
+  struct {
+    bool any_on = false;
+    bool module_on = false;
+    bool module_off = false;
+    bool dropout_off = false;
+  } saw_;  // of the switches for training
 };
 
 }  // namespace

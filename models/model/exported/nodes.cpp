@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace tensordict::detail::pt2 {
 namespace {
@@ -114,6 +115,26 @@ std::vector<std::pair<std::string, std::string>> modules_in(const std::string& s
   return modules;
 }
 
+/// What follows a `squeeze` was written for the dimensions that the example kept, so one that varies, as the batch's
+/// does, must stay even when it is 1.
+void keep_varying_dims(Instruction& squeeze, const Json::array_t& sizes) {
+  const Operand* const asked = squeeze.find("dim");
+  if (asked != nullptr && asked->kind != Operand::Kind::Literal) return;
+  const int64_t rank = std::ssize(sizes);
+  std::vector<int64_t> dims(rank);
+  std::iota(dims.begin(), dims.end(), 0);
+  if (asked != nullptr)
+    dims = asked->literal.isInt() ? std::vector{asked->literal.toInt()} : asked->literal.toIntVector();
+  const auto varies = [&](int64_t dim) {
+    if (dim < -rank || dim >= rank) return false;
+    const auto [tag, size] = variant(sizes[dim < 0 ? dim + rank : dim]);
+    return tag != "as_int" && (size.at("hint").is_null() || integer(size.at("hint").at("as_int")) != 1);
+  };
+  if (std::erase_if(dims, varies) == 0) return;
+  squeeze.op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::squeeze", "dims");
+  squeeze.arguments = {squeeze.arguments[0], Operand::of(dims)};
+}
+
 }  // namespace
 
 int NodeReader::layer_at(const std::string& path) {
@@ -177,6 +198,7 @@ Operand NodeReader::read_value(const std::string& tag, const Json& value, const 
 }
 
 std::vector<Operand> NodeReader::read_graph(const Json& graph, Names names, Block& block) {
+  const Setting innermost(graph_, &graph);
   for (const Json& node : list(graph.at("nodes"))) read_node(node, names, block);
   std::vector<Operand> outputs;
   for (const Json& output : list(graph.at("outputs"))) outputs.push_back(read_argument(output, names));
@@ -256,9 +278,13 @@ void NodeReader::read_call(const Json& node, Names& names, Instruction& call) {
     call.arguments.push_back(is_literal(*given[i]) ? Operand::of(std::move(fitted)) : std::move(*given[i]));
   }
   call.clears = call.op->schema().name().find("empty") != std::string::npos;
+  if (call.calls("aten::squeeze")) {
+    const Json& input = node.at("inputs").at(0).at("arg").at("as_tensor").at("name");
+    keep_varying_dims(call, list(graph_->at("tensor_values").at(text(input)).at("sizes")));
+  }
   if (!found.gives_first) return;
   const Json::array_t& outputs = list(node.at("outputs"));
-  if (outputs.size() < 3) fail<TypeError>("it has too few results");
+  if (outputs.size() < 2) fail<TypeError>("it has too few results");
   if (target.find("_functional") != std::string::npos) {
     // The statistics now change in place.
     bind_names(Json::array({outputs[outputs.size() - 2], outputs.back()}),

@@ -38,6 +38,7 @@ class NodeReader {
 
   Program& program_;
   const Archive& archive_;
+  const Json* graph_ = nullptr;  // the innermost that is being read
   std::unordered_map<std::string, int> layers_{{"", 0}};
   bool no_grad_ = false;
   std::optional<Instruction::Autocast> autocast_;

@@ -103,6 +103,7 @@ std::optional<Operator> find_substitute(const std::string& name, const std::stri
                      {"cudnn_enabled", true}},
                     true};
   }
+  if (name == "native_dropout") return Operator{*find_aten("dropout", ""), {}, true};
   static const std::map<std::string, std::pair<const char*, const char*>> kOthers{
       {"view.default", {"reshape", ""}},
       {"_unsafe_view.default", {"reshape", ""}},
@@ -241,10 +242,14 @@ c10::IValue fit(c10::IValue value, const c10::Argument& formal) {
   return fit_type(std::move(value), *formal.type(), formal);
 }
 
-void check_arguments(const c10::OperatorHandle& op, const torch::jit::Stack& arguments) {
+void prepare_arguments(const c10::OperatorHandle& op, torch::jit::Stack& arguments) {
   const std::string& name = op.schema().name();
   if (op.schema().overload_name() == "input" && op.schema().argumentIndexWithName("bidirectional")) {
     check_recurrent(arguments, name == "aten::lstm" ? 4 : name == "aten::gru" ? 3 : 1);
+  } else if (name == "aten::batch_norm") {
+    // One value has no variance, and would leave NaN in the statistics.
+    const at::Tensor& input = arguments[0].toTensor();
+    if (arguments[3].isTensor() && input.numel() == input.size(1)) arguments[5] = false;
   } else if (name == "aten::_weight_norm" && arguments[2].toInt() != -1) {
     if (arguments[1].toTensor().numel() != arguments[0].toTensor().size(arguments[2].toInt())) {
       fail<ShapeError>("its lengths do not fit its directions");

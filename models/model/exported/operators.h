@@ -24,7 +24,7 @@ c10::OperatorHandle taking_number(const c10::OperatorHandle& op, std::size_t pos
 
 /// `value` as the argument takes it, as Python would convert it. A tuple stands for a list. Throws TypeError.
 c10::IValue fit(c10::IValue value, const c10::Argument& formal);
-/// The checks that some operators leave to their Python callers. Throws ShapeError.
-void check_arguments(const c10::OperatorHandle& op, const torch::jit::Stack& arguments);
+/// Takes the care that some operators leave to their Python callers. Throws ShapeError.
+void prepare_arguments(const c10::OperatorHandle& op, torch::jit::Stack& arguments);
 
 }  // namespace tensordict::detail::pt2

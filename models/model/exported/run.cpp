@@ -175,7 +175,7 @@ class Interpreter {
     for (std::size_t i = 0; i < stack.size(); ++i) {
       if (instruction.arguments[i].kind != Operand::Kind::Literal) stack[i] = fit(std::move(stack[i]), formals[i]);
     }
-    check_arguments(*instruction.op, stack);
+    prepare_arguments(*instruction.op, stack);
     instruction.op->callBoxed(stack);
     if (instruction.clears) stack.at(0).toTensor().zero_();
   }
