@@ -28,7 +28,11 @@ bool has_any(const std::string& text, std::initializer_list<const char*> words) 
   return std::ranges::any_of(words, [&](const char* word) { return text.find(word) != std::string::npos; });
 }
 
-bool draws(const Instruction& call) { return call.op && call.op->hasTag(at::Tag::nondeterministic_seeded); }
+/// Attention is tagged as random even with a rate of 0.
+bool draws(const Instruction& call) {
+  return call.op && call.op->hasTag(at::Tag::nondeterministic_seeded) &&
+         !call.op->schema().argumentIndexWithName("dropout_p");
+}
 
 void collect_slots(const Operand& operand, std::set<Slot>& slots) {
   if (operand.kind == Operand::Kind::Value && operand.literal.isTensor()) slots.insert(operand.slot);
