@@ -1,6 +1,7 @@
 #pragma once
 
-// Everything in core, nn and models. The narrower headers compile faster.
+// All of core and nn, with the registry, the Transformer, search and the profiler.
+// The narrower headers compile faster.
 
 #include <tensordict/core/collate.h>
 #include <tensordict/core/io.h>

@@ -69,7 +69,7 @@ class Normal final : public Distribution {
   Normal(const at::Tensor& loc, const at::Tensor& scale, bool validate = true);
 
   /// The reparameterised sample that standard normal `noise` gives, alone and with its log-probability.
-  at::Tensor sample_from(const at::Tensor& noise) const { return loc_ + scale_ * noise; }
+  at::Tensor sample_from(const at::Tensor& noise) const { return loc_.add(scale_.mul(noise)); }
   Draw draw_from(const at::Tensor& noise) const;
 
   at::Tensor rsample(const std::optional<at::Generator>& generator = std::nullopt) const override;
@@ -99,7 +99,7 @@ class TanhNormal final : public Distribution {
   const Normal& base() const { return base_; }
   /// What becomes of a sample of `base()`, alone and with its log-probability.
   at::Tensor squash(const at::Tensor& raw) const;
-  Draw squash(const Draw& raw) const { return {squash(raw.value), raw.log_prob - log_slope(raw.value)}; }
+  Draw squash(const Draw& raw) const { return {squash(raw.value), raw.log_prob.sub(log_slope(raw.value))}; }
 
   at::Tensor rsample(const std::optional<at::Generator>& generator = std::nullopt) const override;
   /// The squashed `loc`: the usual deterministic action, and strictly the median.

@@ -10,6 +10,8 @@
 
 #include <tensordict/models/config/config.h>
 
+#include <c10/core/ScalarType.h>
+
 #include <initializer_list>
 #include <limits>
 #include <optional>
@@ -48,7 +50,7 @@ FieldValue field_value(const T& member);
 
 template <class T>
 struct FieldType {
-  static constexpr bool kIsChoice = std::is_enum_v<T> && !std::is_same_v<T, at::ScalarType>;
+  static constexpr bool kIsChoice = std::is_enum_v<T> && !std::is_same_v<T, c10::ScalarType>;
   static T read(const Config& value, [[maybe_unused]] std::size_t choice) {
     if constexpr (kIsChoice) {
       return static_cast<T>(choice);

@@ -13,7 +13,22 @@
 #include <numbers>
 
 namespace tensordict {
+namespace detail {
+
+/// Weights that one rule updates at one rate.
+struct Cohort {
+  std::vector<at::Tensor> weights{};
+  std::vector<std::size_t> positions{};  // among all weights
+  std::optional<double> peak{};          // in place of the options' lr
+  /// The gradients are to be divided by `divisor` if that is above 1.
+  std::function<void(double lr, double divisor)> update{};
+};
+
+}  // namespace detail
+
 namespace {
+
+using detail::Cohort;
 
 /// The rate at step `index` of `steps`, for a schedule from `peak` to `last`.
 double scheduled_rate(const OptimizerOptions& options, double peak, double last, int64_t index, int64_t steps) {
@@ -36,15 +51,6 @@ double rate_of(const OptimizerOptions& options, std::optional<double> peak, int6
   if (!peak) return scheduled_rate(options, options.lr, last, index, steps);
   return scheduled_rate(options, *peak, *peak * (options.lr > 0 ? last / options.lr : 0.1), index, steps);
 }
-
-/// Weights that one rule updates at one rate.
-struct Cohort {
-  std::vector<at::Tensor> weights{};
-  std::vector<std::size_t> positions{};  // among all weights
-  std::optional<double> peak{};          // in place of the options' lr
-  /// The gradients are to be divided by `divisor` if that is above 1.
-  std::function<void(double lr, double divisor)> update{};
-};
 
 /// Each rule sets the cohort's `update`, and returns its state, which is keyed by a weight's place in the cohort.
 TensorDict use_adamw(Cohort& cohort, const OptimizerOptions& options, const ParameterGroup& group) {

@@ -141,6 +141,10 @@ const char* float_expression(Formula formula) {
       return "logf(x)";
     case Log1p:
       return "log1pf(x)";
+    case Sin:
+      return "sinf(x)";
+    case Cos:
+      return "cosf(x)";
     case Sqrt:
       return "sqrtf(x)";
     case Abs:

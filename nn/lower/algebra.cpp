@@ -10,13 +10,11 @@ namespace tensordict::detail {
 namespace {
 
 constexpr std::array kFormulaNames{
-    "copy",        "relu",           "leaky_relu", "elu",           "gelu",      "gelu_tanh",
-    "silu",        "tanh",           "sigmoid",    "softplus",      "exp",       "log",
-    "log1p",       "sqrt",           "abs",        "sign",          "floor",     "round",
-    "add",         "multiply",       "divide",     "minimum",       "maximum",   "less",
-    "less_equal",  "equal",          "unequal",    "relu_back",     "tanh_back", "sigmoid_back",
-    "gelu_back",   "gelu_tanh_back", "silu_back",  "softplus_back", "where",     "clamp",
-    "multiply_add"};
+    "copy",      "relu",           "leaky_relu", "elu",           "gelu",    "gelu_tanh", "silu",        "tanh",
+    "sigmoid",   "softplus",       "exp",        "log",           "log1p",   "sin",       "cos",         "sqrt",
+    "abs",       "sign",           "floor",      "round",         "add",     "multiply",  "divide",      "minimum",
+    "maximum",   "less",           "less_equal", "equal",         "unequal", "relu_back", "tanh_back",   "sigmoid_back",
+    "gelu_back", "gelu_tanh_back", "silu_back",  "softplus_back", "where",   "clamp",     "multiply_add"};
 static_assert(kFormulaNames.size() == static_cast<std::size_t>(Formula::MultiplyAdd) + 1);
 
 template <class T>

@@ -162,6 +162,8 @@ void add_activations(Lowerings& table) {
                                       {"exp", Exp},
                                       {"log", Log},
                                       {"log1p", Log1p},
+                                      {"sin", Sin},
+                                      {"cos", Cos},
                                       {"sign", Sign},
                                       {"sgn", Sign},
                                       {"floor", Floor}}) {

@@ -1,6 +1,7 @@
 #include <tensordict/nn/simd/elements.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <type_traits>
 
@@ -68,6 +69,16 @@ HWY_INLINE Floats log1p(Floats x) {
   return hn::IfThenElse(is_plain, x, log(sum) * (x / (sum - all(1))));
 }
 
+template <bool IsSine>
+HWY_INLINE Floats wave(Floats x) {
+  // Highway's are accurate up to 39,000.
+  if (hn::AllTrue(kFloats, hn::Abs(x) <= all(39'000))) return IsSine ? hn::Sin(kFloats, x) : hn::Cos(kFloats, x);
+  std::array<float, hn::MaxLanes(kFloats)> lanes{};
+  hn::StoreU(x, kFloats, lanes.data());
+  for (float& lane : lanes) lane = IsSine ? std::sin(lane) : std::cos(lane);
+  return hn::LoadU(kFloats, lanes.data());
+}
+
 HWY_INLINE Floats gelu_tanh_slope(Floats x) {
   constexpr float kScale = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
   const Floats gate = sigmoid(x * polynomial(x * x, 0.044715F * kScale, kScale));
@@ -103,6 +114,8 @@ void apply(const ElementRows& how, float* out, const float* first, const float* 
     TENSORDICT_OF_X(Exp, exp(x));
     TENSORDICT_OF_X(Log, log(x));
     TENSORDICT_OF_X(Log1p, log1p(x));
+    TENSORDICT_OF_X(Sin, wave<true>(x));
+    TENSORDICT_OF_X(Cos, wave<false>(x));
     TENSORDICT_OF_X(Sqrt, hn::Sqrt(x));
     TENSORDICT_OF_X(Abs, hn::Abs(x));
     TENSORDICT_OF_X(Sign, truth(x > all(0)) - truth(x < all(0)));

@@ -23,6 +23,8 @@ enum class Formula : std::uint8_t {
   Exp,
   Log,
   Log1p,
+  Sin,
+  Cos,
   Sqrt,
   Abs,
   Sign,

@@ -131,7 +131,7 @@ TEST_CASE("operations with a kernel give ATen's results at any batch size") {
 
 TEST_CASE("other operations run through ATen, and are listed") {
   at::manual_seed(0);
-  check_cases({{"unknown", [](const Tensor& x) { return x.cumsum(1).sin(); }},
+  check_cases({{"unknown", [](const Tensor& x) { return x.cumsum(1).atan(); }},
                {"two results",
                 [](const Tensor& x) {
                   const auto [top, at] = x.topk(2);
@@ -140,9 +140,9 @@ TEST_CASE("other operations run through ATen, and are listed") {
                {"doubles", [](const Tensor& x) { return x.to(at::kDouble).exp(); }},
                {"indexing", [](const Tensor& x) { return x.index({at::arange(x.size(0)), x.argmax(1)}); }}},
               /*has_kernels=*/false);
-  const auto compiled = compile(*with_odd_step([](const Tensor& x) { return x.sin(); }), rows({1}));
+  const auto compiled = compile(*with_odd_step([](const Tensor& x) { return x.atan(); }), rows({1}));
   CHECK(std::ranges::count_if(compiled->fallbacks(), [](const std::string& name) {
-          return name.starts_with("step \"odd\"") && name.ends_with("sin");
+          return name.starts_with("step \"odd\"") && name.ends_with("atan");
         }) == 1);
 }
 

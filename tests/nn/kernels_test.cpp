@@ -253,8 +253,9 @@ TEST_CASE("the optimizer's step on many weights, shared among threads, matches A
   for (const std::vector<int64_t>& shape : {std::vector<int64_t>{601, 501}, {7}, {130, 130}}) {
     ours.push_back(leaf(shape));
     theirs.push_back(ours.back().detach().clone().requires_grad_());
-    our_moments.push_back(detail::zero_moments(ours.back()));
-    their_moments.push_back(detail::zero_moments(ours.back()));
+    for (std::vector<detail::Moments>* moments : {&our_moments, &their_moments}) {
+      moments->push_back({at::zeros(shape), at::zeros(shape), at::zeros({})});
+    }
   }
   REQUIRE(detail::has_many_weights(ours));
   for (int step = 0; step < 3; ++step) {

@@ -35,7 +35,10 @@ inline const std::vector<Operation>& operations() {
       {"powers",
        [](X x, S) { return (x.abs() + 1).pow(-0.5) + x.tanh().pow(3) + (x.square() + 1).sqrt().reciprocal(); }},
       {"logarithms",
-       [](X x, S) { return x.abs().log1p() + (x.square() + 1).log() - (-x.abs()).exp() + (x.tanh() / 2).atanh(); }},
+       [](X x, S) {
+         return x.abs().log1p() + (x.square() + 1).log() - (-x.abs()).exp() + (x.tanh() / 2).atanh() +
+                x.sin() * (3 * x).cos();
+       }},
       {"gates", [](X x, S) { return x.sigmoid() * x.tanh() + at::silu(x) - at::softplus(x) + at::mish(-x) / 2; }},
       {"gelu", [](X x, S) { return at::gelu(x) + at::gelu(-x, "tanh"); }},
       {"kinks",

@@ -124,6 +124,10 @@ at::Tensor reference(Formula formula, double a, const at::Tensor& x) {
       return x.abs();
     case Log1p:
       return x.log1p();
+    case Sin:
+      return x.sin();
+    case Cos:
+      return x.cos();
     case Sign:
       return x.sign();
     case Floor:

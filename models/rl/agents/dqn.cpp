@@ -106,7 +106,7 @@ class Dqn final : public OffPolicyAgent {
   void load_learnt(const TensorDict& state) override { target_.load_state(state.get_tensordict("target")); }
 
   rl::DqnOptions options_;
-  Pass chooser_;
+  AgentPass chooser_;
   TargetNetwork target_;
   Objective objective_;
   std::vector<double> norms_;  // of the gradients of this step

@@ -59,21 +59,23 @@ ModulePtr chained(const ModuleList& modules, const Keys& outputs) {
   return chain(steps, outputs);
 }
 
-Pass::Pass(const ModulePtr& module, bool accelerated)
+AgentPass::AgentPass(const ModulePtr& module, bool accelerated)
     : module_(module),
       accelerated_(accelerated ? accelerate(module) : nullptr),
       modes_(module),
       device_(device_of(*module)) {}
 
-TensorDict Pass::placed(const TensorDict& batch) const { return device_.is_cpu() ? batch : batch.to(device_).copy(); }
+TensorDict AgentPass::placed(const TensorDict& batch) const {
+  return device_.is_cpu() ? batch : batch.to(device_).copy();
+}
 
-TensorDict Pass::predict(const TensorDict& batch) {
+TensorDict AgentPass::predict(const TensorDict& batch) {
   const at::NoGradGuard no_grad;
   const Modes::Held evaluating = modes_.evaluating();
   return (accelerated_ ? *accelerated_ : *module_).forward(placed(batch));
 }
 
-TensorDict Pass::backward(const TensorDict& batch, const Key& key, double scale) {
+TensorDict AgentPass::backward(const TensorDict& batch, const Key& key, double scale) {
   if (accelerated_) return accelerated_->backward(placed(batch), key, scale);
   const at::AutoGradMode with_grad(true);
   const TensorDict td = module_->forward(placed(batch));
@@ -81,7 +83,7 @@ TensorDict Pass::backward(const TensorDict& batch, const Key& key, double scale)
   return td.detach();
 }
 
-std::vector<std::string> Pass::fallbacks() const {
+std::vector<std::string> AgentPass::fallbacks() const {
   return accelerated_ ? accelerated_->fallbacks() : std::vector<std::string>();
 }
 

@@ -17,9 +17,9 @@ ModulePtr pure_step(const char* label, Keys in_keys, Keys out_keys, std::functio
 ModulePtr chained(const ModuleList& modules, const Keys& outputs);
 
 /// Calls of one module, on its device. Each may add the outputs to the batch that it is given, and returns them.
-class Pass {
+class AgentPass {
  public:
-  Pass(const ModulePtr& module, bool accelerated);
+  AgentPass(const ModulePtr& module, bool accelerated);
 
   /// In evaluation mode, and without grad.
   TensorDict predict(const TensorDict& batch);
@@ -65,7 +65,7 @@ class Objective {
 
   Key minimized_;
   Keys unlisted_;  // outputs of the loss, whose leaves the first call shows
-  Pass pass_;
+  AgentPass pass_;
   std::vector<Mean> means_;
 };
 

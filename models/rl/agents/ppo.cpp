@@ -264,8 +264,8 @@ class Ppo final : public Agent {
   rl::PpoOptions options_;
   int64_t length_;  // of a sequence
   int64_t batch_size_;
-  Pass critic_;
-  Pass scorer_;
+  AgentPass critic_;
+  AgentPass scorer_;
   Objective objective_;
   TensorDict rows_{{}, {}};
   Source now_;

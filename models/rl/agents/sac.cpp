@@ -82,7 +82,7 @@ class Sac final : public OffPolicyAgent {
 
  private:
   struct Passes {
-    Pass explorer;  // what the actor would do next
+    AgentPass explorer;  // what the actor would do next
     Objective critics;
     Objective actor;  // and the temperature
   };
@@ -153,7 +153,7 @@ class Sac final : public OffPolicyAgent {
     return steps;
   }
 
-  Pass make_explorer() const {
+  AgentPass make_explorer() const {
     ModuleList steps = sampling(part_for(model(), policy_.parameters(), {}));
     steps.push_back(pure_step("EntropyBonus", Keys{Key("temperature"), Key("log_prob")}, {"bonus"},
                               [](TensorDict& td) { td.set("bonus", -(td.get("temperature") * td.get("log_prob"))); }));

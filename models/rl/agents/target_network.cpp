@@ -25,7 +25,7 @@ struct TargetNetwork::State {
     at::Tensor set_aside;  // the parameter's own values, during a call
   };
 
-  detail::Pass pass;
+  detail::AgentPass pass;
   std::vector<Weight> weights{};
   std::size_t parameters = 0;  // how many of the weights come before the statistics
 };
