@@ -137,7 +137,7 @@ Options read_fields(const Config& section, Fields (*table)(Options&), std::type_
 
 /// The same checks for options that come from C++. Throws an OptionError that names the field as `section.field`.
 void check_fields(const std::string& section, const Fields& fields);
-template <class Options>
+template <class Options>  // NOLINTNEXTLINE(performance-unnecessary-value-param): the table needs a copy
 void check_fields(const std::string& section, Fields (*table)(Options&), std::type_identity_t<Options> options) {
   check_fields(section, table(options));
 }

@@ -29,7 +29,7 @@ namespace {
 
 std::shared_ptr<Algorithm> build_supervised(const AlgorithmConfig& config) {
   config.root().child("loss");  // Before the data is opened, which can take a while.
-  const std::shared_ptr<DataSource> data = config.data();
+  const std::shared_ptr<DataSource>& data = config.data();
   const ModulePtr model = config.model();
   const ModulePtr loss = config.loss();
   TrainOptions options = config.options();

@@ -31,6 +31,7 @@ struct Stepper {
     actor.emplace(policy, inputs, given.actions(), options);
 
     std::vector<Column> next;
+    next.reserve(observations.size());
     for (const Column& now : observations) next.emplace_back(Key("next") / now.key, now.tensor);
     for (const Actor::Carried& part : actor->carried()) {
       inputs.push_back(part.before);

@@ -73,7 +73,8 @@ Value pool(const Site& site) {
       x = op("Pad", {x, x.ints({margins[i], margins[i]}), {}, x.ints(i - kSpatial)});
       margins[i] = margins[i + kSpatial] = 0;
     }
-    if ((margins[i + kSpatial] += more) >= kernel[i]) site.refuse("with both ceil_mode and a dilation");
+    margins[i + kSpatial] += more;
+    if (margins[i + kSpatial] >= kernel[i]) site.refuse("with both ceil_mode and a dilation");
   }
   const Attributes window{{"kernel_shape", kernel},
                           {"strides", strides},

@@ -32,7 +32,7 @@ std::string name_for_any_rows(const std::string& name, const Stretch& stretch) {
   for (std::size_t start = 0, end = 0; start < name.size(); start = end) {
     end = std::max(std::min(name.find_first_not_of("0123456789", start), name.size()), start + 1);
     const std::string word = name.substr(start, end - start);
-    const int64_t size = std::atoll(word.c_str());
+    const int64_t size = std::strtoll(word.c_str(), nullptr, 10);
     named += !stretch.grows(size)       ? word
              : size == stretch.recorded ? "rows"
                                         : c10::str(size / stretch.recorded, " x rows");

@@ -53,6 +53,13 @@ std::vector<Piece> pieces() {
       {"{type: gru, in_keys: [s], out_keys: [s], hidden_size: 8}", false},
       {"{type: conv, in_keys: [image], out_channels: N, padding: 1}", false},
       {"{type: convnet, in_keys: [image], out_keys: [h], channels: [N], stride: 2, padding: 1}", false},
+      {"{type: batch_norm, in_keys: [image]}"},
+      {"{type: group_norm, in_keys: [image], groups: 1}"},
+      {"{type: max_pool, in_keys: [image], out_keys: [pooled#], kernel_size: 1}"},
+      {"{type: avg_pool, in_keys: [image], out_keys: [pooled#], kernel_size: 1}"},
+      {"{type: reshape, in_keys: [image], out_keys: [h], shape: [-1]}"},
+      {"{type: permute, in_keys: [image], dims: [0, 2, 1]}"},
+      {"{type: scale, in_keys: [h], factor: 0.5}"},
       {"{type: sequence_embedding, in_keys: [tokens], out_keys: [s], width: 8, positions: sinusoidal}"},
       {"{type: encoder_block, in_keys: [s, mask], out_keys: [s], heads: 2}", false},
       {"{type: decoder_block, in_keys: [s, objects], out_keys: [s], heads: 2}", false},
@@ -137,6 +144,8 @@ TEST_CASE("random pipelines of every registered type agree with their compiled s
       types.insert(yaml.substr(at + 6, yaml.find(',', at) - at - 6));
     }
   }
+  // Folds do not compile, and exported_test.cpp has the files for the last.
+  types.insert({"fold_up", "fold_down", "tree_lstm", "exported"});
   const std::vector<std::string> known =
       detail::RegistryAccess::types(Registry::builtin(), detail::RegistryAccess::kind_of(detail::Role::Module));
   CHECK(types == std::set(known.begin(), known.end()));

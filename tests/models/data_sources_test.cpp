@@ -187,11 +187,10 @@ TEST_CASE("no held-out source is trained on, even if it is repeated") {
   for (int i = 0; i < 300; ++i) lines += std::to_string(i % 50) + "\t" + std::to_string(i) + "\n";
   dir.write("pairs.tsv", lines);
   const auto data = make_pair_data({parse_config("{path: pairs.tsv, validation: 0.2}", dir / "c.yaml")});
-  const auto source = data;
-  REQUIRE(source->validation_size() == 60);
-  const auto held_out = decode_rows(*data, source->validation(0, 60).get("source"));
+  REQUIRE(data->validation_size() == 60);
+  const auto held_out = decode_rows(*data, data->validation(0, 60).get("source"));
   at::Generator generator = at::detail::createCPUGenerator(0);
-  const TensorDict batch = source->sample(2000, generator);
+  const TensorDict batch = data->sample(2000, generator);
   const auto trained = decode_rows(*data, batch.get("source"));
   CHECK(std::set(trained.begin(), trained.end()).size() == 40);
   CHECK(std::ranges::find_first_of(trained, held_out) == trained.end());
@@ -206,13 +205,12 @@ TEST_CASE("text trains on its start and validates on windows of its end") {
   const TempDir dir;
   dir.write("text.txt", "abcdefghijklmnopqrs\r\n\r\n");
   const auto data = make_text_data({parse_config("{path: text.txt, context: 3, validation: 0.4}", dir / "c.yaml")});
-  const auto source = data;
-  CHECK(source->specs().at("tokens") == Spec{{3}, at::kLong, 20});
-  const TensorDict held_out = source->validation(0, source->validation_size());
+  CHECK(data->specs().at("tokens") == Spec{{3}, at::kLong, 20});
+  const TensorDict held_out = data->validation(0, data->validation_size());
   CHECK(decode_rows(*data, held_out.get("tokens")) == std::vector<std::string>{"mno", "pqr"});
   CHECK(decode_rows(*data, held_out.get("targets")) == std::vector<std::string>{"nop", "qrs"});
   at::Generator generator = at::detail::createCPUGenerator(0);
-  const auto targets = decode_rows(*data, source->sample(200, generator).get("targets"));
+  const auto targets = decode_rows(*data, data->sample(200, generator).get("targets"));
   CHECK(std::ranges::min(targets) == "bcd");
   CHECK(std::ranges::max(targets) == "jkl");
 }
@@ -225,12 +223,11 @@ TEST_CASE("stored rows are sampled and held out, from either format") {
   save(TensorDict({{"id", ids.view({4, 5})}, {{"next", "twice"}, ids.view({4, 5}) * 2}}, {4, 5}), dir / "rows");
   for (const char* yaml : {"{path: rows.safetensors, keys: [id, next]}", "{path: rows}"}) {
     const auto data = make_stored_data({parse_config(yaml, dir / "c.yaml")});
-    const auto source = data;
     at::Generator generator = at::detail::createCPUGenerator(0);
-    const TensorDict batch = source->sample(500, generator);
+    const TensorDict batch = data->sample(500, generator);
     CHECK(batch.get("id").max().item<int64_t>() == 17);
     CHECK(batch.get({"next", "twice"}).equal(batch.get("id") * 2));
-    CHECK(source->validation(0, source->validation_size()).get("id").equal(at::arange(18, 20)));
+    CHECK(data->validation(0, data->validation_size()).get("id").equal(at::arange(18, 20)));
   }
   CHECK_ERROR(IoError, "data.keys", make_stored_data({parse_config("{path: rows.safetensors}", dir / "c.yaml")}));
 }

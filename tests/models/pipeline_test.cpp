@@ -42,7 +42,7 @@ Registry::ModuleFactory function(at::Tensor (*body)(const at::Tensor&)) {
 
 Registry own_types() {
   Registry registry = Registry::builtin();
-  registry.add_module("scale", [](const ModuleConfig& config) {
+  registry.add_module("gains", [](const ModuleConfig& config) {
     return make_cloneable<Scale>(config.in_keys(), config.out_keys(), config.input_width(0, "width"),
                                  config.get<double>("gain", 1.0));
   });
@@ -98,9 +98,9 @@ Texts weight_names(const ModulePtr& model) { return model->named_parameters().ke
 
 TensorDict observations() { return TensorDict({{"obs", at::rand({5, 4})}}, {5}); }
 
-constexpr const char* kScale = "type: scale, in_keys: [obs], out_keys: [obs]";
+constexpr const char* kScale = "type: gains, in_keys: [obs], out_keys: [obs]";
 constexpr const char* kTrainable = R"(data: {type: zeros, path: x}
-model: {type: scale, in_keys: [obs], out_keys: [y]}
+model: {type: gains, in_keys: [obs], out_keys: [y]}
 loss: {type: total, name: size, in_keys: [y]}
 )";
 
@@ -110,9 +110,9 @@ TEST_CASE("a user's type is named in YAML, gets its width and takes overrides") 
   const testing::TempDir folder;
   const auto file = folder.write(
       "c.yaml", sequence({"type: linear, in_keys: [obs], out_keys: [hidden], out_features: 8",
-                          "type: scale, name: boost, in_keys: [hidden], out_keys: [next.scaled]",
+                          "type: gains, name: boost, in_keys: [hidden], out_keys: [next.scaled]",
                           "type: linear, name: head, in_keys: [next.scaled], out_keys: [value], out_features: 1"}));
-  CHECK_ERROR(ConfigError, "c.yaml:6:14: model.modules.1.type: unknown type \"scale\"", load_pipeline(file));
+  CHECK_ERROR(ConfigError, "c.yaml:6:14: model.modules.1.type: unknown type \"gains\"", load_pipeline(file));
   CHECK_ERROR(ConfigError, "did you mean \"gain\"", load_pipeline(file, {"model.modules.1.gian=2"}, own_types()));
 
   const ModulePtr model = load_pipeline(file, {"model.modules.1.gain=2"}, own_types());
@@ -147,7 +147,7 @@ TEST_CASE("repeat makes copies with weights of their own, each fitted to what re
 }
 
 TEST_CASE("a named module is used again under other keys, with one set of weights") {
-  const std::string text = sequence({"type: scale, name: boost, gain: 2, in_keys: [obs], out_keys: [a]",
+  const std::string text = sequence({"type: gains, name: boost, gain: 2, in_keys: [obs], out_keys: [a]",
                                      "type: shared, module: boost, in_keys: [a], out_keys: [next.b]"});
   const ModulePtr model = build(text).model;
   CHECK(weight_names(model) == Texts{"boost.gain"});
@@ -204,7 +204,8 @@ TEST_CASE("a model too large for any machine fails before it fills the memory") 
   CHECK_ERROR(ConfigError, "GB of memory", build(text, {"inputs.obs.shape=[4000000, 4000000, 4]"}));
   CHECK_ERROR(ConfigError, "out_features: 9000000000000000000 is too large",
               build(text, {"model.modules.0.out_features=9000000000000000000"}));
-  CHECK_ERROR(ConfigError, "from 0 to 1000", load_pipeline("configs/transformer.yaml", {"model.decoder_layers=1000000"}));
+  CHECK_ERROR(ConfigError, "from 0 to 1000",
+              load_pipeline("configs/transformer.yaml", {"model.decoder_layers=1000000"}));
   CHECK(c10::GetAllocator(at::kCPU) == allocator);
   watch_memory(false);
 }
@@ -223,7 +224,7 @@ TEST_CASE("building a pipeline leaves the allocator of a user's program alone") 
 
 TEST_CASE("a section of the user's own holds values that are referred to, and nothing else") {
   const std::string text =
-      sequence({"type: scale, in_keys: [obs], out_keys: [y], gain: ${mine.gain}"}) + "mine: {gain: 2}";
+      sequence({"type: gains, in_keys: [obs], out_keys: [y], gain: ${mine.gain}"}) + "mine: {gain: 2}";
   CHECK(build(text, {"mine.gain=3"}).model->parameters()[0][0].item<float>() == 3);
   CHECK(build(text, {"model.modules.0.gain=4"}).model->parameters()[0][0].item<float>() == 4);
   CHECK_ERROR(ConfigError, "mine.gian: nothing refers to this definition; did you mean \"gain\"",
@@ -305,7 +306,7 @@ TEST_CASE("a registry makes kinds of things that it knows nothing of") {
 TEST_CASE("a loss writes one number for each row") {
   CHECK_ERROR(ConfigError, "c.yaml:3:7: loss: a loss must write one floating-point number for each row",
               build(kTrainable, {"loss.type=each"}));
-  CHECK_ERROR(ConfigError, "is a module, not a loss", build(kTrainable, {"loss.type=scale"}));
+  CHECK_ERROR(ConfigError, "is a module, not a loss", build(kTrainable, {"loss.type=gains"}));
   CHECK_ERROR(ConfigError, "no \"loss\" section", start_training(sequence({kScale})));
 }
 

@@ -9,6 +9,8 @@
 #include <tensordict/nn/export_c.h>
 #include <tensordict/nn/state.h>
 
+#include <torch/csrc/autograd/autograd.h>
+
 #include "models/acting.h"
 #include "nn/differences.h"
 #include "support/c_program.h"

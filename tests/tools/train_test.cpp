@@ -122,7 +122,7 @@ TEST_CASE("bad input ends training with one message, before a folder is made") {
   check_refused(cli({"train", "transfromer", "--out", run}), "did you mean \"transformer\"");
   check_refused(cli({"train", config, "data.path=absent.safetensors", "--out", run}), "absent.safetensors");
   check_refused(cli({"train", config, "train.stpes=5", "--out", run}), "did you mean \"steps\"");
-  check_refused(cli({"train", config, "optimizer.betas=[0.9, 1]", "--out", run}), "betas must be");
+  check_refused(cli({"train", config, "optimizer.betas=[0.9, 1]", "--out", run}), "betas: every element must be");
   check_refused(cli({"train", config, "train.device=abacus", "--out", run}), "cpu, cuda or cuda:N");
   check_refused(cli({"train", "configs/char_gpt.yaml", "--out", run}), "data.path");
   check_refused(cli(tiny_gpt(dir.write("short.txt", "To be."), run)), "too short for one window");

@@ -1,6 +1,7 @@
 // Soft actor-critic, with a temperature that is learnt.
 
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/modules/batch_statistics.h>
 #include <tensordict/models/modules/flat.h>
 #include <tensordict/models/modules/heads.h>
 #include <tensordict/models/network.h>
@@ -254,7 +255,7 @@ class Sac final : public OffPolicyAgent {
 
   void move_targets(double share) override { target_.follow(share); }
 
-  /// For each critic, the lagging weights that its value depends on, which it shares.
+  /// For each critic, the lagging weights that its value depends on, which it shares; and batch norms' statistics.
   TensorDict targets() const {
     const TensorDict lagging = target_.state();
     const std::vector<at::Tensor> all = lagged_->parameters();
@@ -264,6 +265,9 @@ class Sac final : public OffPolicyAgent {
       for (std::size_t k = 0; k < own.size(); ++k) {
         state.set({std::to_string(i), std::to_string(k)}, lagging.get(std::to_string(place_of(own[k], all))));
       }
+    }
+    for (std::size_t k = 0; k < batch_statistics(*lagged_).size(); ++k) {
+      state.set({"statistics", std::to_string(k)}, lagging.get(std::to_string(all.size() + k)));
     }
     return state;
   }
@@ -277,10 +281,15 @@ class Sac final : public OffPolicyAgent {
 
   void load_learnt(const TensorDict& state) override {
     temperature_->logarithm.detach().copy_(state.get("log_temperature"));
-    load_optimizer_state("SAC's targets", targets_, state.get_tensordict("targets"));
     for (std::size_t i = 0; i < critics_.size(); ++i) {
       load_state_dict(*critics_[i], state.get_tensordict({"critics", std::to_string(i)}));
     }
+    // A run that was saved without lagging statistics went by the batch norms' own.
+    TensorDict targets = state.get_tensordict("targets").copy();
+    const std::vector<at::Tensor> own =
+        targets.contains("statistics") ? std::vector<at::Tensor>() : batch_statistics(*lagged_);
+    for (std::size_t k = 0; k < own.size(); ++k) targets.set({"statistics", std::to_string(k)}, own[k]);
+    load_optimizer_state("SAC's targets", targets_, targets);
     passes_ = make_passes();  // for the state's format
   }
 
