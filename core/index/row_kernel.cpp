@@ -1,12 +1,11 @@
 #include <tensordict/core/index/row_kernel.h>
+#include <tensordict/core/support/new_memory.h>
 #include <tensordict/core/support/raw_memory.h>
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/GradMode.h>
-#include <c10/core/alignment.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <sys/mman.h>
@@ -23,23 +22,6 @@ constexpr int64_t kRowsAhead = 32;
 // Past the first lines of a row, the hardware prefetcher follows on its own.
 constexpr int64_t kPrefetchedBytes = 8 * kCacheLine;
 constexpr int64_t kBytesPerThread = int64_t{1} << 17;
-
-constexpr std::size_t kQuicklyAllocated = std::size_t{1} << 17;
-
-/// Aligned as LibTorch's own blocks are. Those come from `posix_memalign`, which passes by malloc's caches and takes
-/// longer than a small gather does. The byte before the block says how far into its allocation it lies.
-c10::DataPtr aligned_block(std::size_t bytes) {
-  auto* const start = static_cast<std::uint8_t*>(::operator new(bytes + c10::gAlignment));
-  const auto offset =
-      static_cast<std::uint8_t>(c10::gAlignment - reinterpret_cast<std::uintptr_t>(start) % c10::gAlignment);
-  std::uint8_t* const block = start + offset;
-  block[-1] = offset;
-  const auto release = [](void* data) {
-    auto* const aligned = static_cast<std::uint8_t*>(data);
-    ::operator delete(aligned - aligned[-1]);
-  };
-  return {block, block, release, at::kCPU};
-}
 
 // A memcpy of a size known at compile time is a few moves; a call to the real one costs more than a short row.
 template <int64_t Width>
@@ -148,17 +130,10 @@ int64_t row_bytes(const at::Tensor& tensor, std::size_t dims) {
 }
 
 at::Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype) {
-  c10::Allocator* const allocator = c10::GetCPUAllocator();
-  const std::size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(dtype));
-  // A program's own allocator, and a profiler, see every tensor.
-  if (bytes == 0 || bytes > kQuicklyAllocated || dtype == at::kComplexHalf ||
-      allocator != c10::GetDefaultCPUAllocator() || c10::memoryProfilingEnabled()) {
-    return at::detail::empty_cpu(sizes, dtype);
-  }
-  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes, aligned_block(bytes),
-                                                       allocator, /*resizable=*/true);
+  at::detail::check_size_nonnegative(sizes);
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), c10::scalarTypeToTypeMeta(dtype));
+      new_memory(at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(dtype))),
+      c10::DispatchKeySet(c10::DispatchKey::CPU), c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   return tensor;
 }

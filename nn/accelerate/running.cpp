@@ -1,18 +1,17 @@
 // Running a program, and the autograd node that it leaves behind.
 
 #include <tensordict/core/support/message.h>
+#include <tensordict/core/support/new_memory.h>
 #include <tensordict/nn/accelerate/placeholder.h>
 #include <tensordict/nn/accelerate/program.h>
 #include <tensordict/nn/support/scopes.h>
 
 #include <ATen/EmptyTensor.h>
-#include <c10/core/CPUAllocator.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/cpp_hook.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
-#include <cstdlib>
 #include <cstring>
 #include <list>
 
@@ -24,16 +23,6 @@ using AddressList = c10::SmallVector<void*, 256>;
 
 // NOLINTNEXTLINE(*-const-cast): a plan writes only to what it says
 void* address_to_read(const at::Tensor& tensor) { return const_cast<void*>(tensor.const_data_ptr()); }
-
-c10::Storage new_memory(int64_t bytes) {
-  // Aligning a few bytes to a line of the cache takes longer than a small plan.
-  constexpr int64_t kFewBytes = 1024;
-  if (void* const data = bytes <= kFewBytes ? std::malloc(std::max<int64_t>(bytes, 1)) : nullptr) {
-    return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(bytes),
-            c10::DataPtr(data, data, std::free, at::kCPU), c10::GetCPUAllocator(), true};
-  }
-  return {c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true};
-}
 
 at::Tensor tensor_on(c10::Storage memory, const Operand& operand, const Stretch& stretch) {
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(

@@ -100,7 +100,9 @@ ModulePtr build(const std::string& steps) {
   }
   const ModulePtr module = parse_module("{type: sequential, modules: [" + steps + "]}", specs);
   for (const at::Tensor& weight : module->parameters()) weight.detach().add_(at::randn_like(weight), 0.1);
-  for (const at::Tensor& buffer : module->buffers()) buffer.add_(at::rand_like(buffer));
+  for (const at::Tensor& buffer : module->buffers()) {
+    if (buffer.is_floating_point()) buffer.add_(at::rand_like(buffer));
+  }
   module->eval();
   return module;
 }
