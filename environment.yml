@@ -14,6 +14,7 @@ dependencies:
   - libiconv=1.18
   - libutf8proc=2.11
   - libzip=1.12
+  - giflib=6.1
   - libhwy=1.4
   - libmujoco=3.12
   - mpich=5.0
@@ -30,3 +31,9 @@ dependencies:
   - shellcheck=0.11
   - ruff=0.16
   - mypy=2.3
+  # The tests' real Python environments. PettingZoo is not on conda-forge.
+  - numpy=2
+  - pip
+  - pip:
+      - gymnasium==1.4.0
+      - pettingzoo==1.28.0

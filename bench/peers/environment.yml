@@ -18,6 +18,11 @@ dependencies:
       - tensorboard
       - stable-baselines3
       - gymnasium[mujoco]
+      - box2d
+      - pygame-ce
+      - minatar
+      - pettingzoo
+      - mpe2
       - mujoco==3.12.0
       - onnx
       - onnxruntime
