@@ -9,8 +9,8 @@ Spec ActionSpace::spec() const {
   return is_discrete() ? Spec{.dtype = at::kLong, .classes = choices} : Spec{.shape = {std::ssize(low)}};
 }
 
-Environment::Environment(int64_t count, Specs specs, ActionSpace actions)
-    : count_(count), specs_(std::move(specs)), actions_(std::move(actions)) {
+Environment::Environment(int64_t count, Specs specs, ActionSpace actions, int64_t agents)
+    : count_(count), agents_(agents), specs_(std::move(specs)), actions_(std::move(actions)) {
   const auto refuse = [](const auto&... parts) { detail::fail<ConfigError>("Environment: ", parts...); };
   if (count < 1) refuse("count must be at least 1, got ", count);
   if (specs_.empty()) refuse("it shows no observation");
@@ -18,7 +18,7 @@ Environment::Environment(int64_t count, Specs specs, ActionSpace actions)
     const auto is_taken = [&](const auto& entry) { return entry.first[0] == taken; };
     if (std::ranges::any_of(specs_, is_taken)) refuse("an observation cannot be called ", detail::quote(taken));
   }
-  const auto& [choices, low, high] = actions_;
+  const auto& [choices, low, high, several, parts] = actions_;
   if (choices < 0 || (choices > 0) == (!low.empty() || !high.empty())) {
     refuse("the actions need either a positive number of choices, or low and high");
   }

@@ -4,19 +4,33 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace tensordict::rl {
 
-/// What an action is: one of `choices` (int64), or else a float vector from `low` to `high`.
+struct ActionPart;
+
+/// What an action is. Exactly one of `choices`, the bounds, `several` and `parts` is given.
 struct ActionSpace {
+  /// One choice, an int64 from 0. Its mask `legal` is [choices].
   int64_t choices = 0;
+  /// A float vector from `low` to `high`.
   std::vector<float> low{};
   std::vector<float> high{};
+  /// Several choices at once, an int64 vector: how many each has. A switch has two. `legal` has their masks end to end.
+  std::vector<int64_t> several{};
+  /// Named actions of any sort, nested under `action`. Their masks are nested under `legal` in the same way.
+  std::vector<ActionPart> parts{};
 
   bool is_discrete() const { return choices > 0; }
   /// The entry `action`, without the batch.
   Spec spec() const;
+};
+
+struct ActionPart {
+  std::string name;
+  ActionSpace space;
 };
 
 /// The order to begin an episode in one instance.
@@ -27,12 +41,18 @@ struct Start {
 
 /// A batch of instances that step together, on any device. Most programs write a `Simulator` instead.
 /// What `reset` and `step` return has batch size [count], and need only stay valid until the next call of either.
+///
+/// With several agents, that and the actions have batch size [count, agents], and `specs` and `actions` are one
+/// agent's. A bool `active` then says which agents are to act next, and the others' actions are ignored. The step in
+/// which an agent leaves has its last observation, its reward and its ending. An episode is over when none is active.
 class Environment {
  public:
   virtual ~Environment() = default;
 
   /// How many instances there are.
   int64_t count() const { return count_; }
+  /// How many agents an instance has, or 0 if they are no dimension of the batch.
+  int64_t agents() const { return agents_; }
   /// What an instance shows: `obs` or any other keys. A bool `legal`, [choices], says which actions are allowed.
   const Specs& specs() const { return specs_; }
   const ActionSpace& actions() const { return actions_; }
@@ -45,6 +65,11 @@ class Environment {
   /// by the caller.
   virtual TensorDict step(const TensorDict& td) = 0;
 
+  /// A picture of an instance as it is now: uint8, [height, width, 3]. Undefined if the environment cannot draw.
+  virtual at::Tensor render(int64_t /*instance*/) { return {}; }
+  /// At how many pictures a second, one for each step, they are to be shown.
+  virtual double pictures_per_second() const { return 30; }
+
   /// What going on from here needs, with batch size [].
   virtual TensorDict state() const { return TensorDict({}, {}); }
   /// Returns whether the instances are as they were then. If not, a resumed run begins new episodes.
@@ -52,10 +77,11 @@ class Environment {
 
  protected:
   /// Throws ConfigError unless there is an instance, an observation, and either choices or finite bounds in order.
-  Environment(int64_t count, Specs specs, ActionSpace actions);
+  Environment(int64_t count, Specs specs, ActionSpace actions, int64_t agents = 0);
 
  private:
   int64_t count_;
+  int64_t agents_;
   Specs specs_;
   ActionSpace actions_;
 };
