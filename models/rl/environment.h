@@ -9,7 +9,11 @@
 
 namespace tensordict::rl {
 
-struct ActionPart;
+template <class Space>
+struct NamedSpace {
+  std::string name;
+  Space space;
+};
 
 /// What an action is. Exactly one of `choices`, the bounds, `several` and `parts` is given.
 struct ActionSpace {
@@ -21,17 +25,14 @@ struct ActionSpace {
   /// Several choices at once, an int64 vector: how many each has. A switch has two. `legal` has their masks end to end.
   std::vector<int64_t> several{};
   /// Named actions of any sort, nested under `action`. Their masks are nested under `legal` in the same way.
-  std::vector<ActionPart> parts{};
+  std::vector<NamedSpace<ActionSpace>> parts{};
 
   bool is_discrete() const { return choices > 0; }
   /// The entry `action`, without the batch.
   Spec spec() const;
 };
 
-struct ActionPart {
-  std::string name;
-  ActionSpace space;
-};
+using ActionPart = NamedSpace<ActionSpace>;
 
 /// The order to begin an episode in one instance.
 struct Start {
