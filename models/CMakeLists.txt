@@ -33,6 +33,7 @@ tensordict_library(models PUBLIC_HEADERS
   rl/agents/losses.h
   rl/collector.h
   rl/environment.h
+  rl/evaluate.h
   rl/gae.h
   rl/random.h
   rl/replay_buffer.h

@@ -5,6 +5,7 @@
 #include <tensordict/models/modules/batch_statistics.h>
 #include <tensordict/models/rl/agents/agent.h>
 #include <tensordict/models/rl/column.h>
+#include <tensordict/models/rl/evaluate.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/seeding.h>
 #include <tensordict/models/train/wiring.h>
