@@ -27,12 +27,41 @@ struct ActionSpace {
   /// Named actions of any sort, nested under `action`. Their masks are nested under `legal` in the same way.
   std::vector<NamedSpace<ActionSpace>> parts{};
 
-  bool is_discrete() const { return choices > 0; }
-  /// The entry `action`, without the batch.
+  /// Whether it is all choices, with no float vector in any part.
+  bool is_discrete() const;
+  /// The tensors that an action consists of, depth first. Without parts there is one, at `action`.
+  std::vector<ActionLeaf> leaves() const;
+  /// The entries of an action, without the batch.
+  Specs specs() const;
+  /// The masks that an environment may show: one for each discrete leaf, and each may be left out.
+  Specs masks() const;
+
+  // For a space without parts:
+
+  /// The entry `action`, without the batch. Throws TypeError if there are parts.
   Spec spec() const;
+  /// How many choices each int64 of the action has. Empty for a float vector.
+  std::vector<int64_t> sizes() const { return choices > 0 ? std::vector{choices} : several; }
+  /// How many logits describe it, or how many elements a float vector has.
+  int64_t width() const;
+
+  bool operator==(const ActionSpace& other) const;
 };
 
-using ActionPart = NamedSpace<ActionSpace>;
+struct ActionPart {
+  std::string name;  ///< Without a dot.
+  ActionSpace space;
+
+  bool operator==(const ActionPart&) const = default;
+};
+
+struct ActionLeaf {
+  Key key;            ///< `action`, or a key below it.
+  ActionSpace space;  ///< Without parts.
+
+  /// The same path below another root: `under("legal")` is the key of its mask.
+  Key under(Key root) const;
+};
 
 /// The order to begin an episode in one instance.
 struct Start {
@@ -54,7 +83,7 @@ class Environment {
   int64_t count() const { return count_; }
   /// How many agents an instance has, or 0 if they are no dimension of the batch.
   int64_t agents() const { return agents_; }
-  /// What an instance shows: `obs` or any other keys. A bool `legal`, [choices], says which actions are allowed.
+  /// What an instance shows: `obs` or any other keys. `legal` says which choices are allowed, as in ActionSpace.
   const Specs& specs() const { return specs_; }
   const ActionSpace& actions() const { return actions_; }
 
@@ -77,7 +106,7 @@ class Environment {
   virtual bool load_state(const TensorDict& /*state*/) { return false; }
 
  protected:
-  /// Throws ConfigError unless there is an instance, an observation, and either choices or finite bounds in order.
+  /// Throws ConfigError unless there is an instance, an observation, and actions that fit their masks.
   Environment(int64_t count, Specs specs, ActionSpace actions, int64_t agents = 0);
 
  private:
