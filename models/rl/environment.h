@@ -9,10 +9,14 @@
 
 namespace tensordict::rl {
 
+struct ActionLeaf;
+
 template <class Space>
 struct NamedSpace {
   std::string name;
   Space space;
+
+  bool operator==(const NamedSpace&) const = default;
 };
 
 /// What an action is. Exactly one of `choices`, the bounds, `several` and `parts` is given.
@@ -48,12 +52,7 @@ struct ActionSpace {
   bool operator==(const ActionSpace& other) const;
 };
 
-struct ActionPart {
-  std::string name;  ///< Without a dot.
-  ActionSpace space;
-
-  bool operator==(const ActionPart&) const = default;
-};
+using ActionPart = NamedSpace<ActionSpace>;
 
 struct ActionLeaf {
   Key key;            ///< `action`, or a key below it.
