@@ -4,7 +4,7 @@
 #include <tensordict/models/inferred.h>
 #include <tensordict/models/modules/builtin.h>
 #include <tensordict/models/modules/heads.h>
-#include <tensordict/models/modules/layers/layers.h>
+#include <tensordict/models/modules/layers/features.h>
 #include <tensordict/nn/probabilistic.h>
 #include <tensordict/nn/sequential.h>
 
@@ -127,7 +127,7 @@ void add_sampler(Steps& steps, const ModuleConfig& config, const PolicyOptions& 
 }
 
 /// The `mlp` of a head, with `last_gain` for its last layer if it is orthogonal.
-ModulePtr make_net(const PolicyOptions& o, const Key& in, int64_t in_features, const Key& out, int64_t out_features,
+ModulePtr make_mlp(const PolicyOptions& o, const Key& in, int64_t in_features, const Key& out, int64_t out_features,
                    double last_gain) {
   ModulePtr net = std::make_shared<Mlp>(in, out, MlpOptions{in_features, o.net.hidden, out_features, o.net.activation});
   if (o.init == "uniform") return net;
@@ -143,6 +143,14 @@ ModulePtr make_net(const PolicyOptions& o, const Key& in, int64_t in_features, c
     layer.bias.zero_();
   }
   return net;
+}
+
+/// The same, on the first in key. In an environment, a head has one answer for all that is seen.
+ModulePtr make_net(const ModuleConfig& config, const PolicyOptions& o, const Key& out, int64_t out_features,
+                   double last_gain) {
+  const Key result = config.out_keys(Keys{"action"}).at(0);
+  const VectorInput input(config, out, has_environment(config) && (result[0] == "action" || result == Key("value")));
+  return input.feeding(make_mlp(o, input.key(), input.width(), out, out_features, last_gain));
 }
 
 /// So that an orthogonal actor begins with no preference.
@@ -165,10 +173,8 @@ ModulePtr build_probabilistic(const ModuleConfig& config) {
 
 /// Whether the config has an environment that says which of the `actions` are allowed.
 bool is_shown_legal(const ModuleConfig& config, int64_t actions) {
-  const ConfigNode* root = &ConfigAccess::node(config);
-  while (root->parent != nullptr) root = root->parent;
   const Spec* legal = config.find_input("legal");
-  return root->find("env") != nullptr && legal != nullptr && legal->dtype == at::kBool &&
+  return has_environment(config) && legal != nullptr && legal->dtype == at::kBool &&
          legal->shape == std::vector{actions};
 }
 
@@ -178,7 +184,7 @@ ModulePtr build_discrete_actor(const ModuleConfig& config) {
                                "[action, log_prob, logits]");
   const int64_t actions = inferring(config, "actions").get_count("actions");
   const PolicyOptions o = read_fields(config, actor_fields);
-  Steps steps{{"net", make_net(o, in[0], float_width(config), out[2], actions, kActorGain)}};
+  Steps steps{{"net", make_net(config, o, out[2], actions, kActorGain)}};
   in[0] = out[2];
   if (in.size() == 1 && out[0] == Key("action") && is_shown_legal(config, actions)) {
     steps.emplace_back("mask", make_cloneable<MaskOrAll>(out[2], in.emplace_back("legal")));
@@ -200,7 +206,7 @@ ModulePtr build_continuous_actor(const ModuleConfig& config) {
   }
   // Unsigned, so that doubling an absurd count is refused by the allocation instead of overflowing.
   const auto width = from_state ? static_cast<int64_t>(2 * static_cast<uint64_t>(actions)) : actions;
-  Steps steps{{"net", make_net(o, in[0], float_width(config), out[2], width, kActorGain)}};
+  Steps steps{{"net", make_net(config, o, out[2], width, kActorGain)}};
   if (from_state) {
     steps.emplace_back("split", make_cloneable<LocScale>(out[2], out[3], o.min_scale));
   } else {
@@ -213,13 +219,20 @@ ModulePtr build_continuous_actor(const ModuleConfig& config) {
 ModulePtr build_value_head(const ModuleConfig& config) {
   const Keys in = config.in_keys();
   const Keys out = expect_keys(config, "out_keys", config.out_keys(Keys{"value"}), {1}, "[value]");
-  int64_t width = 0;
-  for (std::size_t i = 0; i < in.size(); ++i) width += config.input_shape(i).empty() ? 1 : config.input_shape(i).back();
   if (in.empty()) config.fail("in_keys", "in_keys must have a key or more");
   const PolicyOptions o = read_fields(config, head_fields);
-  if (in.size() == 1) return make_net(o, in[0], float_width(config), out[0], 1, 1);
+  if (in.size() == 1) return make_net(config, o, out[0], 1, 1);
+  const auto needs_features = [&](const Key& key) {
+    return is_nested(config, key) || (has_environment(config) && config.find_input(key)->shape.size() > 1);
+  };
+  if (std::ranges::any_of(in, needs_features)) {
+    const VectorInput input(config, in, out[0], "in_features");
+    return input.feeding(make_mlp(o, out[0], input.width(), out[0], 1, 1));
+  }
+  int64_t width = 0;
+  for (std::size_t i = 0; i < in.size(); ++i) width += config.input_shape(i).empty() ? 1 : config.input_shape(i).back();
   return std::make_shared<SequentialTensorDict>(
-      Steps{{"concat", make_cloneable<Concat>(in, out, -1)}, {"net", make_net(o, out[0], width, out[0], 1, 1)}});
+      Steps{{"concat", make_cloneable<Concat>(in, out, -1)}, {"net", make_mlp(o, out[0], width, out[0], 1, 1)}});
 }
 
 ModulePtr build_actor_critic(const ModuleConfig& config) {

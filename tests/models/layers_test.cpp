@@ -2,6 +2,7 @@
 
 #include <tensordict/core/ops.h>
 #include <tensordict/models/registry.h>
+#include <tensordict/nn/accelerate.h>
 #include <tensordict/nn/distributions.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/state.h>
@@ -219,4 +220,48 @@ TEST_CASE("a layer that cannot fit its input is a config error") {
               unary("[4]", "residual, module: {type: linear, in_keys: [x], out_keys: [y], out_features: 1}"));
   CHECK_ERROR(ConfigError, "floating-point",
               build("x: {shape: [4], dtype: int64}", "type: linear, in_keys: [x], out_features: 2"));
+}
+
+TEST_CASE("a network reads a nested entry as one vector") {
+  const std::string inputs =
+      "obs.cell: {shape: [], classes: 3}, obs.grid: {shape: [2, 2]}, obs.lit: {shape: [2], dtype: bool}, "
+      "obs.ram: {shape: [1], dtype: uint8}";
+  const Tensor cell = at::randint(3, {2, 3}, at::kLong), grid = at::randn({2, 3, 2, 2});
+  const Tensor lit = at::rand({2, 3, 2}) > 0.5, ram = at::randint(256, {2, 3, 1}, at::kByte);
+  const TensorDict seen({{"ram", ram}, {"cell", cell}, {"grid", grid}, {"lit", lit}}, {2, 3});
+  const Tensor x = at::cat({at::one_hot(cell, 3), grid.flatten(2), lit, ram / 255}, -1);
+
+  CHECK(close(run(build(inputs, "type: flatten, in_keys: [obs]"), {{"obs", seen}}, "obs").get("obs"), x));
+  for (const auto& [model, layer] : {std::pair{"type: linear, out_features: 2, out_keys: [y]", "net."},
+                                     {"type: mlp, out_features: 2, out_keys: [y]", "net.0."},
+                                     {"type: value_head, out_keys: [y]", "net.0."},
+                                     {"type: discrete_actor, actions: 4, out_keys: [a, p, y]", "net.net.0."}}) {
+    INFO(model);
+    const ModulePtr module = build(inputs, std::string("in_keys: [obs], ") + model);
+    CHECK(close(run(module, {{"obs", seen}}).get("y"), affine(module, layer, x)));
+    const auto accelerated = accelerate(module);
+    for (int call = 0; call < 3; ++call) {
+      CHECK(close(accelerated->forward(TensorDict({{"obs", seen}}, {2, 3})).get("y"), affine(module, layer, x)));
+    }
+    CHECK(accelerated->fallbacks() == std::vector<std::string>{});
+  }
+
+  const ModulePtr standardize = build(inputs, "type: standardize, in_keys: [obs]");
+  CHECK(standardize->out_keys() == Keys{Key{"obs", "grid"}});
+}
+
+TEST_CASE("a convolution reads pictures as environments give them") {
+  const Tensor planes = at::randint(256, {2, 3, 2, 3, 6, 5}, at::kByte);  // frames, channels, height, width
+  const Tensor one = planes.select(2, 0), grey = one.select(2, 0);
+  for (const auto& [given, wanted] : {std::pair{planes, planes.flatten(2, 3)},
+                                      {planes.movedim(3, -1), planes.flatten(2, 3)},
+                                      {one, one},
+                                      {one.movedim(2, -1), one},
+                                      {grey, grey.unsqueeze(2)}}) {
+    const ModulePtr module = build(c10::str("x: {shape: ", given.sizes().slice(2), ", dtype: uint8}"),
+                                   "type: conv, in_keys: [x], out_keys: [y], out_channels: 2");
+    const Tensor expected =
+        at::conv2d(wanted.flatten(0, 1) / 255, weight(module, "net.weight"), weight(module, "net.bias"));
+    CHECK(close(run(module, {{"x", given}}).get("y").flatten(0, 1), expected));
+  }
 }

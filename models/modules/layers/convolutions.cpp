@@ -1,4 +1,4 @@
-#include <tensordict/models/modules/layers/layers.h>
+#include <tensordict/models/modules/layers/features.h>
 
 #include <c10/util/accumulate.h>
 
@@ -78,16 +78,23 @@ struct ConvOptions {
   std::vector<int64_t> channels{};
   std::string activation = "relu";
   bool flatten = true;
+  std::optional<bool> channels_last{};
 };
 
-Fields window_fields(Window& o) {
+Fields window_fields(ConvOptions& options) {
+  Window& o = options.window;
   return {Field("kernel_size", o.kernel_size, "One number, for every spatial dimension.").at_least(1),
-          Field("stride", o.stride, "Likewise.").at_least(1), Field("padding", o.padding, "Likewise.").at_least(0),
-          Field("bias", o.bias, ""), Field("in_channels", "Checked if given.").otherwise("inferred")};
+          Field("stride", o.stride, "Likewise.").at_least(1),
+          Field("padding", o.padding, "Likewise.").at_least(0),
+          Field("bias", o.bias, ""),
+          Field("in_channels", "Checked if given.").otherwise("inferred"),
+          Field("channels_last", options.channels_last,
+                "Says that the input is a [picture](configs.md#observations), and where its channels are.")
+              .otherwise("inferred for uint8 and bool")};
 }
 
 Fields conv_fields(ConvOptions& o) {
-  return window_fields(o.window) +
+  return window_fields(o) +
          Fields{
              Field("out_channels", o.out_channels, "").required().at_least(1),
              Field(
@@ -97,33 +104,50 @@ Fields conv_fields(ConvOptions& o) {
 }
 
 Fields convnet_fields(ConvOptions& o) {
-  return window_fields(o.window) +
+  return window_fields(o) +
          Fields{Field("channels", o.channels, "Each layer's output channels.").required().at_least(1),
                 activation_field(o.activation), Field("flatten", o.flatten, "Whether the output is one vector.")};
 }
 
-Window window_for(const ModuleConfig& config) {
-  const int64_t rank = spatial_rank(config), channels = config.input_shape(0)[0];
-  if (config.get_count("in_channels", channels) != channels) {
-    config.fail("in_channels", c10::str("the input has ", channels, " channels"));
+/// Where a convolution finds its input as floats with the channels first.
+struct ConvInput {
+  UnaryKeys keys;
+  int64_t channels = 0;
+  ModulePtr picture{};  // which writes that, if the input is not so already
+};
+
+ConvInput conv_input(const ModuleConfig& config, ConvOptions& o) {
+  ConvInput input{unary_keys(config)};
+  const at::ScalarType dtype = config.input(0).dtype;
+  if (o.channels_last || dtype == at::kByte || dtype == at::kBool) {
+    const PictureInput picture(config, o.channels_last);
+    input = {{input.keys.out, input.keys.out}, picture.channels(), make_unary(input.keys, "picture", picture)};
+    o.window.rank = 2;
+  } else {
+    o.window.rank = spatial_rank(config);
+    input.channels = config.input_shape(0)[0];
   }
-  return {rank};
+  if (config.get_count("in_channels", input.channels) != input.channels) {
+    config.fail("in_channels", c10::str("the input has ", input.channels, " channels"));
+  }
+  return input;
 }
 
 ModulePtr build_conv(const ModuleConfig& config) {
-  const UnaryKeys keys = unary_keys(config);
-  const ConvOptions o = read_fields(config, conv_fields, {window_for(config)});
-  expect_groups_divide(config, o.window.groups, config.input_shape(0)[0], "the input's channels");
+  ConvOptions o = read_fields(config, conv_fields);
+  const ConvInput input = conv_input(config, o);
+  expect_groups_divide(config, o.window.groups, input.channels, "the input's channels");
   expect_groups_divide(config, o.window.groups, o.out_channels, "out_channels");
-  return make_cloneable<Conv>(keys, config.input_shape(0)[0], o.out_channels, o.window);
+  return behind(input.picture, make_cloneable<Conv>(input.keys, input.channels, o.out_channels, o.window));
 }
 
 ModulePtr build_convnet(const ModuleConfig& config) {
-  const UnaryKeys keys = unary_keys(config);
-  ConvOptions o = read_fields(config, convnet_fields, {window_for(config)});
+  ConvOptions o = read_fields(config, convnet_fields);
+  const ConvInput input = conv_input(config, o);
   if (o.channels.empty()) config.fail("channels", "channels must list each layer's output channels, such as [16, 32]");
-  o.channels.insert(o.channels.begin(), config.input_shape(0)[0]);
-  return make_cloneable<ConvNet>(keys, o.channels, o.window, find_activation(o.activation), o.flatten);
+  o.channels.insert(o.channels.begin(), input.channels);
+  return behind(input.picture,
+                make_cloneable<ConvNet>(input.keys, o.channels, o.window, find_activation(o.activation), o.flatten));
 }
 
 }  // namespace

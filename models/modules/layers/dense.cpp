@@ -2,7 +2,7 @@
 
 #include <tensordict/core/support/memory.h>
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/modules/layers/layers.h>
+#include <tensordict/models/modules/layers/features.h>
 #include <tensordict/nn/linear.h>
 #include <tensordict/nn/make_module.h>
 
@@ -79,14 +79,17 @@ Fields linear_fields(LinearOptions& o) {
 
 ModulePtr build_linear(const ModuleConfig& config) {
   const UnaryKeys keys = unary_keys(config);
-  const int64_t in_features = float_width(config);
+  const VectorInput input(config, keys.out[0]);
   const auto [out_features, bias] = read_fields(config, linear_fields);
-  return make_module(std::make_shared<Linear>(in_features, out_features, bias), keys.in, keys.out);
+  return input.feeding(
+      make_module(std::make_shared<Linear>(input.width(), out_features, bias), Keys{input.key()}, keys.out));
 }
 
 ModulePtr build_mlp(const ModuleConfig& config) {
   const UnaryKeys keys = unary_keys(config);
-  return std::make_shared<Mlp>(keys.in[0], keys.out[0], read_fields(config, mlp_fields, {float_width(config)}));
+  const VectorInput input(config, keys.out[0]);
+  return input.feeding(
+      std::make_shared<Mlp>(input.key(), keys.out[0], read_fields(config, mlp_fields, {input.width()})));
 }
 
 Fields norm_fields(NormOptions& o) {

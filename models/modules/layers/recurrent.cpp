@@ -1,6 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/field_access.h>
-#include <tensordict/models/modules/layers/layers.h>
+#include <tensordict/models/modules/layers/features.h>
 
 #include <ATen/autocast_mode.h>
 
@@ -131,12 +131,16 @@ template <bool kLstm>
 ModulePtr build_recurrent(const ModuleConfig& config) {
   const std::size_t parts = kLstm ? 2 : 1;
   const std::string state = kLstm ? "h, c]" : "h]";
-  const Keys in = expect_keys(config, "in_keys", config.in_keys(), {1, 1 + parts}, "[input] or [input, " + state);
+  Keys in = expect_keys(config, "in_keys", config.in_keys(), {1, 1 + parts}, "[input] or [input, " + state);
   const Keys out = expect_keys(config, "out_keys", config.out_keys(), {1, 1 + parts}, "[output] or [output, " + state);
   const Keys optional = expect_keys(config, "state_keys", config.get<Keys>("state_keys", {}), {0, parts}, "[" + state);
   if (in.size() > 1 && !optional.empty()) config.fail("state_keys", "the state is in in_keys already");
-  const RecurrentOptions given{kLstm, config.input_shape(0).size() > 1, float_width(config, "input_size")};
-  return make_cloneable<Recurrent>(in, out, optional, read_fields(config, recurrent_fields, given));
+  const VectorInput input(config, out[0], false, "input_size");
+  const Spec* spec = config.find_input(in[0]);
+  const bool is_sequence = spec != nullptr && at::isFloatingType(spec->dtype) && spec->shape.size() > 1;
+  in[0] = input.key();
+  const RecurrentOptions given{kLstm, is_sequence, input.width()};
+  return input.feeding(make_cloneable<Recurrent>(in, out, optional, read_fields(config, recurrent_fields, given)));
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/pipeline/builder.h>
-#include <tensordict/models/modules/layers/layers.h>
+#include <tensordict/models/modules/layers/features.h>
 #include <tensordict/models/standardize.h>
+#include <tensordict/nn/sequential.h>
 
 namespace tensordict {
 
@@ -78,17 +79,35 @@ Fields standardize_fields(StandardizeOptions& o) {
       "A key of the data. The module then works the other way, and gives its input that entry's mean and spread.")};
 }
 
+/// One feature needs no dimension, so that a restored [6] may stand for a target of [6, 1].
+int64_t standardized_width(const Spec& spec) {
+  return spec.shape.empty() || spec.shape.back() == 1 ? 0 : spec.shape.back();
+}
+
+/// One for each floating-point tensor of a nested entry.
+ModulePtr standardize_each(const ModuleConfig& config, const detail::UnaryKeys& keys) {
+  if (keys.out != keys.in)
+    config.fail("out_keys", "a nested entry is standardized in its place, so leave out_keys out");
+  std::vector<SequentialTensorDict::Step> steps;
+  for (const auto& [key, spec] : detail::leaves_at(config, keys.in)) {
+    if (!at::isFloatingType(spec.dtype)) continue;
+    steps.emplace_back(
+        std::make_shared<Standardize>(key, key, StandardizeOptions{.features = standardized_width(spec)}));
+  }
+  return std::make_shared<SequentialTensorDict>(std::move(steps));
+}
+
 ModulePtr build_standardize(const ModuleConfig& config) {
   const detail::UnaryKeys keys = detail::unary_keys(config);
   StandardizeOptions options = read_fields(config, standardize_fields);
+  if (!options.restore && detail::is_nested(config, keys.in[0])) return standardize_each(config, keys);
   const Spec* measured = &config.input(0);
   if (options.restore) {
     detail::Builder::of(config).require(*options.restore, config.child("restore"));
     measured = config.find_input(*options.restore);
     if (measured == nullptr) config.fail("restore", detail::quote_key(*options.restore) + " is not a tensor");
   }
-  // One feature needs no dimension, so that a restored [6] may stand for a target of [6, 1].
-  if (!measured->shape.empty() && measured->shape.back() > 1) options.features = measured->shape.back();
+  options.features = standardized_width(*measured);
   return std::make_shared<Standardize>(keys.in[0], keys.out[0], options);
 }
 
@@ -102,7 +121,8 @@ void detail::register_standardize(Registry& registry) {
        "weights: resuming, `train.init` and `eval` do not measure them again. An [agent](agents.md) goes on measuring "
        "while it acts.\n\nNaN is left out of them, a constant feature is only shifted, and integers become float32. A "
        "value over 1,000 deviations from the mean is never magnified, so a sensor that rests within its noise and then "
-       "moves counts as one that was constant. In C++ it is `Standardize`.",
+       "moves counts as one that was constant. Of a nested entry, it takes each floating-point tensor. In C++ it is "
+       "`Standardize`.",
        standardize_fields,
        R"(inputs: {obs: {shape: [4]}, price: {shape: [1]}}
 model:

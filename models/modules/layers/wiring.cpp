@@ -1,7 +1,7 @@
 // Types that reshape and join entries.
 
 #include <tensordict/core/support/message.h>
-#include <tensordict/models/modules/layers/layers.h>
+#include <tensordict/models/modules/layers/features.h>
 #include <tensordict/nn/support/module_access.h>
 
 #include <algorithm>
@@ -94,6 +94,7 @@ Keys one_output(const ModuleConfig& config) {
 
 ModulePtr build_flatten(const ModuleConfig& config) {
   const UnaryKeys keys = unary_keys(config);
+  if (is_nested(config, keys.in[0])) return make_features(config, keys.in, keys.out[0]);
   const int64_t rank = std::ssize(config.input_shape(0));
   if (rank == 0) return make_unary(keys, "flatten", [](const at::Tensor& x) { return x.unsqueeze(-1); });
   const WiringOptions o = read_fields(config, flatten_fields);
@@ -143,8 +144,9 @@ void Concat::compute(TensorDict& td) {
 void register_wiring(Registry& registry) {
   registry.add_module(
       "flatten", build_flatten,
-      {"Merges feature dimensions, never the batch. One number becomes a vector of one.", flatten_fields,
-       "inputs: {board: {shape: [2, 3, 3]}}\nmodel: {type: flatten, in_keys: [board]}"});
+      {"Merges feature dimensions, never the batch. One number becomes a vector of one, and a nested entry [one "
+       "vector](configs.md#observations).",
+       flatten_fields, "inputs: {board: {shape: [2, 3, 3]}}\nmodel: {type: flatten, in_keys: [board]}"});
   registry.add_module("cast", build_cast,
                       {"Converts an entry to another dtype.", cast_fields,
                        "inputs: {pixels: {shape: [3, 32, 32], dtype: uint8}}\nmodel: {type: cast, in_keys: [pixels]}"});

@@ -1,0 +1,117 @@
+#include <tensordict/core/support/message.h>
+#include <tensordict/models/config/node.h>
+#include <tensordict/models/config/pipeline/builder.h>
+#include <tensordict/models/modules/layers/features.h>
+#include <tensordict/nn/sequential.h>
+
+#include <c10/util/accumulate.h>
+
+namespace tensordict::detail {
+namespace {
+
+at::Tensor as_floats(const at::Tensor& x, at::ScalarType declared) {
+  if (declared == at::kByte) return x.to(at::kFloat) / 255;
+  return x.is_floating_point() && x.scalar_type() != at::kDouble ? x : x.to(at::kFloat);
+}
+
+int64_t feature_count(const Spec& spec) {
+  return c10::multiply_integers(spec.shape) * std::max<int64_t>(spec.classes, 1);
+}
+
+Keys keys_of(const Entries& entries) {
+  Keys keys;
+  for (const auto& entry : entries) keys.push_back(entry.first);
+  return keys;
+}
+
+class Features final : public TensorDictModule {
+ public:
+  Features(Entries leaves, const Key& out) : TensorDictModule(keys_of(leaves), Keys{out}), leaves_(std::move(leaves)) {}
+  bool pure() const override { return true; }
+
+ private:
+  void compute(TensorDict& td) override {
+    std::vector<at::Tensor> parts;
+    for (const auto& [key, spec] : leaves_) {
+      at::Tensor x = td.get(key);
+      const int64_t leading = batch_rank(x, std::ssize(spec.shape));
+      if (x.sizes().slice(leading) != at::IntArrayRef(spec.shape)) {
+        fail<ShapeError>(quote_key(key), " has shape ", x.sizes(), ", which must end in ", at::IntArrayRef(spec.shape));
+      }
+      if (spec.classes > 0) x = x.unsqueeze(-1) == at::arange(spec.classes, x.options().dtype(at::kLong));
+      x = as_floats(x, spec.classes > 0 ? at::kBool : spec.dtype);
+      parts.push_back(x.dim() == leading ? x.unsqueeze(-1) : x.flatten(leading));
+    }
+    td.set(out_keys()[0], parts.size() == 1 ? parts[0] : at::cat(parts, -1));
+  }
+
+  Entries leaves_;
+};
+
+}  // namespace
+
+bool has_environment(const Config& config) {
+  const ConfigNode* root = &ConfigAccess::node(config);
+  while (root->parent != nullptr) root = root->parent;
+  return root->find("env") != nullptr;
+}
+
+Entries leaves_at(const ModuleConfig& config, const Keys& keys) {
+  return entries_at(Builder::of(config).specs(), keys);
+}
+
+bool is_nested(const ModuleConfig& config, const Key& key) { return config.find_input(key) == nullptr; }
+
+ModulePtr make_features(const ModuleConfig& config, const Keys& keys, const Key& out) {
+  return make_cloneable<Features>(leaves_at(config, keys), out);
+}
+
+VectorInput::VectorInput(const ModuleConfig& config, const Key& scratch, bool whole, const std::string& field)
+    : key_(config.in_keys().at(0)) {
+  const Spec* spec = config.find_input(key_);
+  // Only an environment says which of its integers are amounts, and which are names.
+  if (spec != nullptr && spec->dtype == at::kLong && spec->classes == 0 && !has_environment(config)) {
+    expect_floating(config, 0);
+  }
+  if (spec != nullptr && at::isFloatingType(spec->dtype) && (whole ? spec->shape.size() == 1 : !spec->shape.empty())) {
+    width_ = config.input_width(0, field);
+  } else {
+    *this = VectorInput(config, Keys{key_}, scratch, field);
+  }
+}
+
+VectorInput::VectorInput(const ModuleConfig& config, const Keys& keys, const Key& scratch, const std::string& field)
+    : key_(scratch), features_(make_features(config, keys, scratch)) {
+  for (const auto& entry : leaves_at(config, keys)) width_ += feature_count(entry.second);
+  if (const auto given = config.get<int64_t>(field, width_); given != width_) {
+    config.fail(field, c10::str("is ", given, ", but the input has ", width_,
+                                " features; leave the field out and it is inferred"));
+  }
+}
+
+ModulePtr behind(const ModulePtr& input, const ModulePtr& network) {
+  if (input == nullptr) return network;
+  return std::make_shared<SequentialTensorDict>(
+      std::vector<SequentialTensorDict::Step>{{"input", input}, {"net", network}});
+}
+
+PictureInput::PictureInput(const ModuleConfig& config, std::optional<bool> channels_last)
+    : rank_(std::ssize(config.input_shape(0))) {
+  std::vector<int64_t> shape = config.input_shape(0);
+  if (rank_ < 2 || rank_ > 4) {
+    config.fail("in_keys", c10::str("a picture has a height and a width, and perhaps channels and frames, but the ",
+                                    "input has shape ", at::IntArrayRef(shape)));
+  }
+  channels_last_ = rank_ > 2 && channels_last.value_or(shape.back() <= shape[rank_ - 3]);
+  if (channels_last_) std::swap(shape.back(), shape[rank_ - 3]);
+  channels_ = c10::multiply_integers(shape.begin(), shape.end() - 2);
+}
+
+at::Tensor PictureInput::operator()(const at::Tensor& given) const {
+  const int64_t leading = batch_rank(given, rank_);
+  const at::Tensor x = as_floats(given, given.scalar_type());
+  if (rank_ == 2) return x.unsqueeze(leading);
+  return (channels_last_ ? x.movedim(-1, -3) : x).flatten(leading, -3);
+}
+
+}  // namespace tensordict::detail
