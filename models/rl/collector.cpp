@@ -1,5 +1,6 @@
 #include <tensordict/core/index/row_kernel.h>
 #include <tensordict/core/support/message.h>
+#include <tensordict/core/support/shape.h>
 #include <tensordict/models/rl/actor.h>
 #include <tensordict/models/rl/collector.h>
 #include <tensordict/models/rl/stepper.h>
@@ -30,8 +31,8 @@ struct Collector::State : internal::Stepper {
         detail::scatter_rows(targets[k] + time * column.width, column.data, column.width, {first_rows.data(), count});
       }
     });
-    for (int64_t i = 0; i < count; ++i) {
-      if (!done.row<bool>(i)[0]) continue;
+    for (int64_t i = 0; i < instances; ++i) {
+      if (!is_over(i)) continue;
       episodes.push_back(running[i]);
       starts.push_back({i, random.bits()});
     }
@@ -39,9 +40,11 @@ struct Collector::State : internal::Stepper {
     frames += count;
   }
 
+  std::vector<Column> of_team() const { return team ? team->state() : std::vector<Column>(); }
+
   std::shared_ptr<Environment> owned;
   std::vector<std::byte*> targets;  // where each column goes
-  std::vector<int64_t> first_rows;  // of each instance there
+  std::vector<int64_t> first_rows;  // of each row there
   std::vector<Episode> episodes;
   int64_t frames = 0;
   double epsilon = 0;
@@ -63,7 +66,7 @@ TensorDict Collector::collect(int64_t steps) {
   double bytes = 0;
   for (const Column& column : state_->columns) bytes += static_cast<double>(column.tensor.nbytes());
   internal::check_room(bytes * static_cast<double>(steps), c10::str("collect: a rollout of ", steps, " steps"));
-  TensorDict out = internal::zeros_like_columns(state_->columns, {state_->count, steps});
+  TensorDict out = internal::zeros_like_columns(state_->columns, detail::concat(state_->batch, steps));
   collect_out(out);
   return out;
 }
@@ -73,16 +76,17 @@ void Collector::collect_out(const TensorDict& out) {
   State& s = *state_;
   const int64_t count = s.count;
   if (s.failed) fail<Error>("collect: an earlier step failed, so load a state first");
-  if (out.dim() != 2 || out.size(0) != count) {
-    fail<ShapeError>("collect_out: the batch size is ", out.batch_size(), ", expected [", count, ", steps]");
+  if (out.dim() != std::ssize(s.batch) + 1 || !detail::starts_with(out.batch_size(), s.batch)) {
+    fail<ShapeError>("collect_out: the batch size is ", out.batch_size(), ", expected [", c10::Join(", ", s.batch),
+                     ", steps]");
   }
-  const int64_t steps = out.size(1);
+  const int64_t steps = out.size(-1);
   for (std::size_t k = 0; k < s.targets.size(); ++k) {
     s.targets[k] = s.columns[k].target_in("collect_out", out);
   }
   for (int64_t i = 0; i < count; ++i) s.first_rows[i] = i * steps;
   s.episodes.clear();
-  s.episodes.reserve(count * steps);
+  s.episodes.reserve(s.instances * steps);
   const detail::Modes::Held acting = s.actor->acting();
   try {
     for (int64_t time = 0; time < steps; ++time) s.step_into(time);
@@ -120,6 +124,7 @@ TensorDict Collector::state() const {
                     {"lengths", at::tensor(lengths)}},
                    {});
   for (const Column& column : s.inputs) state.set(Key("inputs") / column.key, column.tensor.clone());
+  for (const Column& column : s.of_team()) state.set(Key("team") / column.key, column.tensor.clone());
   if (const TensorDict own = s.environment->state(); !own.is_empty()) state.set("environment", own.clone());
   return state;
 }
@@ -130,10 +135,11 @@ void Collector::load_state(const TensorDict& state) {
   const Random random = internal::load_random(state.get("generator"));
   const auto frames = internal::saved_entry(state, "frames", at::kLong, {}).item<int64_t>();
   const auto epsilon = internal::saved_entry(state, "epsilon", at::kDouble, {}).item<double>();
-  const Column rewards("rewards", internal::saved_entry(state, "rewards", at::kDouble, count));
-  const Column lengths("lengths", internal::saved_entry(state, "lengths", at::kLong, count));
+  const Column rewards("rewards", internal::saved_entry(state, "rewards", at::kDouble, s.instances));
+  const Column lengths("lengths", internal::saved_entry(state, "lengths", at::kLong, s.instances));
   const TensorDict inputs = state.get_tensordict("inputs");
   for (const Column& column : s.inputs) column.entry_of("load_state", inputs, column.key, count);
+  for (const Column& column : s.of_team()) column.entry_of("load_state", state, Key("team") / column.key, count);
 
   const bool goes_on = state.contains("environment") && s.environment->load_state(state.get_tensordict("environment"));
   s.random = random;
@@ -143,9 +149,10 @@ void Collector::load_state(const TensorDict& state) {
   s.starts.clear();
   if (goes_on) {
     for (const Column& column : s.inputs) column.read("load_state", inputs, column.key);
-    for (int64_t i = 0; i < count; ++i) s.running[i] = {rewards.all<double>()[i], lengths.all<int64_t>()[i]};
+    for (const Column& column : s.of_team()) column.read("load_state", state, Key("team") / column.key);
+    for (int64_t i = 0; i < s.instances; ++i) s.running[i] = {rewards.all<double>()[i], lengths.all<int64_t>()[i]};
   } else {
-    for (int64_t i = 0; i < count; ++i) s.starts.push_back({i, s.random.bits()});
+    for (int64_t i = 0; i < s.instances; ++i) s.starts.push_back({i, s.random.bits()});
     s.begin();
   }
   s.failed = false;

@@ -20,6 +20,7 @@ struct CollectorOptions {
   bool accelerate = true;
 };
 
+/// With several agents, the reward is the mean over those that took part, and the length is until the last has left.
 struct Episode {
   double total_reward = 0;
   int64_t length = 0;
@@ -39,6 +40,9 @@ struct Episode {
 ///
 /// An optional key K that the policy also writes, as `next.K` or K, is recurrent state: zero where `is_init` is true,
 /// and otherwise what the last step wrote. A step holds the state before it as K, and after it as `next.K`.
+///
+/// Several agents share the policy, and each counts as an instance. Steps then also hold `active`, and what else the
+/// policy reads of `offered_specs`. A step that is not `active` is to be ignored; it is `terminated`, without reward.
 class Collector {
  public:
   /// Begins the first episodes. Throws if the policy does not fit the environment's observations or actions.
@@ -47,8 +51,8 @@ class Collector {
   Collector& operator=(Collector&&) noexcept;
   ~Collector();
 
-  /// The next `steps` steps of every instance: batch size [count, steps], on the CPU. If the environment throws, or
-  /// gives a number that is not finite, the Error names the frame and the instance.
+  /// The next `steps` steps of every instance: batch size [count, steps] or [count, agents, steps], on the CPU. If the
+  /// environment throws, or gives a number that is not finite, the Error names the frame and the instance.
   TensorDict collect(int64_t steps);
   /// As `collect`, into what an earlier `collect` returned.
   void collect_out(const TensorDict& out);
@@ -59,7 +63,7 @@ class Collector {
 
   /// The episodes that ended during the last `collect`.
   const std::vector<Episode>& episodes() const;
-  /// The steps so far, summed over the instances.
+  /// The steps so far, summed over the instances and over all of their agents, active or not.
   int64_t frames() const;
   /// As `AcceleratedModule`'s, for the policy.
   std::vector<std::string> fallbacks() const;
@@ -72,6 +76,10 @@ class Collector {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+/// The observations that a policy may read: the environment's. With several agents, there are also `active`, the
+/// agent's index `agent`, and under `team` the observations and `active` of all, [agents, ...], zero for the absent.
+Specs offered_specs(const Environment& environment);
 
 /// For each key of the policy's recurrent state, the key under which it writes the next one. `observations` are the
 /// environment's.

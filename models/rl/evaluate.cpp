@@ -34,8 +34,8 @@ std::vector<Episode> evaluate(Environment& environment, const ModulePtr& policy,
   try {
     for (int64_t left = options.episodes; left > 0; frames += s.count) {
       s.step(0, [](std::size_t /*first*/, std::size_t /*end*/) {});
-      for (int64_t i = 0; i < s.count; ++i) {
-        if (!s.done.row<bool>(i)[0] && s.running[i].length < options.max_steps) continue;
+      for (int64_t i = 0; i < s.instances; ++i) {
+        if (!s.is_over(i) && s.running[i].length < options.max_steps) continue;
         if (playing[i] < options.episodes) {
           episodes[playing[i]] = s.running[i];
           --left;

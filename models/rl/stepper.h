@@ -4,6 +4,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/rl/actor.h>
 #include <tensordict/models/rl/collector.h>
+#include <tensordict/models/rl/team.h>
 
 #include <ATen/Functions.h>
 
@@ -12,15 +13,20 @@
 namespace tensordict::rl::internal {
 
 /// A policy in an environment, with one step in columns that every step reuses. The policy reads the observations
-/// where they lie, and those that follow then replace them.
+/// where they lie, and those that follow then replace them. A row is an instance, or one agent of it.
 struct Stepper {
   /// Begins an episode in every instance, from the seed that `seed_for` gives it.
   Stepper(Environment& given, const ModulePtr& policy, const CollectorOptions& options, const auto& seed_for)
-      : environment(&given), count(given.count()), random(options.seed), running(count) {
-    for (const auto& [key, spec] : given.specs()) observations.emplace_back(key, count, spec);
+      : environment(&given), instances(given.count()), count(rows_of(given)), random(options.seed), running(instances) {
+    const Specs specs = specs_for(given, policy.get());
+    if (given.agents() > 0) {
+      team.emplace(given, specs);
+      batch.push_back(given.agents());
+    }
+    for (const auto& [key, spec] : specs) observations.emplace_back(key, count, spec);
     inputs = observations;
     inputs.push_back(is_init);
-    for (int64_t i = 0; i < count; ++i) starts.push_back({i, seed_for(i, random)});
+    for (int64_t i = 0; i < instances; ++i) starts.push_back({i, seed_for(i, random)});
     begin();
     actor.emplace(policy, inputs, given.actions(), options);
 
@@ -37,7 +43,7 @@ struct Stepper {
       // What happened has precedence over a policy's prediction of it.
       if (find_column(next, output.key) == nullptr) columns.push_back(output);
     }
-    acted = share_columns(columns, count).lock_();
+    acted = share_columns(columns, count).reshape(batch).lock_();
     first_next = columns.size();
     columns.insert(columns.end(), next.begin(), next.end());
     columns.emplace_back(instance_key(), at::arange(count, at::kInt));
@@ -45,8 +51,10 @@ struct Stepper {
 
   /// Begins the episodes that `starts` lists, and empties that.
   void begin() {
+    for (const Start& start : starts) running[start.instance] = {};
+    if (team) team->begin(starts);
     if (starts.empty()) return;
-    const TensorDict shown = environment->reset(starts);
+    const TensorDict shown = team ? team->shown() : environment->reset(starts);
     for (const Column& now : observations) {
       const at::Tensor first = detail::as_raw(now.entry_of("the environment's reset", shown, now.key, count));
       for (const auto& [i, seed] : starts) {
@@ -56,7 +64,6 @@ struct Stepper {
     }
     for (const auto& [i, seed] : starts) {
       is_init.row<bool>(i)[0] = true;
-      running[i] = {};
       for (std::size_t k = observations.size() + 1; k < inputs.size(); ++k) {
         std::ranges::fill(inputs[k].row<std::byte>(i), std::byte{});
       }
@@ -64,16 +71,21 @@ struct Stepper {
     starts.clear();
   }
 
-  /// Calls `record` with a range of `columns` while those hold the step. Episodes that are `done` await `begin`.
+  /// Calls `record` with a range of `columns` while those hold the step. A `begin` must follow it.
   void step(double epsilon, const auto& record) {
     static const Key kReward("reward");
     static const Key kTerminated("terminated");
     static const Key kTruncated("truncated");
     constexpr std::string_view kOp = "the environment's step";
 
-    actor->act(random, epsilon);
+    try {
+      actor->act(random, epsilon);
+    } catch (const Error& error) {
+      if (!team) throw;
+      detail::fail<Error>(team->explain(detail::plain_message(error)));
+    }
     record(0, first_next);
-    const TensorDict shown = environment->step(acted);
+    const TensorDict shown = team ? team->step(acted, running) : environment->step(acted);
     for (const Column& now : observations) {
       now.read(kOp, shown, now.key);
       check_finite(now, now.key);
@@ -85,6 +97,7 @@ struct Stepper {
     for (int64_t i = 0; i < count; ++i) {
       is_init.row<bool>(i)[0] = false;
       done.row<bool>(i)[0] = terminated.row<bool>(i)[0] || truncated.row<bool>(i)[0];
+      if (team) continue;
       running[i].total_reward += reward.row<float>(i)[0];
       ++running[i].length;
     }
@@ -92,11 +105,14 @@ struct Stepper {
     for (const auto& [before, after] : actor->carried()) before.read(after.tensor);
   }
 
-  static void check_finite(const Column& column, const Key& name) {
+  /// Whether the last step ended that instance's episode.
+  bool is_over(int64_t instance) const { return team ? team->is_over(instance) : done.row<bool>(instance)[0]; }
+
+  void check_finite(const Column& column, const Key& name) const {
     const auto check = [&](const auto values) {
       const auto found = std::ranges::find_if(values, [](auto value) { return !std::isfinite(value); });
       if (found == values.end()) return;
-      detail::fail<Error>("instance ", (found - values.begin()) / (std::ssize(values) / column.rows),
+      detail::fail<Error>("instance ", (found - values.begin()) / (std::ssize(values) / instances),
                           ": the environment gave ", *found, " in ", detail::quote_key(name));
     };
     if (column.tensor.scalar_type() == at::kFloat) check(column.all<float>());
@@ -104,7 +120,10 @@ struct Stepper {
   }
 
   Environment* environment;
-  int64_t count;
+  int64_t instances;
+  int64_t count;                          // of rows
+  std::vector<int64_t> batch{instances};  // as the environment has them
+  std::optional<Team> team;
   Random random;
   std::vector<Episode> running;  // each instance's so far
   std::vector<Start> starts;

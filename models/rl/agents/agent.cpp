@@ -6,6 +6,7 @@
 #include <tensordict/models/rl/agents/agent.h>
 #include <tensordict/models/rl/column.h>
 #include <tensordict/models/rl/evaluate.h>
+#include <tensordict/models/rl/team.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/seeding.h>
 #include <tensordict/models/train/wiring.h>
@@ -40,14 +41,17 @@ void check_fits(const char* section, const char* field, double bytes, const std:
 ModulePtr ready_to_act(ModulePtr model, const AgentSetup& setup, const rl::Environment& environment,
                        const TrainOptions& train) {
   constexpr int64_t kMostFrames = 1 << 30;
-  const int64_t instances = environment.count();
+  const int64_t instances = rl::internal::rows_of(environment);
   check_options(train);
+  if (environment.agents() > 0 && !setup.on_policy) {
+    throw OptionError(kAlgorithmSection, "type", "the environment has several agents, which only ppo trains");
+  }
   if (train.accumulate != 1) throw OptionError("train", "accumulate", "agents do not use it; raise batch_size");
   if (train.bfloat16) throw OptionError("train", "precision", "agents learn in float32");
   if (!train.metrics.empty()) throw OptionError("train", "metrics", "agents do not use them");
   check_fits(kAlgorithmSection, "eval_episodes", static_cast<double>(setup.eval_episodes) * sizeof(rl::Episode),
              "an evaluation of so many episodes");
-  const std::string rollout = c10::str("a rollout of ", setup.rollout, " for an env.count of ", instances);
+  const std::string rollout = c10::str("a rollout of ", setup.rollout, " for an env.count of ", environment.count());
   if (setup.rollout > kMostFrames / instances / setup.rollouts_per_step) {
     throw OptionError(kAlgorithmSection, setup.rollout > kMostFrames / instances ? "rollout" : "rounds",
                       c10::str("a step has at most ", kMostFrames, " frames, and each of its rounds is ", rollout));
@@ -88,12 +92,14 @@ void RewardScale::observe(const TensorDict& steps, const Ranks& ranks) {
   const at::Tensor done = readable(steps.get({"next", "done"}), at::kBool);
   const at::Tensor seen = steps.get({"next", "reward"}).flatten().to(at::kDouble);
   auto* const each = seen.data_ptr<double>();
-  const int64_t length = steps.size(1);
+  const int64_t length = steps.size(-1);
   for (int64_t i = 0; i < seen.numel(); ++i) {
     double& sum = sums_.data_ptr<double>()[i / length];
     each[i] += gamma_ * sum;
     sum = done.const_data_ptr<bool>()[i] ? 0 : each[i];
   }
+  // The moments leave out NaN.
+  if (steps.dim() > 2) seen.masked_fill_(~steps.get("active").flatten(), NAN);
   moments_.observe(rows_of_all(TensorDict({{"sum", seen}}, seen.sizes()), ranks));
   refresh();
 }
@@ -124,9 +130,10 @@ Agent::Agent(ModulePtr model, const Environments& environments, const AgentSetup
       collector_(make_collector(environments.training, this->model(), setup, train)),
       device_(device_for(train, this->model().get())),
       accelerated_(train.accelerate),
+      is_team_(environments.training->agents() > 0),
       evaluation_(environments.evaluation),
       setup_(setup),
-      instances_(environments.training->count()),
+      instances_(rl::internal::rows_of(*environments.training)),
       ranks_(train.ranks),
       optimizer_options_(train.optimizer),
       warn_(ranks_.is_leader() ? train.warn : Warn()) {
@@ -238,7 +245,8 @@ bool Agent::is_fitted() const { return std::ranges::all_of(fitted_, &FittedModul
 
 void Agent::observe() {
   if (unobserved_.empty()) return;
-  const TensorDict rows = rows_of_all(cat(std::exchange(unobserved_, {})).flatten(), ranks_).to(device_);
+  const TensorDict all = rows_of_all(cat(std::exchange(unobserved_, {})).flatten(), ranks_);
+  const TensorDict rows = (is_team_ ? all.index({all.get("active")}) : all).to(device_);
   tensordict::observe(model(), rows);
   if (!batch_norms_.empty() && rows.size(0) > 1) track_batch_statistics(rows);
 }

@@ -30,7 +30,7 @@ class RewardScale {
  public:
   RewardScale(int64_t instances, double gamma);
 
-  /// Takes in every rank's collected steps.
+  /// Takes in every rank's collected steps; of several agents, only those that are `active`.
   void observe(const TensorDict& steps, const Ranks& ranks);
   /// In place, on contiguous float32.
   void apply(const at::Tensor& rewards) const;
@@ -98,7 +98,7 @@ class Agent : public Algorithm {
   /// of supervised training, and with critics that read actions in the environment's units.
   bool has_first_format() const { return has_first_format_; }
 
-  /// A rollout with the present weights: [instances, rollout], in the same tensors each time.
+  /// A rollout with the present weights, as the Collector gives it, in the same tensors each time.
   const TensorDict& collect();
   /// Whether the modules that keep statistics have any.
   bool is_fitted() const;
@@ -115,6 +115,7 @@ class Agent : public Algorithm {
   int64_t updates_ = 0;
   at::Device device_;
   bool accelerated_;
+  bool is_team_;         // Then only the steps that are `active` count.
   std::string refusal_;  // as in AlgorithmTraits
 
  private:
@@ -133,7 +134,7 @@ class Agent : public Algorithm {
 
   std::shared_ptr<rl::Environment> evaluation_;
   AgentSetup setup_;
-  int64_t instances_;
+  int64_t instances_;  // times their agents
   Ranks ranks_;
   std::map<std::string, ModulePtr> losses_;
   std::vector<std::shared_ptr<FittedModule>> fitted_;

@@ -25,8 +25,16 @@ class PureStep final : public TensorDictModule {
   std::function<void(TensorDict&)> compute_;
 };
 
-ModulePtr checked_chain(const ModuleList& steps, const Keys& further, const Keys& given,
-                        const Objective::Options& options) {
+/// A batch's mask, under a key that no model overwrites.
+Key counted_key() { return {"collector", "counted"}; }
+
+ModulePtr checked_chain(ModuleList steps, const Keys& further, const Keys& given, const Objective::Options& options) {
+  if (options.mask) {
+    const Key key = options.minimized;
+    steps.push_back(pure_step("Mask", Keys{key, counted_key()}, Keys{key}, [=](TensorDict& td) {
+      td.set(key, at::where(td.get(counted_key()), td.get(key).reshape({td.size(0)}), 0));
+    }));
+  }
   Keys outputs = options.outputs;
   outputs.push_back(options.minimized);
   outputs.insert(outputs.end(), further.begin(), further.end());
@@ -34,7 +42,7 @@ ModulePtr checked_chain(const ModuleList& steps, const Keys& further, const Keys
   const ModulePtr whole = chained(steps, outputs);
   const KeySet known(given);
   for (const Key& key : whole->in_keys()) {
-    if (known.overlaps(key)) continue;
+    if (known.overlaps(key) || key == counted_key()) continue;
     Keys visible = given;
     for (const ModulePtr& step : steps) visible.insert(visible.end(), step->out_keys().begin(), step->out_keys().end());
     fail<ConfigError>("the loss reads ", quote_key(key), ", which neither the algorithm nor the model gives",
@@ -89,13 +97,15 @@ std::vector<std::string> AgentPass::fallbacks() const {
 
 Objective::Objective(const ModuleList& steps, const TensorDictModule& loss, const Keys& given, const Options& options)
     : minimized_(options.minimized),
+      mask_(options.mask),
       unlisted_(loss.out_keys().begin() + 1, loss.out_keys().end()),
       pass_(checked_chain(steps, unlisted_, given, options), options.accelerated) {
   for (const auto& [name, key] : options.logged) means_.push_back({name, key});
 }
 
 TensorDict Objective::backward(const TensorDict& batch, double scale) {
-  const TensorDict td = pass_.backward(batch, minimized_, scale);
+  const at::Tensor mask = mask_ ? readable(batch.get(*mask_), at::kBool) : at::Tensor();
+  const TensorDict td = pass_.backward(mask_ ? batch.copy().set(counted_key(), mask) : batch, minimized_, scale);
   if (!unlisted_.empty()) {
     for (const Key& key : td.select(std::exchange(unlisted_, {})).keys(Scope::Leaves)) {
       const std::string name = key[0] == kLossTerms ? key[key.size() - 1] : key.str();
@@ -105,8 +115,13 @@ TensorDict Objective::backward(const TensorDict& batch, double scale) {
   for (Mean& mean : means_) {
     const at::Tensor values = readable(td.get(mean.key), at::kFloat);
     const auto* const first = values.const_data_ptr<float>();
-    mean.sum += std::reduce(first, first + values.numel(), 0.0);
-    mean.count += values.numel();
+    const int64_t parts = mask_ && values.dim() > 0 && values.size(0) == mask.size(0) ? mask.size(0) : 1;
+    const int64_t width = values.numel() / parts;
+    for (int64_t i = 0; i < parts; ++i) {
+      if (mask_ && parts == mask.size(0) && !mask.const_data_ptr<bool>()[i]) continue;
+      mean.sum += std::reduce(first + i * width, first + (i + 1) * width, 0.0);
+      mean.count += width;
+    }
   }
   return td;
 }

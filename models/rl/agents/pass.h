@@ -44,6 +44,7 @@ class Objective {
     std::map<std::string, Key> logged{};  // by name; the loss's further outputs are logged too
     Keys outputs{};                       // what else the caller reads
     bool accelerated = true;
+    std::optional<Key> mask{};  // a bool of each batch: its other rows count as a loss of 0, and in no mean
   };
 
   /// `loss` is one of the `steps`. Throws ConfigError if they read a key that is not `given`.
@@ -64,6 +65,7 @@ class Objective {
   };
 
   Key minimized_;
+  std::optional<Key> mask_;
   Keys unlisted_;  // outputs of the loss, whose leaves the first call shows
   AgentPass pass_;
   std::vector<Mean> means_;

@@ -3,6 +3,7 @@
 #include <tensordict/models/modules/heads.h>
 #include <tensordict/models/rl/agents/policy.h>
 #include <tensordict/models/rl/collector.h>
+#include <tensordict/models/rl/team.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/nn/support/key_set.h>
 #include <tensordict/nn/support/scopes.h>
@@ -52,7 +53,9 @@ void check_writes(const char* who, const ModulePtr& module, const Key& key, int6
 }
 
 PolicyLayout::PolicyLayout(const ModulePtr& model, const rl::Environment& environment)
-    : specs_(environment.specs()), actions_(environment.actions()), state_(rl::recurrent_state(*model, specs_)) {
+    : specs_(rl::internal::specs_for(environment, model.get())),
+      actions_(environment.actions()),
+      state_(rl::recurrent_state(*model, specs_)) {
   require_written("the model", *model, "action");
   for (const ModulePtr& step : flat_steps(part_that_writes(model, {"action"}))) {
     if (const auto* sampler = dynamic_cast<const ProbabilisticModule*>(step.get())) {

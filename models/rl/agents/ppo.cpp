@@ -30,6 +30,18 @@ void standardize_advantages(std::span<float> advantages) {
   for (float& advantage : advantages) advantage = static_cast<float>((advantage - mean) * factor);
 }
 
+/// Likewise, among those of a batch's rows that are `active`.
+void standardize_active_advantages(const TensorDict& batch) {
+  const std::span<float> all = floats_in(batch.get("advantage"));
+  const auto* const active = batch.get("active").const_data_ptr<bool>();
+  std::vector<float> counted;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (active[i]) counted.push_back(all[i]);
+  }
+  standardize_advantages(counted);
+  for (std::size_t i = 0, next = 0; i < all.size(); ++i) all[i] = active[i] ? counted[next++] : 0;
+}
+
 Key action_key(const PolicyLayout& policy) { return policy.actions().is_discrete() ? "action" : "raw_action"; }
 
 /// What `make_likelihood` reads of the model's outputs.
@@ -139,6 +151,7 @@ class Ppo final : public Agent {
     provided.insert(provided.end(), {Key("log_prob"), Key("entropy")});
     Objective::Options options{
         .minimized = loss->out_keys()[0], .logged = {{"entropy", "entropy"}}, .accelerated = accelerated_};
+    if (is_team_) options.mask = "active";
     if (options_.loss != nullptr) options.logged.emplace("loss", options.minimized);
     const ModuleList steps{along_sequences(with_keys_of(*loss, provided, scored_keys())), make_likelihood(policy_),
                            loss};
@@ -176,6 +189,9 @@ class Ppo final : public Agent {
     if (!is_fitted()) observe();
     if (rows_.is_empty()) lay_out(steps);
     assess(steps);
+    // The loss is a mean over the rows that count, of all ranks.
+    const double counted = is_team_ ? step.ranks().sum(steps.get("active").sum(at::kDouble)).item<double>() : 0;
+    const double weight = is_team_ ? static_cast<double>(steps.numel()) / counted : 1.0 / step.ranks().size();
 
     // A ratio must measure the change of the weights alone, and not that of a mode.
     const Evaluating as_when_acting(*model());
@@ -185,7 +201,7 @@ class Ppo final : public Agent {
       const at::Tensor order = at::randperm(steps.numel() / length_, at::kLong);
       for (std::span left(order.const_data_ptr<int64_t>(), order.numel()); !left.empty();) {
         const auto batch = left.first(std::clamp<int64_t>(batch_size_ / length_, 1, std::ssize(left)));
-        norms += update(step, batch) * static_cast<double>(batch.size()) / static_cast<double>(order.numel());
+        norms += update(step, batch, weight) * static_cast<double>(batch.size()) / static_cast<double>(order.numel());
         left = left.subspan(batch.size());
       }
     }
@@ -233,19 +249,23 @@ class Ppo final : public Agent {
   }
 
   /// One step of the optimizer on those sequences. Returns the gradients' norm.
-  double update(const TrainStep& step, std::span<const int64_t> sequences) {
+  double update(const TrainStep& step, std::span<const int64_t> sequences, double weight) {
     place(sequences);
     const TensorDict batch = pick(now_);
-    if (options_.normalize_advantage) standardize_advantages(floats_in(batch.get("advantage")));
+    if (options_.normalize_advantage) {
+      is_team_ ? standardize_active_advantages(batch) : standardize_advantages(floats_in(batch.get("advantage")));
+    }
     optimizer().zero_grad();
-    // The loss is a mean over the rows of all ranks.
-    objective_.backward(batch, 1.0 / step.ranks().size());
+    objective_.backward(batch, weight);
     ++updates_;
     return optimizer().update(step);
   }
 
   Metrics report(const TrainStep& step, double grad_norm) {
-    const auto variance = [&](const Key& key) { return rows_.get(key).var(/*unbiased=*/false).item<double>(); };
+    const auto variance = [&](const Key& key) {
+      const at::Tensor all = rows_.get(key);
+      return (is_team_ ? all.masked_select(rows_.get("active")) : all).var(/*unbiased=*/false).item<double>();
+    };
     const double to_explain = variance("return");
     Metrics metrics = objective_.take_means();
     metrics["grad_norm"] = grad_norm;

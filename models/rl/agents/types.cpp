@@ -28,7 +28,7 @@ struct AgentParts {
   explicit AgentParts(const AlgorithmConfig& config) : train(config.options()) {
     const auto make = [&config] { return config.registry().make<rl::Environment>(config.root().child("env")); };
     const std::shared_ptr<rl::Environment> environment = make();
-    Specs inputs = environment->specs();
+    Specs inputs = rl::offered_specs(*environment);
     if (config.root().section("inputs").has("is_init")) inputs["is_init"] = {.dtype = at::kBool};
     model = config.model(inputs, rl::inferred_fields(environment->actions()));
     action = environment->actions().spec();
