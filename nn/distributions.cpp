@@ -6,9 +6,12 @@
 
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
+#include <c10/util/FunctionRef.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <typeinfo>
 
 namespace tensordict {
@@ -73,6 +76,17 @@ void check_loc_and_scale(const char* family, const at::Tensor& loc, const at::Te
 /// The logarithm of a normal density, so many scales from its loc.
 at::Tensor density_at(const at::Tensor& distance, const at::Tensor& scale) {
   return at::rsub(scale.log(), -kHalfLogTwoPi).sub(distance.square(), 0.5);
+}
+
+std::vector<at::Tensor> split_last(const at::Tensor& whole, at::IntArrayRef widths) {
+  return widths.size() == 1 ? std::vector{whole} : whole.split_with_sizes(widths, -1);
+}
+
+/// What `of` gives for each number below `count`, end to end.
+at::Tensor join_last(std::size_t count, c10::function_ref<at::Tensor(std::size_t)> of) {
+  std::vector<at::Tensor> pieces(count);
+  for (std::size_t k = 0; k < count; ++k) pieces[k] = of(k);
+  return count == 1 ? pieces[0] : at::cat(pieces, -1);
 }
 
 }  // namespace
@@ -149,6 +163,68 @@ Distribution::Draw Categorical::draw(Pick pick, const Generator& generator) cons
                                ? mode()
                                : sample_from(at::empty(logits_.sizes(), logits_.options()).exponential_(1, generator));
   return {value, logits_.gather(-1, value.unsqueeze(-1)).squeeze(-1)};
+}
+
+MultiCategorical::MultiCategorical(const at::Tensor& logits, at::IntArrayRef sizes, const at::Tensor& mask,
+                                   bool validate)
+    : shape_(logits.sizes()) {
+  const auto is_size = [&](int64_t size) { return size >= 1 && size <= shape_.back(); };
+  if (shape_.empty() || sizes.empty() || !std::ranges::all_of(sizes, is_size) ||
+      std::reduce(sizes.begin(), sizes.end()) != shape_.back()) {
+    fail<ShapeError>("MultiCategorical: the sizes ", sizes,
+                     " must be positive, and add up to the last dimension of the logits, ", logits.sizes());
+  }
+  if (mask.defined() && !at::is_expandable_to(mask.sizes(), shape_)) {
+    fail<ShapeError>("MultiCategorical: a mask of shape ", mask.sizes(), " does not fit logits of shape ",
+                     logits.sizes());
+  }
+  for (std::size_t k = 0; k < sizes.size(); ++k) {
+    if (k == 0 || sizes[k] != sizes[k - 1]) {
+      counts_.push_back(0);
+      widths_.push_back(0);
+    }
+    ++counts_.back();
+    widths_.back() += sizes[k];
+  }
+  const std::vector<at::Tensor> each = by_runs(logits);
+  const auto masks = mask.defined() ? by_runs(mask.expand(shape_)) : std::vector<at::Tensor>(each.size());
+  runs_.reserve(each.size());
+  for (std::size_t k = 0; k < each.size(); ++k) runs_.emplace_back(each[k], masks[k], validate);
+}
+
+/// From the logits' shape to [..., choices, size] for each run.
+std::vector<at::Tensor> MultiCategorical::by_runs(const at::Tensor& flat) const {
+  std::vector<at::Tensor> each = split_last(flat, widths_);
+  for (std::size_t k = 0; k < each.size(); ++k) each[k] = each[k].unflatten(-1, {counts_[k], widths_[k] / counts_[k]});
+  return each;
+}
+
+at::Tensor MultiCategorical::sample_from(const at::Tensor& noise) const {
+  const std::vector<at::Tensor> each = by_runs(noise);
+  return join_last(runs_.size(), [&](std::size_t k) { return runs_[k].sample_from(each[k]); });
+}
+
+at::Tensor MultiCategorical::mode() const {
+  return join_last(runs_.size(), [&](std::size_t k) { return runs_[k].mode(); });
+}
+
+at::Tensor MultiCategorical::log_prob(const at::Tensor& value) const {
+  if (const int64_t count = std::reduce(counts_.begin(), counts_.end()); value.dim() == 0 || value.size(-1) != count) {
+    fail<ShapeError>("MultiCategorical: log_prob takes values of shape [..., ", count, "], not ", value.sizes());
+  }
+  const std::vector<at::Tensor> each = split_last(value, counts_);
+  return join_last(runs_.size(), [&](std::size_t k) { return runs_[k].log_prob(each[k]); }).sum(-1);
+}
+
+at::Tensor MultiCategorical::entropy() const {
+  return join_last(runs_.size(), [&](std::size_t k) { return runs_[k].entropy(); }).sum(-1);
+}
+
+Distribution::Draw MultiCategorical::draw(Pick pick, const Generator& generator) const {
+  const at::Tensor value = pick == Pick::Mode
+                               ? mode()
+                               : sample_from(at::empty(shape_, runs_[0].logits().options()).exponential_(1, generator));
+  return {value, log_prob(value)};
 }
 
 Normal::Normal(const at::Tensor& loc, const at::Tensor& scale, bool validate)

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 namespace tensordict {
 
@@ -60,6 +61,31 @@ class Categorical final : public Distribution {
   at::Tensor given_;  // masked, and not normalised, which a pick does not need
   at::Tensor logits_;
   bool validates_;
+};
+
+/// Several independent choices at once, whose logits lie end to end. Values are int64, [..., sizes.size()].
+/// The log-probability and the entropy are the sums of the choices'.
+class MultiCategorical final : public Distribution {
+ public:
+  /// `sizes` says how many of the `logits`, and of the `mask`, belong to each choice. Refuses what Categorical does.
+  MultiCategorical(const at::Tensor& logits, at::IntArrayRef sizes, const at::Tensor& mask = {}, bool validate = true);
+
+  /// As Categorical's.
+  at::Tensor sample_from(const at::Tensor& noise) const;
+
+  at::Tensor mode() const override;
+  at::Tensor log_prob(const at::Tensor& value) const override;
+  at::Tensor entropy() const override;
+  Draw draw(Pick pick, const std::optional<at::Generator>& generator = std::nullopt) const override;
+
+ private:
+  std::vector<at::Tensor> by_runs(const at::Tensor& flat) const;
+
+  at::DimVector shape_;  // of the logits
+  // Neighbours of one size are a batch, so a thousand switches take as few operations as one.
+  std::vector<Categorical> runs_;
+  std::vector<int64_t> counts_;  // of each run's choices,
+  std::vector<int64_t> widths_;  // and of its logits
 };
 
 class Normal final : public Distribution {

@@ -25,11 +25,15 @@ ProbabilisticModule::ProbabilisticModule(Keys in_keys, Keys out_keys, Probabilis
   if (this->out_keys().empty() || this->out_keys().size() > 2) {
     detail::fail<KeyError>("ProbabilisticModule: out_keys must be [action] or [action, log_prob]");
   }
+  if (!discrete && !options_.several.empty()) {
+    detail::fail<ConfigError>("ProbabilisticModule: only a categorical distribution has several choices");
+  }
 }
 
 std::unique_ptr<Distribution> ProbabilisticModule::distribution(const TensorDict& td) const {
   const at::Tensor first = td.get(in_keys()[0]);
   const at::Tensor second = in_keys().size() > 1 ? td.get(in_keys()[1]) : at::Tensor();
+  if (!options_.several.empty()) return std::make_unique<MultiCategorical>(first, options_.several, second);
   if (options_.family == Family::Categorical) return std::make_unique<Categorical>(first, second);
   if (options_.family == Family::Normal) return std::make_unique<Normal>(first, second);
   return std::make_unique<TanhNormal>(first, second, options_.low, options_.high);

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <vector>
 
 namespace tensordict {
 
@@ -32,13 +33,15 @@ struct ProbabilisticOptions {
   double high = 1;
   /// Without one, samples come from LibTorch's default generator. A clone gets a copy.
   std::optional<at::Generator> generator{};
+  /// For several categorical choices at once: how many of the logits each has, as in MultiCategorical.
+  std::vector<int64_t> several{};
 };
 
 /// Writes an action to its first out key, and the action's log-probability to the second, if there is one.
 /// The last feature dimension of a continuous action is one event: its log-probabilities are summed.
 class ProbabilisticModule : public TensorDictModule {
  public:
-  /// Throws KeyError if the number of keys does not fit.
+  /// Throws KeyError if the number of keys does not fit, and ConfigError if `several` does not fit the family.
   ProbabilisticModule(Keys in_keys, Keys out_keys, ProbabilisticOptions options = {});
 
   /// The distribution that the in keys of `td` describe, for its entropy or the probability of another action.

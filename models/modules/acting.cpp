@@ -17,7 +17,7 @@ bool Acting::has_bounds(const std::vector<double>& other_low, const std::vector<
 
 Acting acting_of(const ProbabilisticModule& sampler, const TensorDictModule* next) {
   const ProbabilisticOptions& options = sampler.options();
-  if (options.family != Family::TanhNormal) return {options.family};
+  if (options.family != Family::TanhNormal) return {.family = options.family, .several = options.several};
   const auto* bounds = dynamic_cast<const ActionBounds*>(next);
   if (bounds == nullptr || !bounds->stretches()) return {options.family, {options.low}, {options.high}};
   return {options.family, bounds->low(), bounds->high()};

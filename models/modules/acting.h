@@ -11,6 +11,7 @@ struct Acting {
   /// What a TanhNormal is squashed into: one number, or one for each element. Otherwise -1 and 1.
   std::vector<double> low{-1};
   std::vector<double> high{1};
+  std::vector<int64_t> several{};  ///< As in ProbabilisticOptions.
 
   /// Up to the rounding of float32.
   bool has_bounds(const std::vector<double>& other_low, const std::vector<double>& other_high) const;

@@ -4,6 +4,17 @@
 
 namespace tensordict::detail {
 
+NetInParts::NetInParts(const ModulePtr& net, const Key& output, const Keys& pieces, std::vector<int64_t> widths)
+    : TensorDictModule(net->in_keys(), pieces),
+      net_(register_module("whole", net)),
+      output_(output),
+      widths_(std::move(widths)) {}
+
+void NetInParts::compute(TensorDict& td) {
+  const std::vector<at::Tensor> pieces = net_->forward(td.select(in_keys())).get(output_).split_with_sizes(widths_, -1);
+  for (std::size_t k = 0; k < pieces.size(); ++k) td.set(out_keys()[k], pieces[k]);
+}
+
 void LocScale::compute(TensorDict& td) {
   const std::vector<at::Tensor> halves = td.get(in_keys()[0]).chunk(2, -1);
   td.set(out_keys()[0], halves[0]);

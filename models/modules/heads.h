@@ -7,6 +7,20 @@
 
 namespace tensordict::detail {
 
+/// Cuts the `output` of `net` along its last dimension, and writes the pieces in its place.
+class NetInParts final : public TensorDictModule {
+ public:
+  NetInParts(const ModulePtr& net, const Key& output, const Keys& pieces, std::vector<int64_t> widths);
+  bool pure() const override { return net_->pure(); }
+
+ private:
+  void compute(TensorDict& td) override;
+
+  ModulePtr net_;
+  Key output_;
+  std::vector<int64_t> widths_;
+};
+
 /// Splits its input into a location and a positive scale.
 class LocScale final : public TensorDictModule {
  public:

@@ -1,12 +1,13 @@
 // Actors and critics. Each is a sequence, so that select_subsequence can take it apart.
 
-#include <tensordict/models/config/node.h>
-#include <tensordict/models/inferred.h>
+#include <tensordict/models/modules/action_fields.h>
 #include <tensordict/models/modules/builtin.h>
 #include <tensordict/models/modules/heads.h>
 #include <tensordict/models/modules/layers/features.h>
 #include <tensordict/nn/probabilistic.h>
 #include <tensordict/nn/sequential.h>
+
+#include <c10/util/FunctionRef.h>
 
 #include <cmath>
 #include <numbers>
@@ -36,7 +37,7 @@ Fields continuous_fields(PolicyOptions& o) {
   return {Field("reparameterize", o.reparameterize, "Whether gradients flow through a continuous sample."),
           Field("low",
                 "One number, or one for each element. A `tanh_normal` is squashed into the bounds, and a `normal` "
-                "clipped to them.")
+                "clipped to them. For an actor with parts, it may be a mapping of these.")
               .otherwise("an environment's; else `-1` for a `tanh_normal`"),
           Field("high", "With lists, a `tanh_normal`'s `log_prob` is that of the action as it lies from -1 to 1.")
               .otherwise("likewise, `1`")};
@@ -44,6 +45,8 @@ Fields continuous_fields(PolicyOptions& o) {
 
 Fields probabilistic_fields(PolicyOptions& o) {
   return Fields{Field("distribution", o.distribution, "").choices("categorical normal tanh_normal"),
+                Field("actions", "For several choices at once, a list of their sizes.")
+                    .otherwise("an environment's; else one choice"),
                 interaction_field(o)} +
          continuous_fields(o);
 }
@@ -56,7 +59,9 @@ Fields head_fields(PolicyOptions& o) {
 }
 
 Fields actor_fields(PolicyOptions& o) {
-  return Fields{Field("actions", "The number of choices, or the width of a continuous action.")
+  return Fields{Field("actions",
+                      "The number of choices, a list of them for several at once, or the width of a continuous action. "
+                      "For an action with parts, a mapping of these.")
                     .otherwise("an environment's; else required"),
                 interaction_field(o)} +
          head_fields(o);
@@ -84,29 +89,20 @@ void check_bounds(const Config& config, double low, double high) {
   if (!std::isfinite(high - low) || low >= high) config.fail("low", "low must be below high, and both finite");
 }
 
-/// The field `low` or `high`: one number, or one for each of the `width` elements. Empty if it is not there.
-std::vector<double> get_bound(const ModuleConfig& config, const std::string& field, const Key& action, int64_t width) {
-  const Config section = action == Key("action") ? inferring(config, field) : Config(config);
-  if (!section.has(field)) return {};
-  if (ConfigAccess::node(section.child(field)).sort != ConfigNode::Sort::List) return {section.get<double>(field)};
-  auto bound = section.get<std::vector<double>>(field);
-  if (std::ssize(bound) != width) {
-    config.fail(field, c10::str(field, " has ", bound.size(), " numbers, but the action has ", width));
-  }
-  return bound;
-}
-
-/// Adds the steps that pick an action of `width` elements, after those of an actor's network if there are any.
-void add_sampler(Steps& steps, const ModuleConfig& config, const PolicyOptions& o, const Keys& in, const Keys& out,
-                 int64_t width = 0) {
-  ProbabilisticOptions options{.family = family_named(o.distribution)};
+/// Adds the steps that pick that part of the action, after those of an actor's network if there are any. `in` are the
+/// part's own keys, and `whole` are the out keys of the whole action.
+void add_sampler(Steps& steps, const ModuleConfig& config, const PolicyOptions& o, const Keys& in, const Keys& whole,
+                 const ActorPart& part) {
+  Keys out;
+  for (const Key& key : whole) out.push_back(part.under(key));
+  ProbabilisticOptions options{.family = family_named(o.distribution), .several = part.several};
   if (o.interaction != "auto")
     options.interaction = o.interaction == "sample" ? Interaction::Sample : Interaction::Mode;
   ModulePtr bounds;
   if (options.family != Family::Categorical) {
     options.reparameterize = o.reparameterize;
-    std::vector<double> low = get_bound(config, "low", out[0], width);
-    std::vector<double> high = get_bound(config, "high", out[0], width);
+    std::vector<double> low = bound_of(config, "low", whole[0], part);
+    std::vector<double> high = bound_of(config, "high", whole[0], part);
     const std::size_t count = std::max(low.size(), high.size());
     low.resize(count, low.empty() ? options.low : low[0]);
     high.resize(count, high.empty() ? options.high : high[0]);
@@ -117,7 +113,7 @@ void add_sampler(Steps& steps, const ModuleConfig& config, const PolicyOptions& 
     } else if (count > 0) {
       bounds = make_cloneable<ActionBounds>(out[0], low, high, squashed);
       if (!squashed && !steps.empty()) {
-        const auto each = [&](const std::vector<double>& bound) { return at::tensor(bound).expand(width); };
+        const auto each = [&](const std::vector<double>& bound) { return at::tensor(bound).expand(part.width); };
         steps.emplace_back("units", make_cloneable<ActionUnits>(in[0], in[1], each(low), each(high)));
       }
     }
@@ -167,53 +163,102 @@ ModulePtr build_probabilistic(const ModuleConfig& config) {
                                "[action] or [action, log_prob]");
   const Spec* loc = config.find_input(in[0]);
   Steps steps;
-  add_sampler(steps, config, o, in, out, loc == nullptr || loc->shape.empty() ? 1 : loc->shape.back());
+  ActorPart part{.width = loc == nullptr || loc->shape.empty() ? 1 : loc->shape.back()};
+  if (o.distribution == "categorical") {
+    part.several = several_of(config, out[0]);
+  } else if (config.has("actions")) {
+    config.fail("actions", "only a categorical distribution has it");
+  }
+  add_sampler(steps, config, o, in, out, part);
   return steps.size() == 1 ? steps[0].module : std::make_shared<SequentialTensorDict>(std::move(steps));
 }
 
-/// Whether the config has an environment that says which of the `actions` are allowed.
-bool is_shown_legal(const ModuleConfig& config, int64_t actions) {
-  const Spec* legal = config.find_input("legal");
-  return has_environment(config) && legal != nullptr && legal->dtype == at::kBool &&
-         legal->shape == std::vector{actions};
+/// An actor's out keys, which are `usual` unless given. If only the action's is, the others are nested as it is.
+Keys actor_keys(const ModuleConfig& config, const Keys& usual, const std::string& form) {
+  Keys out = expect_keys(config, "out_keys", config.out_keys(usual), {1, usual.size()}, form + " or [action]");
+  while (out.size() < usual.size()) out.push_back(beside_action(usual[out.size()], out[0]));
+  return out;
 }
 
-ModulePtr build_discrete_actor(const ModuleConfig& config) {
-  Keys in = expect_keys(config, "in_keys", config.in_keys(), {1, 2}, "[input] or [input, mask]");
-  const Keys out = expect_keys(config, "out_keys", config.out_keys({"action", "log_prob", "logits"}), {3},
-                               "[action, log_prob, logits]");
-  const int64_t actions = inferring(config, "actions").get_count("actions");
-  const PolicyOptions o = read_fields(config, actor_fields);
-  Steps steps{{"net", make_net(config, o, out[2], actions, kActorGain)}};
-  in[0] = out[2];
-  if (in.size() == 1 && out[0] == Key("action") && is_shown_legal(config, actions)) {
-    steps.emplace_back("mask", make_cloneable<MaskOrAll>(out[2], in.emplace_back("legal")));
+/// One network, which writes `copies` numbers at `out` for each logit or element, and then the steps that `add` adds
+/// for each part.
+ModulePtr make_actor(const ModuleConfig& config, const PolicyOptions& o, const Key& out,
+                     const std::vector<ActorPart>& parts, uint64_t copies,
+                     c10::function_ref<void(Steps&, const ActorPart&)> add) {
+  Keys pieces;
+  std::vector<int64_t> widths;
+  uint64_t width = 0;  // Unsigned, so that an absurd count is refused by the allocation instead of overflowing.
+  for (const ActorPart& part : parts) {
+    pieces.push_back(part.under(out));
+    widths.push_back(static_cast<int64_t>(copies * static_cast<uint64_t>(part.width)));
+    width += static_cast<uint64_t>(widths.back());
   }
-  add_sampler(steps, config, o, in, Keys{out[0], out[1]});
+  Steps steps{{"net", make_net(config, o, out, static_cast<int64_t>(width), kActorGain)}};
+  if (parts[0].path.empty()) {
+    add(steps, parts[0]);
+    return std::make_shared<SequentialTensorDict>(std::move(steps));
+  }
+  steps[0].module = make_cloneable<NetInParts>(steps[0].module, out, pieces, widths);
+  for (std::size_t k = 0; k < parts.size(); ++k) {
+    Steps own;
+    add(own, parts[k]);
+    steps.emplace_back(c10::str("part", k), std::make_shared<SequentialTensorDict>(std::move(own)));
+  }
   return std::make_shared<SequentialTensorDict>(std::move(steps));
 }
 
+/// Whether the config has an environment that says at `key` which of so many `choices` are allowed.
+bool is_shown_legal(const ModuleConfig& config, const Key& key, int64_t choices) {
+  const Spec* legal = config.find_input(key);
+  return has_environment(config) && legal != nullptr && legal->dtype == at::kBool &&
+         legal->shape == std::vector{choices};
+}
+
+ModulePtr build_discrete_actor(const ModuleConfig& config) {
+  const Keys in = expect_keys(config, "in_keys", config.in_keys(), {1, 2}, "[input] or [input, mask]");
+  const Keys out = actor_keys(config, {"action", "log_prob", "logits"}, "[action, log_prob, logits]");
+  const std::vector<ActorPart> parts = actor_parts(config, out[0], /*continuous=*/false);
+  const PolicyOptions o = read_fields(config, actor_fields);
+  const auto has_mask = [&](const ActorPart& part) {
+    return in.size() == 2 && (part.path.empty() || config.find_input(part.under(in[1])) != nullptr);
+  };
+  if (in.size() == 2 && std::ranges::none_of(parts, has_mask)) {
+    config.fail("in_keys",
+                "the mask must be nested as the action is, with an entry such as " + parts[0].under(in[1]).str());
+  }
+  return make_actor(config, o, out[2], parts, 1, [&](Steps& steps, const ActorPart& part) {
+    Keys read{part.under(out[2])};
+    const Key legal = part.under(beside_action("legal", out[0]));
+    if (has_mask(part)) {
+      read.push_back(part.under(in[1]));
+    } else if (out[0][0] == "action" && is_shown_legal(config, legal, part.width)) {
+      steps.emplace_back("mask", make_cloneable<MaskOrAll>(read[0], legal));
+      read.push_back(legal);
+    }
+    add_sampler(steps, config, o, read, Keys{out[0], out[1]}, part);
+  });
+}
+
 ModulePtr build_continuous_actor(const ModuleConfig& config) {
-  const Keys in = expect_keys(config, "in_keys", config.in_keys(), {1}, "[input]");
-  const Keys out = expect_keys(config, "out_keys", config.out_keys({"action", "log_prob", "loc", "scale"}), {4},
-                               "[action, log_prob, loc, scale]");
+  expect_keys(config, "in_keys", config.in_keys(), {1}, "[input]");
+  const Keys out = actor_keys(config, {"action", "log_prob", "loc", "scale"}, "[action, log_prob, loc, scale]");
   const PolicyOptions o = read_fields(config, continuous_actor_fields, {"tanh_normal"});
-  const int64_t actions = inferring(config, "actions").get_count("actions");
+  const std::vector<ActorPart> parts = actor_parts(config, out[0], /*continuous=*/true);
   const bool from_state = o.state_dependent_scale;
   if (const PolicyOptions usual; from_state ? o.initial_scale != usual.initial_scale : o.min_scale != usual.min_scale) {
     config.fail(from_state ? "initial_scale" : "min_scale",
                 c10::str("it needs state_dependent_scale: ", from_state ? "false" : "true"));
   }
-  // Unsigned, so that doubling an absurd count is refused by the allocation instead of overflowing.
-  const auto width = from_state ? static_cast<int64_t>(2 * static_cast<uint64_t>(actions)) : actions;
-  Steps steps{{"net", make_net(config, o, out[2], width, kActorGain)}};
-  if (from_state) {
-    steps.emplace_back("split", make_cloneable<LocScale>(out[2], out[3], o.min_scale));
-  } else {
-    steps.emplace_back("scale", make_cloneable<SharedScale>(out[2], out[3], actions, o.initial_scale));
-  }
-  add_sampler(steps, config, o, Keys{out[2], out[3]}, Keys{out[0], out[1]}, actions);
-  return std::make_shared<SequentialTensorDict>(std::move(steps));
+  return make_actor(config, o, out[2], parts, from_state ? 2 : 1, [&](Steps& steps, const ActorPart& part) {
+    const Key loc = part.under(out[2]);
+    const Key scale = part.under(out[3]);
+    if (from_state) {
+      steps.emplace_back("split", make_cloneable<LocScale>(loc, scale, o.min_scale));
+    } else {
+      steps.emplace_back("scale", make_cloneable<SharedScale>(loc, scale, part.width, o.initial_scale));
+    }
+    add_sampler(steps, config, o, Keys{loc, scale}, Keys{out[0], out[1]}, part);
+  });
 }
 
 ModulePtr build_value_head(const ModuleConfig& config) {
@@ -256,7 +301,8 @@ void register_policies(Registry& registry) {
       {"An [`mlp`](#mlp), named `net`, and a [`probabilistic`](#probabilistic) step. It reads `[input]` or `[input, "
        "mask]`, where the bool mask is true for allowed actions; without one, it keeps to the `legal` of the config's "
        "`env`. It writes `[action, log_prob, logits]`, and the logits are not masked. To imitate recorded actions, "
-       "give `out_keys` other names than the data's.",
+       "give `out_keys` other names than the data's. For an action with [parts](agents.md#several-actions), each is "
+       "nested as the action is.",
        actor_fields,
        "inputs: {obs: {shape: [4]}}\nmodel: {type: discrete_actor, in_keys: [obs], hidden: [64, 64], actions: 2}"});
   registry.add_module(

@@ -8,7 +8,6 @@
 #include <tensordict/models/train/seeding.h>
 #include <tensordict/nn/support/key_set.h>
 
-#include <cmath>
 #include <typeinfo>
 
 namespace tensordict::rl::internal {
@@ -23,13 +22,18 @@ bool is_sampler(const PolicyStep& step) {
   return typeid(module) == typeid(ProbabilisticModule);
 }
 
-bool writes_action(const TensorDictModule& module) { return detail::KeySet(module.out_keys()).covers("action"); }
+bool writes_under(const TensorDictModule& module, const Key& key) {
+  return detail::KeySet(module.out_keys()).overlaps(key);
+}
 
-ModulePtr checked_policy(ModulePtr policy) {
+ModulePtr checked_policy(ModulePtr policy, const ActionSpace& actions) {
   if (policy == nullptr) fail<TypeError>("the policy is null");
-  if (writes_action(*policy)) return policy;
-  fail<KeyError>("the policy writes no \"action\"",
-                 detail::suggest("action", detail::dotted_names(policy->out_keys())));
+  for (const ActionLeaf& leaf : actions.leaves()) {
+    if (writes_under(*policy, leaf.key)) continue;
+    fail<KeyError>("the policy writes no ", detail::quote_key(leaf.key),
+                   detail::suggest(leaf.key.str(), detail::dotted_names(policy->out_keys())));
+  }
+  return policy;
 }
 
 const Column& written_at(const std::vector<Column>& written, const Key& key) {
@@ -42,26 +46,25 @@ const Column& written_at(const std::vector<Column>& written, const Key& key) {
 
 Actor::Actor(const ModulePtr& policy, const std::vector<Column>& shown, const ActionSpace& actions,
              const CollectorOptions& options)
-    : actions_(&actions),
-      count_(shown[0].rows),
-      modes_(checked_policy(policy)),
+    : count_(shown[0].rows),
+      modes_(checked_policy(policy, actions)),
       device_(detail::device_of(*policy)),
-      inputs_(shown),
-      random_actions_("action", count_, actions.spec()) {
-  if (const Column* legal = find_column(shown, "legal")) legal_ = *legal;
+      inputs_(shown) {
+  for (const ActionLeaf& leaf : actions.leaves())
+    parts_.push_back({{leaf, shown}, {leaf.key, count_, leaf.space.spec()}});
   Specs specs;
   for (const Column& column : shown) specs.emplace(column.key, column.spec());
   auto whole = std::make_shared<SequentialTensorDict>(detail::named_steps(policy, "policy"));
   const std::map<Key, Key> state = recurrent_state(*whole, specs);
   std::optional<Keys> wanted = options.keys;
   if (wanted) {
-    std::erase(*wanted, Key("raw_action"));
+    std::erase_if(*wanted, [](const Key& key) { return key[0] == "raw_action"; });
     wanted->emplace_back("action");
     for (const auto& entry : state) wanted->push_back(entry.second);
     whole = whole->select_subsequence(*wanted);
   }
-  module_ = with_sampler(*whole, options, wanted);
-  if (!sampler_ && options.explore) let_explore(whole);
+  module_ = with_samplers(*whole, options, wanted);
+  if (!parts_[0].sampler && options.explore) let_explore(whole);
   for (const Key& key : module_->in_keys()) {
     if (std::ranges::any_of(shown, [&](const Column& input) { return input.key.starts_with(key); })) continue;
     std::vector<std::string> known;
@@ -75,7 +78,9 @@ Actor::Actor(const ModulePtr& policy, const std::vector<Column>& shown, const Ac
   for (const auto& [key, next] : state) inputs_.emplace_back(key, count_, written_at(written_, next).spec());
   if (!state.empty()) try_out();
   find_outputs(shown, state, options.keys);
-  if (sampler_) sampler_->connect(inputs_, written_);
+  for (const Part& part : parts_) {
+    if (part.sampler) part.sampler->connect(inputs_, written_);
+  }
   std::erase_if(inputs_, [read = detail::KeySet(detail::keys_read_by(*module_))](const Column& input) {
     return !read.covers(input.key);
   });
@@ -83,45 +88,59 @@ Actor::Actor(const ModulePtr& policy, const std::vector<Column>& shown, const Ac
   if (options.accelerate) accelerated_ = accelerate(module_);
 }
 
-/// The steps as one module. If `action` depends on just one ProbabilisticModule, `sampler_` is in its place.
-ModulePtr Actor::with_sampler(const SequentialTensorDict& whole, const CollectorOptions& options,
-                              const std::optional<Keys>& wanted) {
+/// The steps as one module. If each part depends on just one ProbabilisticModule of its own, Samplers are in their
+/// place.
+ModulePtr Actor::with_samplers(const SequentialTensorDict& whole, const CollectorOptions& options,
+                               const std::optional<Keys>& wanted) {
+  std::vector<std::size_t> places;
+  for (const Part& part : parts_) {
+    const auto behind = whole.select_subsequence(Keys{part.rules.leaf().key});
+    if (std::ranges::count_if(behind->steps(), is_sampler) != 1) break;
+    const std::string& name = std::ranges::find_if(behind->steps(), is_sampler)->name;
+    const std::size_t place = std::ranges::find(whole.steps(), name, &PolicyStep::name) - whole.steps().begin();
+    if (std::ranges::count(places, place) == 0) places.push_back(place);
+  }
   std::vector<PolicyStep> steps = whole.steps();
   Keys outputs = wanted.value_or(Keys{});
-  if (const auto behind = whole.select_subsequence({"action"});
-      std::ranges::count_if(behind->steps(), is_sampler) == 1) {
-    const auto own =
-        std::ranges::find(steps, std::ranges::find_if(behind->steps(), is_sampler)->name, &PolicyStep::name);
-    const auto& module = static_cast<const ProbabilisticModule&>(*own->module);
-    detail::KeySet needed(wanted.value_or(module.out_keys()));
-    const auto* bounds =
-        own + 1 == steps.end() ? nullptr : dynamic_cast<const detail::ActionBounds*>(own[1].module.get());
-    acts_on_sample_ = module.out_keys()[0] == Key("action") &&
-                      (module.options().family == Family::Categorical) == actions_->is_discrete();
-    for (auto step = own + 1; step != steps.end(); ++step) {
-      if (step->module.get() != bounds && writes_action(*step->module)) acts_on_sample_ = false;
-      for (const Key& key : detail::keys_read_by(*step->module)) needed.add(key);
-    }
-    const Interaction interaction = module.options().interaction;
-    own->module = sampler_ = std::make_shared<Sampler>(
-        module, inputs_,
-        Sampler::Options{
-            .samples = interaction == Interaction::Auto ? options.explore : interaction == Interaction::Sample,
-            .writes_log_prob = module.out_keys().size() > 1 && needed.covers(module.out_keys()[1]),
-            .actions = acts_on_sample_ ? actions_ : nullptr,
-            .bounds = bounds});
+  for (std::size_t k = 0; places.size() == parts_.size() && k < places.size(); ++k) {
+    make_sampler(parts_[k], std::span(whole.steps()).subspan(places[k]), options, wanted);
+    const ModulePtr sampler = parts_[k].sampler;
     // Eagerly, its many small operations would cost more than a small network.
-    if (!options.accelerate) own->module = accelerate(sampler_);
-    outputs.insert(outputs.end(), sampler_->out_keys().begin(), sampler_->out_keys().end());
+    steps[places[k]].module = options.accelerate ? sampler : accelerate(sampler);
+    outputs.insert(outputs.end(), sampler->out_keys().begin(), sampler->out_keys().end());
   }
   return wanted ? detail::chain(steps, outputs) : std::make_shared<SequentialTensorDict>(std::move(steps));
+}
+
+/// `onward` begins with the ProbabilisticModule.
+void Actor::make_sampler(Part& part, std::span<const PolicyStep> onward, const CollectorOptions& options,
+                         const std::optional<Keys>& wanted) {
+  const ActionLeaf& leaf = part.rules.leaf();
+  const auto& module = static_cast<const ProbabilisticModule&>(*onward[0].module);
+  detail::KeySet needed(wanted.value_or(module.out_keys()));
+  const auto* bounds = onward.size() == 1 ? nullptr : dynamic_cast<const detail::ActionBounds*>(onward[1].module.get());
+  part.acts_on_sample =
+      module.out_keys()[0] == leaf.key && (module.options().family == Family::Categorical) == leaf.space.is_discrete();
+  for (const PolicyStep& step : onward.subspan(1)) {
+    if (step.module.get() != bounds && writes_under(*step.module, leaf.key)) part.acts_on_sample = false;
+    for (const Key& key : detail::keys_read_by(*step.module)) needed.add(key);
+  }
+  const Interaction interaction = module.options().interaction;
+  part.sampler = std::make_shared<Sampler>(
+      module, inputs_,
+      Sampler::Options{
+          .leaf = leaf,
+          .samples = interaction == Interaction::Auto ? options.explore : interaction == Interaction::Sample,
+          .writes_log_prob = module.out_keys().size() > 1 && needed.covers(module.out_keys()[1]),
+          .acts = part.acts_on_sample,
+          .bounds = bounds});
 }
 
 // A policy that samples by itself does so in training mode. Its other steps, and LibTorch's own layers, such as
 // dropout, have no reason to be in it.
 void Actor::let_explore(const ModulePtr& policy) {
   for (const ModulePtr& step : detail::flat_steps(policy)) {
-    if (dynamic_cast<const ProbabilisticModule*>(step.get()) == nullptr && !writes_action(*step)) continue;
+    if (dynamic_cast<const ProbabilisticModule*>(step.get()) == nullptr && !writes_under(*step, "action")) continue;
     explorers_.push_back(step);
     for (const auto& part : step->modules()) {
       const bool is_layer = part != step && part->name().starts_with("torch::nn::") && part->children().empty();
@@ -172,12 +191,16 @@ void Actor::try_out() {
 
 void Actor::find_outputs(const std::vector<Column>& shown, const std::map<Key, Key>& state,
                          const std::optional<Keys>& keys) {
-  const Column& action = outputs_.emplace_back(written_at(written_, "action"));
-  const Spec taken = actions_->spec();
-  if (action.spec() != Spec{.shape = taken.shape, .dtype = taken.dtype}) {
-    fail<ShapeError>("the policy's action has shape ", detail::describe(action.spec()), ", but the environment takes ",
-                     actions_->is_discrete() ? c10::str("one of ", actions_->choices, " choices, as int64")
-                                             : "a vector of shape " + detail::describe(taken));
+  const detail::KeySet wanted(keys.value_or(Keys{}));
+  for (const Part& part : parts_) {
+    const auto& [key, space] = part.rules.leaf();
+    const Column& action = outputs_.emplace_back(written_at(written_, key));
+    const Spec taken = space.spec();
+    if (action.spec() == Spec{.shape = taken.shape, .dtype = taken.dtype}) continue;
+    fail<ShapeError>("the policy's ", key.str(), " has shape ", detail::describe(action.spec()),
+                     ", but the environment takes ",
+                     space.choices > 0 ? c10::str("one of ", space.choices, " choices, as int64")
+                                       : "a vector of shape " + detail::describe(taken));
   }
   detail::KeySet apart(Keys{Key("action"), Key(instance_key()[0])});
   for (const Column& column : shown) apart.add(column.key);
@@ -186,8 +209,12 @@ void Actor::find_outputs(const std::vector<Column>& shown, const std::map<Key, K
     apart.add(key);
     apart.add(next);
   }
-  const detail::KeySet wanted(keys.value_or(Keys{}));
-  if (wanted.covers("raw_action")) written_at(written_, "raw_action");
+  for (const Part& part : parts_) {
+    const ActionLeaf& leaf = part.rules.leaf();
+    // Of an action with parts, `raw_action` means those that have one.
+    const bool has_none = leaf.key.size() > 1 && leaf.space.is_discrete();
+    if (!has_none && wanted.covers(leaf.under("raw_action"))) written_at(written_, leaf.under("raw_action"));
+  }
   for (const Column& column : written_) {
     if (!apart.covers(column.key) && (!keys || wanted.covers(column.key))) outputs_.push_back(column);
   }
@@ -211,57 +238,39 @@ void Actor::run(std::uint64_t seed) {
 
 void Actor::act(Random& random, double epsilon) {
   const std::uint64_t seed = random.bits();
-  if (sampler_) sampler_->prepare(random);
+  for (const Part& part : parts_) {
+    if (part.sampler) part.sampler->prepare(random);
+  }
   acting_at_random_.clear();
   for (int64_t i = 0; epsilon > 0 && i < count_; ++i) {
     if (random.uniform() >= epsilon) continue;
-    choose_at_random(acting_at_random_.emplace_back(i), random);
-    if (sampler_) sampler_->take(i, random_actions_);
+    acting_at_random_.push_back(i);
+    for (const Part& part : parts_) {
+      part.rules.draw(part.at_random, i, random);
+      if (part.sampler) part.sampler->take(i, part.at_random);
+    }
   }
   run(seed);
-  if (sampler_) sampler_->check();
-  for (const int64_t i : acting_at_random_) {
-    std::ranges::copy(random_actions_.row<std::byte>(i), outputs_[0].row<std::byte>(i).begin());
+  for (std::size_t k = 0; k < parts_.size(); ++k) {
+    const Part& part = parts_[k];
+    if (part.sampler) part.sampler->check();
+    for (const int64_t i : acting_at_random_) {
+      std::ranges::copy(part.at_random.row<std::byte>(i), outputs_[k].row<std::byte>(i).begin());
+    }
+    for (int64_t i = 0; i < count_; ++i) part.rules.enforce(outputs_[k], i);
   }
-  for (int64_t i = 0; i < count_; ++i) check_action(i);
 }
 
 void Actor::expect_random() {
-  if (acts_on_sample_ && sampler_->connect_taken(inputs_)) shared_inputs_ = share_columns(inputs_, count_);
-  for (const char* key : {"log_prob", "raw_action"}) {
-    if (acts_on_sample_ || find_column(outputs_, key) == nullptr) continue;
-    fail<ConfigError>("set_epsilon: this policy's ", detail::quote(key),
+  for (const Part& part : parts_) {
+    if (part.acts_on_sample && part.sampler->connect_taken(inputs_)) shared_inputs_ = share_columns(inputs_, count_);
+  }
+  if (std::ranges::all_of(parts_, &Part::acts_on_sample)) return;
+  for (const Column& output : outputs_) {
+    if (output.key[0] != "log_prob" && output.key[0] != "raw_action") continue;
+    fail<ConfigError>("set_epsilon: this policy's ", detail::quote_key(output.key),
                       " would not be that of a random action; leave it out of the collector's keys");
   }
-}
-
-/// Clips a vector to the bounds.
-void Actor::check_action(int64_t i) const {
-  for (std::size_t k = 0; k < actions_->low.size(); ++k) {
-    float& x = outputs_[0].row<float>(i)[k];
-    if (std::isnan(x)) fail<Error>("instance ", i, ": the policy gave an action that is NaN");
-    x = std::clamp(x, actions_->low[k], actions_->high[k]);
-  }
-  if (!actions_->is_discrete()) return;
-  const int64_t choice = outputs_[0].row<int64_t>(i)[0];
-  if (choice < 0 || choice >= actions_->choices) {
-    fail<Error>("instance ", i, ": the action ", choice, " is none of the ", actions_->choices, " choices");
-  }
-  if (!legal_ || legal_->row<bool>(i)[choice]) return;
-  fail<Error>("instance ", i, ": the action ", choice, " is not allowed now; let the policy read \"legal\"");
-}
-
-void Actor::choose_at_random(int64_t i, Random& random) const {
-  for (std::size_t k = 0; k < actions_->low.size(); ++k) {
-    random_actions_.row<float>(i)[k] = static_cast<float>(random.uniform(actions_->low[k], actions_->high[k]));
-  }
-  if (!actions_->is_discrete()) return;
-  const int64_t allowed = legal_ ? std::ranges::count(legal_->row<bool>(i), true) : actions_->choices;
-  if (allowed == 0) fail<Error>("instance ", i, ": no choice is allowed");
-  // The one that has so many allowed choices before it.
-  int64_t choice = random.below(allowed);
-  for (int64_t k = 0; legal_ && k <= choice; ++k) choice += legal_->row<bool>(i)[k] ? 0 : 1;
-  random_actions_.row<int64_t>(i)[0] = choice;
 }
 
 std::vector<std::string> Actor::fallbacks() const {

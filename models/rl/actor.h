@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tensordict/models/rl/collector.h>
+#include <tensordict/models/rl/leaf_rules.h>
 #include <tensordict/models/rl/modes.h>
 #include <tensordict/models/rl/sampler.h>
 #include <tensordict/nn/sequential.h>
@@ -17,7 +18,7 @@ class Actor {
     Column after;
   };
 
-  /// `shown` hold the first observations. Throws if the policy fits neither them nor `actions`, which outlive this.
+  /// `shown` hold the first observations. Throws if the policy fits neither them nor `actions`.
   Actor(const ModulePtr& policy, const std::vector<Column>& shown, const ActionSpace& actions,
         const CollectorOptions& options);
 
@@ -29,30 +30,35 @@ class Actor {
   void expect_random();
   std::vector<std::string> fallbacks() const;
 
-  /// `action`, and the other outputs that were asked for, apart from the state.
+  /// The leaves of `action`, and then the other outputs that were asked for, apart from the state.
   const std::vector<Column>& outputs() const { return outputs_; }
   const std::vector<Carried>& carried() const { return carried_; }
 
  private:
-  ModulePtr with_sampler(const SequentialTensorDict& whole, const CollectorOptions& options,
-                         const std::optional<Keys>& wanted);
+  /// One leaf of the action.
+  struct Part {
+    LeafRules rules;
+    Column at_random;
+    std::shared_ptr<Sampler> sampler{};  // All parts have one, or none does.
+    bool acts_on_sample = false;
+  };
+
+  ModulePtr with_samplers(const SequentialTensorDict& whole, const CollectorOptions& options,
+                          const std::optional<Keys>& wanted);
+  void make_sampler(Part& part, std::span<const SequentialTensorDict::Step> onward, const CollectorOptions& options,
+                    const std::optional<Keys>& wanted);
   void let_explore(const ModulePtr& policy);
   void try_out();
   void find_outputs(const std::vector<Column>& shown, const std::map<Key, Key>& state, const std::optional<Keys>& keys);
   TensorDict copies_of_inputs() const;
   void run(std::uint64_t seed);
-  void choose_at_random(int64_t i, Random& random) const;
-  void check_action(int64_t i) const;
 
-  const ActionSpace* actions_;
+  std::vector<Part> parts_;
   int64_t count_;
-  std::optional<Column> legal_;
   detail::Modes modes_;
   std::vector<ModulePtr> explorers_;                         // which act in training mode,
   std::vector<std::shared_ptr<torch::nn::Module>> resting_;  // but for these parts of them
-  std::shared_ptr<Sampler> sampler_;                         // or null
-  bool acts_on_sample_ = false;
-  ModulePtr module_;  // the policy's steps, with that
+  ModulePtr module_;                                         // the policy's steps, with the samplers
   std::shared_ptr<AcceleratedModule> accelerated_;
   at::Device device_;
   bool draws_ = false;         // from LibTorch's generators
@@ -63,7 +69,6 @@ class Actor {
   std::vector<Column> written_;  // all leaves that it writes
   std::vector<Column> outputs_;
   std::vector<Carried> carried_;
-  Column random_actions_;
   std::vector<int64_t> acting_at_random_;
 
   detail::Repetition repetition_;

@@ -13,16 +13,20 @@ at::Tensor masked(at::Tensor logits, const TensorDict& td, const Keys& masks);
 
 namespace tensordict::rl::internal {
 
+/// Throws ConfigError unless a distribution divides its logits into choices as `leaf` does.
+void check_several(const ProbabilisticOptions& distribution, const ActionLeaf& leaf);
+
 /// Stands in for a ProbabilisticModule while it acts. Its noise is an input, so a whole policy is one plan that draws
-/// nothing, and its samples follow a generator of the caller's. It also writes a continuous sample as `raw_action`.
+/// nothing, and its samples follow a generator of the caller's. It also writes a continuous sample under `raw_action`.
 class Sampler final : public TensorDictModule {
  public:
   struct Options {
+    ActionLeaf leaf;       ///< The part of the environment's action that depends on it.
     bool samples = false;  ///< Or else it takes the mode.
     bool writes_log_prob = false;
-    /// If its pick is the environment's action, or becomes that through `bounds`. It then keeps to the `legal` among
-    /// the inputs, and can `take` another action.
-    const ActionSpace* actions = nullptr;
+    /// Whether its pick is that part, or becomes that through `bounds`. It then keeps to the part's `legal` among the
+    /// inputs, and can `take` another action.
+    bool acts = false;
     const TensorDictModule* bounds = nullptr;
   };
 
@@ -42,6 +46,9 @@ class Sampler final : public TensorDictModule {
 
  private:
   void compute(TensorDict& td) override;
+  void choose(TensorDict& td) const;
+  at::Tensor or_taken(const TensorDict& td, const at::Tensor& pick) const;
+  Key own(const char* name) const;
   std::string label() const override { return "ProbabilisticModule"; }
 
   ProbabilisticOptions distribution_;

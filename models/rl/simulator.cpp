@@ -18,10 +18,44 @@ namespace {
 using detail::fail;
 using internal::Column;
 
+ActionSpace actions_from(const Spaces& spaces) {
+  return {spaces.choices, spaces.low, spaces.high, spaces.several, spaces.parts};
+}
+
 Specs specs_from(const Spaces& spaces) {
-  Specs specs{{"obs", {.shape = {spaces.observations}}}};
-  if (spaces.masked) specs["legal"] = {.shape = {spaces.choices}, .dtype = at::kBool};
+  Specs specs = spaces.masked ? actions_from(spaces).masks() : Specs();
+  if (spaces.masked && specs.empty()) specs["legal"] = {};  // which Environment refuses
+  specs["obs"] = {.shape = {spaces.observations}};
   return specs;
+}
+
+/// One number of an action, as a simulator takes it.
+struct ActionElement {
+  std::size_t leaf = 0;
+  std::size_t place = 0;  // in that
+  int64_t choices = 0;    // or else it has the bounds
+  int64_t first = 0;      // of its choices in the mask
+  float low = 0;
+  float high = 0;
+};
+
+std::vector<ActionElement> elements_of(const ActionSpace& actions) {
+  constexpr int64_t kMostChoices = 1 << 24;  // A float holds every index below this.
+  std::vector<ActionElement> elements;
+  int64_t first = 0;
+  const std::vector<ActionLeaf> leaves = actions.leaves();
+  for (std::size_t leaf = 0; leaf < leaves.size(); ++leaf) {
+    const ActionSpace& space = leaves[leaf].space;
+    for (std::size_t k = 0; k < space.low.size(); ++k)
+      elements.push_back({.leaf = leaf, .place = k, .low = space.low[k], .high = space.high[k]});
+    std::size_t place = 0;
+    for (const int64_t size : space.sizes()) {
+      if (size > kMostChoices)
+        fail<ConfigError>("make_environment: a simulator has at most ", kMostChoices, " choices, got ", size);
+      elements.push_back({leaf, place++, size, std::exchange(first, first + size)});
+    }
+  }
+  return elements;
 }
 
 /// Repeats some work, on LibTorch's threads for as long as that saves time. Waking them takes microseconds, and far
@@ -58,16 +92,17 @@ class SimulatorBatch final : public Environment {
  public:
   SimulatorBatch(std::vector<std::unique_ptr<Simulator>> simulators, const Spaces& spaces,
                  const EnvironmentOptions& options)
-      : Environment(options.count, specs_from(spaces), {spaces.choices, spaces.low, spaces.high}),
+      : Environment(options.count, specs_from(spaces), actions_from(spaces)),
         options_(options),
-        action_width_(std::max<int64_t>(std::ssize(spaces.low), 1)),
-        action_("action", count(), actions().spec()),
+        elements_(elements_of(actions())),
+        action_width_(std::ssize(elements_)),
         obs_("obs", count(), specs().at("obs")),
         reward_("reward", count(), {}),
         terminated_("terminated", count(), {.dtype = at::kBool}),
         truncated_("truncated", count(), {.dtype = at::kBool}),
         shown_(internal::share_columns({obs_, reward_, terminated_, truncated_}, count())) {
-    if (spaces.masked) shown_.set("legal", legal_.emplace("legal", count(), specs().at("legal")).tensor);
+    for (const ActionLeaf& leaf : actions().leaves()) action_.emplace_back(leaf.key, count(), leaf.space.spec());
+    if (spaces.masked) make_masks();
     const int64_t reserved = std::min({options.max_steps, int64_t{1} << 12, (int64_t{1} << 22) / count()});
     instances_.reserve(simulators.size());
     for (std::unique_ptr<Simulator>& simulator : simulators) {
@@ -87,7 +122,7 @@ class SimulatorBatch final : public Environment {
   }
 
   TensorDict step(const TensorDict& td) override {
-    action_.read("step", td, action_.key);
+    for (const Column& leaf : action_) leaf.read("step", td, leaf.key);
     const auto step_range = [this](int64_t first, int64_t end) {
       for (int64_t i = first; i < end; ++i) as_instance(i, [&] { advance(i, note_action(i)); });
     };
@@ -132,7 +167,10 @@ class SimulatorBatch final : public Environment {
         begin(i, static_cast<std::uint64_t>(seeds.all<int64_t>()[i]));
         for (int64_t step = 0; same && step < lengths.all<int64_t>()[i]; ++step) {
           const std::span<const float> action = taken.row<float>(next++);
-          same = !instances_[i].over && (!actions().is_discrete() || is_allowed(i, action[0]));
+          same =
+              !instances_[i].over && std::ranges::equal(elements_, action, [&](const ActionElement& element, float x) {
+                return element.choices == 0 || is_allowed(i, element, x);
+              });
           if (!same) return;
           instances_[i].taken.insert(instances_[i].taken.end(), action.begin(), action.end());
           advance(i, action);
@@ -163,9 +201,22 @@ class SimulatorBatch final : public Environment {
 
   int64_t length_of(const Instance& instance) const { return std::ssize(instance.taken) / action_width_; }
 
-  bool is_allowed(int64_t i, double choice) const {
-    const bool exists = choice >= 0 && choice < static_cast<double>(actions().choices);
-    return exists && (!legal_ || legal_->row<bool>(i)[static_cast<std::size_t>(choice)]);
+  /// Each leaf's is a view of `legal_`.
+  void make_masks() {
+    int64_t width = 0;
+    for (const ActionElement& element : elements_) width += element.choices;
+    const at::Tensor all = legal_.emplace("legal", count(), Spec{{width}, at::kBool}).tensor;
+    int64_t first = 0;
+    for (const ActionLeaf& leaf : actions().leaves()) {
+      if (!leaf.space.is_discrete()) continue;
+      shown_.set(leaf.under("legal"), all.narrow(1, first, leaf.space.width()));
+      first += leaf.space.width();
+    }
+  }
+
+  bool is_allowed(int64_t i, const ActionElement& element, double choice) const {
+    const bool exists = choice >= 0 && choice < static_cast<double>(element.choices);
+    return exists && (!legal_ || legal_->row<bool>(i)[element.first + static_cast<int64_t>(choice)]);
   }
 
   void show_legal(int64_t i) {
@@ -188,20 +239,21 @@ class SimulatorBatch final : public Environment {
   std::span<const float> note_action(int64_t i) {
     std::vector<float>& taken = instances_[i].taken;
     if (instances_[i].over) fail<Error>("it is in no episode; reset it first");
-    if (actions().is_discrete()) {
-      const int64_t choice = action_.all<int64_t>()[i];
-      if (!is_allowed(i, static_cast<double>(choice))) {
-        const bool exists = choice >= 0 && choice < actions().choices;
-        fail<Error>("the action ", choice,
-                    exists ? " is not allowed now" : c10::str(" is none of the ", actions().choices, " choices"));
+    for (const ActionElement& element : elements_) {
+      const Column& given = action_[element.leaf];
+      if (element.choices == 0) {
+        const float x = given.row<float>(i)[element.place];
+        if (std::isnan(x)) fail<Error>("the ", given.key.str(), " is NaN");
+        taken.push_back(std::clamp(x, element.low, element.high));
+        continue;
+      }
+      const int64_t choice = given.row<int64_t>(i)[element.place];
+      if (!is_allowed(i, element, static_cast<double>(choice))) {
+        const bool exists = choice >= 0 && choice < element.choices;
+        fail<Error>("the ", given.key.str(), " ", choice,
+                    exists ? " is not allowed now" : c10::str(" is none of the ", element.choices, " choices"));
       }
       taken.push_back(static_cast<float>(choice));
-    } else {
-      const std::span<const float> given = action_.row<float>(i);
-      if (std::ranges::any_of(given, [](float x) { return std::isnan(x); })) fail<Error>("the action is NaN");
-      for (std::size_t k = 0; k < given.size(); ++k) {
-        taken.push_back(std::clamp(given[k], actions().low[k], actions().high[k]));
-      }
     }
     return std::span(taken).last(action_width_);
   }
@@ -218,9 +270,10 @@ class SimulatorBatch final : public Environment {
   }
 
   EnvironmentOptions options_;
+  std::vector<ActionElement> elements_;
   int64_t action_width_;
   std::vector<Instance> instances_;
-  Column action_;
+  std::vector<Column> action_;  // its leaves
   Column obs_;
   Column reward_;
   Column terminated_;
@@ -236,7 +289,6 @@ std::shared_ptr<Environment> make_environment(const std::function<std::unique_pt
                                               const EnvironmentOptions& options) {
   const auto refuse = [](const auto&... parts) { fail<ConfigError>("make_environment: ", parts...); };
   constexpr int64_t kMostInstances = 1 << 20;
-  constexpr int64_t kMostChoices = 1 << 24;  // A float holds every index below this.
   if (options.count < 1 || options.count > kMostInstances) {
     refuse("count must be from 1 to ", kMostInstances, ", got ", options.count);
   }
@@ -262,9 +314,7 @@ std::shared_ptr<Environment> make_environment(const std::function<std::unique_pt
     const Spaces own = simulators.back()->spaces();
     if (i == 0) spaces = own;
     if (own.observations < 1) refuse("a simulator needs at least 1 observation, got ", own.observations);
-    if (own.choices > kMostChoices) refuse("a simulator has at most ", kMostChoices, " choices, got ", own.choices);
-    const auto parts = [](const Spaces& s) { return std::tie(s.observations, s.choices, s.low, s.high, s.masked); };
-    if (i > 0 && parts(own) != parts(spaces)) refuse("the spaces of instance ", i, " differ from the first one's");
+    if (i > 0 && own != spaces) refuse("the spaces of instance ", i, " differ from the first one's");
     if (i > 0) continue;
     internal::check_room(static_cast<double>(options.count) * static_cast<double>(own.observations) * sizeof(float),
                          subject);

@@ -13,7 +13,11 @@ struct Spaces {
   int64_t choices = 0;       ///< How many actions there are to choose from; or else the bounds of a vector:
   std::vector<float> low{};
   std::vector<float> high{};
+  std::vector<int64_t> several{};  ///< Or else several choices, or named parts, as in ActionSpace.
+  std::vector<ActionPart> parts{};
   bool masked = false;  ///< Whether `Simulator::legal` says which choices are allowed.
+
+  bool operator==(const Spaces&) const = default;
 };
 
 struct Outcome {
@@ -31,9 +35,11 @@ class Simulator {
   virtual Spaces spaces() const = 0;
   /// Begins an episode, taking all of its randomness from `seed`, and writes every number of `obs`.
   virtual void reset(std::uint64_t seed, std::span<float> obs) = 0;
-  /// `action` is a vector within the bounds, or one number: the index of a choice.
+  /// `action` is a vector within the bounds, or one number: the index of a choice. Several choices and parts lie
+  /// end to end, in the order of the spaces.
   virtual Outcome step(std::span<const float> action, std::span<float> obs) = 0;
   /// Clears the choices that are not allowed now; `allowed` comes all true. Called only if the spaces are `masked`.
+  /// The masks of several choices and of discrete parts lie end to end too.
   virtual void legal(std::span<bool> /*allowed*/) const {}
 };
 

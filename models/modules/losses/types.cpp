@@ -123,6 +123,31 @@ std::optional<Acting> acting_on(const ModuleConfig& config, const Key& key) {
   return find_acting(steps, key);
 }
 
+/// The negative log-likelihood of several choices. The mask says which rows count or, in the shape of the logits, which
+/// choices are allowed.
+class ChoicesNll final : public MaskedLoss {
+ public:
+  ChoicesNll(const Key& logits, const Key& target, std::vector<int64_t> sizes, const LossOptions& options)
+      : MaskedLoss(Keys{logits, target}, options), sizes_(std::move(sizes)) {}
+  bool pure() const override { return true; }
+
+ private:
+  at::Tensor losses(const TensorDict& td, at::Tensor& mask) const override {
+    at::Tensor logits = td.get(in_keys()[0]);
+    at::Tensor target = td.get(in_keys()[1]);
+    const bool allows = mask.defined() && mask.sizes() == logits.sizes();
+    const at::Tensor allowed = allows ? std::exchange(mask, {}) : at::Tensor();
+    if (mask.defined()) {
+      const at::Tensor counts = mask.dim() < logits.dim() ? mask.unsqueeze(-1) : mask;
+      logits = at::where(counts, logits, 0);
+      target = at::where(counts, target, 0);
+    }
+    return -MultiCategorical(logits, sizes_, allowed).log_prob(target);
+  }
+
+  std::vector<int64_t> sizes_;
+};
+
 Fields nll_fields(Family& family) {
   return {Field("distribution", family, "")
               .choices("categorical normal tanh_normal")
@@ -141,6 +166,10 @@ ModulePtr build_nll(const ModuleConfig& config) {
   if (family == Family::Categorical) {
     if (actor.family != family) {
       config.fail("distribution", c10::str("the actor draws from a ", family_name(actor.family), "; leave it out"));
+    }
+    if (!actor.several.empty()) {
+      const auto [in, options] = masked_keys(config, 2, "logits, target");
+      return make_cloneable<ChoicesNll>(in[0], in[1], actor.several, options);
     }
     // What an actor draws from are logits.
     return build_cross_entropy(config, /*normalize=*/found.has_value());

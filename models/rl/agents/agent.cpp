@@ -81,7 +81,8 @@ void check_frames_fit(const char* section, const char* field, const rl::Environm
   const auto bytes_of = [](const Spec& spec) {
     return static_cast<double>(c10::multiply_integers(spec.shape)) * static_cast<double>(at::elementSize(spec.dtype));
   };
-  double bytes = bytes_of(environment.actions().spec()) + 8;  // with the reward and the flags
+  double bytes = 8;  // the reward and the flags
+  for (const auto& entry : environment.actions().specs()) bytes += bytes_of(entry.second);
   for (const auto& entry : environment.specs()) bytes += 2 * bytes_of(entry.second);
   check_fits(section, field, bytes * frames, subject);
 }
@@ -141,7 +142,8 @@ Agent::Agent(ModulePtr model, const Environments& environments, const AgentSetup
     if (auto fitted = std::dynamic_pointer_cast<FittedModule>(part)) fitted_.push_back(std::move(fitted));
     if (setup.on_policy && is_batch_norm(*part)) batch_norms_.push_back(part);
   }
-  if (setup.samples && policy_.sampler() != nullptr && policy_.sampler()->options().interaction == Interaction::Mode) {
+  for (const PolicyPart& part : policy_.parts()) {
+    if (!setup.samples || part.sampler == nullptr || part.sampler->options().interaction != Interaction::Mode) continue;
     refusal_ = "this algorithm learns from samples, and the model's interaction is mode; leave that out";
   }
   if (setup.normalize_reward) reward_scale_.emplace(instances_, setup.gamma);

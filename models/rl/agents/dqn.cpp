@@ -27,6 +27,7 @@ class Dqn final : public OffPolicyAgent {
 
  private:
   static Environments discrete(Environments environments) {
+    require_single("DQN", environments.training->actions());
     if (environments.training->actions().is_discrete()) return environments;
     fail<ConfigError>("DQN needs discrete actions, and this environment's are continuous; use SAC or PPO");
   }

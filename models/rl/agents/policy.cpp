@@ -16,7 +16,69 @@ void require_written(const char* who, const TensorDictModule& module, const Key&
   fail<ConfigError>(who, " must write ", quote_key(key), suggest(key.str(), dotted_names(module.out_keys())));
 }
 
+void find_bounds(PolicyPart& part) {
+  const ProbabilisticModule* sampler = part.sampler;
+  const auto* bounds = part.tail.empty() ? nullptr : dynamic_cast<const ActionBounds*>(part.tail.back().get());
+  const bool is_squashed = sampler != nullptr && part.tail.empty() && sampler->options().family == Family::TanhNormal;
+  for (std::size_t k = 0; k < part.low.size() && (bounds != nullptr || is_squashed); ++k) {
+    const auto low = static_cast<float>(is_squashed ? sampler->options().low : at_or_only(bounds->low(), k));
+    const auto high = static_cast<float>(is_squashed ? sampler->options().high : at_or_only(bounds->high(), k));
+    if (low < part.low[k] || high > part.high[k]) {
+      fail<ConfigError>("the model's ", part.leaf.key.str(), " goes from ", low, " to ", high,
+                        ", beyond the environment's ", part.low[k], " to ", part.high[k]);
+    }
+    part.low[k] = low;
+    part.high[k] = high;
+  }
+}
+
+PolicyPart find_part(const ModulePtr& model, const rl::ActionLeaf& leaf, const Specs& shown) {
+  const bool discrete = leaf.space.is_discrete();
+  const char* const actor = discrete ? "discrete_actor" : "continuous_actor";
+  if (leaf.key.size() > 1 && !writes(*model, leaf.key)) {
+    fail<ConfigError>("the model must write ", quote_key(leaf.key), "; add a ", actor);
+  }
+  require_written("the model", *model, leaf.key);
+  PolicyPart part{.leaf = leaf, .low = leaf.space.low, .high = leaf.space.high};
+  for (const ModulePtr& step : flat_steps(part_that_writes(model, Keys{leaf.key}))) {
+    if (const auto* sampler = dynamic_cast<const ProbabilisticModule*>(step.get())) {
+      if (part.sampler != nullptr) {
+        fail<ConfigError>("the model's ", leaf.key.str(), " must come from one distribution, not from several");
+      }
+      part.sampler = sampler;
+    } else if (part.sampler != nullptr) {
+      part.tail.push_back(step);
+    }
+  }
+  if (part.sampler == nullptr) {
+    part.parameters = discrete ? Keys{leaf.under("logits")} : Keys{leaf.under("loc"), leaf.under("scale")};
+  } else if (discrete != (part.sampler->options().family == Family::Categorical)) {
+    fail<ConfigError>("the environment's actions", leaf.key.size() > 1 ? " at " + quote_key(leaf.key) : "", " are ",
+                      discrete ? "discrete" : "continuous", ", and the model's are not; use a ", actor);
+  } else if (discrete && (!part.tail.empty() || part.sampler->out_keys()[0] != leaf.key)) {
+    fail<ConfigError>("the model must write its categorical choice to ", quote_key(leaf.key), " as it is");
+  } else {
+    rl::internal::check_several(part.sampler->options(), leaf);
+    part.parameters = part.sampler->in_keys();
+    if (discrete && part.parameters.size() == 2) {
+      part.masks.push_back(part.parameters.back());
+      part.parameters.pop_back();
+    }
+  }
+  const Key legal = leaf.under("legal");
+  if (shown.contains(legal) && std::ranges::count(part.masks, legal) == 0) part.masks.push_back(legal);
+  return part;
+}
+
 }  // namespace
+
+void require_single(const char* algorithm, const rl::ActionSpace& actions) {
+  if (actions.parts.empty() && actions.several.empty()) return;
+  fail<ConfigError>(algorithm, " needs an action that is one choice or one vector, and this environment's has ",
+                    actions.parts.empty() ? "several choices" : "named parts", "; use PPO");
+}
+
+Key sample_key(const rl::ActionLeaf& leaf) { return leaf.space.is_discrete() ? leaf.key : leaf.under("raw_action"); }
 
 bool writes(const TensorDictModule& module, const Key& key) {
   return std::ranges::any_of(module.out_keys(), [&](const Key& out) { return key.starts_with(out); });
@@ -53,55 +115,22 @@ void check_writes(const char* who, const ModulePtr& module, const Key& key, int6
 }
 
 PolicyLayout::PolicyLayout(const ModulePtr& model, const rl::Environment& environment)
-    : specs_(rl::internal::specs_for(environment, model.get())),
-      actions_(environment.actions()),
-      state_(rl::recurrent_state(*model, specs_)) {
-  require_written("the model", *model, "action");
-  for (const ModulePtr& step : flat_steps(part_that_writes(model, {"action"}))) {
-    if (const auto* sampler = dynamic_cast<const ProbabilisticModule*>(step.get())) {
-      if (sampler_ != nullptr)
-        fail<ConfigError>("the model's action must come from one distribution, not from several");
-      sampler_ = sampler;
-    } else if (sampler_ != nullptr) {
-      tail_.push_back(step);
-    }
-  }
-  const bool discrete = actions_.is_discrete();
-  if (sampler_ == nullptr) {
-    parameters_ = discrete ? Keys{"logits"} : Keys{"loc", "scale"};
-  } else if (discrete != (sampler_->options().family == Family::Categorical)) {
-    fail<ConfigError>("the environment's actions are ", discrete ? "discrete" : "continuous",
-                      ", and the model's are not; use a ", discrete ? "discrete_actor" : "continuous_actor");
-  } else if (discrete && !tail_.empty()) {
-    fail<ConfigError>("the model must write its categorical choice to \"action\" as it is");
-  } else {
-    parameters_ = sampler_->in_keys();
-    if (discrete && parameters_.size() == 2) {
-      masks_.push_back(parameters_.back());
-      parameters_.pop_back();
-    }
-  }
-  if (specs_.contains("legal") && std::ranges::count(masks_, Key("legal")) == 0) masks_.emplace_back("legal");
+    : specs_(rl::internal::specs_for(environment, model.get())), state_(rl::recurrent_state(*model, specs_)) {
   for (const auto& entry : specs_) seen_.push_back(entry.first);
   for (const auto& entry : state_) seen_.push_back(entry.first);
-  for (const Key& key : parameters_) check_writes("the model", model, key, width(), example());
-  if (!discrete) find_bounds();
-}
-
-void PolicyLayout::find_bounds() {
-  low_ = actions_.low;
-  high_ = actions_.high;
-  const auto* bounds = tail_.empty() ? nullptr : dynamic_cast<const ActionBounds*>(tail_.back().get());
-  const bool is_squashed = sampler_ != nullptr && tail_.empty() && sampler_->options().family == Family::TanhNormal;
-  for (std::size_t k = 0; k < low_.size() && (bounds != nullptr || is_squashed); ++k) {
-    const auto low = static_cast<float>(is_squashed ? sampler_->options().low : at_or_only(bounds->low(), k));
-    const auto high = static_cast<float>(is_squashed ? sampler_->options().high : at_or_only(bounds->high(), k));
-    if (low < low_[k] || high > high_[k]) {
-      fail<ConfigError>("the model's action goes from ", low, " to ", high, ", beyond the environment's ", low_[k],
-                        " to ", high_[k]);
+  std::map<Key, Key> described;  // the leaf of each parameter
+  for (const rl::ActionLeaf& leaf : environment.actions().leaves()) {
+    const PolicyPart& part = parts_.emplace_back(find_part(model, leaf, specs_));
+    for (const Key& key : part.parameters) {
+      if (const Key& owner = described.emplace(key, leaf.key).first->second; owner != leaf.key) {
+        fail<ConfigError>("the model's ", quote_key(owner), " and ", quote_key(leaf.key), " both come from ",
+                          quote_key(key), "; give each its own key");
+      }
     }
-    low_[k] = low;
-    high_[k] = high;
+  }
+  for (PolicyPart& part : parts_) {
+    for (const Key& key : part.parameters) check_writes("the model", model, key, part.leaf.space.width(), example());
+    find_bounds(part);
   }
 }
 

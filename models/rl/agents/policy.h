@@ -4,27 +4,37 @@
 
 namespace tensordict::detail {
 
-/// What an algorithm must know of a model that acts: which entries it reads, and which describe its action.
+/// The entries of a model that describe one leaf of its action.
 ///
-/// Those are the inputs of the ProbabilisticModule behind `action`. A model without one among its steps writes
-/// `logits`, which the environment's `legal` masks, or `loc` and `scale`.
+/// Those are the inputs of the ProbabilisticModule behind the leaf. A model without one among its steps writes
+/// `logits`, which the environment's `legal` masks, or `loc` and `scale`: each nested as the action is.
+struct PolicyPart {
+  rl::ActionLeaf leaf;
+  Keys parameters{};                             ///< The logits, or the location and the scale.
+  Keys masks{};                                  ///< That a choice must pass: the model's own, and the environment's.
+  const ProbabilisticModule* sampler = nullptr;  ///< Null if the model picks in another way.
+  std::vector<ModulePtr> tail{};                 ///< The steps that change the sampler's pick.
+  /// The least and the greatest value of each element of a continuous action: the model's, or the environment's.
+  std::vector<float> low{};
+  std::vector<float> high{};
+};
+
+/// What an algorithm must know of a model that acts: which entries it reads, and which describe its action.
 class PolicyLayout {
  public:
   /// Throws ConfigError if the model does not describe an action of `environment`.
   PolicyLayout(const ModulePtr& model, const rl::Environment& environment);
 
-  const rl::ActionSpace& actions() const { return actions_; }
-  /// How many choices there are, or the elements of a vector.
-  int64_t width() const { return actions_.is_discrete() ? actions_.choices : std::ssize(actions_.low); }
-  /// The keys of the logits, or of the location and the scale.
-  const Keys& parameters() const { return parameters_; }
-  /// Null if the model picks its action in another way.
-  const ProbabilisticModule* sampler() const { return sampler_; }
-  /// The steps that change the sampler's pick.
-  const std::vector<ModulePtr>& tail() const { return tail_; }
-  /// The least and the greatest value of each element of a continuous action: the model's, or the environment's.
-  const std::vector<float>& low() const { return low_; }
-  const std::vector<float>& high() const { return high_; }
+  const std::vector<PolicyPart>& parts() const { return parts_; }
+  // Those of the only part, for an algorithm that has called `require_single`.
+  int64_t width() const { return parts_[0].leaf.space.width(); }
+  const Keys& parameters() const { return parts_[0].parameters; }
+  const Keys& masks() const { return parts_[0].masks; }
+  const ProbabilisticModule* sampler() const { return parts_[0].sampler; }
+  const std::vector<ModulePtr>& tail() const { return parts_[0].tail; }
+  const std::vector<float>& low() const { return parts_[0].low; }
+  const std::vector<float>& high() const { return parts_[0].high; }
+
   /// As `rl::recurrent_state`.
   const std::map<Key, Key>& state() const { return state_; }
 
@@ -35,23 +45,19 @@ class PolicyLayout {
   TensorDict example() const;
   /// The keys of `inputs`.
   Keys input_keys() const;
-  /// The masks that a choice must pass: the model's own, and the environment's.
-  const Keys& masks() const { return masks_; }
 
  private:
-  void find_bounds();
-
   Specs specs_;
-  rl::ActionSpace actions_;
-  std::vector<float> low_;
-  std::vector<float> high_;
-  Keys parameters_;
-  const ProbabilisticModule* sampler_ = nullptr;
-  std::vector<ModulePtr> tail_;
+  std::vector<PolicyPart> parts_;
   std::map<Key, Key> state_;
   Keys seen_;  // the observations and the state
-  Keys masks_;
 };
+
+/// Throws ConfigError unless the action is one choice or one vector.
+void require_single(const char* algorithm, const rl::ActionSpace& actions);
+
+/// Where collected steps have what was drawn for `leaf`: under `action` or, if it is continuous, `raw_action`.
+Key sample_key(const rl::ActionLeaf& leaf);
 
 bool writes(const TensorDictModule& module, const Key& key);
 

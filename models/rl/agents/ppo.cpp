@@ -42,30 +42,50 @@ void standardize_active_advantages(const TensorDict& batch) {
   for (std::size_t i = 0, next = 0; i < all.size(); ++i) all[i] = active[i] ? counted[next++] : 0;
 }
 
-Key action_key(const PolicyLayout& policy) { return policy.actions().is_discrete() ? "action" : "raw_action"; }
-
-/// What `make_likelihood` reads of the model's outputs.
-Keys distribution_keys(const PolicyLayout& policy) {
-  Keys keys = policy.parameters();
-  keys.insert(keys.end(), policy.masks().begin(), policy.masks().end());
+Keys sample_keys(const PolicyLayout& policy) {
+  Keys keys;
+  for (const PolicyPart& part : policy.parts()) keys.push_back(sample_key(part.leaf));
   return keys;
 }
 
-/// Writes the `log_prob` of the action that was taken, and the `entropy`.
+/// What `make_likelihood` reads of the model's outputs.
+Keys distribution_keys(const PolicyLayout& policy) {
+  Keys keys;
+  for (const PolicyPart& part : policy.parts()) {
+    keys.insert(keys.end(), part.parameters.begin(), part.parameters.end());
+    std::ranges::copy_if(part.masks, std::back_inserter(keys),
+                         [&](const Key& key) { return std::ranges::count(keys, key) == 0; });
+  }
+  return keys;
+}
+
+/// The log-probability of what was taken for that part, and the entropy.
 ///
 /// A continuous action is the normal sample itself, from before any tanh. A ratio of two likelihoods is then exact, as
 /// the tanh's slope would cancel. The entropy is that of the normal distribution too.
+std::pair<at::Tensor, at::Tensor> likelihood_of(const PolicyPart& part, const TensorDict& td) {
+  const at::Tensor first = masked(td.get(part.parameters[0]), td, part.masks);
+  const at::Tensor taken = td.get(sample_key(part.leaf));
+  const auto score = [&](const Distribution& choice) { return std::pair{choice.log_prob(taken), choice.entropy()}; };
+  const rl::ActionSpace& space = part.leaf.space;
+  if (space.choices > 0) return score(Categorical(first, {}, /*validate=*/false));
+  if (space.is_discrete()) return score(MultiCategorical(first, space.several, {}, /*validate=*/false));
+  const Normal normal(first, td.get(part.parameters[1]), /*validate=*/false);
+  return {normal.log_prob(taken).sum(-1), normal.entropy().sum(-1)};
+}
+
+/// Writes their sums over the parts, as `log_prob` and `entropy`.
 ModulePtr make_likelihood(const PolicyLayout& policy) {
   Keys read = distribution_keys(policy);
-  read.push_back(action_key(policy));
-  const auto score = [keys = policy.parameters(), masks = policy.masks()](TensorDict& td) {
-    if (keys.size() == 1) {
-      const Categorical choice(masked(td.get(keys[0]), td, masks), {}, /*validate=*/false);
-      td.set("log_prob", choice.log_prob(td.get("action"))).set("entropy", choice.entropy());
-    } else {
-      const Normal normal(td.get(keys[0]), td.get(keys[1]), /*validate=*/false);
-      td.set("log_prob", normal.log_prob(td.get("raw_action")).sum(-1)).set("entropy", normal.entropy().sum(-1));
+  std::ranges::move(sample_keys(policy), std::back_inserter(read));
+  const auto score = [parts = policy.parts()](TensorDict& td) {
+    auto [log_prob, entropy] = likelihood_of(parts[0], td);
+    for (std::size_t k = 1; k < parts.size(); ++k) {
+      const auto more = likelihood_of(parts[k], td);
+      log_prob = log_prob + more.first;
+      entropy = entropy + more.second;
     }
+    td.set("log_prob", log_prob).set("entropy", entropy);
   };
   return pure_step("Likelihood", read, Keys{Key("log_prob"), Key("entropy")}, score);
 }
@@ -117,7 +137,11 @@ class Ppo final : public Agent {
   };
 
   /// What a batch has besides the model's inputs.
-  Keys recorded_keys() const { return {action_key(policy_), "old_log_prob", "old_value", "advantage", "return"}; }
+  Keys recorded_keys() const {
+    Keys keys = sample_keys(policy_);
+    keys.insert(keys.end(), {"old_log_prob", "old_value", "advantage", "return"});
+    return keys;
+  }
 
   Keys scored_keys() const {
     Keys keys = distribution_keys(policy_);
@@ -164,8 +188,9 @@ class Ppo final : public Agent {
   void lay_out(const TensorDict& steps) {
     const TensorDict flat = steps.flatten();
     rows_ = policy_.inputs(flat);
+    const Keys samples = sample_keys(policy_);
     for (const Key& key : recorded_keys()) {
-      rows_.set(key, key == action_key(policy_) ? flat.get(key) : at::zeros(flat.batch_size(), at::kFloat));
+      rows_.set(key, std::ranges::count(samples, key) > 0 ? flat.get(key) : at::zeros(flat.batch_size(), at::kFloat));
     }
     now_.columns = rl::internal::columns_of(rows_);
     next_.columns = rl::internal::columns_of(policy_.next_inputs(flat));

@@ -89,6 +89,7 @@ class Sac final : public OffPolicyAgent {
   };
 
   static Environments continuous(Environments environments) {
+    require_single("SAC", environments.training->actions());
     if (!environments.training->actions().is_discrete()) return environments;
     fail<ConfigError>("SAC needs continuous actions, and this environment's are discrete; use DQN or PPO");
   }

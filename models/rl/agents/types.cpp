@@ -23,15 +23,16 @@ ModulePtr build_plain_loss(const ModuleConfig& /*config*/) {
   return std::make_shared<Loss>();
 }
 
-/// The `env` section, and a model for it.
+/// The `env` section, and a model for it. `single` names an algorithm that needs `require_single`.
 struct AgentParts {
-  explicit AgentParts(const AlgorithmConfig& config) : train(config.options()) {
+  explicit AgentParts(const AlgorithmConfig& config, const char* single = nullptr) : train(config.options()) {
     const auto make = [&config] { return config.registry().make<rl::Environment>(config.root().child("env")); };
     const std::shared_ptr<rl::Environment> environment = make();
+    actions = environment->actions();
+    if (single != nullptr) require_single(single, actions);
     Specs inputs = rl::offered_specs(*environment);
     if (config.root().section("inputs").has("is_init")) inputs["is_init"] = {.dtype = at::kBool};
-    model = config.model(inputs, rl::inferred_fields(environment->actions()));
-    action = environment->actions().spec();
+    model = config.model(inputs, rl::inferred_fields(actions));
     make_environment = [make, first = environment]() mutable { return first ? std::exchange(first, nullptr) : make(); };
     // Saved runs may have this field, which came before `train.accelerate`.
     train.accelerate = config.get<bool>("fuse", true) && train.accelerate;
@@ -39,14 +40,16 @@ struct AgentParts {
 
   ModulePtr model;
   rl::EnvironmentFactory make_environment;
-  Spec action;
+  rl::ActionSpace actions;
   TrainOptions train;
 };
 
 std::shared_ptr<Algorithm> build_ppo(const AlgorithmConfig& config) {
   rl::PpoOptions options = read_fields(config, ppo_fields);
-  const auto [model, make, action, train] = AgentParts(config);
-  options.loss = build_agent_loss(config, "loss", {{action.classes > 0 ? "action" : "raw_action", action}},
+  const auto [model, make, actions, train] = AgentParts(config);
+  Specs taken;
+  for (const rl::ActionLeaf& leaf : actions.leaves()) taken.emplace(sample_key(leaf), leaf.space.spec());
+  options.loss = build_agent_loss(config, "loss", taken,
                                   {"log_prob", "entropy", "old_log_prob", "old_value", "advantage", "return"});
   return rl::make_ppo(model, make, options, train);
 }
@@ -58,9 +61,9 @@ std::shared_ptr<Algorithm> build_sac(const AlgorithmConfig& config) {
                             : parse_config("critic: {type: value_head, in_keys: [obs, action], hidden: [256, 256]}",
                                            "the default of train.algorithm")
                                   .child("critic");
-  const auto [model, make, action, train] = AgentParts(config);
+  const auto [model, make, actions, train] = AgentParts(config, "SAC");
   const ModuleList critics{config.build(critic), config.build(critic)};
-  const Specs judged{{"action", action}, {"q_values", {{std::ssize(critics)}}}};
+  const Specs judged{{"action", actions.spec()}, {"q_values", {{std::ssize(critics)}}}};
   options.critic_loss = build_agent_loss(config, "critic_loss", judged, Keys{Key("q_value"), Key("q_target")});
   options.actor_loss = build_agent_loss(config, "actor_loss", judged, {"q_value", "log_prob", "temperature"});
   return rl::make_sac(model, critics, make, options, train);
@@ -68,8 +71,8 @@ std::shared_ptr<Algorithm> build_sac(const AlgorithmConfig& config) {
 
 std::shared_ptr<Algorithm> build_dqn(const AlgorithmConfig& config) {
   rl::DqnOptions options = read_fields(config, dqn_fields);
-  const auto [model, make, action, train] = AgentParts(config);
-  options.loss = build_agent_loss(config, "loss", {{"action", action}}, Keys{Key("q_value"), Key("q_target")});
+  const auto [model, make, actions, train] = AgentParts(config, "DQN");
+  options.loss = build_agent_loss(config, "loss", actions.specs(), Keys{Key("q_value"), Key("q_target")});
   return rl::make_dqn(model, make, options, train);
 }
 
@@ -100,8 +103,17 @@ void register_agents(Registry& registry) {
 }  // namespace tensordict::detail
 
 tensordict::InferredFields tensordict::rl::inferred_fields(const ActionSpace& actions) {
-  if (actions.is_discrete()) return {{"actions", {static_cast<double>(actions.choices)}}};
-  return {{"actions", {static_cast<double>(actions.low.size())}},
-          {"low", {actions.low.begin(), actions.low.end()}},
-          {"high", {actions.high.begin(), actions.high.end()}}};
+  InferredFields fields;
+  for (const ActionLeaf& leaf : actions.leaves()) {
+    const ActionSpace& space = leaf.space;
+    if (space.several.empty()) {
+      fields[leaf.under("actions").str()] = {static_cast<double>(space.width())};
+    } else {
+      fields[leaf.under("actions").str() + "[]"].assign(space.several.begin(), space.several.end());
+    }
+    if (space.is_discrete()) continue;
+    fields[leaf.under("low").str()].assign(space.low.begin(), space.low.end());
+    fields[leaf.under("high").str()].assign(space.high.begin(), space.high.end());
+  }
+  return fields;
 }
