@@ -220,3 +220,37 @@ TEST_CASE("without a generator, a probabilistic module follows LibTorch's seed")
   CHECK(draw(1).equal(draw(1)));
   CHECK(!draw(1).equal(draw(2)));
 }
+
+TEST_CASE("MultiCategorical is one Categorical over every combination of its choices") {
+  const std::vector<int64_t> sizes{2, 2, 3, 1, 2};
+  at::Generator generator = seeded();
+  const Tensor logits = leaf(at::randn({3, 10}, generator));
+  const Tensor mask = at::ones({3, 10}, at::kBool);
+  mask[0][5] = mask[1][0] = mask[1][6] = false;
+
+  const Tensor combinations =
+      at::cartesian_prod({at::arange(2), at::arange(2), at::arange(3), at::arange(1), at::arange(2)});
+  const Tensor places = combinations + at::tensor({0, 2, 4, 7, 8});
+  const auto of_each = [&](const Tensor& all) { return all.index({at::indexing::Slice(), places}); };
+  const Categorical joint(of_each(logits).sum(-1), of_each(mask).all(-1));
+  const MultiCategorical several(logits, sizes, mask);
+  const Tensor log_probs = several.log_prob(combinations.unsqueeze(1)).t();
+  CHECK(close(log_probs, joint.logits()));
+  CHECK(close(several.entropy(), joint.entropy()));
+  CHECK(several.mode().equal(combinations.index({joint.mode()})));
+  const auto gradient = [&](const Tensor& log_prob, const Tensor& entropy) {
+    return torch::autograd::grad({(log_prob.select(1, 23) + entropy).slice(0, 2).sum()}, {logits})[0];
+  };
+  CHECK(close(gradient(log_probs, several.entropy()), gradient(joint.logits(), joint.entropy())));
+
+  const MultiCategorical many(logits.expand({5000, 3, 10}), sizes, mask);
+  const auto [samples, their_log_probs] = many.draw(Distribution::Pick::Sample, generator);
+  CHECK(finite(their_log_probs));
+  CHECK(samples.unsqueeze(2).eq(combinations).all(-1).to(at::kFloat).mean(0).allclose(joint.probs(), 0, 0.025));
+
+  CHECK_ERROR(ShapeError, "add up", MultiCategorical(logits, {4, 5}));
+  CHECK_ERROR(ShapeError, "must be positive", MultiCategorical(logits, {10, 0}));
+  CHECK_ERROR(ShapeError, "[..., 5]", several.log_prob(at::zeros({3}, at::kLong)));
+  CHECK_ERROR(IndexError, "from 0 to 1", several.log_prob(at::tensor({0, 2, 0, 0, 0})));
+  CHECK_ERROR(Error, "allows no choice", MultiCategorical(logits, sizes, at::arange(10) != 7));
+}
