@@ -9,7 +9,7 @@ install(FILES "${PROJECT_BINARY_DIR}/TensorDictConfig.cmake" "${PROJECT_BINARY_D
         DESTINATION ${package_dir})
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATADIR}/tensordict)
 if(TENSORDICT_BUILD_MODELS)
-  install(FILES cmake/Mujoco.cmake cmake/Pcre2.cmake cmake/Utf8proc.cmake DESTINATION ${package_dir})
+  install(FILES cmake/Gif.cmake cmake/Mujoco.cmake cmake/Pcre2.cmake cmake/Utf8proc.cmake DESTINATION ${package_dir})
   install(FILES tensordict.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/tensordict)
   install(DIRECTORY configs DESTINATION ${CMAKE_INSTALL_DATADIR}/tensordict)
 endif()

@@ -75,6 +75,21 @@ if(TENSORDICT_USE_UTF8PROC AND TARGET TensorDictDependency::utf8proc AND TENSORD
   set(TENSORDICT_HAS_UTF8PROC ON PARENT_SCOPE)
 endif()
 
+include(${PROJECT_SOURCE_DIR}/cmake/Gif.cmake)
+find_path(TENSORDICT_GIF_INCLUDE_DIR gif_lib.h)
+if(TENSORDICT_USE_GIF AND TARGET TensorDictDependency::gif AND TENSORDICT_GIF_INCLUDE_DIR)
+  # Before version 6, not every build has GifQuantizeBuffer.
+  file(STRINGS "${TENSORDICT_GIF_INCLUDE_DIR}/gif_lib.h" is_giflib_6 REGEX "^#define GIFLIB_MAJOR [6-9]")
+endif()
+if(is_giflib_6)
+  target_link_libraries(tensordict_models PRIVATE TensorDictDependency::gif)
+  set_source_files_properties(rl/gif.cpp PROPERTIES
+    SKIP_PRECOMPILE_HEADERS ON
+    COMPILE_DEFINITIONS TENSORDICT_HAS_GIF
+    INCLUDE_DIRECTORIES "${TENSORDICT_GIF_INCLUDE_DIR}")
+  set(TENSORDICT_HAS_GIF ON PARENT_SCOPE)
+endif()
+
 include(${PROJECT_SOURCE_DIR}/cmake/Mujoco.cmake)
 find_path(TENSORDICT_MUJOCO_INCLUDE_DIR mujoco/mujoco.h)
 if(TENSORDICT_USE_MUJOCO AND TARGET TensorDictDependency::mujoco AND TENSORDICT_MUJOCO_INCLUDE_DIR)

@@ -35,9 +35,18 @@ class Recipe {
   };
   Trainer trainer(const Run& run) const;
 
+  /// For an agent. What is not given is as in its evaluations during training; see `rl::EvaluationOptions`.
+  struct Episodes {
+    std::optional<int64_t> count{};
+    std::optional<std::uint64_t> seed{};
+    std::filesystem::path video{};
+    std::filesystem::path output{};
+  };
   /// The algorithm's evaluation of the trained weights, and how many `rows` it covered if they come from `data`.
   /// Those are the held-out rows; or all, if an override of `data.path` names other data or `data.validation` is 1.
-  Metrics evaluate() const;
+  /// An agent's also has the 95% interval of its return, as `return_low` and `return_high`, and its `episodes`.
+  Metrics evaluate(const Episodes& episodes) const;
+  Metrics evaluate() const { return evaluate(Episodes()); }
 
   struct Outline {
     std::string table;  ///< Each step's keys, shapes and parameters.

@@ -32,6 +32,7 @@ requirements:
     - libiconv 1.18.*
     - libutf8proc 2.11.*
     - libzip 1.12.*
+    - giflib 6.1.*
     - libhwy 1.4.*
     - libmujoco 3.12.*
     - mpich 5.0.*

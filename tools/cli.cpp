@@ -27,7 +27,7 @@ constexpr int kFailure = 1;
 
 std::vector<detail::Command> all_commands() {
   return {
-      detail::train_command(),     detail::eval_command(),     detail::compare_command(), detail::check_command(),
+      detail::train_command(), detail::sweep_command(),     detail::eval_command(),     detail::compare_command(), detail::check_command(),
       detail::run_command(),       detail::generate_command(), detail::arena_command(),   detail::play_command(),
       detail::profile_command(),   detail::export_command(),   detail::inspect_command(), detail::convert_command(),
       detail::reference_command(),
@@ -56,9 +56,7 @@ void set_up_process() {
   }
   // A limit on the size of files is then an error of the write, which cleans up after itself.
   std::signal(SIGXFSZ, SIG_IGN);
-  auto logger = std::make_shared<spdlog::logger>("tensordict", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
-  logger->set_pattern("%^%v%$");
-  spdlog::set_default_logger(std::move(logger));
+  detail::start_log();
   watch_memory(true);
 #ifdef __GLIBC__
   // Each step frees what the next allocates. Handing that memory back costs a page fault for every 4 kB.
@@ -77,6 +75,12 @@ int report(const std::string& message, int status) {
 }  // namespace
 
 int detail::run_program(int argc, const char* const* argv) { return run_cli(argc, argv); }
+
+void detail::start_log() {
+  auto logger = std::make_shared<spdlog::logger>("tensordict", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
+  logger->set_pattern("%^%v%$");
+  spdlog::set_default_logger(std::move(logger));
+}
 
 void detail::use_threads(int64_t threads) {
   if (threads > 0) at::set_num_threads(static_cast<int>(threads));

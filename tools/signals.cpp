@@ -50,7 +50,12 @@ void Interruptions::handle(int number, void (*handler)(int)) {
 
 void Interruptions::set_grace() {
   constexpr double kLeastSeconds = 10;
-  grace_seconds = static_cast<unsigned>(kLeastSeconds + 3 * longest_seconds_ + saving_seconds_);
+  grace_seconds = is_limited_ ? static_cast<unsigned>(kLeastSeconds + 3 * longest_seconds_ + saving_seconds_) : 0;
+}
+
+void Interruptions::wait_without_limit() {
+  is_limited_ = false;
+  set_grace();
 }
 
 bool Interruptions::should_stop() {

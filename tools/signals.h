@@ -21,6 +21,8 @@ class Interruptions {
   bool should_stop();
   /// Adds the time that a checkpoint of this many parameters may take on a slow disk.
   void allow_for_saving(double parameters);
+  /// Does away with the grace period, for a program that waits only for children which have their own.
+  void wait_without_limit();
 
  private:
   void handle(int number, void (*handler)(int));
@@ -30,6 +32,7 @@ class Interruptions {
   std::chrono::steady_clock::time_point last_call_ = std::chrono::steady_clock::now();
   double longest_seconds_ = 0;
   double saving_seconds_ = 0;
+  bool is_limited_ = true;
 };
 
 }  // namespace tensordict::detail

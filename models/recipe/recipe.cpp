@@ -12,6 +12,7 @@
 #include <tensordict/models/model/weights/origin.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/recipe/assembler.h>
+#include <tensordict/models/recipe/episodes.h>
 #include <tensordict/models/train/builtin.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/logged.h>
@@ -238,12 +239,12 @@ Trainer Recipe::trainer(const Run& run) const {
   return trainer;
 }
 
-Metrics Recipe::evaluate() const {
+Metrics Recipe::evaluate(const Episodes& episodes) const {
   if (const auto overrides = unsetting_spelling(*origin_, root_, open_.overrides); overrides != open_.overrides) {
     Recipe other = *this;
     other.open_.overrides = overrides;
     other.root_ = origin_->config(overrides);
-    return other.evaluate();
+    return other.evaluate(episodes);
   }
   const bool own_weights = open_.weights.empty() && origin_->sort() != Origin::Sort::Config;
   const std::optional<Origin> trained = own_weights              ? *origin_
@@ -311,7 +312,8 @@ Metrics Recipe::evaluate() const {
   } else if (trained) {
     load_state_dict(*algorithm->model(), edit_weights(trained->weights(), open_.edits));
   }
-  Metrics metrics = evaluate_at(*algorithm, options.seed, saved != nullptr ? saved->step : 0, *options.device);
+  Metrics metrics = evaluate_at(*algorithm, options.seed, saved != nullptr ? saved->step : 0, *options.device,
+                                [&](Algorithm& scored) { return evaluate_with(scored, episodes, root_, registry_); });
   if (metrics.empty()) fail<ConfigError>("there is nothing to evaluate: no rows are held out. Add data.path=TEST_FILE");
   if (const int64_t rows = assembler.has_data() ? assembler.data()->validation_size() : 0) {
     metrics.emplace("rows", static_cast<double>(rows));

@@ -170,11 +170,11 @@ void TrainingLoop::check_monitor() {
           (names.empty() ? "; it gives nothing, so hold some data out" : suggest(options_.monitor, names)));
 }
 
-Metrics evaluate_at(Algorithm& algorithm, int64_t seed, int64_t step, at::Device device) {
+Metrics evaluate_at(Algorithm& algorithm, int64_t seed, int64_t step, at::Device device, const std::function<Metrics(Algorithm&)>& evaluate) {
   const c10::DeviceGuard on_device(device);
   const SeededGenerators seeded(seed_of(seed, step, kEvaluationStream), device);
   const Evaluating evaluating(*algorithm.model());
-  return algorithm.evaluate();
+  return evaluate(algorithm);
 }
 
 void TrainingLoop::begin() {

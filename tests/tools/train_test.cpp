@@ -211,7 +211,7 @@ TEST_CASE("every command that takes a config finds a sample by its name") {
 }
 
 TEST_CASE("every command has help with an example") {
-  for (const std::string command : {"train", "eval", "compare", "check", "run", "generate", "arena", "play", "profile",
+  for (const std::string command : {"train", "sweep", "eval", "compare", "check", "run", "generate", "arena", "play", "profile",
                                     "export", "inspect", "convert", "reference"}) {
     const CliResult result = cli({command, "--help"});
     CHECK(result.status == 0);

@@ -43,7 +43,13 @@ constexpr const char* kAnyData = "A .safetensors, .npy or .npz file, or a memmap
 /// Sets LibTorch's threads, unless `threads` is 0.
 void use_threads(int64_t threads);
 
+/// Sends the log to standard error, in colour if that is a terminal now.
+void start_log();
+/// What `compare` does. A sweep's folder stands for its runs.
+void compare_folders(const std::vector<std::string>& folders, const std::filesystem::path& plot, bool json);
+
 Command train_command();
+Command sweep_command();
 Command eval_command();
 Command compare_command();
 Command check_command();

@@ -64,6 +64,9 @@ struct ModelArguments {
   }
 };
 
+/// Trains to the end, and describes the result on the leading rank. Throws if a signal stops it, once that is saved.
+std::string train_run(const Recipe& recipe, const Recipe::Run& run);
+
 /// Names may be parted by commas as well as by spaces.
 inline Keys read_keys(const std::vector<std::string>& words) {
   Keys keys;

@@ -76,9 +76,19 @@ void train(const TrainArguments& arguments, const Registry& registry) {
                         .ranks = ranks};
   // A folder that holds anything else is refused, but a new one could take the name of another run's file.
   check_output(run.out, {});
-  // Until there is a step to lose, a signal ends the program as usual.
   const auto on_closed_pipe = std::signal(SIGPIPE, SIG_IGN);
   const auto restore = c10::make_scope_exit([&] { std::signal(SIGPIPE, on_closed_pipe); });
+  const std::string result = train_run(recipe, run);
+  if (!run.ranks.is_leader()) return;
+  // The result is in the run folder, so a reader who has left is no failure.
+  if (!(std::cout << run.out.string() << ": " << result << '\n').flush() && errno == EPIPE)
+    std::cout.clear();
+}
+
+}  // namespace
+
+std::string train_run(const Recipe& recipe, const Recipe::Run& run) {
+  // Until there is a step to lose, a signal ends the program as usual.
   Trainer trainer = recipe.trainer(run);
   Interruptions interruptions;
   if (!trainer.finished()) {
@@ -87,17 +97,13 @@ void train(const TrainArguments& arguments, const Registry& registry) {
     spdlog::info("{} has already finished", run.out.string());
   }
   run.ranks.leave();
-  if (!run.ranks.is_leader()) return;
+  if (!run.ranks.is_leader()) return {};
   if (!trainer.finished()) {
     throw std::runtime_error(c10::str("interrupted; step ", trainer.steps_done(), " is saved in ", run.out.string(),
                                       ", and --resume continues from there"));
   }
-  // The result is in the run folder, so a reader who has left is no failure.
-  if (!(std::cout << run.out.string() << ": " << describe_result(trainer) << '\n').flush() && errno == EPIPE)
-    std::cout.clear();
+  return describe_result(trainer);
 }
-
-}  // namespace
 
 Command train_command() {
   const auto arguments = std::make_shared<TrainArguments>();

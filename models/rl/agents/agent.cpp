@@ -5,7 +5,6 @@
 #include <tensordict/models/modules/batch_statistics.h>
 #include <tensordict/models/rl/agents/agent.h>
 #include <tensordict/models/rl/column.h>
-#include <tensordict/models/rl/evaluate.h>
 #include <tensordict/models/rl/team.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/seeding.h>
@@ -277,16 +276,7 @@ void Agent::log_episodes(Metrics& metrics) {
   metrics["train_episode_length"] = total[2] / total[0];
 }
 
-Metrics Agent::evaluate() {
-  Metrics metrics;
-  for (const rl::Episode& episode :
-       rl::evaluate(*evaluation_, model(), {.episodes = setup_.eval_episodes, .accelerate = accelerated_})) {
-    metrics["return"] += episode.total_reward;
-    metrics["episode_length"] += static_cast<double>(episode.length);
-  }
-  for (auto& entry : metrics) entry.second /= static_cast<double>(setup_.eval_episodes);
-  return metrics;
-}
+Metrics Agent::evaluate() { return rl::mean_results(rl::evaluate(*evaluation_, model(), evaluation_options())); }
 
 TensorDict Agent::acting_state() const {
   TensorDict own({{"collector", collector_.state()}}, {});

@@ -5,6 +5,7 @@
 #include <tensordict/models/rl/agents/pass.h>
 #include <tensordict/models/rl/agents/policy.h>
 #include <tensordict/models/rl/collector.h>
+#include <tensordict/models/rl/evaluate.h>
 #include <tensordict/models/rl/replay_buffer.h>
 #include <tensordict/models/standardize.h>
 #include <tensordict/models/train/copies.h>
@@ -66,6 +67,12 @@ class Agent : public Algorithm {
   TensorDict state() const final;
   void load_state(const TensorDict& state) final;
   AlgorithmTraits traits() const override;
+
+  /// Where and how `evaluate` plays.
+  const std::shared_ptr<rl::Environment>& evaluation_environment() const { return evaluation_; }
+  rl::EvaluationOptions evaluation_options() const {
+    return {.episodes = setup_.eval_episodes, .accelerate = accelerated_};
+  }
 
  protected:
   /// The two environments, which a subclass may want to look at first.

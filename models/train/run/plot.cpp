@@ -20,10 +20,11 @@ using Curve = std::vector<CurvePoint>;
 
 struct Line {
   Curve points;
-  const char* colour;
+  std::string colour;
   bool dots;
   bool faint = false;
   std::string legend{};
+  std::vector<Estimate> band{};  // at each point, if they are means
 };
 
 struct Panel {
@@ -95,10 +96,45 @@ void count_in_frames(Curve& points, const Curve& frames) {
   }
 }
 
-Axis value_axis(const Curve& points, double bottom, double top) {
-  const auto [least, most] = std::ranges::minmax(points, {}, &CurvePoint::value);
+/// `curve` covers `step`.
+double interpolate(const Curve& curve, int64_t step) {
+  const auto after = std::ranges::lower_bound(curve, step, {}, &CurvePoint::step);
+  if (after == curve.end()) return curve.back().value;
+  if (after == curve.begin() || after->step == step) return after->value;
+  const CurvePoint& before = *(after - 1);
+  return std::lerp(before.value, after->value,
+                   static_cast<double>(step - before.step) / static_cast<double>(after->step - before.step));
+}
+
+/// Gives `line` the mean of `curves` and its band, as far as all of them reach. None is empty.
+void average_into(Line& line, const std::vector<Curve>& curves) {
+  for (const CurvePoint& point : *std::ranges::max_element(curves, {}, [](const Curve& one) { return one.size(); })) {
+    std::vector<double> values;
+    for (const Curve& curve : curves) {
+      if (curve.front().step <= point.step && point.step <= curve.back().step)
+        values.push_back(interpolate(curve, point.step));
+    }
+    if (values.size() < curves.size()) continue;
+    const Estimate estimate = estimate_mean(values);
+    line.points.push_back({point.step, estimate.mean});
+    if (curves.size() > 1) line.band.push_back(estimate);
+  }
+}
+
+Axis value_axis(const Panel& panel, const Curve& points, double bottom, double top) {
+  auto [least, most] = std::ranges::minmax(points, {}, &CurvePoint::value);
   if (least.value > 0 && most.value > 100 * least.value)
     return {least.value / 1.3, most.value * 1.3, bottom, top, true};
+  // The band of two or three runs can be so wide that it would flatten their mean.
+  const double room = most.value > least.value ? (most.value - least.value) / 4 : HUGE_VAL;
+  const double floor = least.value - room;
+  const double ceiling = most.value + room;
+  for (const Line& line : panel.lines) {
+    for (const Estimate& estimate : line.band) {
+      least.value = std::clamp(estimate.low, floor, least.value);
+      most.value = std::clamp(estimate.high, most.value, ceiling);
+    }
+  }
   const double margin = std::max({(most.value - least.value) * 0.05, std::abs(most.value) * 1e-3, 1e-9});
   return {least.value - margin, most.value + margin, bottom, top};
 }
@@ -106,6 +142,20 @@ Axis value_axis(const Curve& points, double bottom, double top) {
 std::string svg_text(double x, double y, std::string_view anchor, std::string_view text, std::string_view more = "") {
   return fmt::format("<text x=\"{:.1f}\" y=\"{:.1f}\" text-anchor=\"{}\"{}>{}</text>\n", x, y, anchor, more,
                      escape_xml(repair_utf8(std::string(text))));
+}
+
+std::string draw_band(const Line& line, const Axis& x, const Axis& y) {
+  if (line.band.empty()) return {};
+  std::string outline;
+  const auto add = [&](std::size_t i, double value) {
+    outline += fmt::format("{:.1f},{:.1f} ", x.pixel(static_cast<double>(line.points[i].step)),
+                           y.pixel(std::clamp(value, y.low, y.high)));
+  };
+  for (std::size_t i = 0; i < line.band.size(); ++i) add(i, line.band[i].high);
+  for (std::size_t i = line.band.size(); i-- > 0;) add(i, line.band[i].low);
+  // The band of a single point shows as a bar.
+  return fmt::format("<polygon points=\"{0}\" fill=\"{1}\" fill-opacity=\"{2}\" stroke=\"{1}\" stroke-width=\"{3}\"/>\n",
+                     outline, line.colour, line.faint ? 0.1 : 0.2, line.band.size() == 1 ? 1.6 : 0);
 }
 
 std::string draw_line(const Line& line, const Axis& x, const Axis& y) {
@@ -132,7 +182,7 @@ std::string draw_panel(const Panel& panel, double box_left, double box_top, doub
   Curve all;
   for (const Line& line : panel.lines) all.insert(all.end(), line.points.begin(), line.points.end());
   const Axis x{0, static_cast<double>(std::ranges::max(all, {}, &CurvePoint::step).step), left, right};
-  const Axis y = value_axis(all, bottom, top);
+  const Axis y = value_axis(panel, all, bottom, top);
 
   std::string svg;
   for (const double tick : y.ticks(0, ticks)) {
@@ -150,6 +200,7 @@ std::string draw_panel(const Panel& panel, double box_left, double box_top, doub
   double across = right;
   const bool ends_high = y.pixel(panel.lines[0].points.back().value) < (top + bottom) / 2;
   double down = width == kWidth ? top - 12 : ends_high ? bottom - 24 : top + 12;
+  for (const Line& line : panel.lines) svg += draw_band(line, x, y);
   for (const Line& line : panel.lines) svg += draw_line(line, x, y);
   for (const Line& line : panel.lines) {
     if (line.legend.empty()) continue;
@@ -192,10 +243,17 @@ std::vector<Panel> panels_for(const std::vector<const History*>& histories) {
       names.insert(is_twin ? name.substr(name.find('_') + 1) : name);
     }
   }
-  for (const char* unplotted : {"loss", "return", "lr", "grad_norm", "step_ms"}) names.erase(unplotted);
+  for (const char* unplotted : {"loss", "return", "lr", "grad_norm", "step_ms", "frames"}) names.erase(unplotted);
   std::vector<Panel> panels{{"loss"}, {"return"}};
   for (const std::string& name : names) panels.push_back({name});
   return panels;
+}
+
+/// After those of the list, hues that are a golden angle apart.
+std::string colour_at(std::size_t index) {
+  if (index < kColours.size()) return kColours[index];
+  const auto channel = [&](double phase) { return std::lround(120 + 100 * std::cos(2.4 * static_cast<double>(index) + phase)); };
+  return fmt::format("#{:02x}{:02x}{:02x}", channel(0), channel(2.1), channel(4.2));
 }
 
 }  // namespace
@@ -217,31 +275,43 @@ std::string run_svg(const History& history, std::string_view title) {
   return draw_page(svg_text(70, 24, "start", title, R"( font-size="16" font-weight="bold")"), 32, std::move(panels));
 }
 
-std::string comparison_svg(const std::vector<RunRecord>& runs) {
+std::string comparison_svg(const std::vector<SeedGroup>& groups) {
   std::vector<const History*> histories;
-  histories.reserve(runs.size());
-  for (const RunRecord& run : runs) histories.push_back(&run.history);
+  for (const SeedGroup& group : groups) {
+    for (const RunRecord* run : group.counted) histories.push_back(&run->history);
+  }
   std::vector<Panel> panels = panels_for(histories);
   // The steps of two agents may differ in their frames.
-  const bool by_frames = std::ranges::all_of(histories, [](const History* one) { return one->contains("frames"); });
-  std::string heading = svg_text(kWidth - 30, 24, "end", "dots: held out; faint: training");
-  for (std::size_t i = 0; i < runs.size(); ++i) {
-    const char* colour = kColours[i % kColours.size()];
-    const History& history = runs[i].history;
-    heading += svg_text(70, 24 + 18 * static_cast<double>(i), "start", runs[i].name,
-                        fmt::format(R"( fill="{}" font-weight="bold")", colour));
+  const bool by_frames =
+      std::ranges::all_of(histories, [](const History* one) { return one->empty() || one->contains("frames"); });
+  if (by_frames) std::swap(panels[0], panels[1]);
+  const auto line_at = [](std::size_t line) { return 24 + 18 * static_cast<double>(line); };
+  std::string heading =
+      svg_text(kWidth - 30, line_at(groups.size()), "end",
+               std::string("dots: held out; faint: training") +
+                   (histories.size() > groups.size() ? "; bands: 95% intervals of the mean" : ""));
+  for (std::size_t i = 0; i < groups.size(); ++i) {
+    const std::vector<const RunRecord*>& runs = groups[i].counted;
+    heading += svg_text(70, line_at(i), "start", groups[i].name + (runs.size() > 1 ? fmt::format(" (n = {})", runs.size()) : ""),
+                        fmt::format(R"( fill="{}" font-weight="bold")", colour_at(i)));
     for (Panel& panel : panels) {
+      panel.across = by_frames ? "frames" : "step";
       for (const std::string& name : curves_of(panel)) {
-        if (!history.contains(name)) continue;
-        const bool evaluated = is_of_evaluations(history, name);
-        Curve points = thinned(history.at(name));
-        if (by_frames) count_in_frames(points, history.at("frames"));
-        panel.lines.push_back({std::move(points), colour, evaluated, !evaluated});
-        panel.across = by_frames ? "frames" : "step";
+        std::vector<Curve> curves;
+        bool evaluated = true;
+        for (const RunRecord* run : runs) {
+          Curve points = run->history.contains(name) ? thinned(run->history.at(name)) : Curve();
+          if (points.empty()) continue;
+          if (by_frames) count_in_frames(points, run->history.at("frames"));
+          curves.push_back(std::move(points));
+          evaluated = evaluated && is_of_evaluations(run->history, name);
+        }
+        if (curves.empty()) continue;
+        average_into(panel.lines.emplace_back(Line{{}, colour_at(i), evaluated, !evaluated}), curves);
       }
     }
   }
-  return draw_page(heading, 18 + 18 * static_cast<double>(runs.size()), std::move(panels));
+  return draw_page(heading, line_at(groups.size()) - 6, std::move(panels));
 }
 
 }  // namespace tensordict::detail
