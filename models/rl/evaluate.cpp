@@ -1,5 +1,8 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/predictions.h>
+#include <tensordict/models/rl/episode_steps.h>
 #include <tensordict/models/rl/evaluate.h>
+#include <tensordict/models/rl/gif.h>
 #include <tensordict/models/rl/stepper.h>
 #include <tensordict/nn/support/scopes.h>
 
@@ -7,7 +10,9 @@ namespace tensordict::rl {
 
 using detail::fail;
 
-std::vector<Episode> evaluate(Environment& environment, const ModulePtr& policy, const EvaluationOptions& options) {
+namespace {
+
+void check_evaluation(const EvaluationOptions& options) {
   if (options.episodes < 1 || options.episodes > EvaluationOptions::kMostEpisodes) {
     fail<ConfigError>("evaluate: episodes must be from 1 to ", EvaluationOptions::kMostEpisodes, ", got ",
                       options.episodes);
@@ -15,6 +20,20 @@ std::vector<Episode> evaluate(Environment& environment, const ModulePtr& policy,
   if (options.max_steps < 1) fail<ConfigError>("evaluate: max_steps must be at least 1, got ", options.max_steps);
 
   internal::check_room(static_cast<double>(options.episodes) * sizeof(Episode), "evaluate: that many episodes");
+  if (!options.video.empty() && (options.video.extension() != ".gif" || std::filesystem::is_directory(options.video))) {
+    fail<ConfigError>("evaluate: a video is a file whose name ends in .gif, got ", options.video.string());
+  }
+  if (options.output.empty()) return;
+  if (options.output.extension() == ".gif") {
+    fail<ConfigError>("evaluate: the output holds the steps, and ", options.output.string(), " is a name for the video");
+  }
+  check_output_format(options.output);
+}
+
+}  // namespace
+
+std::vector<Episode> evaluate(Environment& environment, const ModulePtr& policy, const EvaluationOptions& options) {
+  check_evaluation(options);
 
   // Once all episodes have begun, an instance that is free plays further ones, which do not count.
   std::vector<int64_t> playing(environment.count());
@@ -29,11 +48,23 @@ std::vector<Episode> evaluate(Environment& environment, const ModulePtr& policy,
   const detail::Modes::Held acting = s.actor->acting();
   const detail::KeepRandomState random_state;
 
+  std::optional<internal::GifWriter> video;
+  if (!options.video.empty()) {
+    const at::Tensor picture = environment.render(0);
+    if (!picture.defined()) fail<ConfigError>("evaluate: this environment cannot draw, so there can be no video");
+    video.emplace(options.video, environment.pictures_per_second()).add(picture);
+  }
+  std::optional<internal::EpisodeSteps> steps;
+  if (!options.output.empty()) steps.emplace(s);
+
   std::vector<Episode> episodes(options.episodes);
   int64_t frames = 0;
   try {
     for (int64_t left = options.episodes; left > 0; frames += s.count) {
-      s.step(0, [](std::size_t /*first*/, std::size_t /*end*/) {});
+      s.step(0, [&](std::size_t first, std::size_t end) {
+        if (steps) steps->record(first, end, playing, options.episodes);
+      });
+      if (video && playing[0] == 0) video->add(environment.render(0));
       for (int64_t i = 0; i < s.instances; ++i) {
         if (!s.is_over(i) && s.running[i].length < options.max_steps) continue;
         if (playing[i] < options.episodes) {
@@ -47,7 +78,20 @@ std::vector<Episode> evaluate(Environment& environment, const ModulePtr& policy,
   } catch (const std::exception& error) {
     fail<Error>("evaluate: at frame ", frames, ", ", detail::plain_message(error));
   }
+  if (video) video->finish();
+  if (steps) save_as(steps->take(), options.output);
+  if (video) video->publish();
   return episodes;
+}
+
+Metrics mean_results(const std::vector<Episode>& episodes) {
+  Metrics metrics;
+  for (const Episode& episode : episodes) {
+    metrics["return"] += episode.total_reward;
+    metrics["episode_length"] += static_cast<double>(episode.length);
+  }
+  for (auto& entry : metrics) entry.second /= static_cast<double>(episodes.size());
+  return metrics;
 }
 
 }  // namespace tensordict::rl
