@@ -84,7 +84,8 @@ void Child::work(const std::function<std::string()>& job, const std::filesystem:
     } catch (const std::exception& error) {
       result.text = plain_message(error);
     }
-    if (!log.empty()) std::fprintf(stderr, "%s%s\n", result.sort == Result::Sort::Done ? "" : "error: ", result.text.c_str());
+    if (!log.empty())
+      std::fprintf(stderr, "%s%s\n", result.sort == Result::Sort::Done ? "" : "error: ", result.text.c_str());
     flush_output();
     report_->sort = result.sort;
     result.text.copy(report_->text.data(), report_->text.size() - 1);

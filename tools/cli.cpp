@@ -27,10 +27,10 @@ constexpr int kFailure = 1;
 
 std::vector<detail::Command> all_commands() {
   return {
-      detail::train_command(), detail::sweep_command(),     detail::eval_command(),     detail::compare_command(), detail::check_command(),
-      detail::run_command(),       detail::generate_command(), detail::arena_command(),   detail::play_command(),
-      detail::profile_command(),   detail::export_command(),   detail::inspect_command(), detail::convert_command(),
-      detail::reference_command(),
+      detail::train_command(),   detail::sweep_command(),     detail::eval_command(),     detail::compare_command(),
+      detail::check_command(),   detail::run_command(),       detail::generate_command(), detail::arena_command(),
+      detail::play_command(),    detail::profile_command(),   detail::export_command(),   detail::inspect_command(),
+      detail::convert_command(), detail::reference_command(),
   };
 }
 

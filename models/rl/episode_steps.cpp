@@ -24,7 +24,8 @@ void EpisodeSteps::record(std::size_t first, std::size_t end, const std::vector<
       targets_[row] = counts ? &tracks_[{episode, row % agents}] : nullptr;
       if (counts) bytes_ += static_cast<double>(step_width_);
     }
-    if (bytes_ > 1.1 * checked_bytes_) check_room(2 * (checked_bytes_ = bytes_), "keeping the steps of so many episodes");
+    if (bytes_ > 1.1 * checked_bytes_)
+      check_room(2 * (checked_bytes_ = bytes_), "keeping the steps of so many episodes");
   }
   for (int64_t row = 0; row < s.count; ++row) {
     for (std::size_t k = first; k < end && targets_[row] != nullptr; ++k) {

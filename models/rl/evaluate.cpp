@@ -25,7 +25,8 @@ void check_evaluation(const EvaluationOptions& options) {
   }
   if (options.output.empty()) return;
   if (options.output.extension() == ".gif") {
-    fail<ConfigError>("evaluate: the output holds the steps, and ", options.output.string(), " is a name for the video");
+    fail<ConfigError>("evaluate: the output holds the steps, and ", options.output.string(),
+                      " is a name for the video");
   }
   check_output_format(options.output);
 }

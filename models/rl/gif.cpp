@@ -30,7 +30,8 @@ using Palette = std::array<GifColorType, kGifColours>;
 Palette mean_colours(const GifByteType* planes, const std::vector<GifByteType>& indices) {
   std::array<std::array<std::size_t, 4>, kGifColours> sums{};
   for (std::size_t i = 0; i < indices.size(); ++i) {
-    for (std::size_t channel = 0; channel < 3; ++channel) sums[indices[i]][channel] += planes[channel * indices.size() + i];
+    for (std::size_t channel = 0; channel < 3; ++channel)
+      sums[indices[i]][channel] += planes[channel * indices.size() + i];
     ++sums[indices[i]][3];
   }
   Palette palette{};
@@ -51,7 +52,9 @@ int append_gif_bytes(GifFileType* gif, const GifByteType* bytes, int count) {
 }  // namespace
 
 GifWriter::GifWriter(const std::filesystem::path& path, double pictures_per_second)
-    : scratch_(path, detail::Scratch::Sort::File), file_(scratch_.path(), path), seconds_each_(1 / pictures_per_second) {
+    : scratch_(path, detail::Scratch::Sort::File),
+      file_(scratch_.path(), path),
+      seconds_each_(1 / pictures_per_second) {
   if (!(pictures_per_second > 0)) {
     detail::fail<ConfigError>("a video needs more than 0 pictures a second, got ", pictures_per_second);
   }
@@ -68,7 +71,8 @@ GifWriter::~GifWriter() {
 void GifWriter::check(int status) {
   if (status == GIF_OK) return;
   const char* const reason = gif_ != nullptr ? GifErrorString(gif_->Error) : nullptr;
-  detail::fail<IoError>("cannot write ", scratch_.target().string(), ": ", reason != nullptr ? reason : "giflib failed");
+  detail::fail<IoError>("cannot write ", scratch_.target().string(), ": ",
+                        reason != nullptr ? reason : "giflib failed");
 }
 
 void GifWriter::flush() {
@@ -137,7 +141,8 @@ void GifWriter::finish() {
 
 GifWriter::GifWriter(const std::filesystem::path& path, double /*pictures_per_second*/)
     : scratch_(path, detail::Scratch::Sort::File), file_(scratch_.path(), path), seconds_each_(0) {
-  detail::fail<ConfigError>("cannot write ", path.string(), ": this build has no giflib; install version 6 and rebuild");
+  detail::fail<ConfigError>("cannot write ", path.string(),
+                            ": this build has no giflib; install version 6 and rebuild");
 }
 GifWriter::~GifWriter() = default;
 void GifWriter::add(const at::Tensor& /*picture*/) {}

@@ -170,7 +170,8 @@ void TrainingLoop::check_monitor() {
           (names.empty() ? "; it gives nothing, so hold some data out" : suggest(options_.monitor, names)));
 }
 
-Metrics evaluate_at(Algorithm& algorithm, int64_t seed, int64_t step, at::Device device, const std::function<Metrics(Algorithm&)>& evaluate) {
+Metrics evaluate_at(Algorithm& algorithm, int64_t seed, int64_t step, at::Device device,
+                    const std::function<Metrics(Algorithm&)>& evaluate) {
   const c10::DeviceGuard on_device(device);
   const SeededGenerators seeded(seed_of(seed, step, kEvaluationStream), device);
   const Evaluating evaluating(*algorithm.model());

@@ -11,7 +11,7 @@ namespace tensordict::detail {
 
 /// The evaluation of a run after `step` steps, with the randomness and the modes that it has there.
 Metrics evaluate_at(Algorithm& algorithm, int64_t seed, int64_t step, at::Device device,
- const std::function<Metrics(Algorithm&)>& evaluate = &Algorithm::evaluate);
+                    const std::function<Metrics(Algorithm&)>& evaluate = &Algorithm::evaluate);
 
 /// All that a Trainer does. With several ranks, each takes the steps, and the leader does the rest.
 class TrainingLoop {

@@ -211,8 +211,8 @@ TEST_CASE("every command that takes a config finds a sample by its name") {
 }
 
 TEST_CASE("every command has help with an example") {
-  for (const std::string command : {"train", "sweep", "eval", "compare", "check", "run", "generate", "arena", "play", "profile",
-                                    "export", "inspect", "convert", "reference"}) {
+  for (const std::string command : {"train", "sweep", "eval", "compare", "check", "run", "generate", "arena", "play",
+                                    "profile", "export", "inspect", "convert", "reference"}) {
     const CliResult result = cli({command, "--help"});
     CHECK(result.status == 0);
     CHECK_THAT(result.out, ContainsSubstring("Example: tensordict " + command));

@@ -38,7 +38,8 @@ struct SweepRun {
 /// Takes any `train.seed` out of `fields`, and returns its overrides.
 std::vector<std::string> take_seeds(std::vector<std::string>& fields) {
   const auto is_seed = [](const std::string& field) { return field.starts_with("train.seed="); };
-  if (std::ranges::count_if(fields, is_seed) > 1) fail<ConfigError>("train.seed is given twice; part its values by commas");
+  if (std::ranges::count_if(fields, is_seed) > 1)
+    fail<ConfigError>("train.seed is given twice; part its values by commas");
   const auto found = std::ranges::find_if(fields, is_seed);
   std::vector<std::string> seeds = found == fields.end() ? std::vector<std::string>() : split_override(*found);
   std::erase_if(fields, is_seed);
@@ -175,7 +176,8 @@ void sweep(const SweepArguments& arguments, const Registry& registry) {
 
   place_runs(runs, begin_sweep(arguments.out, fields));
   const std::size_t all = runs.size();
-  const std::size_t finished = std::erase_if(runs, [](const SweepRun& run) { return fs::exists(run.folder / "summary.json"); });
+  const std::size_t finished =
+      std::erase_if(runs, [](const SweepRun& run) { return fs::exists(run.folder / "summary.json"); });
   spdlog::info("{} of {} runs to train, in {}", all - finished, all, arguments.out);
   const std::vector<std::string> failed = train_all(runs, arguments.jobs);
   if (failed.size() < all) compare_folders({arguments.out}, fs::path(arguments.out) / "compare.svg", arguments.json);

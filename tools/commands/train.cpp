@@ -81,8 +81,7 @@ void train(const TrainArguments& arguments, const Registry& registry) {
   const std::string result = train_run(recipe, run);
   if (!run.ranks.is_leader()) return;
   // The result is in the run folder, so a reader who has left is no failure.
-  if (!(std::cout << run.out.string() << ": " << result << '\n').flush() && errno == EPIPE)
-    std::cout.clear();
+  if (!(std::cout << run.out.string() << ": " << result << '\n').flush() && errno == EPIPE) std::cout.clear();
 }
 
 }  // namespace

@@ -83,7 +83,8 @@ std::string comparison_table(const std::vector<SeedGroup>& groups, const std::ve
     for (const SeedGroup& group : groups) row.push_back(cell(group));
   };
   add_row("", [](const SeedGroup& group) { return group.name + (group.counted[0]->finished ? "" : " (unfinished)"); });
-  for (const std::string& path : differing) add_row(path, [&](const SeedGroup& group) { return show_field(group, path); });
+  for (const std::string& path : differing)
+    add_row(path, [&](const SeedGroup& group) { return show_field(group, path); });
   if (!differing.empty()) rows.emplace_back();
   const bool has_seeds = std::ranges::any_of(groups, [](const SeedGroup& group) { return group.runs.size() > 1; });
   if (has_seeds) add_row("n", show_count);
@@ -91,7 +92,8 @@ std::string comparison_table(const std::vector<SeedGroup>& groups, const std::ve
   for (const SeedGroup& group : groups) names.merge(result_names(group.counted));
   for (const std::string& name : names) add_row(name, [&](const SeedGroup& group) { return show_result(group, name); });
   return format_in_blocks(rows) + (has_seeds ? "\nMeans over n seeds, +- their 95% intervals.\n"
-                                   : differing.empty() && groups.size() > 1 ? "\nTheir configs are the same.\n" : "");
+                                   : differing.empty() && groups.size() > 1 ? "\nTheir configs are the same.\n"
+                                                                            : "");
 }
 
 Json group_json(const SeedGroup& group) {

@@ -154,8 +154,9 @@ std::string draw_band(const Line& line, const Axis& x, const Axis& y) {
   for (std::size_t i = 0; i < line.band.size(); ++i) add(i, line.band[i].high);
   for (std::size_t i = line.band.size(); i-- > 0;) add(i, line.band[i].low);
   // The band of a single point shows as a bar.
-  return fmt::format("<polygon points=\"{0}\" fill=\"{1}\" fill-opacity=\"{2}\" stroke=\"{1}\" stroke-width=\"{3}\"/>\n",
-                     outline, line.colour, line.faint ? 0.1 : 0.2, line.band.size() == 1 ? 1.6 : 0);
+  return fmt::format(
+      "<polygon points=\"{0}\" fill=\"{1}\" fill-opacity=\"{2}\" stroke=\"{1}\" stroke-width=\"{3}\"/>\n", outline,
+      line.colour, line.faint ? 0.1 : 0.2, line.band.size() == 1 ? 1.6 : 0);
 }
 
 std::string draw_line(const Line& line, const Axis& x, const Axis& y) {
@@ -252,7 +253,9 @@ std::vector<Panel> panels_for(const std::vector<const History*>& histories) {
 /// After those of the list, hues that are a golden angle apart.
 std::string colour_at(std::size_t index) {
   if (index < kColours.size()) return kColours[index];
-  const auto channel = [&](double phase) { return std::lround(120 + 100 * std::cos(2.4 * static_cast<double>(index) + phase)); };
+  const auto channel = [&](double phase) {
+    return std::lround(120 + 100 * std::cos(2.4 * static_cast<double>(index) + phase));
+  };
   return fmt::format("#{:02x}{:02x}{:02x}", channel(0), channel(2.1), channel(4.2));
 }
 
@@ -286,13 +289,13 @@ std::string comparison_svg(const std::vector<SeedGroup>& groups) {
       std::ranges::all_of(histories, [](const History* one) { return one->empty() || one->contains("frames"); });
   if (by_frames) std::swap(panels[0], panels[1]);
   const auto line_at = [](std::size_t line) { return 24 + 18 * static_cast<double>(line); };
-  std::string heading =
-      svg_text(kWidth - 30, line_at(groups.size()), "end",
-               std::string("dots: held out; faint: training") +
-                   (histories.size() > groups.size() ? "; bands: 95% intervals of the mean" : ""));
+  std::string heading = svg_text(kWidth - 30, line_at(groups.size()), "end",
+                                 std::string("dots: held out; faint: training") +
+                                     (histories.size() > groups.size() ? "; bands: 95% intervals of the mean" : ""));
   for (std::size_t i = 0; i < groups.size(); ++i) {
     const std::vector<const RunRecord*>& runs = groups[i].counted;
-    heading += svg_text(70, line_at(i), "start", groups[i].name + (runs.size() > 1 ? fmt::format(" (n = {})", runs.size()) : ""),
+    heading += svg_text(70, line_at(i), "start",
+                        groups[i].name + (runs.size() > 1 ? fmt::format(" (n = {})", runs.size()) : ""),
                         fmt::format(R"( fill="{}" font-weight="bold")", colour_at(i)));
     for (Panel& panel : panels) {
       panel.across = by_frames ? "frames" : "step";

@@ -197,7 +197,8 @@ std::vector<std::filesystem::path> find_runs(const std::filesystem::path& folder
     std::set<std::pair<std::size_t, fs::path>> seeds;  // 9 comes before 10
     std::error_code ignored;
     for (const fs::directory_entry& entry : fs::directory_iterator(one.folder, ignored)) {
-      if (entry.is_directory() && RunFolder::holds_run(entry)) seeds.emplace(entry.path().native().size(), entry.path());
+      if (entry.is_directory() && RunFolder::holds_run(entry))
+        seeds.emplace(entry.path().native().size(), entry.path());
     }
     for (const auto& seed : seeds) runs.push_back(seed.second);
   }
