@@ -2,7 +2,8 @@
 
 clang-tidy is slow, so a clean result is remembered under a hash of all that it depends on: the tool, its
 configuration, the flags, and the contents of the file and of every project header that it includes. Most of a run's
-time goes on loading LibTorch's headers, so the files that the build compiles as one are checked as one.
+time goes on loading LibTorch's headers, so the files that the build compiles as one are checked as one, and so are
+the tests of a folder.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -35,6 +37,10 @@ ROOMS = {
 ORDER = ["core", "nn", *(f"models/{room}" for room in ROOMS), "tools"]
 # The one private header that the program may include: it words errors, and can do nothing else.
 WORDING = ROOT / "core/support/message.h"
+# What core and the benchmarks begin with. The build precompiles no header for them.
+TENSOR_HEADERS = "#include <ATen/TensorIndexing.h>\n#include <ATen/TensorOperators.h>\n"
+PER_OPERATOR = "-DAT_PER_OPERATOR_HEADERS"
+TESTS_AT_ONCE = 12
 LINK = re.compile(r"\]\((?!\w+://)([^)#\s]*)#?([^)\s]*)\)")
 MOST_WORDS = 3000
 GCC_ONLY = {"-fpch-preprocess", "-fno-semantic-interposition", "-Winvalid-pch", "-Werror", "-fopenmp"}
@@ -151,12 +157,37 @@ def sources_in(compiled: Path) -> list[Path]:
     return [(compiled.parent / name).resolve() for name in INCLUDE.findall(compiled.read_text(encoding="utf-8"))]
 
 
+def is_test(file: Path) -> bool:
+    return file.name.endswith("_test.cpp")
+
+
+def unite_tests(files: list[Path], scratch: Path) -> Path:
+    """Tests repeat each other's names, so a copy of each gets a namespace. Their includes come before all of those."""
+    includes, parts = [], []
+    for number, file in enumerate(files):
+        text = file.read_text(encoding="utf-8")
+        includes += [found[0].strip() for found in INCLUDE.finditer(text)]
+        text, opened = re.subn(r"^namespace tensordict[\w:]*", rf"\g<0>::test_{number}", text, flags=re.MULTILINE)
+        copy = scratch / file.relative_to(ROOT)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_text(text, encoding="utf-8")
+        parts.append(f'#include "{copy}"' if opened else f'namespace test_{number} {{\n#include "{copy}"\n}}')
+    united = copy.with_suffix(".cxx")
+    united.write_text("\n".join([*dict.fromkeys(includes), *parts, ""]), encoding="utf-8")
+    return united
+
+
 class Tidy:
     def __init__(self, build: Path, scratch: Path) -> None:
         entries = json.loads((build / "compile_commands.json").read_text(encoding="utf-8"))
         self.units = {source: entry for entry in entries for source in sources_in(Path(entry["file"]))}
         self.commands = {source: clang_flags(entry["command"]) for source, entry in self.units.items()}
         self.scratch = scratch
+        (scratch / "tests").mkdir()
+        for config in (".clang-tidy", "tests/.clang-tidy"):
+            shutil.copy(ROOT / config, scratch / config)
+        self.tensor_headers = scratch / "tensor.h"
+        self.tensor_headers.write_text(TENSOR_HEADERS, encoding="utf-8")
         self.results = Path(os.environ.get("TENSORDICT_CACHE", build)) / "lint"
         self.results.mkdir(parents=True, exist_ok=True)
         self.version = subprocess.run(["clang-tidy", "--version"], check=True, capture_output=True).stdout
@@ -165,7 +196,8 @@ class Tidy:
     def flags_of(self, file: Path) -> tuple[list[str], Path | None]:
         """A file that this build does not compile, such as an example, gets the program's flags."""
         flags, header = self.commands[ROOT / "tools" / "cli.cpp"]
-        return self.commands.get(file, ([*flags, f"-I{ROOT / 'tests'}"], header))
+        flags, header = self.commands.get(file, ([*flags, f"-I{ROOT / 'tests'}"], header))
+        return flags, header or (self.tensor_headers if PER_OPERATOR in flags else None)
 
     def stamp(self, file: Path) -> Path:
         digest = hashlib.sha256(self.version.split(b"Host CPU")[0])
@@ -181,7 +213,7 @@ class Tidy:
         if header is None or header in self.precompiled:
             return
         self.precompiled[header] = self.scratch / f"{len(self.precompiled)}.pch"
-        plain = [flag for flag in flags if not flag.startswith("-D") or flag == "-DNDEBUG"]
+        plain = [flag for flag in flags if not flag.startswith("-D") or flag in ("-DNDEBUG", PER_OPERATOR)]
         command = ["clang", *plain, "-c", "-w", "-fpch-instantiate-templates", "-x", "c++-header", str(header)]
         subprocess.run([*command, "-o", str(self.precompiled[header])], check=True)
 
@@ -189,21 +221,32 @@ class Tidy:
         """Largest first, so that no core is left with a long one at the end."""
         by_unit: dict[str, list[Path]] = {}
         for file in files:
-            by_unit.setdefault(self.units[file]["file"] if file in self.units else str(file), []).append(file)
-        return sorted(by_unit.values(), key=len, reverse=True)
+            unit = self.units[file]["file"] if file in self.units else str(file)
+            by_unit.setdefault(f"{file.parent} {self.flags_of(file)}" if is_test(file) else unit, []).append(file)
+        groups = []
+        for unit in by_unit.values():
+            parts = -(-len(unit) // TESTS_AT_ONCE) if is_test(unit[0]) else 1
+            groups += [unit[part::parts] for part in range(parts)]
+        return sorted(groups, key=len, reverse=True)
+
+    def commands_for(self, files: list[Path], flags: list[str]) -> list[list[str]]:
+        if is_test(files[0]):
+            united = unite_tests(files, self.scratch)
+            return [["clang-tidy", "--quiet", str(united), "--", *flags, f"-iquote{files[0].parent}"]]
+        *others, last = map(str, files)
+        commands = [["clang-tidy", "--quiet", last, "--", *flags, *(f"-include{other}" for other in others)]]
+        # A file must not lean on what its neighbours include.
+        return commands + [["clang", "-fsyntax-only", "-w", *flags, str(file)] for file in files[1:]]
 
     def check(self, files: list[Path]) -> bool:
         flags, header = self.flags_of(files[0])
         if header is not None:
             flags = [*flags, "-include-pch", str(self.precompiled[header])]
         stamps = [self.stamp(file) for file in files]
-        *others, last = map(str, files)
-        commands = [["clang-tidy", "--quiet", last, "--", *flags, *(f"-include{other}" for other in others)]]
-        # A file must not lean on what its neighbours include.
-        commands += [["clang", "-fsyntax-only", "-w", *flags, str(file)] for file in files[1:]]
+        commands = self.commands_for(files, flags)
         results = [subprocess.run(command, check=False, capture_output=True, text=True) for command in commands]
         faults = [result.stdout or result.stderr for result in results if result.returncode != 0]
-        print("".join(faults), end="", flush=True)
+        print("".join(faults).replace(str(self.scratch), str(ROOT)), end="", flush=True)
         if not faults:
             for stamp in stamps:
                 stamp.touch()

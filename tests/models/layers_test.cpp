@@ -243,7 +243,7 @@ TEST_CASE("a network reads a nested entry as one vector") {
     for (int call = 0; call < 3; ++call) {
       CHECK(close(accelerated->forward(TensorDict({{"obs", seen}}, {2, 3})).get("y"), affine(module, layer, x)));
     }
-    CHECK(accelerated->fallbacks() == std::vector<std::string>{});
+    CHECK(accelerated->fallbacks().empty());
   }
 
   const ModulePtr standardize = build(inputs, "type: standardize, in_keys: [obs]");
