@@ -251,6 +251,13 @@ Metrics Recipe::evaluate(const Episodes& episodes) const {
                                         : !options_.init.empty() ? std::optional(Origin(options_.init))
                                                                  : std::nullopt;
   if (!trained) refuse_edits(open_.edits);
+  // A model that has learnt from data is given an environment to act in.
+  if (trained && !root_.section("train").has("algorithm") &&
+      (overrides_field(open_.overrides, "env") || overrides_field(open_.overrides, "env.type"))) {
+    const ModulePtr model = assemble({}).model();
+    load_state_dict(*model, edit_weights(trained->weights(), open_.edits));
+    return evaluate_in_env(model, episodes, root_, registry_);
+  }
   const Checkpoint* saved = trained ? trained->checkpoint() : nullptr;
   const Config data = root_.section("data");
   const bool split_given = overrides_field(open_.overrides, "data.validation");

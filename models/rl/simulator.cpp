@@ -134,6 +134,12 @@ class SimulatorBatch final : public Environment {
     return shown_;
   }
 
+  at::Tensor render(int64_t instance) override {
+    if (instance < 0 || instance >= count())
+      fail<IndexError>("render: there is no instance ", instance, " among ", count());
+    return instances_[instance].simulator->render();
+  }
+
   TensorDict state() const override {
     std::vector<int64_t> seeds;
     std::vector<int64_t> lengths;

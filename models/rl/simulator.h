@@ -41,6 +41,8 @@ class Simulator {
   /// Clears the choices that are not allowed now; `allowed` comes all true. Called only if the spaces are `masked`.
   /// The masks of several choices and of discrete parts lie end to end too.
   virtual void legal(std::span<bool> /*allowed*/) const {}
+  /// As `Environment::render`.
+  virtual at::Tensor render() { return {}; }
 };
 
 struct EnvironmentOptions {

@@ -145,18 +145,21 @@ std::string svg_text(double x, double y, std::string_view anchor, std::string_vi
 }
 
 std::string draw_band(const Line& line, const Axis& x, const Axis& y) {
+  constexpr double kFarOutside = 1e5;
   if (line.band.empty()) return {};
   std::string outline;
   const auto add = [&](std::size_t i, double value) {
-    outline += fmt::format("{:.1f},{:.1f} ", x.pixel(static_cast<double>(line.points[i].step)),
-                           y.pixel(std::clamp(value, y.low, y.high)));
+    const double down = y.logarithmic && value <= 0 ? y.from : std::clamp(y.pixel(value), -kFarOutside, kFarOutside);
+    outline += fmt::format("{:.1f},{:.1f} ", x.pixel(static_cast<double>(line.points[i].step)), down);
   };
   for (std::size_t i = 0; i < line.band.size(); ++i) add(i, line.band[i].high);
   for (std::size_t i = line.band.size(); i-- > 0;) add(i, line.band[i].low);
-  // The band of a single point shows as a bar.
-  return fmt::format(
-      "<polygon points=\"{0}\" fill=\"{1}\" fill-opacity=\"{2}\" stroke=\"{1}\" stroke-width=\"{3}\"/>\n", outline,
-      line.colour, line.faint ? 0.1 : 0.2, line.band.size() == 1 ? 1.6 : 0);
+  // An inner picture cuts off what lies outside it. The band of a single point shows as a bar.
+  return fmt::format(R"(<svg x="{0}" y="{1}" width="{2}" height="{3}" viewBox="{0} {1} {2} {3}"><polygon points="{4}" )"
+                     R"(fill="{5}" fill-opacity="{6}" stroke="{5}" stroke-width="{7}"/></svg>)"
+                     "\n",
+                     x.from, y.to, x.to - x.from + 2, y.from - y.to, outline, line.colour, line.faint ? 0.1 : 0.2,
+                     line.band.size() == 1 ? 1.6 : 0);
 }
 
 std::string draw_line(const Line& line, const Axis& x, const Axis& y) {
@@ -170,7 +173,11 @@ std::string draw_line(const Line& line, const Axis& x, const Axis& y) {
                          line.colour);
   }
   return fmt::format("<polyline points=\"{}\" fill=\"none\" stroke=\"{}\" stroke-width=\"1.6\" opacity=\"{}\"/>\n{}",
-                     points, line.colour, line.faint ? 0.35 : 1, marks);
+                     points, line.colour,
+                     !line.faint         ? 1
+                     : line.band.empty() ? 0.35
+                                         : 0.6,
+                     marks);
 }
 
 /// Fills the box with the given corner and size.
