@@ -35,6 +35,7 @@ tensordict_library(models PUBLIC_HEADERS
   rl/environment.h
   rl/evaluate.h
   rl/gae.h
+  rl/python/environments.h
   rl/random.h
   rl/replay_buffer.h
   rl/simulator.h
@@ -55,6 +56,16 @@ target_link_libraries(tensordict_models
   PRIVATE ${yaml_cpp} spdlog::spdlog $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 tensordict_prefer_headers(tensordict_models fmt::fmt fmt)
 tensordict_precompile(tensordict_models REUSE_FROM tensordict_nn)
+
+# The library carries its Python scripts: <embedded/NAME.py.inc> is one as a string literal.
+file(GLOB scripts CONFIGURE_DEPENDS rl/python/*.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${scripts})
+foreach(script IN LISTS scripts)
+  cmake_path(GET script FILENAME name)
+  file(READ "${script}" text)
+  file(CONFIGURE OUTPUT "generated/embedded/${name}.inc" CONTENT "R\"PY(@text@)PY\"\n" @ONLY)
+endforeach()
+target_include_directories(tensordict_models PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/generated")
 
 include(${PROJECT_SOURCE_DIR}/cmake/Pcre2.cmake)
 find_path(TENSORDICT_PCRE2_INCLUDE_DIR pcre2.h REQUIRED)

@@ -6,6 +6,7 @@
 #include <tensordict/models/rl/environment.h>
 #include <tensordict/models/rl/evaluate.h>
 #include <tensordict/models/rl/gae.h>
+#include <tensordict/models/rl/python/environments.h>
 #include <tensordict/models/rl/random.h>
 #include <tensordict/models/rl/replay_buffer.h>
 #include <tensordict/models/rl/simulator.h>

@@ -5,6 +5,7 @@
 #include <tensordict/models/config/config.h>
 
 #include <cstddef>
+#include <map>
 #include <string_view>
 
 namespace tensordict::detail {
@@ -57,6 +58,7 @@ struct ConfigNode {
   mutable std::vector<std::string> asked{};
   mutable std::vector<std::string> may_change{};  // the fields that its type lets a resumed run change
   mutable bool read_as_path = false;
+  mutable std::map<std::string, std::string> settled{};  // fields that its type has worked out, to be saved so
 
   const ConfigNode* find(std::string_view field) const;
   bool was_asked(const std::string& field) const;

@@ -13,12 +13,17 @@ bool fits_one_line(const ConfigNode& node) {
          (node.sort == ConfigNode::Sort::List && std::ranges::all_of(node.children, fits_one_line));
 }
 
-/// Takes out of a mapping the definitions that nothing reads in place. Lists stay whole, since their items would move.
-ConfigNode without_definitions(ConfigNode node) {
+/// Takes out of a mapping the definitions that nothing reads in place, and puts in the fields that are settled.
+/// Lists stay whole, since their items would move.
+ConfigNode as_saved(ConfigNode node) {
   if (node.sort != ConfigNode::Sort::Mapping) return node;
   std::erase_if(node.children,
                 [&](const ConfigNode& child) { return child.only_defines() && !node.was_asked(child.name); });
-  for (ConfigNode& child : node.children) child = without_definitions(std::move(child));
+  for (ConfigNode& child : node.children) child = as_saved(std::move(child));
+  for (const auto& entry : node.settled) {
+    std::erase_if(node.children, [&](const ConfigNode& child) { return child.name == entry.first; });
+    node.children.push_back({.sort = ConfigNode::Sort::Scalar, .text = entry.second, .name = entry.first});
+  }
   return node;
 }
 
@@ -68,7 +73,7 @@ std::string escape_references(std::string text) {
 
 std::string write_yaml(const ConfigNode& root) {
   YAML::Emitter out;
-  emit(out, without_definitions(root));
+  emit(out, as_saved(root));
   return std::string(out.c_str(), out.size()) + '\n';
 }
 
@@ -76,7 +81,7 @@ std::string to_yaml(const Config& config) { return write_yaml(ConfigAccess::node
 
 FlatConfig flatten_config(const Config& config) {
   FlatConfig out;
-  flatten(ConfigAccess::node(ConfigAccess::adopt(without_definitions(ConfigAccess::node(config)))), out);
+  flatten(ConfigAccess::node(ConfigAccess::adopt(as_saved(ConfigAccess::node(config)))), out);
   return out;
 }
 

@@ -2,6 +2,7 @@
 #include <tensordict/models/games/builtin.h>
 #include <tensordict/models/model/exported/module.h>
 #include <tensordict/models/modules/builtin.h>
+#include <tensordict/models/rl/python/types.h>
 #include <tensordict/models/rl/tasks.h>
 #include <tensordict/models/train/builtin.h>
 
@@ -19,6 +20,7 @@ Registry Registry::builtin() {
   detail::register_data(registry);
   detail::register_game_trees(registry);
   detail::register_environments(registry);
+  detail::register_python_environments(registry);
   detail::register_games(registry);
   detail::register_self_play(registry);
   detail::register_supervised(registry);
