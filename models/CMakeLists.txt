@@ -34,6 +34,7 @@ tensordict_library(models PUBLIC_HEADERS
   rl/collector.h
   rl/environment.h
   rl/evaluate.h
+  rl/frame_stack.h
   rl/gae.h
   rl/python/environments.h
   rl/random.h

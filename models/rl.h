@@ -5,6 +5,7 @@
 #include <tensordict/models/rl/collector.h>
 #include <tensordict/models/rl/environment.h>
 #include <tensordict/models/rl/evaluate.h>
+#include <tensordict/models/rl/frame_stack.h>
 #include <tensordict/models/rl/gae.h>
 #include <tensordict/models/rl/python/environments.h>
 #include <tensordict/models/rl/random.h>

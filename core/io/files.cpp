@@ -1,5 +1,6 @@
 #include <tensordict/core/index/row_kernel.h>
 #include <tensordict/core/io/files.h>
+#include <tensordict/core/io/pages.h>
 #include <tensordict/core/support/message.h>
 
 #include <ATen/ops/empty.h>
@@ -141,6 +142,19 @@ at::Tensor tensor_in(const MappingPtr& mapping, std::size_t offset, at::IntArray
 bool is_shared_mapping(const at::Tensor& tensor) {
   const auto* holder = tensor.storage().data_ptr().cast_context<MappingPtr>(release_mapping);
   return holder != nullptr && (*holder)->is_shared();
+}
+
+bool is_private_mapping(const at::Tensor& tensor) {
+  const auto* holder = tensor.has_storage() ? tensor.storage().data_ptr().cast_context<MappingPtr>(release_mapping) : nullptr;
+  return holder != nullptr && !(*holder)->is_shared();
+}
+
+void release_pages([[maybe_unused]] const at::Tensor& tensor) {
+#ifdef MADV_PAGEOUT
+  if (!is_private_mapping(tensor)) return;
+  const Mapping& file = **tensor.storage().data_ptr().cast_context<MappingPtr>(release_mapping);
+  madvise(file.data(), file.size(), MADV_PAGEOUT);  // It is only advice, so a refusal does no harm.
+#endif
 }
 
 std::string read_file(const fs::path& path, std::size_t limit) {

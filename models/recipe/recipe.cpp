@@ -314,7 +314,7 @@ Metrics Recipe::evaluate(const Episodes& episodes) const {
   const bool makes_other_data =
       assembler.has_data() && is_produced(*assembler.data()) &&
       std::ranges::any_of(open_.overrides, [](const std::string& one) { return one.starts_with("data."); });
-  if (saved != nullptr && own_weights && open_.edits.empty() && !makes_other_data) {
+  if (saved != nullptr && saved->lacking.empty() && own_weights && open_.edits.empty() && !makes_other_data) {
     load_whole_state(*algorithm, saved->tensors);
   } else if (trained) {
     load_state_dict(*algorithm->model(), edit_weights(trained->weights(), open_.edits));

@@ -45,16 +45,14 @@ struct ReplayBuffer::State {
 
   bool is_prioritised() const { return options.alpha > 0; }
 
-  /// Makes room for rows like `rows`. If it throws, nothing has changed.
-  void allocate(const TensorDict& rows, int64_t streams) {
+  /// Takes a ring that has been allocated, if its rows fit the options. If it throws, nothing has changed.
+  void adopt(internal::Ring made, const TensorDict& rows) {
     for (const Column& column : added) {
       if (!rows.contains(column.key)) continue;
       fail<KeyError>("ReplayBuffer: with these options a sample gets ", detail::quote_key(column.key),
                      ", so the rows cannot have that key");
     }
-    internal::Ring made(options.capacity);
     if (ring.is_marked()) made.mark();
-    made.allocate(rows, streams);
     const auto require = [&](const Key& key, at::ScalarType dtype, const char* what) {
       const Column* column = internal::find_column(made.columns(), key);
       if (column == nullptr || column->tensor.scalar_type() != dtype || column->tensor.numel() != options.capacity) {
@@ -89,17 +87,7 @@ struct ReplayBuffer::State {
     }
   }
 
-  /// Copies the rows of `slots`, but what lies under `next` from `next_slots`.
-  void gather(const std::vector<int64_t>& next_slots) const {
-    const auto rows_for = [&](const Column& column) {
-      return detail::Rows{(column.key[0] == "next" ? next_slots : slots).data(), std::ssize(slots)};
-    };
-    for (const Column& column : ring.columns()) detail::prefetch_rows(column.data, column.width, rows_for(column));
-    for (std::size_t k = 0; k < ring.columns().size(); ++k) {
-      const Column& column = ring.columns()[k];
-      detail::gather_rows(targets[k], column.data, column.width, rows_for(column));
-    }
-  }
+  void gather(const std::vector<int64_t>& next_slots) const { ring.gather(targets, slots, next_slots); }
 
   /// Follows each of `slots` for up to n steps, to `last_slots`, with the sum of the rewards in `sums`.
   void follow(double gamma, float* discounts) {
@@ -209,7 +197,11 @@ void ReplayBuffer::extend(const TensorDict& rows) {
     fail<ShapeError>("extend: the batch size is ", rows.batch_size(), ", expected [steps] or [streams, steps]");
   }
   if (rows.numel() == 0) return;
-  if (size() == 0) s.allocate(rows, rows.dim() == 2 ? rows.size(0) : 1);
+  if (size() == 0) {
+    internal::Ring ring(capacity());
+    ring.allocate(rows, rows.dim() == 2 ? rows.size(0) : 1);
+    s.adopt(std::move(ring), rows);
+  }
   s.ring.write(rows);
   if (!s.is_prioritised()) return;
   for (int64_t left = std::min(rows.numel(), capacity()); left > 0;) {
@@ -330,7 +322,7 @@ TensorDict ReplayBuffer::state() const {
                     {"written", at::scalar_tensor(s.ring.written(), at::kLong)},
                     {"streams", at::scalar_tensor(size() > 0 ? s.ring.streams() : 1, at::kLong)}},
                    {});
-  if (size() > 0) state.set("rows", rows());
+  if (size() > 0) s.ring.save(state);
   if (s.is_prioritised()) {
     state.set("priorities", at::tensor(at::ArrayRef<float>(s.tree.weights().data(), size())));
     state.set("highest", at::scalar_tensor(s.highest, at::kFloat));
@@ -354,9 +346,9 @@ void ReplayBuffer::load_state(const TensorDict& state) {
   loaded->random = internal::load_random(state.get("generator"));
   const int64_t held = std::min(written, capacity());
   if (held > 0) {
-    const TensorDict rows = state.get_tensordict("rows").copy().set_batch_size(held);
-    loaded->allocate(rows, streams);
-    loaded->ring.restore(rows, written);
+    internal::Ring ring(capacity());
+    ring.restore(state, streams, written);
+    loaded->adopt(std::move(ring), state.get_tensordict("rows"));
   }
   if (loaded->is_prioritised()) {
     const at::Tensor priorities = internal::saved_entry(state, "priorities", at::kFloat, held);

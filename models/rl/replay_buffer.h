@@ -26,6 +26,9 @@ struct ReplayOptions {
 
 /// Rows of any keys in one tensordict on the CPU, which the first `extend` allocates.
 ///
+/// An entry of 512 bytes or more that also has a `next` is kept as frames, along its first dimension. Those that
+/// consecutive steps of a stream have in common are stored once. Samples are the same as without that.
+///
 /// Slices and n-step rows follow one stream of steps. They cross neither the newest row nor the end of an episode,
 /// which is after a true `next.done` and before a true `is_init`. Nor do they go on to a row of another
 /// `collector.instance`, or to one whose `obs` is not the `next.obs` before it.
@@ -64,11 +67,12 @@ class ReplayBuffer {
   /// Undoes all that has happened since the last `mark`. Throws Error if there has been none since `load_state`.
   void rewind();
 
-  /// The rows held, in no particular order. It shares the buffer's memory.
+  /// The rows held, in no particular order. It shares the buffer's memory, but copies what is kept as frames.
   TensorDict rows() const;
-  /// The rows, which are shared, with their priorities and the generator; of batch size [].
+  /// The rows, which are shared, with their priorities and the generator; of batch size []. Where it is part of
+  /// an Algorithm's state, a checkpoint writes only about the rows that are new.
   TensorDict state() const;
-  /// Throws, and changes nothing, if `state` is not that of a buffer with these options.
+  /// Throws, and changes nothing, if `state` is not that of a buffer with these options. It shares the frames.
   void load_state(const TensorDict& state);
 
  private:

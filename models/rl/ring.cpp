@@ -1,11 +1,14 @@
 #include <tensordict/core/index/row_kernel.h>
+#include <tensordict/core/io/pages.h>
 #include <tensordict/core/storage/plain.h>
 #include <tensordict/core/support/shape.h>
+#include <tensordict/models/model/weights/parts.h>
 #include <tensordict/models/rl/ring.h>
 
 #include <c10/util/ScopeExit.h>
 
 #include <cstring>
+#include <numeric>
 #include <ranges>
 
 namespace tensordict::rl::internal {
@@ -39,22 +42,55 @@ const bool* flags_at(const std::vector<Column>& columns, const Key& key) {
   return column->all<bool>().data();
 }
 
+[[noreturn]] void refuse_rows() { fail<Error>("load_state: the replay buffer's rows are damaged"); }
+
+/// `rows` with one batch dimension, which a file from elsewhere may not record.
+TensorDict as_rows(const TensorDict& rows) {
+  const std::vector<Value> leaves = rows.values(Scope::Leaves);
+  if (leaves.empty() || leaves[0].tensor().dim() == 0) refuse_rows();
+  return rows.copy().set_batch_size(leaves[0].tensor().size(0));
+}
+
 }  // namespace
 
 void Ring::allocate(const TensorDict& steps, int64_t streams) {
   if (steps.is_empty()) fail<KeyError>("ReplayBuffer: the rows have no entries");
-  const TensorDict rows = steps.device() ? steps.contiguous().cpu() : steps.contiguous();
+  const TensorDict given = steps.device() ? steps.contiguous().cpu() : steps.contiguous();
+  TensorDict rows = allocate_like(given, 0);
+  const std::vector<Column> all = columns_of(rows);
   double bytes = 0;
-  for (const Value& leaf : rows.values(Scope::Leaves)) {
-    bytes += static_cast<double>(detail::row_bytes(leaf.tensor(), rows.dim()));
+  for (const Column& column : all) {
+    const Column* next = column.key[0] != "next" ? find_column(all, Key("next") / column.key) : nullptr;
+    if (next == nullptr || next->spec() != column.spec() || count_frames(column.spec()) == 0) continue;
+    pools_.push_back({FramePool(column.spec(), capacity_), column.key});
+    const FramePool& pool = pools_.back().pool;
+    bytes += static_cast<double>(pool.bytes_for(detail::bytes_of(detail::as_raw(given.get(column.key))),
+                                                detail::bytes_of(detail::as_raw(given.get(next->key)))));
+    for (const Key& key : {column.key, next->key}) rows.set(key, detail::allocate({0, pool.frames()}, at::kLong));
   }
+  lay_out(rows, streams, bytes);
+}
+
+void Ring::lay_out(const TensorDict& rows, int64_t streams, double bytes) {
+  for (const Value& leaf : rows.values(Scope::Leaves)) bytes += static_cast<double>(detail::row_bytes(leaf.tensor(), 1));
   check_room(bytes * static_cast<double>(capacity_), c10::str("a replay buffer of ", capacity_, " rows"));
   storage_ = allocate_like(rows, capacity_);
-  columns_ = columns_of(*storage_);
+  shown_ = columns_ = columns_of(*storage_);
+  for (Pooled& pooled : pools_) {
+    const auto show = [&](const Key& key) {
+      const Column* column = find_column(columns_, key);
+      if (column == nullptr || column->spec() != Spec{.shape = {pooled.pool.frames()}, .dtype = at::kLong}) refuse_rows();
+      shown_[column - columns_.data()] = Column(key, 0, pooled.pool.observation());
+      return static_cast<std::size_t>(column - columns_.data());
+    };
+    pooled.before = show(pooled.key);
+    pooled.after = show(Key("next") / pooled.key);
+  }
   for (const Column& column : columns_) detail::advise_huge_pages(column.tensor);
   streams_ = streams;
   done_ = flags_at(columns_, {"next", "done"});
   is_init_ = flags_at(columns_, "is_init");
+  // Frames that equal those of the step before have their numbers, so the numbers can be compared in their place.
   for (const Column& column : columns_) {
     if (column.key == instance_key() && column.width == sizeof(int)) instance_ = column.all<int>().data();
     const Column* next = column.key[0] == "obs" ? find_column(columns_, Key("next") / column.key) : nullptr;
@@ -69,7 +105,7 @@ void Ring::write(const TensorDict& steps) {
                      streams_);
   }
   const auto forget = c10::make_scope_exit([&] { sources_.clear(); });
-  for (const Column& column : columns_) {
+  for (const Column& column : shown_) {
     const at::Tensor given = detail::as_raw(column.entry_of("extend", steps, column.key, steps.batch_size()));
     const auto overlaps = [&](const Column& own) { return given.is_alias_of(own.tensor); };
     sources_.push_back(std::ranges::any_of(columns_, overlaps) ? given.clone() : given);
@@ -84,6 +120,7 @@ void Ring::write(const TensorDict& steps) {
 
   const int64_t length = steps.size(-1);
   const int64_t count = streams * length;
+  if (!pools_.empty()) pool_frames(length);
   constexpr int64_t kRowsAtOnce = 1 << 14;
   for (int64_t first = std::max<int64_t>(count - capacity_, 0); first < count; first += std::ssize(source_rows_)) {
     const int64_t slot = (written_ + first) % capacity_;
@@ -99,9 +136,74 @@ void Ring::write(const TensorDict& steps) {
     }
   }
   written_ += count;
+  for (Pooled& pooled : pools_) pooled.pool.drop_before(mark_ ? pooled.marked_oldest : oldest_frame(pooled));
+}
+
+void Ring::pool_frames(int64_t length) {
+  const int64_t count = streams_ * length;
+  std::vector<int64_t> ends;
+  ends.reserve(pools_.size());
+  for (const Pooled& pooled : pools_) ends.push_back(pooled.pool.end());
+  auto undo = c10::make_scope_exit([&] {
+    for (std::size_t k = 0; k < pools_.size(); ++k) pools_[k].pool.truncate(ends[k]);
+  });
+  for (Pooled& pooled : pools_) {
+    FramePool& pool = pooled.pool;
+    const Column before(pooled.key, detail::allocate({count, pool.frames()}, at::kLong));
+    const Column after(pooled.key, detail::allocate({count, pool.frames()}, at::kLong));
+    for (int64_t i = std::max<int64_t>(count - capacity_, 0); i < count; ++i) {
+      const int64_t row = i % streams_ * length + i / streams_;
+      const int64_t* last = nullptr;  // of the step before, if that is still held afterwards
+      if (const int64_t position = written_ + i - streams_; position >= std::max<int64_t>(written_ + count - capacity_, 0)) {
+        last = (i >= streams_ ? after.row<int64_t>(row - 1) : columns_[pooled.after].row<int64_t>(position % capacity_)).data();
+      }
+      const int64_t offset = row * shown_[pooled.before].width;
+      int64_t* const numbers = before.row<int64_t>(row).data();
+      pool.add_before(detail::bytes_of(sources_[pooled.before]) + offset, last, numbers);
+      pool.add_after(detail::bytes_of(sources_[pooled.after]) + offset, numbers, after.row<int64_t>(row).data());
+    }
+    sources_[pooled.before] = before.tensor;
+    sources_[pooled.after] = after.tensor;
+  }
+  undo.release();
+}
+
+// A row has new frames, or those of the step before. So the oldest row of each stream has that stream's lowest.
+int64_t Ring::oldest_frame(const Pooled& pooled) const {
+  int64_t oldest = pooled.pool.end();
+  for (int64_t i = 0; i < std::min(streams_, size()); ++i) {
+    oldest = std::min(oldest, std::ranges::min(columns_[pooled.before].row<int64_t>((written_ - size() + i) % capacity_)));
+  }
+  return oldest;
+}
+
+const FramePool* Ring::pool_of(std::size_t column) const {
+  for (const Pooled& pooled : pools_) {
+    if (pooled.before == column || pooled.after == column) return &pooled.pool;
+  }
+  return nullptr;
+}
+
+void Ring::gather(std::span<std::byte* const> targets, std::span<const int64_t> slots, std::span<const int64_t> next_slots) const {
+  const auto rows_for = [&](const Column& column) {
+    return detail::Rows{(column.key[0] == "next" ? next_slots : slots).data(), std::ssize(slots)};
+  };
+  for (const Column& column : columns_) detail::prefetch_rows(column.data, column.width, rows_for(column));
+  for (std::size_t k = 0; k < columns_.size(); ++k) {
+    const Column& column = columns_[k];
+    if (const FramePool* pool = pool_of(k)) {
+      pool->gather(targets[k], column, {rows_for(column).numbers, slots.size()});
+    } else {
+      detail::gather_rows(targets[k], column.data, column.width, rows_for(column));
+    }
+  }
 }
 
 void Ring::mark() {
+  for (Pooled& pooled : pools_) {
+    pooled.marked_end = pooled.pool.end();
+    pooled.marked_oldest = oldest_frame(pooled);
+  }
   mark_ = written_;
   replaced_.clear();
   replaced_bytes_.clear();
@@ -124,19 +226,92 @@ void Ring::rewind() {
     }
   }
   written_ = mark_.value_or(written_);
+  for (Pooled& pooled : pools_) pooled.pool.truncate(pooled.marked_end);
+  part_names_.erase(part_names_.lower_bound(written_), part_names_.end());
   mark();
 }
 
-void Ring::restore(const TensorDict& rows, int64_t written) {
-  for (const Column& column : columns_) column.tensor.narrow(0, 0, rows.size(0)).copy_(rows.get(column.key));
+void Ring::save(TensorDict& state) const {
+  int64_t width = 0;
+  for (const Column& column : columns_) width += column.width;
+  const int64_t length = part_length(capacity_, width);
+  std::map<int64_t, std::string> names;
+  for (int64_t first = 0; first < size(); first += length) {
+    const int64_t end = std::min(first + length, size());
+    const TensorDict rows = storage_->index({at::indexing::Slice(first, end)});
+    if ((written_ - 1) % capacity_ / length == first / length) {
+      state.set("rows", rows);
+      continue;
+    }
+    const int64_t last = position_of(end - 1);
+    const auto known = part_names_.find(last);
+    names[last] = known != part_names_.end() ? known->second : detail::name_part(first, rows);
+    detail::add_part(state, names[last], rows);
+  }
+  part_names_ = std::move(names);
+  for (const Pooled& pooled : pools_) state.set(Key("frames") / pooled.key, pooled.pool.state(oldest_frame(pooled)));
+}
+
+void Ring::restore(const TensorDict& state, int64_t streams, int64_t written) {
+  const TensorDict newest = as_rows(state.get_tensordict("rows"));
+  for (const Key& key : newest.keys(Scope::Leaves)) {
+    if (const Key pool = Key("frames") / key; state.contains(pool)) pools_.push_back({FramePool(state.get_tensordict(pool)), key});
+  }
+  lay_out(newest, streams, 0);
   written_ = written;
+  int64_t slot = 0;
+  const auto take = [&](const TensorDict& rows) {
+    if (rows.size(0) > size() - slot) refuse_rows();
+    for (const Column& column : columns_) {
+      column.tensor.narrow(0, slot, rows.size(0)).copy_(column.entry_of("load_state", rows, column.key, rows.size(0)));
+    }
+    detail::release_pages(rows.get(columns_[0].key));
+    slot += rows.size(0);
+  };
+  // The newest rows fill the one gap that the parts leave.
+  int gaps = 0;
+  for (const detail::StatePart& part : detail::parts_of(state)) {
+    if (part.number != slot && gaps++ == 0) take(newest);
+    if (part.number != slot) refuse_rows();
+    take(as_rows(part.contents));
+  }
+  if (gaps == 0) take(newest);
+  if (slot != size()) refuse_rows();
+  for (const Pooled& pooled : pools_) {
+    const int64_t oldest = oldest_frame(pooled);
+    const auto is_held = [&](int64_t number) { return number >= oldest && pooled.pool.holds(number); };
+    for (const std::size_t k : {pooled.before, pooled.after}) {
+      if (!std::ranges::all_of(columns_[k].all<int64_t>().first(size() * pooled.pool.frames()), is_held)) refuse_rows();
+    }
+  }
 }
 
 TensorDict Ring::held() const {
-  return storage_ ? storage_->index({at::indexing::Slice(0, size())}) : TensorDict({}, {0});
+  if (!storage_) return TensorDict({}, {0});
+  TensorDict rows = storage_->index({at::indexing::Slice(0, size())});
+  std::vector<int64_t> slots(pools_.empty() ? 0 : size());
+  std::iota(slots.begin(), slots.end(), 0);
+  for (const Pooled& pooled : pools_) {
+    for (const std::size_t k : {pooled.before, pooled.after}) {
+      check_room(static_cast<double>(shown_[k].width) * static_cast<double>(size()), "rows: a copy of all observations");
+      const Column copy(shown_[k].key, size(), shown_[k].spec());
+      pooled.pool.gather(copy.data, columns_[k], slots);
+      rows.set(copy.key, copy.tensor);
+    }
+  }
+  return rows;
 }
 
-TensorDict Ring::empty_rows(at::IntArrayRef batch) const { return allocate_like(storage_.value(), batch); }
+TensorDict Ring::empty_rows(at::IntArrayRef batch) const {
+  TensorDict rows = allocate_like(storage_.value(), batch);
+  for (const Pooled& pooled : pools_) {
+    const Spec& spec = pooled.pool.observation();
+    for (const std::size_t k : {pooled.before, pooled.after}) {
+      rows.set(shown_[k].key, detail::allocate(detail::concat(batch, spec.shape), spec.dtype));
+    }
+  }
+  return rows;
+}
 
 int64_t Ring::next_slot(int64_t slot) const {
   if ((done_ != nullptr && done_[slot]) || position_of(slot) + streams_ >= written_) return -1;

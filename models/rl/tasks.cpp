@@ -1,5 +1,7 @@
 // The built-in environments' YAML types.
 
+#include <tensordict/models/config/pipeline/wrapper.h>
+#include <tensordict/models/rl/frame_stack.h>
 #include <tensordict/models/rl/tasks.h>
 
 namespace tensordict::detail {
@@ -34,9 +36,14 @@ void add_task(Registry& registry, const char* type, std::unique_ptr<rl::Simulato
   registry.add<rl::Environment>(type, build, {about, {table, defaults}, example});
 }
 
+std::shared_ptr<void> with_frames(const std::shared_ptr<void>& made, const Config& section) {
+  return rl::stack_frames(std::static_pointer_cast<rl::Environment>(made), section.get_count("frames"));
+}
+
 }  // namespace
 
 void register_environments(Registry& registry) {
+  add_wrapper(registry, typeid(rl::Environment), {"frames", with_frames});
   add_task(
       registry, "cart_pole", [](const Task&) { return rl::internal::make_cart_pole(); }, task_fields, {500},
       "Gymnasium's CartPole-v1, step for step from the same seed: 4 observations and 2 choices.",

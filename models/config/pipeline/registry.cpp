@@ -2,6 +2,7 @@
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/config/field_access.h>
 #include <tensordict/models/config/pipeline/builder.h>
+#include <tensordict/models/config/pipeline/wrapper.h>
 #include <tensordict/models/registry.h>
 
 namespace tensordict {
@@ -75,6 +76,10 @@ std::vector<std::string> detail::RegistryAccess::types(const Registry& registry,
   return names;
 }
 
+void detail::add_wrapper(Registry& registry, std::type_index kind, KindWrapper wrapper) {
+  registry.add<KindWrapper>(kind.name(), [kept = std::make_shared<KindWrapper>(std::move(wrapper))](const Config&) { return kept; });
+}
+
 Registry& Registry::add_module(const std::string& type, ModuleFactory factory, const TypeInfo& info) {
   return add_any(detail::RegistryAccess::kind_of(detail::Role::Module), type, std::move(factory), info);
 }
@@ -104,10 +109,15 @@ std::shared_ptr<void> Registry::make_any(std::type_index kind, const Config& sec
     section.fail("type", "unknown type " + detail::quote(type) +
                              detail::suggest(type, detail::RegistryAccess::types(*this, kind)));
   }
-  detail::ConfigAccess::node(section).may_change = detail::FieldAccess::changeable(entry->info.fields);
+  const detail::ConfigNode& node = detail::ConfigAccess::node(section);
+  node.may_change = detail::FieldAccess::changeable(entry->info.fields);
+  const auto* const give_wrapper = find<detail::KindWrapper>(kind.name());
+  const auto wrapper = give_wrapper != nullptr ? (*give_wrapper)(section) : nullptr;
+  if (wrapper) std::erase(node.asked, wrapper->field);  // A section may be made more than once.
   std::shared_ptr<void> made;
   try {
     made = call(entry->factory);
+    if (made && wrapper && !node.was_asked(wrapper->field) && section.has(wrapper->field)) made = wrapper->wrap(made, section);
   } catch (...) {
     detail::rethrow_at(section);
   }

@@ -1,3 +1,4 @@
+#include <tensordict/core/io/pages.h>
 #include <tensordict/core/ops.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/support/memory_guard.h>
@@ -306,7 +307,8 @@ void Agent::load_state(const TensorDict& state) {
   load_learnt(state);
   unobserved_.clear();
   updates_ = state.get("updates").item<int64_t>();
-  waiting_ = state.get_tensordict("experience").clone();
+  // What lies in a file stays as it is, and may be most of the memory.
+  waiting_ = state.get_tensordict("experience").apply([](const at::Tensor& leaf) { return is_private_mapping(leaf) ? leaf : leaf.clone(); });
 }
 
 void Agent::take_up_experience() {

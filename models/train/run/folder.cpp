@@ -59,6 +59,14 @@ std::optional<Metrics> read_summary(const fs::path& folder) {
   return parse_metrics(read_file(folder / kRunSummary, kAnySize));
 }
 
+void tidy_parts(const fs::path& folder, const Warn& warn) {
+  try {
+    remove_unused_parts(folder);
+  } catch (const IoError& error) {
+    warn(c10::str("The old files in ", kRunParts, " stay: ", error.what()));
+  }
+}
+
 }  // namespace
 
 bool RunFolder::holds_run(const fs::path& folder) {
@@ -68,7 +76,7 @@ bool RunFolder::holds_run(const fs::path& folder) {
 
 bool RunFolder::keeps_file(const std::string& name) {
   constexpr std::array kNames{kRunConfig,  kRunCheckpoint, kRunBest,  kRunMetrics,
-                              kRunSummary, kRunPlot,       kRunFiles, kLockFile};
+                              kRunSummary, kRunPlot,       kRunFiles, kRunParts, kLockFile};
   return std::ranges::count(kNames, name) > 0 || name.starts_with(kEventFilePrefix);
 }
 
@@ -127,7 +135,10 @@ std::optional<FileStamp> RunFolder::checkpoint_stamp() const {
 }
 
 std::optional<Checkpoint> RunFolder::checkpoint() const {
-  return known_checkpoint_ ? std::optional(read_checkpoint(path_ / kRunCheckpoint)) : std::nullopt;
+  if (!known_checkpoint_) return std::nullopt;
+  Checkpoint saved = read_checkpoint(path_ / kRunCheckpoint);
+  if (saved.lacking.empty()) return saved;
+  fail<IoError>("cannot resume ", path_.string(), ": ", saved.lacking, "; to start from its weights, use train.init");
 }
 
 History RunFolder::history(int64_t steps) const { return read_lines(path_, steps).history; }
@@ -225,10 +236,12 @@ void RunFolder::save(const Checkpoint& checkpoint) {
   if (fsync(metrics_.value().get()) != 0) warn_(describe_failure("write", path_ / kRunMetrics, errno));
   write_checkpoint(checkpoint, path_ / kRunCheckpoint);
   known_checkpoint_ = checkpoint_stamp();
+  tidy_parts(path_, warn_);
 }
 
 void RunFolder::keep_as_best() {
   write_file(path_ / kRunBest, Mapping::of_file(path_ / kRunCheckpoint, false)->text());
+  tidy_parts(path_, warn_);
 }
 
 void RunFolder::plot(const History& history) {
