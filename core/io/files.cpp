@@ -145,7 +145,8 @@ bool is_shared_mapping(const at::Tensor& tensor) {
 }
 
 bool is_private_mapping(const at::Tensor& tensor) {
-  const auto* holder = tensor.has_storage() ? tensor.storage().data_ptr().cast_context<MappingPtr>(release_mapping) : nullptr;
+  const auto* holder =
+      tensor.has_storage() ? tensor.storage().data_ptr().cast_context<MappingPtr>(release_mapping) : nullptr;
   return holder != nullptr && !(*holder)->is_shared();
 }
 

@@ -50,7 +50,8 @@ A source gives batches with one batch dimension, and [holds some rows out](train
       {typeid(TurnBasedGame), "## Games\n\nThe `game` of `self_play`. [Games](games.md) shows how to add your own.\n"},
       {typeid(rl::Environment),
        "## Environments\n\nThe `env` of an [agent](agents.md). [Environments](environments.md) shows how to add your "
-       "own.\nEvery type also takes `frames`, which [stacks](environments.md#stacked-frames) that many observations.\n"},
+       "own.\nEvery type also takes `frames`, which [stacks](environments.md#stacked-frames) that many "
+       "observations.\n"},
       {typeid(Algorithm),
        "## Algorithms\n\nThe `algorithm` of `train`. [Agents](agents.md) explains those that act.\n"}};
 }

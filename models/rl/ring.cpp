@@ -42,6 +42,11 @@ const bool* flags_at(const std::vector<Column>& columns, const Key& key) {
   return column->all<bool>().data();
 }
 
+/// Whether the entry lies in a level with further batch dimensions, which the numbers of its frames would lack.
+bool has_own_batch(const TensorDict& rows, const Key& key) {
+  return key.size() > 1 && rows.get_tensordict(std::vector(key.begin(), key.end() - 1)).dim() > rows.dim();
+}
+
 [[noreturn]] void refuse_rows() { fail<Error>("load_state: the replay buffer's rows are damaged"); }
 
 /// `rows` with one batch dimension, which a file from elsewhere may not record.
@@ -62,6 +67,7 @@ void Ring::allocate(const TensorDict& steps, int64_t streams) {
   for (const Column& column : all) {
     const Column* next = column.key[0] != "next" ? find_column(all, Key("next") / column.key) : nullptr;
     if (next == nullptr || next->spec() != column.spec() || count_frames(column.spec()) == 0) continue;
+    if (has_own_batch(rows, column.key) || has_own_batch(rows, next->key)) continue;
     pools_.push_back({FramePool(column.spec(), capacity_), column.key});
     const FramePool& pool = pools_.back().pool;
     bytes += static_cast<double>(pool.bytes_for(detail::bytes_of(detail::as_raw(given.get(column.key))),
@@ -72,14 +78,16 @@ void Ring::allocate(const TensorDict& steps, int64_t streams) {
 }
 
 void Ring::lay_out(const TensorDict& rows, int64_t streams, double bytes) {
-  for (const Value& leaf : rows.values(Scope::Leaves)) bytes += static_cast<double>(detail::row_bytes(leaf.tensor(), 1));
+  for (const Value& leaf : rows.values(Scope::Leaves))
+    bytes += static_cast<double>(detail::row_bytes(leaf.tensor(), 1));
   check_room(bytes * static_cast<double>(capacity_), c10::str("a replay buffer of ", capacity_, " rows"));
   storage_ = allocate_like(rows, capacity_);
   shown_ = columns_ = columns_of(*storage_);
   for (Pooled& pooled : pools_) {
     const auto show = [&](const Key& key) {
       const Column* column = find_column(columns_, key);
-      if (column == nullptr || column->spec() != Spec{.shape = {pooled.pool.frames()}, .dtype = at::kLong}) refuse_rows();
+      if (column == nullptr || column->spec() != Spec{.shape = {pooled.pool.frames()}, .dtype = at::kLong})
+        refuse_rows();
       shown_[column - columns_.data()] = Column(key, 0, pooled.pool.observation());
       return static_cast<std::size_t>(column - columns_.data());
     };
@@ -154,8 +162,10 @@ void Ring::pool_frames(int64_t length) {
     for (int64_t i = std::max<int64_t>(count - capacity_, 0); i < count; ++i) {
       const int64_t row = i % streams_ * length + i / streams_;
       const int64_t* last = nullptr;  // of the step before, if that is still held afterwards
-      if (const int64_t position = written_ + i - streams_; position >= std::max<int64_t>(written_ + count - capacity_, 0)) {
-        last = (i >= streams_ ? after.row<int64_t>(row - 1) : columns_[pooled.after].row<int64_t>(position % capacity_)).data();
+      if (const int64_t position = written_ + i - streams_;
+          position >= std::max<int64_t>(written_ + count - capacity_, 0)) {
+        last = (i >= streams_ ? after.row<int64_t>(row - 1) : columns_[pooled.after].row<int64_t>(position % capacity_))
+                   .data();
       }
       const int64_t offset = row * shown_[pooled.before].width;
       int64_t* const numbers = before.row<int64_t>(row).data();
@@ -172,7 +182,8 @@ void Ring::pool_frames(int64_t length) {
 int64_t Ring::oldest_frame(const Pooled& pooled) const {
   int64_t oldest = pooled.pool.end();
   for (int64_t i = 0; i < std::min(streams_, size()); ++i) {
-    oldest = std::min(oldest, std::ranges::min(columns_[pooled.before].row<int64_t>((written_ - size() + i) % capacity_)));
+    oldest =
+        std::min(oldest, std::ranges::min(columns_[pooled.before].row<int64_t>((written_ - size() + i) % capacity_)));
   }
   return oldest;
 }
@@ -184,7 +195,8 @@ const FramePool* Ring::pool_of(std::size_t column) const {
   return nullptr;
 }
 
-void Ring::gather(std::span<std::byte* const> targets, std::span<const int64_t> slots, std::span<const int64_t> next_slots) const {
+void Ring::gather(std::span<std::byte* const> targets, std::span<const int64_t> slots,
+                  std::span<const int64_t> next_slots) const {
   const auto rows_for = [&](const Column& column) {
     return detail::Rows{(column.key[0] == "next" ? next_slots : slots).data(), std::ssize(slots)};
   };
@@ -255,7 +267,8 @@ void Ring::save(TensorDict& state) const {
 void Ring::restore(const TensorDict& state, int64_t streams, int64_t written) {
   const TensorDict newest = as_rows(state.get_tensordict("rows"));
   for (const Key& key : newest.keys(Scope::Leaves)) {
-    if (const Key pool = Key("frames") / key; state.contains(pool)) pools_.push_back({FramePool(state.get_tensordict(pool)), key});
+    if (const Key pool = Key("frames") / key; state.contains(pool))
+      pools_.push_back({FramePool(state.get_tensordict(pool)), key});
   }
   lay_out(newest, streams, 0);
   written_ = written;
@@ -293,7 +306,8 @@ TensorDict Ring::held() const {
   std::iota(slots.begin(), slots.end(), 0);
   for (const Pooled& pooled : pools_) {
     for (const std::size_t k : {pooled.before, pooled.after}) {
-      check_room(static_cast<double>(shown_[k].width) * static_cast<double>(size()), "rows: a copy of all observations");
+      check_room(static_cast<double>(shown_[k].width) * static_cast<double>(size()),
+                 "rows: a copy of all observations");
       const Column copy(shown_[k].key, size(), shown_[k].spec());
       pooled.pool.gather(copy.data, columns_[k], slots);
       rows.set(copy.key, copy.tensor);

@@ -25,7 +25,8 @@ class Ring {
   /// `steps` has batch size [streams, steps], or [steps] for one stream. Checks everything, then writes.
   void write(const TensorDict& steps);
   /// Copies the rows of `slots` to `targets`, one for each column, but what lies under `next` from `next_slots`.
-  void gather(std::span<std::byte* const> targets, std::span<const int64_t> slots, std::span<const int64_t> next_slots) const;
+  void gather(std::span<std::byte* const> targets, std::span<const int64_t> slots,
+              std::span<const int64_t> next_slots) const;
 
   /// Adds the rows to `state`, which shares them: `rows` are those around the newest, the others are parts that a
   /// checkpoint saves once, and `frames` has the pools. The ring is not empty.

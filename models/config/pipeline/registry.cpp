@@ -77,7 +77,9 @@ std::vector<std::string> detail::RegistryAccess::types(const Registry& registry,
 }
 
 void detail::add_wrapper(Registry& registry, std::type_index kind, KindWrapper wrapper) {
-  registry.add<KindWrapper>(kind.name(), [kept = std::make_shared<KindWrapper>(std::move(wrapper))](const Config&) { return kept; });
+  registry.add<KindWrapper>(kind.name(),
+                            [kept = std::make_shared<KindWrapper>(std::move(wrapper))](const Config&) { return kept; },
+                            {"The field that all types of a kind have."});
 }
 
 Registry& Registry::add_module(const std::string& type, ModuleFactory factory, const TypeInfo& info) {
@@ -117,7 +119,8 @@ std::shared_ptr<void> Registry::make_any(std::type_index kind, const Config& sec
   std::shared_ptr<void> made;
   try {
     made = call(entry->factory);
-    if (made && wrapper && !node.was_asked(wrapper->field) && section.has(wrapper->field)) made = wrapper->wrap(made, section);
+    if (made && wrapper && !node.was_asked(wrapper->field) && section.has(wrapper->field))
+      made = wrapper->wrap(made, section);
   } catch (...) {
     detail::rethrow_at(section);
   }

@@ -73,7 +73,8 @@ void remove_unused_parts(const std::filesystem::path& run) {
   if (!is_there(run / kRunParts)) return;
   Keys used;
   for (const char* file : {kRunCheckpoint, kRunBest}) {
-    if (is_there(run / file)) std::ranges::move(find_parts(read_safetensors(run / file).contents), std::back_inserter(used));
+    if (is_there(run / file))
+      std::ranges::move(find_parts(read_safetensors(run / file).contents), std::back_inserter(used));
   }
   keep_only_parts(used, run / kRunParts);
 }

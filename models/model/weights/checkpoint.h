@@ -28,7 +28,7 @@ struct Checkpoint {
   std::string schema{};       // DataSource::schema
   std::string unlogged{};     // the last step's line of the metrics, if that could not be written
   std::string files{};        // the digests of those that the config names
-  std::string lacking{};  // why its parts could not be read, if so; the model needs none
+  std::string lacking{};      // why its parts could not be read, if so; the model needs none
 };
 
 void write_checkpoint(const Checkpoint& checkpoint, const std::filesystem::path& file);

@@ -82,7 +82,8 @@ TensorDict write_parts(const TensorDict& state, const std::filesystem::path& fol
   const at::Tensor nothing = allocate(0, at::kByte);
   for (const Key& key : keys) {
     // A file gets its name only once it is whole and on the disk.
-    if (const auto file = file_of_part(key, folder); !is_there(file)) write_safetensors(state.get_tensordict(key), file);
+    if (const auto file = file_of_part(key, folder); !is_there(file))
+      write_safetensors(state.get_tensordict(key), file);
     rest.set(key, nothing);
   }
   return rest;

@@ -6,6 +6,7 @@
 #include <tensordict/models/modules/batch_statistics.h>
 #include <tensordict/models/rl/agents/agent.h>
 #include <tensordict/models/rl/column.h>
+#include <tensordict/models/rl/frame_pool.h>
 #include <tensordict/models/rl/team.h>
 #include <tensordict/models/train/options.h>
 #include <tensordict/models/train/seeding.h>
@@ -77,13 +78,17 @@ rl::Collector make_collector(const std::shared_ptr<rl::Environment>& environment
 }  // namespace
 
 void check_frames_fit(const char* section, const char* field, const rl::Environment& environment, double frames,
-                      const std::string& subject) {
+                      const std::string& subject, bool in_replay) {
   const auto bytes_of = [](const Spec& spec) {
     return static_cast<double>(c10::multiply_integers(spec.shape)) * static_cast<double>(at::elementSize(spec.dtype));
   };
   double bytes = 8;  // the reward and the flags
   for (const auto& entry : environment.actions().specs()) bytes += bytes_of(entry.second);
-  for (const auto& entry : environment.specs()) bytes += 2 * bytes_of(entry.second);
+  for (const auto& [key, spec] : environment.specs()) {
+    // A step adds one frame to a pool, and the numbers of those before and after it to its row.
+    const auto pooled = static_cast<double>(in_replay ? rl::internal::count_frames(spec) : 0);
+    bytes += pooled > 0 ? bytes_of(spec) / pooled + 2 * pooled * sizeof(int64_t) : 2 * bytes_of(spec);
+  }
   check_fits(section, field, bytes * frames, subject);
 }
 
@@ -308,7 +313,9 @@ void Agent::load_state(const TensorDict& state) {
   unobserved_.clear();
   updates_ = state.get("updates").item<int64_t>();
   // What lies in a file stays as it is, and may be most of the memory.
-  waiting_ = state.get_tensordict("experience").apply([](const at::Tensor& leaf) { return is_private_mapping(leaf) ? leaf : leaf.clone(); });
+  waiting_ = state.get_tensordict("experience").apply([](const at::Tensor& leaf) {
+    return is_private_mapping(leaf) ? leaf : leaf.clone();
+  });
 }
 
 void Agent::take_up_experience() {

@@ -21,9 +21,10 @@ Fields ppo_fields(rl::PpoOptions& o);
 Fields sac_fields(rl::SacOptions& o);
 Fields dqn_fields(rl::DqnOptions& o);
 
-/// Throws OptionError at that field unless there is memory for `frames` collected steps of `environment`.
+/// Throws OptionError at that field unless there is memory for `frames` collected steps of `environment`, or for as
+/// many rows of a replay buffer.
 void check_frames_fit(const char* section, const char* field, const rl::Environment& environment, double frames,
-                      const std::string& subject);
+                      const std::string& subject, bool in_replay = false);
 
 /// Scales rewards by the spread of the discounted sums of those so far, as Gymnasium's NormalizeReward does, and keeps
 /// them within 10 of zero.

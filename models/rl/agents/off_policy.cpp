@@ -16,7 +16,7 @@ int64_t checked_rounds(const rl::OffPolicyOptions& options, const rl::Environmen
                       c10::str("must be at least ", instances, ", which is env.count, got ", options.capacity));
   }
   check_frames_fit(kAlgorithmSection, "capacity", environment, static_cast<double>(options.capacity),
-                   c10::str("a replay buffer of ", options.capacity, " rows"));
+                   c10::str("a replay buffer of ", options.capacity, " rows"), /*in_replay=*/true);
   check_frames_fit("train", "batch_size", environment, static_cast<double>(batch_size),
                    c10::str("a batch of ", batch_size, " rows"));
   return options.rounds > 0 ? options.rounds : std::max<int64_t>(kFrames / instances / options.rollout, 1);

@@ -75,8 +75,8 @@ bool RunFolder::holds_run(const fs::path& folder) {
 }
 
 bool RunFolder::keeps_file(const std::string& name) {
-  constexpr std::array kNames{kRunConfig,  kRunCheckpoint, kRunBest,  kRunMetrics,
-                              kRunSummary, kRunPlot,       kRunFiles, kRunParts, kLockFile};
+  constexpr std::array kNames{kRunConfig, kRunCheckpoint, kRunBest,  kRunMetrics, kRunSummary,
+                              kRunPlot,   kRunFiles,      kRunParts, kLockFile};
   return std::ranges::count(kNames, name) > 0 || name.starts_with(kEventFilePrefix);
 }
 
