@@ -3,6 +3,7 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/field_access.h>
 #include <tensordict/models/config/pipeline/builder.h>
+#include <tensordict/models/config/pipeline/wrapper.h>
 #include <tensordict/models/games.h>
 #include <tensordict/models/recipe.h>
 #include <tensordict/models/rl/environment.h>
@@ -161,7 +162,8 @@ std::string config_reference(const Registry& registry, const std::string& type) 
                           reference_entries(registry, [&](std::type_index kind) { return kind == chapter.kind; }));
   }
   chapters.emplace_back("## Other kinds\n", reference_entries(registry, [&](std::type_index kind) {
-                          return std::ranges::count(known, kind, &ReferenceChapter::kind) == 0;
+                          return std::ranges::count(known, kind, &ReferenceChapter::kind) == 0 &&
+                                 kind != typeid(KindWrapper);
                         }));
   std::vector<ReferenceEntry>& sections =
       chapters.emplace_back("## Training\n\nThe two sections that [Training](training.md) explains.\n", 2).second;

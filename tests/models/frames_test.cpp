@@ -190,7 +190,7 @@ TEST_CASE("frames stacks the observations of any type, and an episode begins wit
   CHECK(equal(resumed.collect(3), collector.collect(3)));
 
   const auto film = registry.make<rl::Environment>(detail::parse_config("{type: film, frames: 5}", "env.yaml"));
-  CHECK(film->specs() == Screen(5).specs());
+  CHECK((film->specs() == Screen(5).specs()));
   CHECK_ERROR(ConfigError, "at least 1", testing::builtin_environment("{type: cart_pole, frames: 0}"));
   CHECK_ERROR(ConfigError, "memory", testing::builtin_environment("{type: cart_pole, frames: 1000000000000000}"));
 }
