@@ -150,7 +150,7 @@ bool is_private_mapping(const at::Tensor& tensor) {
   return holder != nullptr && !(*holder)->is_shared();
 }
 
-void release_pages([[maybe_unused]] const at::Tensor& tensor) {
+void page_out([[maybe_unused]] const at::Tensor& tensor) {
 #ifdef MADV_PAGEOUT
   if (!is_private_mapping(tensor)) return;
   const Mapping& file = **tensor.storage().data_ptr().cast_context<MappingPtr>(release_mapping);

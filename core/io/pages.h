@@ -10,6 +10,6 @@ namespace tensordict::detail {
 bool is_private_mapping(const at::Tensor& tensor);
 
 /// Lets the system take back the memory of such a file, which has been read. No value changes.
-void release_pages(const at::Tensor& tensor);
+void page_out(const at::Tensor& tensor);
 
 }  // namespace tensordict::detail

@@ -278,7 +278,7 @@ void Ring::restore(const TensorDict& state, int64_t streams, int64_t written) {
     for (const Column& column : columns_) {
       column.tensor.narrow(0, slot, rows.size(0)).copy_(column.entry_of("load_state", rows, column.key, rows.size(0)));
     }
-    detail::release_pages(rows.get(columns_[0].key));
+    detail::page_out(rows.get(columns_[0].key));
     slot += rows.size(0);
   };
   // The newest rows fill the one gap that the parts leave.
