@@ -30,7 +30,13 @@ struct Padded {
 /// Stacks tensordicts whose first batch dimensions differ, padding each at its end with `value`.
 Padded pad_sequence(c10::ArrayRef<TensorDict> sequences, const at::Scalar& value = 0);
 
-/// Whether both have the same batch sizes, keys (in any order), dtypes, shapes and values.
+/// A tensordict with the keys, shapes, dtypes and devices of `td`, and new leaves that are zero.
+TensorDict zeros_like(const TensorDict& td);
+
+/// A view of `tensor` with the shape of `like`, whose first dimensions it has: a mask of the batch for a leaf, say.
+at::Tensor expand_as_right(const at::Tensor& tensor, const at::Tensor& like);
+
+/// Whether both have the same batch sizes, keys (in any order), dtypes, shapes and values. Names do not count.
 bool equal(const TensorDict& a, const TensorDict& b);
 /// As `equal`, but floating-point and complex leaves are compared by `at::allclose`.
 bool allclose(const TensorDict& a, const TensorDict& b, double rtol = 1e-5, double atol = 1e-8, bool equal_nan = false);

@@ -14,11 +14,15 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 namespace tensordict {
 
+class Operand;
+class TensorDict;
 class Value;
 struct Item;
 
@@ -48,11 +52,22 @@ enum class Scope : std::uint8_t {
 /// An index of the batch, as `Tensor::index` takes it: integers, `Slice`, `Ellipsis`, `None`, tensors and masks.
 using Index = c10::ArrayRef<at::indexing::TensorIndex>;
 
+/// The operators of a tensordict and of its rows, `td[0]`. They act on each leaf as they do on a tensor, and give a
+/// Plain tensordict. They are found only through such an argument, so that `td["a"] * 2` stays a tensor.
+class Arithmetic {
+ public:
+  friend TensorDict operator+(const Operand& a, const Operand& b);
+  friend TensorDict operator-(const Operand& a, const Operand& b);
+  friend TensorDict operator*(const Operand& a, const Operand& b);
+  friend TensorDict operator/(const Operand& a, const Operand& b);
+  friend TensorDict operator-(const Operand& a);
+};
+
 /// An ordered map from keys to tensors and nested tensordicts that share their leading dimensions, the batch size.
 ///
 /// This is a cheap handle, like `Tensor`: a copy shares everything and `clone` copies. An index or a shape operation
 /// does to the batch what it does to a tensor of the batch's shape. An operation that throws has changed nothing.
-class TensorDict {
+class TensorDict : public Arithmetic {
  public:
   /// Shares the tensors of `items`, each of which must start with `batch_size`. With a `device`, every entry is
   /// moved there, now and whenever one is set.
@@ -78,21 +93,40 @@ class TensorDict {
   /// Whether both handles refer to one tensordict.
   bool is_same(const TensorDict& other) const { return storage_ == other.storage_; }
 
+  // Dimension names. Operations carry them to their results.
+
+  /// The name of each batch dimension; empty for one that has none.
+  std::vector<std::string> names() const;
+  bool has_names() const;
+  /// Names the batch dimensions, in nested tensordicts too: one name each, all different or empty. `{}` removes them.
+  TensorDict& set_names(const std::vector<std::string>& names);
+  /// The position of the batch dimension called `name`. Throws IndexError if there is none.
+  int64_t dim(std::string_view name) const;
+
   // Keys
 
   /// The tensor at `key`. Throws KeyError if it is missing and TypeError if it is a nested tensordict.
   at::Tensor get(const Key& key) const;
   /// The tensor at `key`, or `fallback` if there is no such entry.
   at::Tensor get(const Key& key, const at::Tensor& fallback) const;
+  /// The tensor at `key` in each member of a lazy stack, where shapes may differ; for any other kind, in each row.
+  std::vector<at::Tensor> get_list(const Key& key) const;
+  /// As `get`, but tensors whose shapes differ among the members of a lazy stack are padded at their ends with `value`.
+  at::Tensor get_padded(const Key& key, const at::Scalar& value = 0) const;
   /// The live nested tensordict at `key`: changing it changes this one.
   TensorDict get_tensordict(const Key& key) const;
   bool contains(const Key& key) const;
   Keys keys(Scope scope = Scope::Top) const;
   std::vector<Value> values(Scope scope = Scope::Top) const;
   std::vector<Item> items(Scope scope = Scope::Top) const;
+  /// A struct declared with `TENSORDICT_FIELDS` that shares the tensors; see fields.h.
+  template <class T>
+  T as() const;
 
   /// Binds `key` to a tensor, which is shared, or to a copy of a tensordict's structure. Makes missing levels.
   TensorDict& set(const Key& key, const Value& value);
+  /// Sets `key` to `value` unless there is such an entry, and returns the tensor at `key`.
+  at::Tensor set_default(const Key& key, const at::Tensor& value);
   /// Copies `value` into the existing entry, which has the same dtype and feature shape. The batch broadcasts.
   TensorDict& set_(const Key& key, const Value& value);
   /// As `set_`, into the rows at `index`.
@@ -101,6 +135,9 @@ class TensorDict {
   TensorDict& update(const TensorDict& other);
   /// Copies every entry of `other` into the existing entry of the same key.
   TensorDict& update_(const TensorDict& other);
+  /// As `update` and `update_`, with only those entries of `other` that are at or below one of `keys`.
+  TensorDict& update(const TensorDict& other, const Keys& keys);
+  TensorDict& update_(const TensorDict& other, const Keys& keys);
   /// Removes an entry. Throws KeyError if it is missing.
   TensorDict& erase(const Key& key);
   /// Removes a tensor and returns it.
@@ -110,6 +147,8 @@ class TensorDict {
 
   /// A Plain tensordict that shares the chosen entries. A missing key throws.
   TensorDict select(const Keys& keys) const;
+  /// Unless `strict`, a missing key is ignored.
+  TensorDict select(const Keys& keys, bool strict) const;
   /// A Plain tensordict that shares all other entries. A missing key is ignored.
   TensorDict exclude(const Keys& keys) const;
   /// Shares every leaf under one name, its path joined by `separator`. Throws KeyError if two names collide.
@@ -176,6 +215,9 @@ class TensorDict {
   TensorDict flatten(int64_t start_dim = 0, int64_t end_dim = -1) const;
   TensorDict unflatten(int64_t dim, at::IntArrayRef sizes) const;
   TensorDict expand(at::IntArrayRef batch_size) const;
+  /// Copies each row `repeats` times, or as often as its element of `repeats` says. Without `dim`, flattens first.
+  TensorDict repeat_interleave(int64_t repeats, std::optional<int64_t> dim = std::nullopt) const;
+  TensorDict repeat_interleave(const at::Tensor& repeats, std::optional<int64_t> dim = std::nullopt) const;
   /// These four give what `index` gives for each piece.
   std::vector<TensorDict> unbind(int64_t dim = 0) const;
   std::vector<TensorDict> split(int64_t size, int64_t dim = 0) const;
@@ -187,6 +229,7 @@ class TensorDict {
   using UnaryFunction = std::function<at::Tensor(const at::Tensor&)>;
   using BinaryFunction = std::function<at::Tensor(const at::Tensor&, const at::Tensor&)>;
   using NaryFunction = std::function<at::Tensor(at::TensorList)>;
+  using NamedFunction = std::function<at::Tensor(const Key&, const at::Tensor&)>;
 
   /// A Plain tensordict of `function(leaf)`, with this batch size or the one given.
   TensorDict apply(const UnaryFunction& function) const;
@@ -194,6 +237,8 @@ class TensorDict {
   /// Also passes the leaf of the same key in `other`, or in each of `others` after this one's own.
   TensorDict apply(const TensorDict& other, const BinaryFunction& function) const;
   TensorDict apply(c10::ArrayRef<TensorDict> others, const NaryFunction& function) const;
+  /// As `apply`, and also passes each leaf's whole key.
+  TensorDict named_apply(const NamedFunction& function) const;
   /// As `apply`, then copies the results into the leaves.
   TensorDict& apply_(const UnaryFunction& function);
   TensorDict& apply_(const TensorDict& other, const BinaryFunction& function);
@@ -215,6 +260,24 @@ class TensorDict {
   /// These two throw TypeError if there is no GPU.
   TensorDict cuda() const { return to(at::Device(at::kCUDA)); }
   TensorDict pin_memory() const;
+
+  // Arithmetic. See also the operators above.
+
+  /// These five write into the leaves, whose shapes and dtypes must be able to hold the result.
+  TensorDict& operator+=(const Operand& other);
+  TensorDict& operator-=(const Operand& other);
+  TensorDict& operator*=(const Operand& other);
+  TensorDict& operator/=(const Operand& other);
+  /// Moves each leaf the fraction `weight` of the way to `end`.
+  TensorDict& lerp_(const Operand& end, const Operand& weight);
+  /// Keeps each leaf within the bounds, of which one may be `std::nullopt`.
+  TensorDict clamp(const std::optional<Operand>& min, const std::optional<Operand>& max) const;
+  /// These five reduce one batch dimension of each leaf. With `keepdim` it stays, with length 1.
+  TensorDict sum(int64_t dim, bool keepdim = false) const;
+  TensorDict mean(int64_t dim, bool keepdim = false) const;
+  TensorDict std(int64_t dim, bool unbiased = true, bool keepdim = false) const;
+  TensorDict amin(int64_t dim, bool keepdim = false) const;
+  TensorDict amax(int64_t dim, bool keepdim = false) const;
 
   // Memory
 
@@ -254,6 +317,26 @@ class Value {
 struct Item {
   Key key;
   Value value;
+};
+
+/// One side of arithmetic: a tensordict, whose leaves are matched by key; a tensor of the batch's shape, with one value
+/// for each row; or a number. Batch sizes broadcast.
+class Operand {
+ public:
+  Operand(TensorDict td) : value_(std::move(td)) {}
+  Operand(at::Tensor tensor) : value_(std::move(tensor)) {}
+  Operand(at::Scalar number) : number_(std::move(number)) {}
+  template <class Number>
+    requires std::is_arithmetic_v<Number>
+  Operand(Number number) : number_(number) {}
+  Operand(detail::EntryProxy&& entry);
+  Operand(detail::RowsProxy&& rows);
+
+ private:
+  friend struct detail::Access;
+
+  std::optional<Value> value_;
+  at::Scalar number_;
 };
 
 /// Prints the kind, batch size, keys, shapes and dtypes, and no values.
