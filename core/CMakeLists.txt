@@ -7,6 +7,7 @@ tensordict_library(core PUBLIC_HEADERS
   ops.h
   proxy.h
   tensordict.h
+  texts.h
   tree.h
 )
 target_link_libraries(tensordict_core PUBLIC torch PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -13,12 +13,19 @@ namespace {
 
 constexpr std::size_t kUsualEntries = 4;
 
+const char* sort_of(const Value& value) {
+  return value.is_texts() ? "texts" : value.is_leaf() ? "a tensor" : "a nested tensordict";
+}
+
 void check_length(const Context& context, const Key& key) {
   if (key.size() > kMaxNesting) fail<KeyError>(context.op(), ": a key may have at most ", kMaxNesting, " names");
 }
 
-/// A value that the receiving level may keep as its own.
-Value owned(const Value& value) { return value.is_tensor() ? value : wrap(snapshot(*Access::nested(value))); }
+/// A value that the receiving level, of this batch size, may keep as its own.
+Value owned(const Value& value, at::IntArrayRef batch) {
+  if (value.is_texts()) return fit_texts(Access::tensor(value), batch);
+  return value.is_leaf() ? value : wrap(snapshot(*Access::nested(value)));
+}
 
 /// If it is the `only_change`, that of a Plain tensordict needs no undoing.
 void set_entry(Transaction& tx, Storage& root, const Key& key, const Value& given, bool only_change) {
@@ -37,7 +44,7 @@ void set_entry(Transaction& tx, Storage& root, const Key& key, const Value& give
     tx.enter(key[depth]);
   }
   const std::string& name = key[depth];
-  Value value = owned(given);
+  Value value = owned(given, level->batch());
   if (depth + 1 == key.size()) {
     check_fits(tx, name, value, level->batch());
   } else {
@@ -68,16 +75,18 @@ void add_new_entry(PlainStorage& root, const Key& key, const Value& value) {
       found = &level->append(key[i], wrap(make_plain(level->batch(), level->device())));
       plain_child(*found)->reserve(kUsualEntries);
     }
-    if (found->is_tensor()) fail<KeyError>(context.at(key[i]), " is a tensor, so it cannot hold ", quote_key(key));
+    if (found->is_leaf()) fail<KeyError>(context.at(key[i]), " is a tensor, so it cannot hold ", quote_key(key));
     level = plain_child(*found);
     context.enter(key[i]);
   }
   if (level->find(key.back()) != nullptr) fail<KeyError>(context.at(key.back()), " is given twice");
-  check_fits(context, key.back(), value, level->batch());
   if (value.is_tensor() && !level->device()) {
+    check_fits(context, key.back(), value, level->batch());
     level->append(key.back(), value);
   } else {
-    level->put(context, key.back(), owned(value));
+    Value own = owned(value, level->batch());
+    check_fits(context, key.back(), own, level->batch());
+    level->put(context, key.back(), std::move(own));
   }
 }
 
@@ -96,7 +105,9 @@ StoragePtr find_child(const StoragePtr& root, const Key& key) {
   return level ? level->child(key.back()) : nullptr;
 }
 
-void refuse_nested(const StoragePtr& root, const Key& key) {
+/// Throws unless `key`, for which `find_leaf` gave `leaf`, is missing.
+void refuse_other_sorts(const StoragePtr& root, const Key& key, const at::Tensor& leaf) {
+  if (is_text(leaf)) fail<TypeError>("get: ", quote_key(key), " holds texts; use get_texts");
   if (find_child(root, key)) fail<TypeError>("get: ", quote_key(key), " is a nested tensordict; use get_tensordict");
 }
 
@@ -129,20 +140,30 @@ std::optional<at::Device> TensorDict::device() const { return storage_->device()
 
 at::Tensor TensorDict::get(const Key& key) const {
   at::Tensor leaf = find_leaf(storage_, key);
-  if (leaf.defined()) return leaf;
-  refuse_nested(storage_, key);
+  if (leaf.defined() && !is_text(leaf)) return leaf;
+  refuse_other_sorts(storage_, key, leaf);
   fail_missing("get", *storage_, key);
 }
 
 at::Tensor TensorDict::get(const Key& key, const at::Tensor& fallback) const {
   at::Tensor leaf = find_leaf(storage_, key);
-  if (leaf.defined()) return leaf;
-  refuse_nested(storage_, key);
+  if (leaf.defined() && !is_text(leaf)) return leaf;
+  refuse_other_sorts(storage_, key, leaf);
   return fallback;
+}
+
+std::vector<std::string> TensorDict::get_texts(const Key& key) const {
+  const at::Tensor leaf = find_leaf(storage_, key);
+  if (is_text(leaf)) return read_texts(leaf);
+  if (!contains(key)) fail_missing("get_texts", *storage_, key);
+  fail<TypeError>("get_texts: ", quote_key(key),
+                  leaf.defined() ? " is a tensor; use get" : " is a nested tensordict; use get_tensordict");
 }
 
 TensorDict TensorDict::get_tensordict(const Key& key) const {
   if (StoragePtr child = find_child(storage_, key)) return wrap(std::move(child));
+  if (is_text(find_leaf(storage_, key)))
+    fail<TypeError>("get_tensordict: ", quote_key(key), " holds texts; use get_texts");
   if (contains(key)) fail<TypeError>("get_tensordict: ", quote_key(key), " is a tensor; use get");
   fail_missing("get_tensordict", *storage_, key);
 }
@@ -162,7 +183,7 @@ TensorDict& TensorDict::set(const Key& key, const Value& value) {
     return *this;
   }
   Transaction tx("set", *storage_);
-  if (value.is_tensor() || is_even(*Access::nested(value))) {
+  if (value.is_leaf() || is_even(*Access::nested(value))) {
     set_entry(tx, *storage_, key, value, true);
   } else {
     for_each_holder(storage_, value.tensordict().copy(), [&](Storage& holder, const TensorDict& rows) {
@@ -174,19 +195,36 @@ TensorDict& TensorDict::set(const Key& key, const Value& value) {
   return *this;
 }
 
+Texts::Texts(std::vector<std::string> strings, at::IntArrayRef shape)
+    : strings_(std::move(strings)), shape_(shape.vec()) {
+  check_batch_size("Texts", shape);
+  if (c10::multiply_integers(shape) != std::ssize(strings_)) {
+    fail<ShapeError>("Texts: ", strings_.size(), " strings cannot have the shape ", shape);
+  }
+}
+
+Value::Value(const Texts& texts) : tensor_(to_leaf(texts)) {}
+
 const at::Tensor& Value::tensor() const {
-  if (!is_tensor()) fail<TypeError>("this value is a nested tensordict, not a tensor");
+  if (!is_tensor()) fail<TypeError>("this value is ", sort_of(*this), ", not a tensor");
   return tensor_;
 }
 
+Texts Value::texts() const {
+  if (!is_texts()) fail<TypeError>("this value is ", sort_of(*this), ", not texts");
+  return {read_texts(tensor_), tensor_.sizes()};
+}
+
 TensorDict Value::tensordict() const {
-  if (is_tensor()) fail<TypeError>("this value is a tensor, not a nested tensordict");
+  if (is_leaf()) fail<TypeError>("this value is ", sort_of(*this), ", not a nested tensordict");
   return TensorDict(nested_);
 }
 
 EntryProxy::operator Value() && {
   if (StoragePtr child = find_child(Access::storage(owner_), key_)) return wrap(std::move(child));
-  return owner_.get(key_);
+  at::Tensor leaf = find_leaf(Access::storage(owner_), key_);
+  if (!leaf.defined()) fail_missing("get", storage_of(owner_), key_);
+  return leaf;
 }
 
 }  // namespace tensordict

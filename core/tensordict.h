@@ -2,6 +2,7 @@
 
 #include <tensordict/core/error.h>
 #include <tensordict/core/key.h>
+#include <tensordict/core/texts.h>
 
 #include <ATen/TensorIndexing.h>
 #include <ATen/TensorOperators.h>
@@ -45,8 +46,9 @@ enum class Kind : std::uint8_t {
 
 /// Which entries `keys`, `values` and `items` list.
 enum class Scope : std::uint8_t {
-  Top,     ///< The tensors and nested tensordicts of the top level.
-  Leaves,  ///< Every tensor, at any depth.
+  Top,      ///< The entries of the top level.
+  Leaves,   ///< Every tensor and all texts, at any depth.
+  Tensors,  ///< The same without the texts.
 };
 
 /// An index of the batch, as `Tensor::index` takes it: integers, `Slice`, `Ellipsis`, `None`, tensors and masks.
@@ -105,7 +107,7 @@ class TensorDict : public Arithmetic {
 
   // Keys
 
-  /// The tensor at `key`. Throws KeyError if it is missing and TypeError if it is a nested tensordict.
+  /// The tensor at `key`. Throws KeyError if it is missing and TypeError if it is a nested tensordict or texts.
   at::Tensor get(const Key& key) const;
   /// The tensor at `key`, or `fallback` if there is no such entry.
   at::Tensor get(const Key& key, const at::Tensor& fallback) const;
@@ -113,6 +115,8 @@ class TensorDict : public Arithmetic {
   std::vector<at::Tensor> get_list(const Key& key) const;
   /// As `get`, but tensors whose shapes differ among the members of a lazy stack are padded at their ends with `value`.
   at::Tensor get_padded(const Key& key, const at::Scalar& value = 0) const;
+  /// Copies of the texts at `key`, in row-major order. Throws TypeError for another sort of entry.
+  std::vector<std::string> get_texts(const Key& key) const;
   /// The live nested tensordict at `key`: changing it changes this one.
   TensorDict get_tensordict(const Key& key) const;
   bool contains(const Key& key) const;
@@ -296,15 +300,20 @@ class TensorDict : public Arithmetic {
   std::shared_ptr<detail::Storage> storage_;
 };
 
-/// What a key holds: a tensor or a nested tensordict.
+/// What a key holds: a tensor, texts or a nested tensordict.
 class Value {
  public:
   Value(at::Tensor tensor) : tensor_(std::move(tensor)) {}
+  Value(const Texts& texts);
   Value(TensorDict nested) : nested_(std::move(nested.storage_)) {}
 
-  bool is_tensor() const { return nested_ == nullptr; }
-  /// These two throw TypeError if the value is of the other sort.
+  /// Whether it is a tensor or texts.
+  bool is_leaf() const { return nested_ == nullptr; }
+  bool is_tensor() const { return is_leaf() && !is_texts(); }
+  bool is_texts() const { return detail::is_text(tensor_); }
+  /// These three throw TypeError if the value is of another sort.
   const at::Tensor& tensor() const;
+  Texts texts() const;
   TensorDict tensordict() const;
 
  private:

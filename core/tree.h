@@ -170,6 +170,8 @@ class Node {
 
   /// The field at a path. It shares the tree's memory.
   at::Tensor get(const Key& path) const;
+  /// Copies of the texts of a field.
+  std::vector<std::string> get_texts(const Key& path) const;
   /// Copies the fields at one or more paths, which agree in shape and dtype, into a tensor [paths, *field].
   at::Tensor get_multiple_items(const Keys& paths) const;
   /// The descendant at a path.

@@ -1,5 +1,6 @@
 #include <tensordict/core/index/batch_index.h>
 #include <tensordict/core/index/row_kernel.h>
+#include <tensordict/core/index/text_leaf.h>
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/scalar_tensor.h>
@@ -141,6 +142,7 @@ c10::List<std::optional<at::Tensor>> BatchIndex::unravel(const at::Tensor& rows)
 
 at::Tensor BatchIndex::read(const at::Tensor& leaf) const {
   if (is_basic()) return view_of(leaf);
+  if (is_text(leaf)) return arrange_texts(leaf, [&](const at::Tensor& positions) { return read(positions); });
   const at::Tensor source = picked_first(leaf);
   const std::size_t picked = picked_dims_.size();
   const Shape sizes = replace_prefix(source.sizes(), picked, rows_.sizes());
@@ -160,6 +162,7 @@ at::Tensor BatchIndex::read(const at::Tensor& leaf) const {
 }
 
 void BatchIndex::write(const at::Tensor& leaf, const at::Tensor& value) const {
+  if (is_text(leaf)) return write_texts(leaf, [&](const at::Tensor& positions) { return read(positions); }, value);
   if (is_basic()) {
     const bool one_row = steps_.size() == 1 && steps_[0].type == Type::Select;
     if ((one_row || is_whole()) && value.numel() > 0 && is_raw(leaf) && is_raw(value)) {

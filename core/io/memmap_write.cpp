@@ -66,11 +66,11 @@ Level plan(Context& context, const Storage& storage, std::string folder_name) {
       refuse(" is a name that meta.json keeps for itself");
     }
     constexpr std::size_t kLongestFileName = 255;
-    const std::string file = escape(name) + (value.is_tensor() ? kDataSuffix : "");
+    const std::string file = escape(name) + (value.is_leaf() ? kDataSuffix : "");
     if (file.size() > kLongestFileName) refuse(" is too long for a file name");
     if (!taken.insert(ascii_lower(file)).second)
       refuse(" would share its file with another, at least where case is ignored");
-    if (!value.is_tensor()) {
+    if (!value.is_leaf()) {
       meta.add(name, {{"type", "TensorDict"}});
       const Context::Descent descent(context, name);
       level.folders.push_back(plan(context, *snapshot(*Access::nested(value)), file));

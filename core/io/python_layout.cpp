@@ -11,7 +11,7 @@ constexpr std::string_view kPythonLayout = "Python's layout";
 std::string describe_level(Context& context, const PlainStorage& level, const std::map<Key, std::string>& names) {
   ObjectWriter keys;
   for (const auto& [name, value] : level.entries()) {
-    if (value.is_tensor()) {
+    if (value.is_leaf()) {
       keys.add(name, {{"tensor", names.at(context.key(name))}});
     } else {
       const Context::Descent descent(context, name);

@@ -102,9 +102,9 @@ std::vector<TensorIndex> parse_index(const Json& index) {
 TensorDict make_level(std::vector<Item> items, at::IntArrayRef batch) {
   std::optional<int64_t> dim;
   for (auto& [key, value] : items) {
-    if (!value.is_tensor()) value = fit_child(value.tensordict(), batch);
+    if (!value.is_leaf()) value = fit_child(value.tensordict(), batch);
     check_fits(Context("load"), key[0], value, batch);
-    if (!dim && !value.is_tensor()) dim = uneven_dim(value.tensordict());
+    if (!dim && !value.is_leaf()) dim = uneven_dim(value.tensordict());
   }
   if (!dim) return {items, batch};
   Shape member_batch(batch);
@@ -112,9 +112,9 @@ TensorDict make_level(std::vector<Item> items, at::IntArrayRef batch) {
   std::vector<std::vector<Item>> rows(batch[*dim]);
   for (const auto& [key, value] : items) {
     const std::vector<TensorDict> pieces =
-        value.is_tensor() ? std::vector<TensorDict>() : value.tensordict().unbind(*dim);
+        value.is_leaf() ? std::vector<TensorDict>() : value.tensordict().unbind(*dim);
     for (int64_t i = 0; i < std::ssize(rows); ++i) {
-      rows[i].push_back({key, value.is_tensor() ? Value(value.tensor().select(*dim, i)) : pieces[i]});
+      rows[i].push_back({key, value.is_leaf() ? Value(Access::tensor(value).select(*dim, i)) : pieces[i]});
     }
   }
   std::vector<TensorDict> members;

@@ -44,7 +44,7 @@ struct Plan {
     for (const Key& key : all_keys(storage_of(plain), true)) {
       Json entry{{"key", std::vector(key.begin(), key.end())}};
       const Value value = plain[key];
-      if (value.is_tensor()) {
+      if (value.is_leaf()) {
         check_storable(key, value.tensor());
         std::string name = key.str();
         for (int copy = 2; !taken.insert(name).second; ++copy) name = c10::str(key, '#', copy);

@@ -21,13 +21,13 @@ void write_entry(std::string_view op, const StoragePtr& root, const Key& key, co
   const StoragePtr level = enter_parent(tx, root, key);
   const std::string& name = key.back();
   const std::optional<LeafInfo> info = level->describe(name);
-  if (value.is_tensor() != info.has_value()) {
+  if (value.is_leaf() != info.has_value()) {
     fail<TypeError>(tx.at(name), " is a tensor on one side and a nested tensordict on the other");
   }
   if (info) {
     check_fits(tx, name, value, {});
-    const at::Tensor& leaf = value.tensor();
     const Shape batch = replace_prefix(level->batch(), rows.source_dims(), rows.shape());
+    const at::Tensor leaf = fit_texts(Access::tensor(value), concat(batch, info->features));
     const std::size_t features = info->features.size();
     const std::size_t leading = leaf.sizes().size() - std::min(features, leaf.sizes().size());
     if (leaf.sizes().size() < features || !broadcasts_to(leaf.sizes().slice(0, leading), batch)) {
@@ -208,7 +208,7 @@ TensorDict TensorDict::where(const at::Tensor& condition, const TensorDict& othe
   Context context("where");
   return wrap(zip_leaves(context, {*this, alternative}, batch, [&](const std::string& name, at::TensorList pair) {
     check_alike(context, name, pair, -1);
-    return choose(mask, pair[0], pair[1]);
+    return joined(pair, [&](at::TensorList both) { return choose(mask, both[0], both[1]); });
   }));
 }
 
@@ -220,6 +220,7 @@ TensorDict TensorDict::where(const at::Tensor& condition, const at::Scalar& othe
   }
   Context context("where");
   return wrap(zip_leaves(context, *this, batch_size(), [&](const std::string& name, at::TensorList leaf) {
+    if (is_text(leaf[0])) return clone_leaf(leaf[0]);
     check_holds(context, name, leaf[0].scalar_type(), other);
     return choose(mask, leaf[0], at::scalar_tensor(other, leaf[0].options()));
   }));

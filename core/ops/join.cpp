@@ -52,7 +52,11 @@ at::Tensor join_leaves(const Join& join, at::TensorList leaves) {
   const bool direct = join.dim == 0 && std::ranges::all_of(leaves, [](const at::Tensor& leaf) {
                         return is_raw(leaf) && leaf.numel() > 0 && leaf.nbytes() <= kSmall;
                       });
-  if (!direct) return join.stacks ? at::stack(leaves, join.dim) : at::cat(leaves, join.dim);
+  if (!direct) {
+    return joined(leaves, [&](at::TensorList parts) {
+      return join.stacks ? at::stack(parts, join.dim) : at::cat(parts, join.dim);
+    });
+  }
   at::Tensor result =
       allocate(replace_prefix(leaves[0].sizes(), join.stacks ? 0 : 1, {join.batch[0]}), leaves[0].scalar_type());
   std::byte* target = bytes_for_writing(result);
@@ -139,7 +143,12 @@ TensorDict pad_uneven(const TensorDict& td, at::IntArrayRef widths, at::IntArray
     inside = inside.logical_and(positions[dim].eq(wanted));
   }
   const std::vector<at::indexing::TensorIndex> nearest(positions.begin(), positions.end());
-  return td.index(nearest).where(inside, value);
+  const TensorDict filled = td.index(nearest).where(inside, value);
+  const TensorDict blanked = map_parts(filled, [](const TensorDict& part) {
+    return wrap(map_leaves(storage_of(part), part.batch_size(),
+                           [](const at::Tensor& leaf) { return is_text(leaf) ? empty_texts(leaf.sizes()) : leaf; }));
+  });
+  return filled.where(inside, blanked);
 }
 
 }  // namespace
@@ -185,9 +194,13 @@ TensorDict pad(const TensorDict& td, at::IntArrayRef widths, const at::Scalar& v
   Context context("pad");
   return wrap(zip_leaves(context, td, batch, [&](const std::string& name, at::TensorList leaves) {
     const at::Tensor& leaf = leaves[0];
-    check_holds(context, name, leaf.scalar_type(), value);
     std::vector<int64_t> last_first(2 * leaf.dim(), 0);
     for (std::size_t i = 0; i < widths.size(); ++i) last_first[last_first.size() - 2 * (i / 2) - 2 + i % 2] = widths[i];
+    if (is_text(leaf)) {
+      return join_texts(leaves,
+                        [&](at::TensorList positions) { return at::constant_pad_nd(positions[0], last_first); });
+    }
+    check_holds(context, name, leaf.scalar_type(), value);
     return at::constant_pad_nd(leaf, last_first, value);
   }));
 }
@@ -211,8 +224,9 @@ Padded pad_sequence(c10::ArrayRef<TensorDict> sequences, const at::Scalar& value
   const TensorDict values = wrap(zip_leaves(
       context, sequences, replace_prefix(join.batch, 1, front), [&](const std::string& name, at::TensorList leaves) {
         check_alike(context, name, leaves, 0);
-        check_holds(context, name, leaves[0].scalar_type(), value);
-        at::Tensor result = leaves[0].new_full(replace_prefix(leaves[0].sizes(), 1, front), value);
+        const Shape sizes = replace_prefix(leaves[0].sizes(), 1, front);
+        if (!is_text(leaves[0])) check_holds(context, name, leaves[0].scalar_type(), value);
+        at::Tensor result = is_text(leaves[0]) ? empty_texts(sizes) : leaves[0].new_full(sizes, value);
         if (is_raw(result) && std::ranges::all_of(leaves, is_raw)) {
           copy_to_row_starts(result, leaves);
         } else {

@@ -37,7 +37,7 @@ void move_entry(Transaction& tx, const PlainPtr& owner, const Key& from, const K
   const auto source = std::static_pointer_cast<PlainStorage>(find_parent(owner, from));
   if (find_parent(owner, to) == source) return source->rename(tx, from.back(), to.back());
   Value value = source->remove(tx, from.back());
-  if (!value.is_tensor()) value = wrap(snapshot(*plain_child(value)));
+  if (!value.is_leaf()) value = wrap(snapshot(*plain_child(value)));
   StoragePtr level = owner;
   Context context(tx.op());
   for (std::size_t i = 0; i + 1 < to.size(); ++i) {
@@ -100,7 +100,13 @@ Key split_name(const std::string& name, const std::string& separator) {
 }  // namespace
 
 Keys TensorDict::keys(Scope scope) const {
-  if (scope == Scope::Leaves) return all_keys(*storage_, false);
+  if (scope != Scope::Top) {
+    Keys leaves = all_keys(*storage_, false);
+    if (scope == Scope::Tensors) {
+      std::erase_if(leaves, [&](const Key& key) { return holds_texts(*find_parent(storage_, key), key.back()); });
+    }
+    return leaves;
+  }
   const std::vector<std::string> names = storage_->names();
   return {names.begin(), names.end()};
 }

@@ -30,7 +30,7 @@ std::vector<PlainPtr> movable_parts(std::string_view op, const TensorDict& td) {
   std::vector<PlainPtr> parts;
   collect_plain(op, Access::storage(td), parts);
   for (const PlainPtr& part : parts) {
-    for (const auto& [key, value] : wrap(part).items(Scope::Leaves)) {
+    for (const auto& [key, value] : wrap(part).items(Scope::Tensors)) {
       if (!value.tensor().is_cpu()) fail<TypeError>(op, ": ", quote_key(key), " is not on the CPU; call cpu() first");
       if (value.tensor().requires_grad())
         fail<TypeError>(op, ": ", quote_key(key), " requires grad; call detach() first");
@@ -59,6 +59,11 @@ TensorDict& TensorDict::share_memory_() {
   moved.reserve(parts.size());
   for (const PlainPtr& part : parts) {
     moved.push_back(map_leaves(*part, part->batch(), [](const at::Tensor& leaf) {
+      if (is_text(leaf)) {
+        at::Tensor texts = clone_leaf(leaf);
+        share_texts(texts);
+        return texts;
+      }
       // Moving a leaf again would cut it off from the processes that share it already.
       if (is_shared_mapping(leaf)) return leaf;
       at::Tensor shared = tensor_in(Mapping::shared_memory(leaf.nbytes()), 0, leaf.sizes(), leaf.scalar_type());

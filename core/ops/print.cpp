@@ -17,7 +17,7 @@ void print_leaf(std::ostream& stream, const Storage& level, const LeafInfo& info
     stream << std::exchange(separator, ", ") << (size < 0 ? "*" : std::to_string(size));
   }
   stream << ']';
-  if (!is_on(info.device, level.device().value_or(at::kCPU))) stream << " on " << info.device;
+  if (info.dtype != kText && !is_on(info.device, level.device().value_or(at::kCPU))) stream << " on " << info.device;
 }
 
 void print_level(std::ostream& stream, const Storage& level, const std::string& indent) {

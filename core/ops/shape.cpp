@@ -98,7 +98,7 @@ TensorDict TensorDict::reshape(at::IntArrayRef batch_size) const {
   const Shape batch = infer_shape("reshape", old, batch_size);
   return wrap(map_batch(*storage_, batch, [&](const at::Tensor& leaf) {
     const Shape sizes = replace_prefix(leaf.sizes(), old.size(), batch);
-    return leaf.is_contiguous() ? leaf.view(sizes) : leaf.reshape(sizes);  // One dispatch fewer.
+    return leaf.is_contiguous() ? leaf.view(sizes) : reshape_leaf(leaf, sizes);  // One dispatch fewer.
   }));
 }
 

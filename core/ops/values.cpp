@@ -18,7 +18,7 @@ void check_results(Context& context, PlainStorage& level, std::optional<at::Devi
     if (PlainStorage* child = plain_child(value)) {
       const Context::Descent descent(context, name);
       check_results(context, *child, device);
-    } else if (device && !is_on(value.tensor().device(), *device)) {
+    } else if (device && !value.is_texts() && !is_on(value.tensor().device(), *device)) {
       device.reset();
     }
   }
@@ -39,8 +39,12 @@ TensorDict apply_all(std::string_view op, const std::vector<TensorDict>& inputs,
   sources.reserve(inputs.size());
   for (const TensorDict& input : inputs) sources.push_back(input.copy());
   Context context(op);
-  PlainPtr result =
-      zip_leaves(context, sources, batch, [&](const std::string&, at::TensorList leaves) { return function(leaves); });
+  PlainPtr result = zip_leaves(context, sources, batch, [&](const std::string& name, at::TensorList leaves) {
+    const auto texts = std::ranges::count_if(leaves, is_text);
+    if (texts == 0) return function(leaves);
+    if (texts < std::ssize(leaves)) fail<TypeError>(context.at(name), " holds texts in only some of the tensordicts");
+    return leaves[0];
+  });
   std::optional<at::Device> device = result->device();
   check_results(context, *result, device);
   return wrap(std::move(result));
@@ -67,10 +71,20 @@ void set_devices(PlainStorage& level, at::Device device) {
   }
 }
 
-/// `function` of each leaf, which keeps its shape.
+/// Takes them out of a result that nobody else holds.
+TensorDict without_texts(const TensorDict& td) {
+  for_each_part(td, [](c10::ArrayRef<TensorDict> parts) {
+    TensorDict part = parts[0];
+    for (const Key& key : text_keys(storage_of(part))) part.erase(key);
+  });
+  return td;
+}
+
+/// `function` of each tensor, which keeps its shape.
 TensorDict map_values(const TensorDict& td, LeafFunction function) {
   if (!is_even(td)) return map_parts(td, [&](const TensorDict& part) { return map_values(part, function); });
-  return wrap(map_leaves(storage_of(td), td.batch_size(), function));
+  return wrap(map_leaves(storage_of(td), td.batch_size(),
+                         [&](const at::Tensor& leaf) { return is_text(leaf) ? leaf : function(leaf); }));
 }
 
 using Comparison = c10::function_ref<bool(const at::Tensor&, const at::Tensor&)>;
@@ -94,6 +108,7 @@ bool compare(const Storage& a, const Storage& b, Comparison same_values) {
     const at::Tensor x = a.read(name);
     const at::Tensor y = b.read(name);
     if (!y.defined() || x.scalar_type() != y.scalar_type() || x.sizes() != y.sizes()) return false;
+    if (is_text(x)) return read_texts(x) == read_texts(y);
     if (x.is_meta() || y.is_meta())
       fail<TypeError>(quote(name), " is on the meta device, and has no values to compare");
     return same_values(x, y.to(x.device()));
@@ -125,7 +140,7 @@ TensorDict& TensorDict::apply_(const TensorDict& other, const BinaryFunction& fu
 }
 
 TensorDict& TensorDict::apply_(c10::ArrayRef<TensorDict> others, const NaryFunction& function) {
-  const TensorDict results = apply_all("apply_", prepend(*this, others), batch_size(), function);
+  const TensorDict results = without_texts(apply_all("apply_", prepend(*this, others), batch_size(), function));
   Transaction tx("apply_", *storage_);
   const BatchIndex all(batch_size());
   write_rows(tx, *storage_, all, storage_of(results), false);
@@ -136,12 +151,15 @@ TensorDict& TensorDict::apply_(c10::ArrayRef<TensorDict> others, const NaryFunct
 TensorDict TensorDict::clone() const { return wrap(storage_->clone()); }
 
 TensorDict TensorDict::to_tensordict() const {
-  return wrap(map_leaves(*storage_, batch_size(),
-                         [](const at::Tensor& leaf) { return leaf.clone(at::MemoryFormat::Contiguous); }));
+  return wrap(map_leaves(*storage_, batch_size(), [](const at::Tensor& leaf) {
+    return is_text(leaf) ? clone_leaf(leaf) : leaf.clone(at::MemoryFormat::Contiguous);
+  }));
 }
 
 TensorDict TensorDict::contiguous() const {
-  return wrap(map_leaves(*storage_, batch_size(), [](const at::Tensor& leaf) { return leaf.contiguous(); }));
+  return wrap(map_leaves(*storage_, batch_size(), [](const at::Tensor& leaf) {
+    return is_text(leaf) && !leaf.is_contiguous() ? clone_leaf(leaf) : leaf.contiguous();
+  }));
 }
 
 TensorDict TensorDict::detach() const {

@@ -133,10 +133,10 @@ class SubStorage final : public DerivedStorage {
   void bind(Transaction& tx, const std::string& name, Value value) override {
     if (!has_entry(*this, name)) add_zeros(tx, checked_source(), name, value, batch_.size());
     const StoragePtr nested = child(name);
-    if (value.is_tensor() == static_cast<bool>(nested)) {
+    if (value.is_leaf() == static_cast<bool>(nested)) {
       fail<TypeError>(tx.at(name), " cannot change between a tensor and a nested tensordict in only some rows");
     }
-    if (!nested) return write_whole(tx, name, {value.tensor()});
+    if (!nested) return write_whole(tx, name, {Access::tensor(value)});
     const Context::Descent descent(tx, name);
     Access::nested(value)->for_each([&](const std::string& inner, const Value& entry) {
       check_fits(tx, inner, entry, nested->batch());
@@ -197,10 +197,10 @@ class ReshapedStorage final : public ViewStorage {
       fail<ShapeError>("view: ", quote(name), " has shape ", leaf.sizes(), " and strides ", leaf.strides(),
                        ", which cannot be viewed with batch size ", batch_, "; use reshape");
     }
-    return leaf.reshape(sizes);
+    return reshape_leaf(leaf, sizes);
   }
   at::Tensor backward(const at::Tensor& leaf) const override {
-    return leaf.reshape(replace_prefix(leaf.sizes(), batch_.size(), source_batch_));
+    return reshape_leaf(leaf, replace_prefix(leaf.sizes(), batch_.size(), source_batch_));
   }
 };
 
@@ -303,8 +303,9 @@ void write_at(Transaction& tx, Storage& target, const std::string& name, at::Int
   for (const at::Tensor& positions : coordinates) steps.push_back(BatchIndex::Step::pick(positions.reshape({count})));
   if (steps.empty()) steps.push_back({BatchIndex::Step::Type::PickNewAxis, 0, 1, 1, at::zeros({count}, at::kLong)});
   const at::Tensor& value = payload.tensor;
-  target.write(tx, name, tx.keep(BatchIndex(target.batch(), std::move(steps))),
-               payload.number ? payload : Payload{value.reshape(replace_prefix(value.sizes(), shape.size(), {count}))});
+  target.write(
+      tx, name, tx.keep(BatchIndex(target.batch(), std::move(steps))),
+      payload.number ? payload : Payload{reshape_leaf(value, replace_prefix(value.sizes(), shape.size(), {count}))});
 }
 
 Shape check_payload(const Transaction& tx, const std::string& name, at::IntArrayRef batch, const BatchIndex& index,

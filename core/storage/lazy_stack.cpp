@@ -129,7 +129,7 @@ at::Tensor LazyStackStorage::read(const std::string& name) const {
     if (!leaves.emplace_back(member(i)->read(name)).defined()) return {};
   }
   check_alike(Context("lazy stack"), prefix_ + name, leaves, -1);
-  return at::stack(leaves, dim_);
+  return joined(leaves, [&](at::TensorList parts) { return at::stack(parts, dim_); });
 }
 
 std::optional<LeafInfo> LazyStackStorage::describe(const std::string& name) const {
@@ -177,7 +177,7 @@ void LazyStackStorage::write(Transaction& tx, const std::string& name, const Bat
   if (owners.numel() == 0) elements[0] = {};  // An empty write is still checked.
   for (int64_t i = 0; i < owners.numel(); ++i) elements[owners.const_data_ptr<int64_t>()[i]].push_back(i);
   at::Tensor rows = payload.tensor;
-  if (rows.defined()) rows = rows.reshape(replace_prefix(rows.sizes(), shape.size(), {owners.numel()}));
+  if (rows.defined()) rows = reshape_leaf(rows, replace_prefix(rows.sizes(), shape.size(), {owners.numel()}));
   for (const auto& [position, places] : elements) {
     const at::Tensor chosen = at::tensor(places, at::kLong);
     std::vector<at::Tensor> own = coordinates;

@@ -5,6 +5,7 @@ namespace tensordict::detail {
 
 at::Tensor move_leaf(const Context& context, const std::string& name, const at::Tensor& leaf, at::Device device,
                      bool non_blocking) {
+  if (is_text(leaf)) return leaf;
   if (leaf.is_meta() && !device.is_meta()) {
     fail<TypeError>(context.at(name), " is on the meta device, and has no values to move to ", device);
   }
@@ -58,7 +59,7 @@ at::Tensor PlainStorage::read(const std::string& name) const {
 
 std::optional<LeafInfo> PlainStorage::describe(const std::string& name) const {
   const Value* value = find(name);
-  if (value == nullptr || !value->is_tensor()) return std::nullopt;
+  if (value == nullptr || !value->is_leaf()) return std::nullopt;
   const at::Tensor& leaf = Access::tensor(*value);
   return LeafInfo{replace_prefix(leaf.sizes(), batch_.size(), {}), leaf.scalar_type(), leaf.device()};
 }
@@ -142,7 +143,7 @@ void PlainStorage::take_leaves(const PlainStorage& moved) {
   set_batch(moved.batch());
   for (const auto& [name, value] : moved.entries_) {
     Value& own = entries_[entries_.place_of(name)];
-    if (value.is_tensor()) {
+    if (value.is_leaf()) {
       own = value;
     } else {
       plain_child(own)->take_leaves(*plain_child(value));
@@ -152,7 +153,7 @@ void PlainStorage::take_leaves(const PlainStorage& moved) {
 
 void PlainStorage::write(Transaction& tx, const std::string& name, const BatchIndex& index, const Payload& payload) {
   const bool detach = in_tree_ && payload.tensor.defined() && payload.tensor.requires_grad();
-  tx.write(name, find(name)->tensor(), index, detach ? Payload{payload.tensor.detach()} : payload);
+  tx.write(name, Access::tensor(*find(name)), index, detach ? Payload{payload.tensor.detach()} : payload);
 }
 
 void PlainStorage::collect_owners(Transaction& /*tx*/, std::vector<PlainPtr>& owners) {
@@ -174,7 +175,7 @@ void PlainStorage::replace(std::size_t place, Value value) {
 
 Value PlainStorage::moved_to(const Context& context, const std::string& name, at::Device device, Value value) {
   PlainStorage* level = plain_child(value);
-  if (level == nullptr) return move_leaf(context, name, value.tensor(), device);
+  if (level == nullptr) return move_leaf(context, name, Access::tensor(value), device);
   level->set_device(device);
   for (const Entry& entry : level->entries_) {
     level->entries_[level->entries_.place_of(entry)] = moved_to(context, name, device, entry.value);

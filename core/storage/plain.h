@@ -91,7 +91,7 @@ inline PlainStorage* as_plain(Storage& storage) {
   return storage.kind() == Kind::Plain ? static_cast<PlainStorage*>(&storage) : nullptr;
 }
 
-/// `leaf.to(device)` for the entry `name`. Throws TypeError if it has no values to move.
+/// `leaf.to(device)` for the entry `name`. Texts stay. Throws TypeError if it has no values to move.
 at::Tensor move_leaf(const Context& context, const std::string& name, const at::Tensor& leaf, at::Device device,
                      bool non_blocking = false);
 

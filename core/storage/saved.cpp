@@ -70,13 +70,13 @@ class SavedStorage final : public Storage {
 
   at::Tensor read(const std::string& name) const override {
     const at::Tensor leaf = level()->read(name);
-    return leaf.defined() ? leaf.clone() : leaf;
+    return leaf.defined() ? clone_leaf(leaf) : leaf;
   }
 
   StoragePtr index(const BatchIndex& index) const override {
     // Indexing the mapping touches only the chosen rows of the file.
     return map_leaves(*level(), index.shape(), [&](const at::Tensor& leaf) {
-      return index.is_basic() ? index.read(leaf).clone() : index.read(leaf);
+      return index.is_basic() ? clone_leaf(index.read(leaf)) : index.read(leaf);
     });
   }
 

@@ -45,7 +45,7 @@ StoragePtr Storage::index(const BatchIndex& index) const {
 }
 
 StoragePtr Storage::clone() const {
-  return map_batch(*this, batch(), [](const at::Tensor& leaf) { return leaf.clone(); });
+  return map_batch(*this, batch(), [](const at::Tensor& leaf) { return clone_leaf(leaf); });
 }
 
 std::string_view kind_name(Kind kind) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <tensordict/core/index/text_leaf.h>
 #include <tensordict/core/support/shape.h>
 #include <tensordict/core/tensordict.h>
 

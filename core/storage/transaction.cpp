@@ -34,7 +34,7 @@ Key Context::key(const std::string& name) const {
 std::string Context::at(const std::string& name) const { return c10::str(op_, ": ", quote_key(key(name))); }
 
 Extent::Extent(const at::Tensor& tensor) {
-  if (tensor.numel() == 0 || tensor.is_meta() || tensor._is_zerotensor()) return;
+  if (tensor.numel() == 0 || tensor.is_meta() || tensor._is_zerotensor() || is_text(tensor)) return;
   int64_t elements = tensor.numel();
   if (!tensor.is_contiguous()) {
     elements = 1;
@@ -51,6 +51,9 @@ void check_holds(const Context& context, const std::string& name, at::ScalarType
 
 std::string write_obstacle(const at::Tensor& leaf, bool source_requires_grad) {
   if (leaf._is_zerotensor()) return " is one of autograd's zero tensors, which have no memory; clone it first";
+  if (is_read_only_text(leaf)) {
+    return " holds texts that a write would change in this process only; write into a clone, or use a memmap folder";
+  }
   if (!leaf.is_contiguous()) {
     for (int64_t dim = 0; dim < leaf.dim(); ++dim) {
       if (leaf.size(dim) > 1 && leaf.stride(dim) == 0) return " is expanded, so its rows share memory; clone it first";
@@ -98,6 +101,7 @@ void Transaction::copy_overlapping_sources() {
   for (Write& write : writes_) {
     at::Tensor& value = write.payload.tensor;
     if (!value.defined()) continue;
+    if (is_text(value)) value = clone_leaf(value);
     const Extent source(value);
     const auto* after = std::ranges::lower_bound(targets, source.end, {}, &Extent::begin);
     if (after != targets.begin() && std::prev(after)->end > source.begin) value = value.clone();

@@ -87,8 +87,8 @@ bool plain_alike(const PlainStorage& a, const PlainStorage& b) {
   if (a.batch() != b.batch() || a.entries().size() != b.entries().size()) return false;
   return std::ranges::all_of(a.entries(), [&](const Entry& entry) {
     const std::size_t place = b.entries().place_of(entry.name, a.entries().place_of(entry));
-    if (place == EntryTable::kMissing || b.entries()[place].is_tensor() != entry.value.is_tensor()) return false;
-    if (!entry.value.is_tensor()) return plain_alike(*plain_child(entry.value), *plain_child(b.entries()[place]));
+    if (place == EntryTable::kMissing || b.entries()[place].is_leaf() != entry.value.is_leaf()) return false;
+    if (!entry.value.is_leaf()) return plain_alike(*plain_child(entry.value), *plain_child(b.entries()[place]));
     const at::Tensor& x = Access::tensor(entry.value);
     const at::Tensor& y = Access::tensor(b.entries()[place]);
     return x.sizes() == y.sizes() && x.dtype() == y.dtype() && x.device() == y.device();

@@ -3,8 +3,6 @@
 #include <tensordict/core/storage/walk.h>
 #include <tensordict/core/support/dtype.h>
 
-#include <ATen/ops/zeros.h>
-
 #include <unordered_set>
 
 namespace tensordict::detail {
@@ -33,7 +31,7 @@ class Zip {
     for (std::size_t i = 1; i < levels.size(); ++i) check_no_extra_keys(first, *levels[i], i);
     for (const Entry& entry : first.entries()) {
       result->append(entry.name,
-                     entry.value.is_tensor() ? Value(join_leaves(levels, entry)) : wrap(join_children(levels, entry)));
+                     entry.value.is_leaf() ? Value(join_leaves(levels, entry)) : wrap(join_children(levels, entry)));
     }
     return result;
   }
@@ -56,7 +54,7 @@ class Zip {
     if (place == EntryTable::kMissing) {
       fail<KeyError>(context_.at(entry.name), " is in tensordict 0 but not in tensordict ", input);
     }
-    if (entries[place].is_tensor() != entry.value.is_tensor()) {
+    if (entries[place].is_leaf() != entry.value.is_leaf()) {
       fail<TypeError>(context_.at(entry.name), " is a tensor in only one of tensordicts 0 and ", input);
     }
     return entries[place];
@@ -91,6 +89,15 @@ class Zip {
   std::vector<at::Tensor> leaves_;
 };
 
+void collect_text_keys(Context& context, const PlainStorage& level, Keys& keys) {
+  for (const auto& [name, value] : level.entries()) {
+    if (value.is_texts()) keys.push_back(context.key(name));
+    if (value.is_leaf()) continue;
+    const Context::Descent descent(context, name);
+    collect_text_keys(context, *plain_child(value), keys);
+  }
+}
+
 void collect_keys(Context& context, const Storage& level, bool with_nested, Keys& keys) {
   for (const std::string& name : level.names()) {
     const StoragePtr child = level.child(name);
@@ -109,7 +116,7 @@ void write_level(Transaction& tx, Storage& target, const BatchIndex& index, cons
     if (!child && !has_entry(target, name)) {
       fail<KeyError>(tx.at(name), " is not in the tensordict that is written to", suggest(name, target.names()));
     }
-    if (value.is_tensor() == static_cast<bool>(child)) {
+    if (value.is_leaf() == static_cast<bool>(child)) {
       fail<TypeError>(tx.at(name), " is a tensor on one side and a nested tensordict on the other");
     }
     if (child) {
@@ -128,16 +135,15 @@ void write_level(Transaction& tx, Storage& target, const BatchIndex& index, cons
 }
 
 Value zeros_like(const Value& like, std::size_t dims, at::IntArrayRef batch) {
-  return map_value(like, dims, batch, [&](const at::Tensor& leaf) {
-    return at::zeros(replace_prefix(leaf.sizes(), dims, batch), leaf.options());
-  });
+  return map_value(like, dims, batch,
+                   [&](const at::Tensor& leaf) { return blank_leaf(leaf, replace_prefix(leaf.sizes(), dims, batch)); });
 }
 
 void adopt_keys(Transaction& tx, Storage& target, const PlainStorage& like) {
   for (const auto& [name, value] : like.entries()) {
     check_fits(tx, name, value, target.batch());
     add_zeros(tx, target, name, value, target.batch().size());
-    if (const StoragePtr child = target.child(name); child && !value.is_tensor()) {
+    if (const StoragePtr child = target.child(name); child && !value.is_leaf()) {
       const Context::Descent descent(tx, name);
       adopt_keys(tx, *child, *plain_child(value));
     }
@@ -178,7 +184,7 @@ PlainPtr as_plain_or_snapshot(const TensorDict& td) {
 }
 
 Value map_value(const Value& value, std::size_t dims, at::IntArrayRef batch, LeafFunction function) {
-  if (value.is_tensor()) return function(Access::tensor(value));
+  if (value.is_leaf()) return function(Access::tensor(value));
   return wrap(map_level(*Access::nested(value), dims, batch, function));
 }
 
@@ -198,10 +204,19 @@ bool has_entry(const Storage& level, const std::string& name) {
   return level.describe(name) || level.child(name);
 }
 
+bool holds_texts(const Storage& level, const std::string& name) {
+  if (level.kind() == Kind::Plain) {
+    const Value* value = static_cast<const PlainStorage&>(level).find(name);
+    return value != nullptr && value->is_texts();
+  }
+  const std::optional<LeafInfo> leaf = level.describe(name);
+  return leaf && leaf->dtype == kText;
+}
+
 bool has_leaves(const Storage& level) {
   if (level.kind() == Kind::Plain) {
     return std::ranges::any_of(static_cast<const PlainStorage&>(level).entries(), [](const auto& entry) {
-      return entry.value.is_tensor() || has_leaves(*plain_child(entry.value));
+      return entry.value.is_leaf() || has_leaves(*plain_child(entry.value));
     });
   }
   return std::ranges::any_of(level.names(), [&](const std::string& name) {
@@ -214,6 +229,18 @@ Keys all_keys(const Storage& root, bool with_nested) {
   Context context("keys");
   Keys keys;
   collect_keys(context, root, with_nested, keys);
+  return keys;
+}
+
+Keys text_keys(const Storage& root) {
+  Keys keys;
+  if (root.kind() == Kind::Plain) {
+    Context context("keys");
+    collect_text_keys(context, static_cast<const PlainStorage&>(root), keys);
+  } else {
+    keys = all_keys(root, false);
+    std::erase_if(keys, [&](const Key& key) { return !holds_texts(*find_parent(borrow(root), key), key.back()); });
+  }
   return keys;
 }
 
@@ -237,12 +264,12 @@ void fail_missing(std::string_view op, const Storage& root, const Key& key) {
 
 void check_fits(const Context& context, const std::string& name, const Value& value, at::IntArrayRef batch) {
   const at::Tensor& leaf = Access::tensor(value);
-  if (value.is_tensor() && (!leaf.defined() || leaf.is_nested() || leaf.layout() != at::kStrided)) {
+  if (value.is_leaf() && (!leaf.defined() || leaf.is_nested() || leaf.layout() != at::kStrided)) {
     fail<TypeError>(context.at(name), " must be a dense tensor, not an undefined, sparse or nested one");
   }
-  const at::IntArrayRef sizes = value.is_tensor() ? leaf.sizes() : Access::nested(value)->batch();
+  const at::IntArrayRef sizes = value.is_leaf() ? leaf.sizes() : Access::nested(value)->batch();
   if (!starts_with(sizes, batch)) {
-    fail<ShapeError>(context.at(name), value.is_tensor() ? " has shape " : " has batch size ", sizes,
+    fail<ShapeError>(context.at(name), value.is_leaf() ? " has shape " : " has batch size ", sizes,
                      ", which does not start with batch size ", batch);
   }
 }
@@ -274,7 +301,7 @@ void write_rows(Transaction& tx, Storage& target, const BatchIndex& index, const
   if (!is_even(target) || !is_even(source)) return write_parts(tx, target, index, source, from, adopt);
   if (adopt && !has_leaves(target)) {
     const PlainPtr like = map_leaves(source, target.batch(), [&](const at::Tensor& leaf) {
-      return at::zeros({}, leaf.options()).expand(replace_prefix(leaf.sizes(), source.batch().size(), target.batch()));
+      return blank_leaf(leaf, {}).expand(replace_prefix(leaf.sizes(), source.batch().size(), target.batch()));
     });
     adopt_keys(tx, target, *like);
   }
@@ -291,7 +318,9 @@ void fill_entry(Transaction& tx, Storage& level, const std::string& name, const 
 
 void fill_level(Transaction& tx, Storage& level, const BatchIndex& index, const at::Scalar& value) {
   if (is_even(level)) {
-    for (const std::string& name : level.names()) fill_entry(tx, level, name, index, value);
+    for (const std::string& name : level.names()) {
+      if (!holds_texts(level, name)) fill_entry(tx, level, name, index, value);
+    }
     return;
   }
   for_each_part(wrap(make_sub(borrow(level), index)), [&](c10::ArrayRef<TensorDict> part) {

@@ -10,7 +10,7 @@ namespace tensordict::detail {
 using LeafFunction = c10::function_ref<at::Tensor(const at::Tensor&)>;
 
 /// A Plain tensordict with `function(leaf)` at each leaf, in which `batch` stands for the batch size of `source`.
-/// The results are trusted to fit.
+/// The results are trusted to fit. Here and in `zip_leaves`, the leaves may be texts; see text_leaf.h.
 PlainPtr map_leaves(const Storage& source, at::IntArrayRef batch, LeafFunction function);
 
 /// A Plain copy of the structure that shares the leaves.
@@ -28,9 +28,11 @@ using ZipFunction = c10::function_ref<at::Tensor(const std::string&, at::TensorL
 PlainPtr zip_leaves(Context& context, c10::ArrayRef<TensorDict> sources, at::IntArrayRef batch, ZipFunction function);
 
 bool has_entry(const Storage& level, const std::string& name);
+bool holds_texts(const Storage& level, const std::string& name);
 bool has_leaves(const Storage& level);
 /// The keys of all leaves, and of the nested tensordicts too if asked, without reading anything.
 Keys all_keys(const Storage& root, bool with_nested);
+Keys text_keys(const Storage& root);
 
 /// The level that would hold `key`, or null if there is none.
 StoragePtr find_parent(const StoragePtr& root, const Key& key);
@@ -51,7 +53,7 @@ void write_rows(Transaction& tx, Storage& target, const BatchIndex& index, const
 /// Fills `index` of the entry `name`, leaf or nested.
 void fill_entry(Transaction& tx, Storage& level, const std::string& name, const BatchIndex& index,
                 const at::Scalar& value);
-/// Fills `index` of every leaf, also of those that only some members of a lazy stack have.
+/// Fills `index` of every tensor, also of those that only some members of a lazy stack have.
 void fill_level(Transaction& tx, Storage& level, const BatchIndex& index, const at::Scalar& value);
 
 /// If some members of a lazy stack behind `level` have the entry `name`, gives the others zeros shaped as `like`, whose

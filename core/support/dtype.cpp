@@ -1,4 +1,5 @@
 #include <tensordict/core/support/dtype.h>
+#include <tensordict/core/texts.h>
 
 #include <c10/util/Exception.h>
 
@@ -43,6 +44,7 @@ std::optional<at::ScalarType> parse(std::string_view name, std::string_view Name
 }  // namespace
 
 std::string dtype_name(at::ScalarType dtype) {
+  if (dtype == kText) return "text";
   const auto* found = std::ranges::find(kNames, dtype, &Names::dtype);
   return std::string(found != kNames.end() ? found->torch : c10::toString(dtype));
 }
@@ -66,6 +68,7 @@ std::optional<at::ScalarType> parse_safetensors_dtype(std::string_view name) {
 }
 
 bool can_hold(at::ScalarType dtype, const at::Scalar& value) {
+  if (dtype == kText) return false;
   if (at::isComplexType(dtype)) return true;
   if (value.isComplex()) return false;
   const double number = value.toDouble();

@@ -25,7 +25,7 @@ PlainPtr chosen_fields(std::string_view op, const TreeState& state, const Keys& 
 void prefetch(const PlainStorage& fields, const Ids& ids) {
   for (const auto& entry : fields.entries()) {
     const at::Tensor& field = Access::tensor(entry.value);
-    if (!entry.value.is_tensor()) {
+    if (!entry.value.is_leaf()) {
       prefetch(*plain_child(entry.value), ids);
     } else if (is_raw(field)) {
       prefetch_rows(bytes_of(field), row_bytes(field, 1), ids.rows());
@@ -48,7 +48,7 @@ class Gatherer {
     PlainPtr result = make_plain(replace_prefix(fields.batch(), 1, ids_.shape()), fields.device());
     result->reserve(fields.entries().size());
     for (const auto& [name, field] : fields.entries()) {
-      result->append(name, field.is_tensor() ? Value(leaf(Access::tensor(field))) : wrap(level(*plain_child(field))));
+      result->append(name, field.is_leaf() ? Value(leaf(Access::tensor(field))) : wrap(level(*plain_child(field))));
     }
     return result;
   }
@@ -61,6 +61,7 @@ class Gatherer {
                   ids_.rows());
       return result;
     }
+    if (is_text(field)) return arrange_texts(field, [&](const at::Tensor& positions) { return leaf(positions); });
     if (!rows_.defined() || rows_.device() != field.device()) rows_ = ids_.row_tensor().to(field.device());
     return field.detach().index_select(0, rows_).view(sizes);
   }
@@ -92,16 +93,16 @@ class DirectGather {
   static bool visit_pairs(const PlainStorage& out, const PlainStorage& fields, const Visitor& visit) {
     return std::ranges::all_of(out.entries(), [&](const Entry& entry) {
       const Value* field = fields.find(entry.name);
-      if (field == nullptr || field->is_tensor() != entry.value.is_tensor()) return false;
-      return field->is_tensor() ? visit(Access::tensor(entry.value), Access::tensor(*field))
-                                : visit_pairs(*plain_child(entry.value), *plain_child(*field), visit);
+      if (field == nullptr || field->is_leaf() != entry.value.is_leaf()) return false;
+      return field->is_leaf() ? visit(Access::tensor(entry.value), Access::tensor(*field))
+                              : visit_pairs(*plain_child(entry.value), *plain_child(*field), visit);
     });
   }
 
   static bool is_in(const at::Tensor& leaf, const PlainStorage& fields) {
     return std::ranges::any_of(fields.entries(), [&](const Entry& entry) {
-      return entry.value.is_tensor() ? leaf.is_alias_of(Access::tensor(entry.value))
-                                     : is_in(leaf, *plain_child(entry.value));
+      return entry.value.is_leaf() ? leaf.is_alias_of(Access::tensor(entry.value))
+                                   : is_in(leaf, *plain_child(entry.value));
     });
   }
 
@@ -119,6 +120,10 @@ class DirectGather {
 
 void zero_padding(const at::Tensor& leaf, const at::Tensor& mask) {
   if (leaf.numel() == 0) return;
+  if (is_text(leaf)) {
+    const BatchIndex gaps = BatchIndex::parse("gather", mask.sizes(), {mask.logical_not()});
+    return gaps.write(leaf, empty_texts(replace_prefix(leaf.sizes(), mask.dim(), gaps.shape())));
+  }
   if (!is_raw(leaf)) {
     const Shape sizes = concat(mask.sizes(), Shape(leaf.dim() - mask.dim(), 1));
     leaf.masked_fill_(mask.logical_not().view(sizes).to(leaf.device()), 0);
@@ -160,7 +165,7 @@ PaddedNodes gather_lists(std::string_view op, const TreeState& state, const Plai
   }
   const TensorDict values = wrap(Gatherer(Ids(op, padded)).run(fields));
   for (int64_t i = 0; i < count; ++i) members[i] = present[i] ? members[i] : kNoNode;
-  for (const Value& leaf : values.values(Scope::Leaves)) zero_padding(leaf.tensor(), mask);
+  for (const Value& leaf : values.values(Scope::Leaves)) zero_padding(Access::tensor(leaf), mask);
   return {values, mask, padded};
 }
 

@@ -38,8 +38,9 @@ Key part_of(const Key& path, std::size_t from, std::size_t to) {
 [[noreturn]] void fail_no_field(std::string_view op, const TreeState& state, Row start, const Key& path) {
   const Reached reached = follow(state.topology, start, path, path.size());
   if (reached.names == path.size()) fail<TypeError>(op, ": ", quote_key(path), " is a node, not a field");
-  if (state.source->find_nested(path, reached.names) != nullptr) {
-    fail<TypeError>(op, ": ", quote_key(path), " is a nested tensordict, not a tensor");
+  if (const Value* field = state.source->find_nested(path, reached.names)) {
+    fail<TypeError>(op, ": ", quote_key(path),
+                    field->is_texts() ? " holds texts; use get_texts" : " is a nested tensordict, not a tensor");
   }
   if (reached.names + 1 < path.size() && state.source->find(path[reached.names]) == nullptr) {
     fail_no_child(op, state, path, reached);
@@ -90,7 +91,7 @@ class Graft {
   void set_node(Row row, const PlainStorage& value) {
     const PlainPtr fields = make_plain(value.batch());
     for (const auto& [name, entry] : value.entries()) {
-      if (!is_child(name, entry)) fields->append(name, entry.is_tensor() ? entry : wrap(snapshot(*plain_child(entry))));
+      if (!is_child(name, entry)) fields->append(name, entry.is_leaf() ? entry : wrap(snapshot(*plain_child(entry))));
     }
     state_.check_complete(tx_, *fields);
     write_rows(tx_, *state_.source, tx_.keep(state_.index_of(row)), *fields, false);
@@ -112,7 +113,7 @@ class Graft {
 
  private:
   bool is_child(const std::string& name, const Value& entry) const {
-    return !entry.is_tensor() && state_.source->find(name) == nullptr;
+    return !entry.is_leaf() && state_.source->find(name) == nullptr;
   }
 
   Transaction tx_;
@@ -134,6 +135,17 @@ at::Tensor Node::get(const Key& path) const {
   return cell.field->select(0, cell.row);
 }
 
+std::vector<std::string> Node::get_texts(const Key& path) const {
+  const TreeState& state = TreeAccess::state(tree_);
+  const Reached reached = follow(state.topology, state.row("get_texts", id_), path, path.size() - 1);
+  if (reached.names + 1 < path.size() && state.source->find(path[reached.names]) == nullptr) {
+    fail_no_child("get_texts", state, path, reached);
+  }
+  return Node(tree_, state.topology.id_of(reached.row))
+      .tensordict()
+      .get_texts(part_of(path, reached.names, path.size()));
+}
+
 at::Tensor Node::get_multiple_items(const Keys& paths) const {
   const std::string_view op = "get_multiple_items";
   const TreeState& state = TreeAccess::state(tree_);
@@ -146,7 +158,7 @@ at::Tensor Node::get_multiple_items(const Keys& paths) const {
   // Most paths end in the same short name, which then need not be looked up again.
   const std::string& name = paths[0].back();
   const Value* named = name.size() <= PackedLabel::kLongest ? state.source->find(name) : nullptr;
-  const bool is_short = named != nullptr && named->is_tensor() && &Access::tensor(*named) == &field;
+  const bool is_short = named != nullptr && named->is_leaf() && &Access::tensor(*named) == &field;
   const PackedLabel ending = is_short ? PackedLabel::of_short(name) : PackedLabel();
   for (const Key& path : paths) {
     const Reached reached = follow(state.topology, start, path, path.size() - 1);
@@ -154,7 +166,7 @@ at::Tensor Node::get_multiple_items(const Keys& paths) const {
                             PackedLabel::of_short(path.back()) == ending;
     if (!ends_alike) {
       const Value* other = state.source->find_nested(path, reached.names);
-      if (other == nullptr || !other->is_tensor() || &Access::tensor(*other) != &field)
+      if (other == nullptr || !other->is_leaf() || &Access::tensor(*other) != &field)
         return stack_cells(op, state, start, paths);
     }
     *row++ = reached.row;
@@ -186,7 +198,7 @@ void Node::set(const Key& path, const Value& value) const {
   const bool last = reached.names + 1 == path.size();
   const Value* field = state.source->find(path[reached.names]);
   if (field == nullptr && !last) fail_no_child(op, state, path, reached);
-  if (last && !value.is_tensor() && (field == nullptr || field->is_tensor())) {
+  if (last && !value.is_leaf() && (field == nullptr || field->is_leaf())) {
     Graft graft(op, state);
     graft.set_child(reached.row, path.back(), *as_plain_or_snapshot(value.tensordict()));
     return graft.commit();
@@ -220,7 +232,7 @@ TensorDict Node::to_nested() const {
                       " levels; use gather");
     }
     PlainPtr level = map_leaves(*state.source, state.node_batch(),
-                                [&](const at::Tensor& field) { return field.detach().select(0, row).clone(); });
+                                [&](const at::Tensor& field) { return clone_leaf(field.detach().select(0, row)); });
     if (row != top) ancestors.back()->append(topology.label(row).str(), wrap(level));
     ancestors.push_back(std::move(level));
   }
@@ -241,7 +253,7 @@ Node make_tree(const TensorDict& td, int64_t n_nodes) {
   const PlainPtr nested = as_plain_or_snapshot(td);
   const PlainPtr fields = make_plain(nested->batch(), nested->device());
   for (const auto& [name, value] : nested->entries()) {
-    if (value.is_tensor()) fields->append(name, value);
+    if (value.is_leaf()) fields->append(name, value);
   }
   auto state = std::make_shared<TreeState>("make_tree", *fields, 0, n_nodes);
   Graft graft("make_tree", *state);

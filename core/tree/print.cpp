@@ -14,7 +14,7 @@ constexpr int kOutlinedNodes = 20;
 void print_body(std::ostream& stream, const TreeState& state, Row top) {
   stream << ", batch_size=" << state.node_batch() << ") {";
   for (const auto& [key, value] : wrap(state.source).items(Scope::Leaves)) {
-    const at::Tensor& field = value.tensor();
+    const at::Tensor& field = Access::tensor(value);
     stream << "\n  " << key.str() << ": " << dtype_name(field.scalar_type()) << ' ' << field.sizes().slice(1);
     if (!field.is_cpu()) stream << " on " << field.device();
   }

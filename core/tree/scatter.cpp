@@ -46,12 +46,12 @@ void plan_additions(Context& context, const PlainStorage& fields, const PlainSto
                     std::vector<Addition>& plan) {
   for (const auto& [name, value] : values.entries()) {
     const Value& field = *fields.find(name);
-    if (!value.is_tensor()) {
+    if (!value.is_leaf()) {
       const Context::Descent descent(context, name);
       plan_additions(context, *plain_child(field), *plain_child(value), shape, plan);
       continue;
     }
-    const at::Tensor& target = field.tensor();
+    const at::Tensor& target = Access::tensor(field);
     if (!can_add(target.scalar_type())) {
       fail<TypeError>(context.at(name), " is ", dtype_name(target.scalar_type()), ", which cannot be added to");
     }

@@ -13,8 +13,10 @@ namespace {
 double bytes_in_a_row(const PlainStorage& fields, std::size_t dims) {
   double bytes = 0;
   for (const auto& [name, field] : fields.entries()) {
-    if (!field.is_tensor()) {
+    if (!field.is_leaf()) {
       bytes += bytes_in_a_row(*plain_child(field), dims);
+    } else if (field.is_texts()) {
+      bytes += static_cast<double>(kBytesPerText * row_bytes(Access::tensor(field), dims));
     } else if (field.tensor().is_cpu()) {
       bytes += static_cast<double>(row_bytes(field.tensor(), dims));
     }
@@ -28,7 +30,7 @@ void check_has_all(Context& context, const PlainStorage& fields, const Storage& 
       fail<KeyError>(context.at(name), " is a field of the tree, but the value lacks it; the value has ",
                      value.names().empty() ? "no keys" : list_names(value.names()));
     }
-    if (field.is_tensor()) continue;
+    if (field.is_leaf()) continue;
     if (const StoragePtr nested = value.child(name)) {
       const Context::Descent descent(context, name);
       check_has_all(context, *plain_child(field), *nested);
@@ -50,7 +52,8 @@ TreeState::TreeState(std::string_view op, const Storage& sample, std::size_t dim
     const double bytes = (bytes_in_a_row(*fields, dims) + Topology::bytes_in_a_row()) * static_cast<double>(capacity);
     if (bytes > kBytesWorthChecking) check_memory(bytes);
     source = map_leaves(*fields, replace_prefix(sample.batch(), dims, {capacity}), [&](const at::Tensor& leaf) {
-      at::Tensor field = at::empty(replace_prefix(leaf.sizes(), dims, {capacity}), leaf.options());
+      const Shape sizes = replace_prefix(leaf.sizes(), dims, {capacity});
+      at::Tensor field = is_text(leaf) ? empty_texts(sizes) : at::empty(sizes, leaf.options());
       if (is_raw(field)) advise_huge_pages(field);
       return field;
     });
