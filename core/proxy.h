@@ -34,7 +34,7 @@ class EntryProxy {
   Key key_;
 };
 
-class RowsProxy : public Arithmetic {
+class RowsProxy : public TensorDictOperators {
  public:
   RowsProxy(TensorDict owner, at::indexing::TensorIndex rows) : owner_(std::move(owner)), rows_(std::move(rows)) {}
   RowsProxy(const RowsProxy&) = delete;
@@ -43,10 +43,10 @@ class RowsProxy : public Arithmetic {
   operator Value() && { return owner_.index(rows_); }
   void operator=(const TensorDict& value) && { owner_.index_put_(rows_, value); }
   void operator=(RowsProxy&& other) && { owner_.index_put_(rows_, other.owner_.index(other.rows_)); }
-  void operator+=(const Operand& other) && { owner_.sub(rows_) += other; }
-  void operator-=(const Operand& other) && { owner_.sub(rows_) -= other; }
-  void operator*=(const Operand& other) && { owner_.sub(rows_) *= other; }
-  void operator/=(const Operand& other) && { owner_.sub(rows_) /= other; }
+  void operator+=(const Broadcastable& other) && { owner_.sub(rows_) += other; }
+  void operator-=(const Broadcastable& other) && { owner_.sub(rows_) -= other; }
+  void operator*=(const Broadcastable& other) && { owner_.sub(rows_) *= other; }
+  void operator/=(const Broadcastable& other) && { owner_.sub(rows_) /= other; }
   EntryProxy operator[](Key key) && { return {owner_.sub(rows_), std::move(key)}; }
   RowsProxy operator[](int64_t row) && { return {owner_.sub(rows_), row}; }
   RowsProxy operator[](const at::indexing::Slice& rows) && { return {owner_.sub(rows_), rows}; }
@@ -62,8 +62,8 @@ class RowsProxy : public Arithmetic {
 
 namespace tensordict {
 
-inline Operand::Operand(detail::EntryProxy&& entry) : value_(std::move(entry).operator Value()) {}
-inline Operand::Operand(detail::RowsProxy&& rows) : value_(std::move(rows).operator Value()) {}
+inline Broadcastable::Broadcastable(detail::EntryProxy&& entry) : value_(std::move(entry).operator Value()) {}
+inline Broadcastable::Broadcastable(detail::RowsProxy&& rows) : value_(std::move(rows).operator Value()) {}
 
 inline detail::EntryProxy TensorDict::operator[](Key key) const { return {*this, std::move(key)}; }
 inline detail::RowsProxy TensorDict::operator[](int64_t row) const { return {*this, row}; }

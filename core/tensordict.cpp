@@ -57,9 +57,11 @@ void set_entry(Transaction& tx, Storage& root, const Key& key, const Value& give
       PlainPtr wrapper = make_plain(level->batch());
       wrapper->reserve(kUsualEntries);
       wrapper->append(key[i], std::move(value));
+      if (const PlainStorage* nested = plain_child(*wrapper->find(key[i]))) share_names(tx, *wrapper, key[i], *nested);
       value = wrap(std::move(wrapper));
     }
   }
+  if (!value.is_leaf()) share_names(tx, *level, name, *plain_child(value));
   if (only_change && root.kind() == Kind::Plain) return as_plain(*level)->put(tx, name, std::move(value));
   level->bind(tx, name, std::move(value));
 }
@@ -86,6 +88,12 @@ void add_new_entry(PlainStorage& root, const Key& key, const Value& value) {
   } else {
     Value own = owned(value, level->batch());
     check_fits(context, key.back(), own, level->batch());
+    if (const PlainStorage* nested = plain_child(own); nested != nullptr && !nested->dim_names().empty()) {
+      Transaction tx(context.op());
+      share_names(tx, root, key[0], *nested);
+      share_names(tx, *level, key.back(), *nested);
+      tx.commit();
+    }
     level->put(context, key.back(), std::move(own));
   }
 }

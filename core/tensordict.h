@@ -22,7 +22,7 @@
 
 namespace tensordict {
 
-class Operand;
+class Broadcastable;
 class TensorDict;
 class Value;
 struct Item;
@@ -56,20 +56,20 @@ using Index = c10::ArrayRef<at::indexing::TensorIndex>;
 
 /// The operators of a tensordict and of its rows, `td[0]`. They act on each leaf as they do on a tensor, and give a
 /// Plain tensordict. They are found only through such an argument, so that `td["a"] * 2` stays a tensor.
-class Arithmetic {
+class TensorDictOperators {
  public:
-  friend TensorDict operator+(const Operand& a, const Operand& b);
-  friend TensorDict operator-(const Operand& a, const Operand& b);
-  friend TensorDict operator*(const Operand& a, const Operand& b);
-  friend TensorDict operator/(const Operand& a, const Operand& b);
-  friend TensorDict operator-(const Operand& a);
+  friend TensorDict operator+(const Broadcastable& a, const Broadcastable& b);
+  friend TensorDict operator-(const Broadcastable& a, const Broadcastable& b);
+  friend TensorDict operator*(const Broadcastable& a, const Broadcastable& b);
+  friend TensorDict operator/(const Broadcastable& a, const Broadcastable& b);
+  friend TensorDict operator-(const Broadcastable& a);
 };
 
 /// An ordered map from keys to tensors and nested tensordicts that share their leading dimensions, the batch size.
 ///
 /// This is a cheap handle, like `Tensor`: a copy shares everything and `clone` copies. An index or a shape operation
 /// does to the batch what it does to a tensor of the batch's shape. An operation that throws has changed nothing.
-class TensorDict : public Arithmetic {
+class TensorDict : public TensorDictOperators {
  public:
   /// Shares the tensors of `items`, each of which must start with `batch_size`. With a `device`, every entry is
   /// moved there, now and whenever one is set.
@@ -268,14 +268,14 @@ class TensorDict : public Arithmetic {
   // Arithmetic. See also the operators above.
 
   /// These five write into the leaves, whose shapes and dtypes must be able to hold the result.
-  TensorDict& operator+=(const Operand& other);
-  TensorDict& operator-=(const Operand& other);
-  TensorDict& operator*=(const Operand& other);
-  TensorDict& operator/=(const Operand& other);
+  TensorDict& operator+=(const Broadcastable& other);
+  TensorDict& operator-=(const Broadcastable& other);
+  TensorDict& operator*=(const Broadcastable& other);
+  TensorDict& operator/=(const Broadcastable& other);
   /// Moves each leaf the fraction `weight` of the way to `end`.
-  TensorDict& lerp_(const Operand& end, const Operand& weight);
+  TensorDict& lerp_(const Broadcastable& end, const Broadcastable& weight);
   /// Keeps each leaf within the bounds, of which one may be `std::nullopt`.
-  TensorDict clamp(const std::optional<Operand>& min, const std::optional<Operand>& max) const;
+  TensorDict clamp(const std::optional<Broadcastable>& min, const std::optional<Broadcastable>& max) const;
   /// These five reduce one batch dimension of each leaf. With `keepdim` it stays, with length 1.
   TensorDict sum(int64_t dim, bool keepdim = false) const;
   TensorDict mean(int64_t dim, bool keepdim = false) const;
@@ -330,16 +330,16 @@ struct Item {
 
 /// One side of arithmetic: a tensordict, whose leaves are matched by key; a tensor of the batch's shape, with one value
 /// for each row; or a number. Batch sizes broadcast.
-class Operand {
+class Broadcastable {
  public:
-  Operand(TensorDict td) : value_(std::move(td)) {}
-  Operand(at::Tensor tensor) : value_(std::move(tensor)) {}
-  Operand(at::Scalar number) : number_(std::move(number)) {}
+  Broadcastable(TensorDict td) : value_(std::move(td)) {}
+  Broadcastable(at::Tensor tensor) : value_(std::move(tensor)) {}
+  Broadcastable(at::Scalar number) : number_(std::move(number)) {}
   template <class Number>
     requires std::is_arithmetic_v<Number>
-  Operand(Number number) : number_(number) {}
-  Operand(detail::EntryProxy&& entry);
-  Operand(detail::RowsProxy&& rows);
+  Broadcastable(Number number) : number_(number) {}
+  Broadcastable(detail::EntryProxy&& entry);
+  Broadcastable(detail::RowsProxy&& rows);
 
  private:
   friend struct detail::Access;

@@ -40,6 +40,8 @@ class BatchIndex {
   /// The number of batch dimensions of what is indexed.
   std::size_t source_dims() const { return source_.size(); }
   const Steps& steps() const { return steps_; }
+  /// Where the dimensions of the index tensors stand in the result.
+  int64_t picks_at() const { return rows_at_; }
   /// Whether `read` returns a view.
   bool is_basic() const { return picked_dims_.empty(); }
   /// Whether it selects everything, as it is.

@@ -239,7 +239,9 @@ TensorDict TensorDict::gather(int64_t dim, const at::Tensor& index) const {
   std::vector<at::Tensor> positions = coordinates_of(index.sizes());
   positions[dim] = index;
   const std::vector<at::indexing::TensorIndex> picks(positions.begin(), positions.end());
-  return copy_rows(*storage_, BatchIndex::parse("gather", batch, picks));
+  TensorDict result = copy_rows(*storage_, BatchIndex::parse("gather", batch, picks));
+  if (has_names()) result.set_names(names());
+  return result;
 }
 
 }  // namespace tensordict

@@ -41,6 +41,15 @@ struct Join {
 
   int64_t free_dim() const { return stacks ? -1 : dim; }
 
+  /// A stack has the names of its inputs if they agree, and a concatenation those of the first.
+  Origins origins(c10::ArrayRef<TensorDict> inputs) const {
+    if (!stacks) return spliced_origins(batch.size(), 0, 0, 0);
+    const DimNames first = storage_of(inputs[0]).dim_names();
+    const bool agree =
+        std::ranges::all_of(inputs, [&](const TensorDict& td) { return storage_of(td).dim_names() == first; });
+    return agree ? spliced_origins(batch.size() - 1, dim, 0, 1) : Origins(batch.size(), kNewDim);
+  }
+
   bool stacks;
   int64_t dim;
   Shape batch;
@@ -77,6 +86,13 @@ void copy_to_row_starts(const at::Tensor& padded, at::TensorList leaves) {
   }
 }
 
+/// A new result that was put together from the members of `source`, with the names that `origins` gives it.
+TensorDict with_names(TensorDict result, const TensorDict& source, at::IntArrayRef origins) {
+  const DimNames names = carry_names(storage_of(source).dim_names(), source.dim(), origins);
+  if (storage_of(result).dim_names() != names) result.set_names(names);
+  return result;
+}
+
 TensorDict join_all(std::string_view op, c10::ArrayRef<TensorDict> inputs, int64_t dim, bool stacks);
 
 /// Joins member by member, or, along `across`, the dimension in which they differ, copies them into one lazy stack.
@@ -103,12 +119,15 @@ TensorDict join_uneven(std::string_view op, c10::ArrayRef<TensorDict> inputs, co
 TensorDict join_all(std::string_view op, c10::ArrayRef<TensorDict> inputs, int64_t dim, bool stacks) {
   const Join join(op, inputs, dim, stacks);
   if (const auto across = all_even(inputs) ? std::nullopt : uneven_dim(inputs))
-    return join_uneven(op, inputs, join, *across);
+    return with_names(join_uneven(op, inputs, join, *across), inputs[0], join.origins(inputs));
   Context context(op);
-  return wrap(zip_leaves(context, inputs, join.batch, [&](const std::string& name, at::TensorList leaves) {
-    check_alike(context, name, leaves, join.free_dim());
-    return join_leaves(join, leaves);
-  }));
+  return wrap(zip_leaves(
+      context, inputs, join.batch,
+      [&](const std::string& name, at::TensorList leaves) {
+        check_alike(context, name, leaves, join.free_dim());
+        return join_leaves(join, leaves);
+      },
+      [&] { return join.origins(inputs); }));
 }
 
 void join_into(std::string_view op, const TensorDict& out, c10::ArrayRef<TensorDict> inputs, int64_t dim, bool stacks) {
@@ -190,19 +209,24 @@ TensorDict pad(const TensorDict& td, at::IntArrayRef widths, const at::Scalar& v
                      " must be pairs of widths of 0 or more, at most one for each dimension of batch size ", batch);
   }
   for (std::size_t i = 0; i < widths.size(); ++i) batch[i / 2] += widths[i];
-  if (!is_even(td) && td.numel() > 0) return pad_uneven(td, widths, batch, value);
+  const auto same_dims = [&] { return spliced_origins(batch.size(), 0, 0, 0); };
+  if (!is_even(td) && td.numel() > 0) return with_names(pad_uneven(td, widths, batch, value), td, same_dims());
   Context context("pad");
-  return wrap(zip_leaves(context, td, batch, [&](const std::string& name, at::TensorList leaves) {
-    const at::Tensor& leaf = leaves[0];
-    std::vector<int64_t> last_first(2 * leaf.dim(), 0);
-    for (std::size_t i = 0; i < widths.size(); ++i) last_first[last_first.size() - 2 * (i / 2) - 2 + i % 2] = widths[i];
-    if (is_text(leaf)) {
-      return join_texts(leaves,
-                        [&](at::TensorList positions) { return at::constant_pad_nd(positions[0], last_first); });
-    }
-    check_holds(context, name, leaf.scalar_type(), value);
-    return at::constant_pad_nd(leaf, last_first, value);
-  }));
+  return wrap(zip_leaves(
+      context, td, batch,
+      [&](const std::string& name, at::TensorList leaves) {
+        const at::Tensor& leaf = leaves[0];
+        std::vector<int64_t> last_first(2 * leaf.dim(), 0);
+        for (std::size_t i = 0; i < widths.size(); ++i)
+          last_first[last_first.size() - 2 * (i / 2) - 2 + i % 2] = widths[i];
+        if (is_text(leaf)) {
+          return join_texts(leaves,
+                            [&](at::TensorList positions) { return at::constant_pad_nd(positions[0], last_first); });
+        }
+        check_holds(context, name, leaf.scalar_type(), value);
+        return at::constant_pad_nd(leaf, last_first, value);
+      },
+      same_dims));
 }
 
 Padded pad_sequence(c10::ArrayRef<TensorDict> sequences, const at::Scalar& value) {
@@ -217,7 +241,7 @@ Padded pad_sequence(c10::ArrayRef<TensorDict> sequences, const at::Scalar& value
   if (!all_even(sequences)) {
     std::vector<TensorDict> rows;
     for (const TensorDict& sequence : sequences) rows.push_back(pad(sequence, {0, longest - sequence.size(0)}, value));
-    return {restack(rows, 0), mask.to(device)};
+    return {with_names(restack(rows, 0), sequences[0], Origins(join.batch.size() + 1, kNewDim)), mask.to(device)};
   }
   std::optional<BatchIndex> real;
   Context context("pad_sequence");

@@ -22,8 +22,12 @@ void merge(Transaction& tx, Storage& target, const PlainStorage& source) {
     if (!target.child(name)) {
       // A source with fewer batch dimensions is welcome if its leaves fit, at any depth.
       const at::IntArrayRef batch = starts_with(target.batch(), from->batch()) ? target.batch() : from->batch();
-      const Value level = wrap(make_plain(batch));
+      const PlainPtr added = make_plain_like(*from);
+      added->set_batch(batch);
+      added->set_device(std::nullopt);
+      const Value level = wrap(added);
       check_fits(tx, name, level, target.batch());
+      share_names(tx, target, name, *from);
       if (!has_entry(target, name)) complete_entry(tx, target, name, level, target.batch().size());
       if (!target.child(name)) target.bind(tx, name, level);
     }
@@ -61,14 +65,14 @@ bool copy_entry(PlainStorage& result, const Storage& source, const Key& key, std
     return true;
   }
   if (!child) return false;
-  if (result.find(name) == nullptr) result.append(name, wrap(make_plain(child->batch(), child->device())));
+  if (result.find(name) == nullptr) result.append(name, wrap(make_plain_like(*child)));
   return copy_entry(*plain_child(*result.find(name)), *child, key, depth + 1);
 }
 
 PlainPtr copy_without(const Storage& source, const std::vector<const Key*>& keys, std::size_t depth) {
   std::unordered_map<std::string_view, std::vector<const Key*>> by_name;
   for (const Key* key : keys) by_name[(*key)[depth]].push_back(key);
-  PlainPtr result = make_plain(source.batch(), source.device());
+  PlainPtr result = make_plain_like(source);
   const std::vector<std::string> names = source.names();
   const std::vector<const Key*> none;
   result->reserve(names.size());
@@ -80,6 +84,11 @@ PlainPtr copy_without(const Storage& source, const std::vector<const Key*>& keys
     result->append(name, child ? Value(wrap(copy_without(*child, below, depth + 1))) : Value(source.read(name)));
   }
   return result;
+}
+
+PlainPtr empty_level(const TensorDict& td) {
+  storage_of(td).check();
+  return make_plain_like(storage_of(td));
 }
 
 void check_separator(std::string_view op, const std::string& separator) {
@@ -175,7 +184,7 @@ TensorDict TensorDict::select(const Keys& keys) const {
     }
     return map_parts(*this, [&](const TensorDict& part) { return part.select(keys); });
   }
-  PlainPtr result = make_plain(batch_size(), device());
+  PlainPtr result = empty_level(*this);
   result->reserve(keys.size());
   for (const Key& key : keys) {
     if (!copy_entry(*result, *storage_, key, 0)) fail_missing("select", *storage_, key);
@@ -194,7 +203,7 @@ TensorDict TensorDict::exclude(const Keys& keys) const {
 TensorDict TensorDict::flatten_keys(const std::string& separator) const {
   check_separator("flatten_keys", separator);
   if (!is_even(*this)) return map_parts(*this, [&](const TensorDict& part) { return part.flatten_keys(separator); });
-  PlainPtr result = make_plain(batch_size(), device());
+  PlainPtr result = empty_level(*this);
   for (const auto& [key, value] : copy().items(Scope::Leaves)) {
     std::string name = key[0];
     for (std::size_t i = 1; i < key.size(); ++i) name.append(separator).append(key[i]);
@@ -233,7 +242,7 @@ TensorDict TensorDict::copy() const {
   return wrap(snapshot(*storage_));
 }
 
-TensorDict TensorDict::empty() const { return wrap(make_plain(batch_size(), device())); }
+TensorDict TensorDict::empty() const { return wrap(empty_level(*this)); }
 
 bool TensorDict::is_empty() const {
   if (is_even(*this)) return !has_leaves(*storage_);

@@ -22,6 +22,7 @@ void print_leaf(std::ostream& stream, const Storage& level, const LeafInfo& info
 
 void print_level(std::ostream& stream, const Storage& level, const std::string& indent) {
   stream << "TensorDict(batch_size=" << level.batch();
+  if (const DimNames names = level.dim_names(); !names.empty()) stream << ", names=" << show_names(names);
   if (level.kind() != Kind::Plain) stream << ", kind=" << kind_name(level.kind());
   if (const auto device = level.device()) stream << ", device=" << *device;
   stream << (level.is_locked() ? ", locked" : "") << ") {";

@@ -33,6 +33,32 @@ Shape splice(at::IntArrayRef batch, int64_t first, int64_t last, at::IntArrayRef
   return concat(batch.slice(0, first), replace_prefix(batch, last + 1, sizes));
 }
 
+/// Only a batch that keeps its shape keeps its names.
+Origins reshaped_origins(at::IntArrayRef from, at::IntArrayRef to) {
+  return from == to ? spliced_origins(from.size(), 0, 0, 0) : Origins(to.size(), kNewDim);
+}
+
+TensorDict reshape_to(const Storage& source, at::IntArrayRef batch, FindOrigins origins) {
+  const auto reshape = [&](const at::Tensor& leaf) {
+    const Shape sizes = replace_prefix(leaf.sizes(), source.batch().size(), batch);
+    return leaf.is_contiguous() ? leaf.view(sizes) : reshape_leaf(leaf, sizes);  // One dispatch fewer.
+  };
+  return wrap(map_batch(source, batch, reshape, origins));
+}
+
+/// A View without those dimensions of length 1 that are from `first` to `last`.
+TensorDict squeeze_range(const TensorDict& td, int64_t first, int64_t last) {
+  const at::IntArrayRef old = td.batch_size();
+  Shape batch;
+  Origins origins;
+  for (int64_t dim = 0; dim < std::ssize(old); ++dim) {
+    if (old[dim] == 1 && first <= dim && dim <= last) continue;
+    batch.push_back(old[dim]);
+    origins.push_back(dim);
+  }
+  return wrap(make_reshaped(Access::storage(td), batch, std::move(origins)));
+}
+
 /// As with a tensor, a batch without dimensions accepts 0 and -1.
 int64_t wrap_dim_or_scalar(std::string_view op, int64_t dim, at::IntArrayRef batch) {
   return wrap_dim(op, dim, batch, std::max<int64_t>(std::ssize(batch), 1));
@@ -47,7 +73,8 @@ StoragePtr for_many_reads(const StoragePtr& storage) {
 }  // namespace
 
 TensorDict TensorDict::view(at::IntArrayRef batch_size) const {
-  StoragePtr result = make_reshaped(storage_, infer_shape("view", this->batch_size(), batch_size));
+  const Shape batch = infer_shape("view", this->batch_size(), batch_size);
+  StoragePtr result = make_reshaped(storage_, batch, reshaped_origins(storage_->batch(), batch));
   if (result->shares_memory()) snapshot(*result);  // Reading every leaf checks its strides.
   return wrap(std::move(result));
 }
@@ -74,32 +101,23 @@ TensorDict TensorDict::transpose(int64_t dim0, int64_t dim1) const {
   return wrap(make_permuted(storage_, order));
 }
 
-TensorDict TensorDict::squeeze() const {
-  Shape batch;
-  std::ranges::copy_if(batch_size(), std::back_inserter(batch), [](int64_t size) { return size != 1; });
-  return wrap(make_reshaped(storage_, batch));
-}
+TensorDict TensorDict::squeeze() const { return squeeze_range(*this, 0, dim() - 1); }
 
 TensorDict TensorDict::squeeze(int64_t dim) const {
-  Shape batch(batch_size());
-  dim = wrap_dim_or_scalar("squeeze", dim, batch);
-  if (!batch.empty() && batch[dim] == 1) batch.erase(batch.begin() + dim);
-  return wrap(make_reshaped(storage_, batch));
+  dim = wrap_dim_or_scalar("squeeze", dim, batch_size());
+  return squeeze_range(*this, dim, dim);
 }
 
 TensorDict TensorDict::unsqueeze(int64_t dim) const {
-  Shape batch(batch_size());
-  batch.insert(batch.begin() + wrap_dim("unsqueeze", dim, batch, std::ssize(batch) + 1), 1);
-  return wrap(make_reshaped(storage_, batch));
+  const at::IntArrayRef batch = batch_size();
+  dim = wrap_dim("unsqueeze", dim, batch, std::ssize(batch) + 1);
+  return wrap(make_reshaped(storage_, splice(batch, dim, dim - 1, {1}), spliced_origins(batch.size(), dim, 0, 1)));
 }
 
 TensorDict TensorDict::reshape(at::IntArrayRef batch_size) const {
   const at::IntArrayRef old = this->batch_size();
   const Shape batch = infer_shape("reshape", old, batch_size);
-  return wrap(map_batch(*storage_, batch, [&](const at::Tensor& leaf) {
-    const Shape sizes = replace_prefix(leaf.sizes(), old.size(), batch);
-    return leaf.is_contiguous() ? leaf.view(sizes) : reshape_leaf(leaf, sizes);  // One dispatch fewer.
-  }));
+  return reshape_to(*storage_, batch, [&] { return reshaped_origins(old, batch); });
 }
 
 TensorDict TensorDict::flatten(int64_t start_dim, int64_t end_dim) const {
@@ -108,14 +126,19 @@ TensorDict TensorDict::flatten(int64_t start_dim, int64_t end_dim) const {
   const int64_t last = wrap_dim_or_scalar("flatten", end_dim, batch);
   if (first > last) fail<IndexError>("flatten: dimension ", start_dim, " comes after dimension ", end_dim);
   if (batch.empty()) return reshape({1});
-  return reshape(splice(batch, first, last, {c10::multiply_integers(batch.slice(first, last - first + 1))}));
+  const at::IntArrayRef joined = batch.slice(first, last - first + 1);
+  return reshape_to(*storage_, splice(batch, first, last, {c10::multiply_integers(joined)}),
+                    [&] { return spliced_origins(batch.size(), first, joined.size(), 1); });
 }
 
 TensorDict TensorDict::unflatten(int64_t dim, at::IntArrayRef sizes) const {
   const at::IntArrayRef batch = batch_size();
   dim = wrap_dim("unflatten", dim, batch);
   if (sizes.empty()) fail<ShapeError>("unflatten: at least one size is needed");
-  return reshape(splice(batch, dim, dim, infer_shape("unflatten", batch.slice(dim, 1), sizes)));
+  const Shape result = splice(batch, dim, dim, infer_shape("unflatten", batch.slice(dim, 1), sizes));
+  check_batch_size("unflatten", result);
+  // As in Python, the name goes to the last of the new dimensions.
+  return reshape_to(*storage_, result, [&] { return spliced_origins(batch.size(), dim, 0, sizes.size() - 1); });
 }
 
 TensorDict TensorDict::expand(at::IntArrayRef batch_size) const {
@@ -126,9 +149,10 @@ TensorDict TensorDict::expand(at::IntArrayRef batch_size) const {
   }
   check_batch_size("expand", batch);
   if (!broadcasts_to(old, batch)) fail<ShapeError>("expand: batch size ", old, " cannot become ", batch_size);
-  return wrap(map_batch(*storage_, batch, [&](const at::Tensor& leaf) {
-    return leaf.expand(replace_prefix(leaf.sizes(), old.size(), batch));
-  }));
+  return wrap(map_batch(
+      *storage_, batch,
+      [&](const at::Tensor& leaf) { return leaf.expand(replace_prefix(leaf.sizes(), old.size(), batch)); },
+      [&] { return spliced_origins(old.size(), 0, 0, batch.size() - old.size()); }));
 }
 
 std::vector<TensorDict> TensorDict::unbind(int64_t dim) const {

@@ -11,7 +11,7 @@
 namespace tensordict::detail {
 namespace {
 
-class DerivedStorage : public Storage {
+class DerivedStorage : public Storage, public std::enable_shared_from_this<DerivedStorage> {
  public:
   DerivedStorage(Kind kind, StoragePtr source, at::IntArrayRef batch)
       : Storage(kind, batch), source_(std::move(source)), source_batch_(source_->batch()) {}
@@ -24,6 +24,21 @@ class DerivedStorage : public Storage {
   std::vector<std::string> names() const override { return checked_source().names(); }
   std::optional<LeafInfo> describe(const std::string& name) const override { return checked_source().describe(name); }
 
+  DimNames dim_names() const override {
+    DimNames names = checked_source().dim_names();
+    if (!names.empty()) names = carry(names);
+    return given_names_.empty() ? names : replace_front(std::move(names), batch_.size(), given_names_);
+  }
+  // The source's dimensions are others, so it keeps its own names.
+  void set_dim_names(Transaction& tx, const DimNames& names) override {
+    tx.on_rollback([self = shared_from_this(), old = given_names_] { self->given_names_ = old; });
+    give_names(names);
+  }
+  void give_names(DimNames names) {
+    given_names_ = std::move(names);
+    given_names_.resize(batch_.size());
+  }
+
   void check() const override {
     check_source();
     source_->check();
@@ -31,7 +46,10 @@ class DerivedStorage : public Storage {
 
   StoragePtr child(const std::string& name) const override {
     StoragePtr nested = checked_source().child(name);
-    return nested ? derive(std::move(nested)) : nullptr;
+    if (!nested) return nullptr;
+    StoragePtr derived = derive(std::move(nested));
+    if (!given_names_.empty()) static_cast<DerivedStorage&>(*derived).given_names_ = given_names_;
+    return derived;
   }
 
   at::Tensor read(const std::string& name) const override {
@@ -49,7 +67,8 @@ class DerivedStorage : public Storage {
     StoragePtr stack = checked_source().regrouped();
     if (!stack && source_->kind() == Kind::LazyStack) stack = source_;
     if (!stack || is_even(*stack)) return nullptr;
-    return arrange_members(stack, batch_, [&](const at::Tensor& positions) { return forward(positions, {}); });
+    return arrange_members(
+        stack, batch_, [&](const at::Tensor& positions) { return forward(positions, {}); }, dim_names());
   }
 
   bool members_differ() const override {
@@ -91,12 +110,15 @@ class DerivedStorage : public Storage {
   }
   /// The same kind over a child of the source, which may have more batch dimensions.
   virtual StoragePtr derive(StoragePtr nested) const = 0;
+  /// The source's dimension names, of which there are some, as they appear here.
+  virtual DimNames carry(const DimNames& names) const = 0;
   /// A leaf of the source as it appears here.
   virtual at::Tensor forward(const at::Tensor& leaf, const std::string& name) const = 0;
   virtual void write_whole(Transaction& tx, const std::string& name, const Payload& payload) = 0;
 
   StoragePtr source_;
   Shape source_batch_;
+  DimNames given_names_;  // of the first dimensions, in place of the source's
 };
 
 class SubStorage final : public DerivedStorage {
@@ -154,6 +176,9 @@ class SubStorage final : public DerivedStorage {
 
   void check_source() const override { guard_ ? guard_() : DerivedStorage::check_source(); }
   StoragePtr derive(StoragePtr nested) const override { return make_sub(std::move(nested), index_, guard_); }
+  DimNames carry(const DimNames& names) const override {
+    return carry_names(names, index_.source_dims(), origins_of(index_));
+  }
   at::Tensor forward(const at::Tensor& leaf, const std::string& /*name*/) const override { return index_.read(leaf); }
   void write_whole(Transaction& tx, const std::string& name, const Payload& payload) override {
     source_->write(tx, name, tx.keep(index_), payload);
@@ -184,13 +209,16 @@ class ViewStorage : public DerivedStorage {
 
 class ReshapedStorage final : public ViewStorage {
  public:
-  using ViewStorage::ViewStorage;
+  /// `origins` is for the dimensions that come from the first `dims` of the source.
+  ReshapedStorage(StoragePtr source, at::IntArrayRef batch, std::size_t dims, Origins origins)
+      : ViewStorage(std::move(source), batch), dims_(dims), origins_(std::move(origins)) {}
 
  private:
   StoragePtr derive(StoragePtr nested) const override {
     const Shape batch = replace_prefix(nested->batch(), source_batch_.size(), batch_);
-    return std::make_shared<ReshapedStorage>(std::move(nested), batch);
+    return std::make_shared<ReshapedStorage>(std::move(nested), batch, dims_, origins_);
   }
+  DimNames carry(const DimNames& names) const override { return carry_names(names, dims_, origins_); }
   at::Tensor forward(const at::Tensor& leaf, const std::string& name) const override {
     const Shape sizes = replace_prefix(leaf.sizes(), source_batch_.size(), batch_);
     if (!leaf.is_contiguous() && shares_memory() && !at::detail::computeStride(leaf.sizes(), leaf.strides(), sizes)) {
@@ -202,6 +230,9 @@ class ReshapedStorage final : public ViewStorage {
   at::Tensor backward(const at::Tensor& leaf) const override {
     return reshape_leaf(leaf, replace_prefix(leaf.sizes(), batch_.size(), source_batch_));
   }
+
+  std::size_t dims_;
+  Origins origins_;
 };
 
 Shape permuted(at::IntArrayRef sizes, at::IntArrayRef dims) {
@@ -229,6 +260,7 @@ class PermutedStorage final : public ViewStorage {
     const Shape batch = permuted(nested->batch(), dims_);
     return std::make_shared<PermutedStorage>(std::move(nested), batch, dims_);
   }
+  DimNames carry(const DimNames& names) const override { return carry_names(names, dims_.size(), dims_); }
   at::Tensor forward(const at::Tensor& leaf, const std::string& /*name*/) const override {
     return permute_front(leaf, dims_);
   }
@@ -246,6 +278,13 @@ class ShortenedStorage final : public DerivedStorage {
 
   StoragePtr regrouped() const override { return nullptr; }
 
+  // Its children are the source's own, so names are too.
+  void set_dim_names(Transaction& tx, const DimNames& names) override {
+    DimNames front = names;
+    front.resize(batch_.size());
+    source_->set_dim_names(tx, replace_front(checked_source().dim_names(), source_batch_.size(), front));
+  }
+
   std::optional<LeafInfo> describe(const std::string& name) const override {
     std::optional<LeafInfo> leaf = DerivedStorage::describe(name);
     if (leaf) leaf->features = concat(at::IntArrayRef(source_batch_).slice(batch_.size()), leaf->features);
@@ -258,6 +297,7 @@ class ShortenedStorage final : public DerivedStorage {
 
  private:
   StoragePtr derive(StoragePtr nested) const override { return nested; }
+  DimNames carry(const DimNames& names) const override { return resize_names(names, batch_.size()); }
   at::Tensor forward(const at::Tensor& leaf, const std::string& /*name*/) const override { return leaf; }
   void write_whole(Transaction& tx, const std::string& name, const Payload& payload) override {
     source_->write(tx, name, tx.keep(BatchIndex(batch_)), payload);
@@ -271,12 +311,19 @@ StoragePtr make_sub(StoragePtr source, BatchIndex index, Guard guard) {
   return std::make_shared<SubStorage>(std::move(source), batch, std::move(index), std::move(guard));
 }
 
-StoragePtr make_reshaped(StoragePtr source, at::IntArrayRef batch) {
+StoragePtr make_named_sub(StoragePtr source, BatchIndex index, DimNames names) {
+  StoragePtr sub = make_sub(std::move(source), std::move(index));
+  if (sub->dim_names() != names) static_cast<SubStorage&>(*sub).give_names(std::move(names));
+  return sub;
+}
+
+StoragePtr make_reshaped(StoragePtr source, at::IntArrayRef batch, Origins origins) {
   for (const auto* view = dynamic_cast<const ReshapedStorage*>(source.get()); view != nullptr;
        view = dynamic_cast<const ReshapedStorage*>(view->source().get())) {
     if (view->source()->batch() == batch) return view->source();
   }
-  return std::make_shared<ReshapedStorage>(std::move(source), batch);
+  const std::size_t dims = source->batch().size();
+  return std::make_shared<ReshapedStorage>(std::move(source), batch, dims, std::move(origins));
 }
 
 StoragePtr make_permuted(StoragePtr source, at::IntArrayRef dims) {
@@ -293,7 +340,7 @@ StoragePtr make_shortened(const StoragePtr& source, std::size_t dims) {
   const LazyStackStorage& stack = *as_lazy_stack(*grouped);
   std::vector<StoragePtr> members = stack.members();
   for (StoragePtr& member : members) member = make_shortened(member, dims - 1);
-  return std::make_shared<LazyStackStorage>(std::move(members), stack.stack_dim());
+  return std::make_shared<LazyStackStorage>(std::move(members), stack.stack_dim(), stack.stack_dim_name());
 }
 
 void write_at(Transaction& tx, Storage& target, const std::string& name, at::IntArrayRef shape,

@@ -15,8 +15,11 @@ using Guard = std::function<void()>;
 /// The rows of `source` at `index`. A `guard` takes the place of the check that the source's batch size is unchanged.
 StoragePtr make_sub(StoragePtr source, BatchIndex index, Guard guard = {});
 
+/// The same, with `names` for its dimensions whatever the source calls them.
+StoragePtr make_named_sub(StoragePtr source, BatchIndex index, DimNames names);
+
 /// `source` with its elements in the same order under `batch`. Undoing such a View gives back its source.
-StoragePtr make_reshaped(StoragePtr source, at::IntArrayRef batch);
+StoragePtr make_reshaped(StoragePtr source, at::IntArrayRef batch, Origins origins);
 
 /// `source` with its batch dimensions in the order `dims`. Undoing such a View gives back its source.
 StoragePtr make_permuted(StoragePtr source, at::IntArrayRef dims);

@@ -48,10 +48,12 @@ std::optional<Split> split_index(const BatchIndex& index, at::IntArrayRef batch,
 
 }  // namespace
 
-LazyStackStorage::LazyStackStorage(std::vector<StoragePtr> members, int64_t dim, std::string prefix)
+LazyStackStorage::LazyStackStorage(std::vector<StoragePtr> members, int64_t dim, std::string dim_name,
+                                   std::string prefix)
     : Storage(Kind::LazyStack, members[0]->batch()),
       members_(std::move(members)),
       dim_(dim),
+      dim_name_(std::move(dim_name)),
       member_batch_(batch_),
       prefix_(std::move(prefix)) {
   batch_.insert(batch_.begin() + dim, std::ssize(members_));
@@ -76,6 +78,27 @@ bool LazyStackStorage::is_locked() const {
 
 void LazyStackStorage::set_locked(bool locked, bool dry_run) {
   for (const StoragePtr& member : members_) member->set_locked(locked, dry_run);
+}
+
+DimNames LazyStackStorage::dim_names() const {
+  DimNames names = member(0)->dim_names();
+  if (names.empty() && dim_name_.empty()) return names;
+  for (std::size_t i = 1; i < members_.size() && !names.empty(); ++i) {
+    const DimNames other = member(i)->dim_names();
+    for (int64_t dim = 0; dim < std::ssize(names); ++dim) {
+      if (names[dim] != name_at(other, dim)) names[dim].clear();
+    }
+  }
+  names.resize(member_batch_.size());
+  names.insert(names.begin() + dim_, std::ranges::count(names, dim_name_) > 0 ? std::string() : dim_name_);
+  return resize_names(std::move(names), batch_.size());
+}
+
+void LazyStackStorage::set_dim_names(Transaction& tx, const DimNames& names) {
+  tx.on_rollback([self = shared_from_this(), old = dim_name_] { self->dim_name_ = old; });
+  dim_name_ = name_at(names, dim_);
+  const DimNames others = carry_names(names, batch_.size(), spliced_origins(batch_.size(), dim_, 1, 0));
+  for (std::size_t i = 0; i < members_.size(); ++i) member(i)->set_dim_names(tx, others);
 }
 
 std::vector<std::string> LazyStackStorage::names() const {
@@ -119,7 +142,7 @@ StoragePtr LazyStackStorage::child(const std::string& name) const {
   }
   const std::size_t dims = common.size();
   for (StoragePtr& child : children) child = make_shortened(child, dims);
-  return std::make_shared<LazyStackStorage>(std::move(children), dim_, prefix_ + name + ".");
+  return std::make_shared<LazyStackStorage>(std::move(children), dim_, dim_name_, prefix_ + name + ".");
 }
 
 at::Tensor LazyStackStorage::read(const std::string& name) const {
@@ -203,14 +226,14 @@ StoragePtr LazyStackStorage::index(const BatchIndex& index) const {
   chosen.reserve(split->chosen.size());
   for (const int64_t i : split->chosen) chosen.push_back(rest.is_whole() ? member(i) : member(i)->index(rest));
   if (!split->stack_dim) return chosen[0];
-  return std::make_shared<LazyStackStorage>(std::move(chosen), *split->stack_dim, prefix_);
+  return std::make_shared<LazyStackStorage>(std::move(chosen), *split->stack_dim, dim_name_, prefix_);
 }
 
 StoragePtr LazyStackStorage::clone() const {
   std::vector<StoragePtr> clones;
   clones.reserve(members_.size());
   for (std::size_t i = 0; i < members_.size(); ++i) clones.push_back(member(i)->clone());
-  return std::make_shared<LazyStackStorage>(std::move(clones), dim_);
+  return std::make_shared<LazyStackStorage>(std::move(clones), dim_, dim_name_);
 }
 
 }  // namespace tensordict::detail

@@ -5,17 +5,21 @@
 namespace tensordict::detail {
 
 /// Members with one batch size, stacked along `dim` whenever an entry is read.
-class LazyStackStorage final : public Storage {
+class LazyStackStorage final : public Storage, public std::enable_shared_from_this<LazyStackStorage> {
  public:
   /// `prefix` is the path of a nested level, "next.", for error messages.
-  LazyStackStorage(std::vector<StoragePtr> members, int64_t dim, std::string prefix = {});
+  LazyStackStorage(std::vector<StoragePtr> members, int64_t dim, std::string dim_name = {}, std::string prefix = {});
 
   const std::vector<StoragePtr>& members() const { return members_; }
   int64_t stack_dim() const { return dim_; }
+  const std::string& stack_dim_name() const { return dim_name_; }
 
   std::optional<at::Device> device() const override { return members_[0]->device(); }
   bool is_locked() const override;
   void set_locked(bool locked, bool dry_run) override;
+  /// A dimension that the members name differently has no name.
+  DimNames dim_names() const override;
+  void set_dim_names(Transaction& tx, const DimNames& names) override;
   std::vector<std::string> names() const override;
   StoragePtr child(const std::string& name) const override;
   at::Tensor read(const std::string& name) const override;
@@ -36,6 +40,7 @@ class LazyStackStorage final : public Storage {
 
   std::vector<StoragePtr> members_;
   int64_t dim_;
+  std::string dim_name_;
   Shape member_batch_;
   std::string prefix_;
 };

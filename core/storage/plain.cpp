@@ -33,6 +33,44 @@ void PlainStorage::lock_all(bool locked) {
   }
 }
 
+void PlainStorage::set_dim_names(Transaction& tx, const DimNames& names) {
+  tx.on_rollback([self = shared_from_this(), old = dim_names_] { self->dim_names_ = old; });
+  dim_names_ = names;
+  DimNames front = names;
+  front.resize(batch_.size());
+  for (const auto& [name, value] : entries_) {
+    PlainStorage* child = plain_child(value);
+    if (child == nullptr) continue;
+    for (std::size_t dim = front.size(); dim < child->dim_names_.size(); ++dim) {
+      const std::string& own = child->dim_names_[dim];
+      if (!own.empty() && std::ranges::count(front, own) > 0) {
+        fail<ShapeError>(tx.at(name), " already has the name ", quote(own), " for its dimension ", dim);
+      }
+    }
+    const Context::Descent descent(tx, name);
+    child->set_dim_names(tx, replace_front(child->dim_names_, child->batch_.size(), front));
+  }
+}
+
+void PlainStorage::take_names(const Storage& source, std::size_t dims, at::IntArrayRef batch, FindOrigins origins) {
+  dim_names_ = source.dim_names();
+  if (dim_names_.empty() || (!origins && source.batch().slice(0, dims) == batch)) return;
+  dim_names_ = carry_names(dim_names_, dims, origins ? origins() : Origins(batch.size(), kNewDim));
+}
+
+void PlainStorage::adopt(const Value& value) {
+  PlainStorage* child = plain_child(value);
+  if (child == nullptr) return;
+  child->parent_ = this;
+  if (!dim_names_.empty()) child->inherit_names(dim_names_);
+}
+
+void PlainStorage::inherit_names(const DimNames& front) {
+  if (dim_names_.size() >= front.size() && std::equal(front.begin(), front.end(), dim_names_.begin())) return;
+  dim_names_ = replace_front(std::move(dim_names_), batch_.size(), front);
+  for (const Entry& entry : entries_) adopt(entry.value);
+}
+
 void PlainStorage::give_to_tree() {
   locked_ = in_tree_ = true;
   for (const Entry& entry : entries_) {
@@ -77,14 +115,14 @@ void PlainStorage::for_each(Visitor visit) const {
 }
 
 const Value& PlainStorage::append(std::string name, Value value) {
-  if (PlainStorage* child = plain_child(value)) child->parent_ = this;
+  adopt(value);
   return entries_[entries_.append(std::move(name), std::move(value))];
 }
 
 void PlainStorage::fill_like(const PlainStorage& source, c10::function_ref<Value(const Value&)> function) {
   entries_.fill_like(source.entries_, [&](const Value& value) {
     Value result = function(value);
-    if (PlainStorage* child = plain_child(result)) child->parent_ = this;
+    adopt(result);
     return result;
   });
 }
@@ -169,7 +207,7 @@ void PlainStorage::check_unlocked(const Context& context, const std::string& nam
 
 void PlainStorage::replace(std::size_t place, Value value) {
   if (PlainStorage* child = plain_child(entries_[place])) child->parent_ = nullptr;
-  if (PlainStorage* child = plain_child(value)) child->parent_ = this;
+  adopt(value);
   entries_[place] = std::move(value);
 }
 

@@ -17,6 +17,8 @@ class PlainStorage final : public Storage, public std::enable_shared_from_this<P
   std::optional<at::Device> device() const override { return device_; }
   bool is_locked() const override { return locked_; }
   void set_locked(bool locked, bool dry_run) override;
+  DimNames dim_names() const override { return dim_names_; }
+  void set_dim_names(Transaction& tx, const DimNames& names) override;
   std::vector<std::string> names() const override;
   StoragePtr child(const std::string& name) const override;
   at::Tensor read(const std::string& name) const override;
@@ -62,7 +64,17 @@ class PlainStorage final : public Storage, public std::enable_shared_from_this<P
   void take_leaves(const PlainStorage& moved);
 
   const PlainStorage* parent() const { return parent_; }
-  void set_batch(at::IntArrayRef batch) { batch_ = Shape(batch.begin(), batch.end()); }
+  void set_batch(at::IntArrayRef batch) {
+    batch_ = Shape(batch.begin(), batch.end());
+    dim_names_ = resize_names(std::move(dim_names_), batch_.size());
+  }
+  /// Gives a level without entries the names of `source`, whose first `dims` dimensions have become `batch`.
+  /// Without `origins`, those keep their names if their sizes are unchanged.
+  void carry_names_of(const Storage& source, std::size_t dims, at::IntArrayRef batch, FindOrigins origins) {
+    if (source.kind() != Kind::Plain || !static_cast<const PlainStorage&>(source).dim_names_.empty()) {
+      take_names(source, dims, batch, origins);
+    }
+  }
   void set_device(std::optional<at::Device> device) { device_ = device; }
 
   /// Makes this the rows of a tree: it is locked for good, and writes store detached values.
@@ -75,9 +87,14 @@ class PlainStorage final : public Storage, public std::enable_shared_from_this<P
   /// A nested value is the caller's own, so it is moved in place.
   static Value moved_to(const Context& context, const std::string& name, at::Device device, Value value);
   void lock_all(bool locked);
+  void take_names(const Storage& source, std::size_t dims, at::IntArrayRef batch, FindOrigins origins);
+  /// Becomes the parent of a nested value, which takes the names of the dimensions that they share.
+  void adopt(const Value& value);
+  void inherit_names(const DimNames& front);
 
   EntryTable entries_;
   std::optional<at::Device> device_;
+  DimNames dim_names_;
   PlainStorage* parent_ = nullptr;
   bool locked_ = false;
   bool in_tree_ = false;
@@ -85,6 +102,13 @@ class PlainStorage final : public Storage, public std::enable_shared_from_this<P
 
 inline PlainPtr make_plain(at::IntArrayRef batch, std::optional<at::Device> device = std::nullopt) {
   return std::make_shared<PlainStorage>(batch, device);
+}
+
+/// An empty level with the batch size, names and device of `source`.
+inline PlainPtr make_plain_like(const Storage& source) {
+  PlainPtr level = make_plain(source.batch(), source.device());
+  level->carry_names_of(source, 0, {}, nullptr);
+  return level;
 }
 
 inline PlainStorage* as_plain(Storage& storage) {

@@ -43,6 +43,8 @@ class SavedStorage final : public Storage {
 
   std::optional<at::Device> device() const override { return std::nullopt; }
   void check() const override { level(); }
+  DimNames dim_names() const override { return level()->dim_names(); }
+  void set_dim_names(Transaction& tx, const DimNames& names) override { draft(tx)->set_dim_names(tx, names); }
   std::vector<std::string> names() const override { return level()->names(); }
   std::optional<LeafInfo> describe(const std::string& name) const override { return level()->describe(name); }
 
@@ -75,9 +77,10 @@ class SavedStorage final : public Storage {
 
   StoragePtr index(const BatchIndex& index) const override {
     // Indexing the mapping touches only the chosen rows of the file.
-    return map_leaves(*level(), index.shape(), [&](const at::Tensor& leaf) {
-      return index.is_basic() ? clone_leaf(index.read(leaf)) : index.read(leaf);
-    });
+    return map_leaves(
+        *level(), index.shape(),
+        [&](const at::Tensor& leaf) { return index.is_basic() ? clone_leaf(index.read(leaf)) : index.read(leaf); },
+        [&] { return origins_of(index); });
   }
 
   StoragePtr clone() const override {
@@ -138,7 +141,7 @@ StoragePtr saved_like(const Storage& source, const SavedRoot& root) {
     inner.member.push_back(members.size());
     members.push_back(saved_like(*member, inner));
   }
-  return std::make_shared<LazyStackStorage>(std::move(members), stack.stack_dim());
+  return std::make_shared<LazyStackStorage>(std::move(members), stack.stack_dim(), stack.stack_dim_name());
 }
 
 }  // namespace

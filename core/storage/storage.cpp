@@ -41,11 +41,15 @@ StoragePtr Storage::index(const BatchIndex& index) const {
       prefetch_rows(static_cast<const PlainStorage&>(*this), {picks.const_data_ptr<int64_t>(), picks.numel()});
     }
   }
-  return map_batch(*this, index.shape(), [&](const at::Tensor& leaf) { return index.read(leaf); });
+  return map_batch(
+      *this, index.shape(), [&](const at::Tensor& leaf) { return index.read(leaf); },
+      [&] { return origins_of(index); });
 }
 
 StoragePtr Storage::clone() const {
-  return map_batch(*this, batch(), [](const at::Tensor& leaf) { return clone_leaf(leaf); });
+  return map_batch(
+      *this, batch(), [](const at::Tensor& leaf) { return clone_leaf(leaf); },
+      [&] { return spliced_origins(batch_.size(), 0, 0, 0); });
 }
 
 std::string_view kind_name(Kind kind) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tensordict/core/index/text_leaf.h>
+#include <tensordict/core/storage/dim_names.h>
 #include <tensordict/core/support/shape.h>
 #include <tensordict/core/tensordict.h>
 
@@ -54,6 +55,9 @@ class Storage {
   virtual bool is_locked() const = 0;
   /// A dry run only checks that the change is possible.
   virtual void set_locked(bool locked, bool dry_run) = 0;
+  virtual DimNames dim_names() const = 0;
+  /// Also renames these dimensions in the levels below. Throws ShapeError if one has such a name for another dimension.
+  virtual void set_dim_names(Transaction& tx, const DimNames& names) = 0;
 
   // Reading. `child`, `read` and `describe` return nothing if `name` is missing or of the other sort.
   virtual std::vector<std::string> names() const = 0;

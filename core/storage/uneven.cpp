@@ -16,36 +16,39 @@ BatchIndex row_at(at::IntArrayRef batch, int64_t dim, int64_t position) {
   return BatchIndex::along(batch, dim, BatchIndex::Step::select(position));
 }
 
-StoragePtr elements_of(const StoragePtr& source, at::IntArrayRef shape, const Coordinates& coordinates);
+StoragePtr elements_of(const StoragePtr& source, at::IntArrayRef shape, const Coordinates& coordinates, DimNames names);
 
 /// Cuts the chosen elements along each dimension in which their member changes.
-StoragePtr elements_of_stack(const LazyStackStorage& stack, at::IntArrayRef shape, Coordinates coordinates) {
+StoragePtr elements_of_stack(const LazyStackStorage& stack, at::IntArrayRef shape, Coordinates coordinates,
+                             DimNames names) {
   const at::Tensor owners = coordinates[stack.stack_dim()];
   const bool none = owners.numel() == 0;
   for (int64_t dim = 0; !none && dim < owners.dim(); ++dim) {
     if (owners.equal(owners.narrow(dim, 0, 1).expand_as(owners))) continue;
     std::vector<StoragePtr> pieces;
+    const DimNames others = carry_names(names, shape.size(), spliced_origins(shape.size(), dim, 1, 0));
     for (int64_t i = 0; i < shape[dim]; ++i) {
       Coordinates piece = coordinates;
       for (at::Tensor& positions : piece) positions = positions.select(dim, i);
-      pieces.push_back(elements_of_stack(stack, piece[0].sizes(), piece));
+      pieces.push_back(elements_of_stack(stack, piece[0].sizes(), piece, others));
     }
-    return std::make_shared<LazyStackStorage>(std::move(pieces), dim);
+    return std::make_shared<LazyStackStorage>(std::move(pieces), dim, name_at(names, dim));
   }
   coordinates.erase(coordinates.begin() + stack.stack_dim());
-  return elements_of(stack.members()[none ? 0 : owners.min().item<int64_t>()], shape, coordinates);
+  return elements_of(stack.members()[none ? 0 : owners.min().item<int64_t>()], shape, coordinates, std::move(names));
 }
 
-StoragePtr elements_of(const StoragePtr& source, at::IntArrayRef shape, const Coordinates& coordinates) {
+StoragePtr elements_of(const StoragePtr& source, at::IntArrayRef shape, const Coordinates& coordinates,
+                       DimNames names) {
   using Step = BatchIndex::Step;
   const StoragePtr grouped = regroup(source);
-  if (!is_even(*grouped)) return elements_of_stack(*as_lazy_stack(*grouped), shape, coordinates);
+  if (!is_even(*grouped)) return elements_of_stack(*as_lazy_stack(*grouped), shape, coordinates, std::move(names));
   BatchIndex::Steps steps;
   for (const at::Tensor& positions : coordinates) {
     steps.push_back(shape.empty() ? Step::select(positions.item<int64_t>()) : Step::pick(positions));
   }
   if (steps.empty() && !shape.empty()) steps.push_back({Step::Type::PickNewAxis, 0, 1, 1, at::zeros(shape, at::kLong)});
-  return make_sub(grouped, BatchIndex(grouped->batch(), std::move(steps)));
+  return make_named_sub(grouped, BatchIndex(grouped->batch(), std::move(steps)), std::move(names));
 }
 
 std::vector<TensorDict> regroup_all(c10::ArrayRef<TensorDict> inputs) {
@@ -79,7 +82,7 @@ StoragePtr stack_of_parts(c10::ArrayRef<TensorDict> inputs,
   }
   std::vector<StoragePtr> results(storage_of(grouped[0]).batch()[*dim]);
   for (int64_t i = 0; i < std::ssize(results); ++i) results[i] = stack_of_parts(rows_at(grouped, *dim, i), function);
-  return std::make_shared<LazyStackStorage>(std::move(results), *dim);
+  return std::make_shared<LazyStackStorage>(std::move(results), *dim, name_at(storage_of(inputs[0]).dim_names(), *dim));
 }
 
 /// Every operation on a lazy stack compares all of its members, so the usual ones are compared without allocating.
@@ -132,15 +135,16 @@ std::vector<std::string> partial_names(const Storage& level) {
   return partial;
 }
 
-StoragePtr arrange_members(const StoragePtr& source, at::IntArrayRef batch, LeafFunction arrange) {
+StoragePtr arrange_members(const StoragePtr& source, at::IntArrayRef batch, LeafFunction arrange, DimNames names) {
   Coordinates coordinates = coordinates_of(source->batch());
   for (at::Tensor& positions : coordinates) positions = arrange(positions);
-  return elements_of(source, batch, coordinates);
+  return elements_of(source, batch, coordinates, std::move(names));
 }
 
-StoragePtr map_batch(const Storage& source, at::IntArrayRef batch, LeafFunction arrange) {
-  if (is_even(source)) return map_leaves(source, batch, arrange);
-  const TensorDict arranged = wrap(arrange_members(borrow(source), batch, arrange));
+StoragePtr map_batch(const Storage& source, at::IntArrayRef batch, LeafFunction arrange, FindOrigins origins) {
+  if (is_even(source)) return map_leaves(source, batch, arrange, origins);
+  const DimNames names = carry_names(source.dim_names(), source.batch().size(), origins());
+  const TensorDict arranged = wrap(arrange_members(borrow(source), batch, arrange, names));
   return Access::storage(map_parts(arranged, [](const TensorDict& part) { return part.to_tensordict(); }));
 }
 

@@ -23,11 +23,11 @@ StoragePtr regroup(const StoragePtr& storage);
 std::vector<std::string> partial_names(const Storage& level);
 
 /// The elements of the uneven `source` that `arrange` brings into `batch` when it is given a tensor of the source's
-/// batch shape. They stay tied to it, as Subs of its members in lazy stacks.
-StoragePtr arrange_members(const StoragePtr& source, at::IntArrayRef batch, LeafFunction arrange);
+/// batch shape. They stay tied to it, as Subs of its members in lazy stacks, and take `names`.
+StoragePtr arrange_members(const StoragePtr& source, at::IntArrayRef batch, LeafFunction arrange, DimNames names);
 
 /// `map_leaves` for a function that only picks and moves elements of the batch, which an uneven source allows too.
-StoragePtr map_batch(const Storage& source, at::IntArrayRef batch, LeafFunction arrange);
+StoragePtr map_batch(const Storage& source, at::IntArrayRef batch, LeafFunction arrange, FindOrigins origins);
 
 /// A Plain tensordict of the members stacked along `dim` if they are alike, and otherwise their lazy stack.
 TensorDict restack(c10::ArrayRef<TensorDict> members, int64_t dim);

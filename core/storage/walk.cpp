@@ -8,9 +8,14 @@
 namespace tensordict::detail {
 namespace {
 
-PlainPtr map_level(const Storage& source, std::size_t dims, at::IntArrayRef batch, LeafFunction function) {
+PlainPtr map_level(const Storage& source, std::size_t dims, at::IntArrayRef batch, LeafFunction function,
+                   FindOrigins origins) {
   PlainPtr result = make_plain(replace_prefix(source.batch(), dims, batch), source.device());
-  const auto mapped = [&](const Value& value) { return map_value(value, dims, batch, function); };
+  result->carry_names_of(source, dims, batch, origins);
+  const auto mapped = [&](const Value& value) -> Value {
+    if (value.is_leaf()) return function(Access::tensor(value));
+    return wrap(map_level(*Access::nested(value), dims, batch, function, origins));
+  };
   if (source.kind() == Kind::Plain) {
     result->fill_like(static_cast<const PlainStorage&>(source), mapped);
   } else {
@@ -21,12 +26,13 @@ PlainPtr map_level(const Storage& source, std::size_t dims, at::IntArrayRef batc
 
 class Zip {
  public:
-  Zip(Context& context, std::size_t dims, at::IntArrayRef batch, ZipFunction function)
-      : context_(context), dims_(dims), batch_(batch), function_(function) {}
+  Zip(Context& context, std::size_t dims, at::IntArrayRef batch, ZipFunction function, FindOrigins origins)
+      : context_(context), dims_(dims), batch_(batch), function_(function), origins_(origins) {}
 
   PlainPtr run(const std::vector<const PlainStorage*>& levels) {
     const PlainStorage& first = *levels[0];
     PlainPtr result = make_plain(replace_prefix(first.batch(), dims_, batch_), first.device());
+    result->carry_names_of(first, dims_, batch_, origins_);
     result->reserve(first.entries().size());
     for (std::size_t i = 1; i < levels.size(); ++i) check_no_extra_keys(first, *levels[i], i);
     for (const Entry& entry : first.entries()) {
@@ -86,6 +92,7 @@ class Zip {
   std::size_t dims_;
   at::IntArrayRef batch_;
   ZipFunction function_;
+  FindOrigins origins_;
   std::vector<at::Tensor> leaves_;
 };
 
@@ -170,8 +177,8 @@ void write_parts(Transaction& tx, Storage& target, const BatchIndex& index, cons
 
 }  // namespace
 
-PlainPtr map_leaves(const Storage& source, at::IntArrayRef batch, LeafFunction function) {
-  return map_level(source, source.batch().size(), batch, function);
+PlainPtr map_leaves(const Storage& source, at::IntArrayRef batch, LeafFunction function, FindOrigins origins) {
+  return map_level(source, source.batch().size(), batch, function, origins);
 }
 
 PlainPtr snapshot(const Storage& source) {
@@ -185,10 +192,11 @@ PlainPtr as_plain_or_snapshot(const TensorDict& td) {
 
 Value map_value(const Value& value, std::size_t dims, at::IntArrayRef batch, LeafFunction function) {
   if (value.is_leaf()) return function(Access::tensor(value));
-  return wrap(map_level(*Access::nested(value), dims, batch, function));
+  return wrap(map_level(*Access::nested(value), dims, batch, function, [&] { return Origins(batch.size(), kNewDim); }));
 }
 
-PlainPtr zip_leaves(Context& context, c10::ArrayRef<TensorDict> sources, at::IntArrayRef batch, ZipFunction function) {
+PlainPtr zip_leaves(Context& context, c10::ArrayRef<TensorDict> sources, at::IntArrayRef batch, ZipFunction function,
+                    FindOrigins origins) {
   std::vector<PlainPtr> snapshots;
   std::vector<const PlainStorage*> levels;
   levels.reserve(sources.size());
@@ -196,7 +204,7 @@ PlainPtr zip_leaves(Context& context, c10::ArrayRef<TensorDict> sources, at::Int
     const PlainStorage* plain = as_plain(storage_of(source));
     levels.push_back(plain != nullptr ? plain : snapshots.emplace_back(snapshot(storage_of(source))).get());
   }
-  return Zip(context, levels[0]->batch().size(), batch, function).run(levels);
+  return Zip(context, levels[0]->batch().size(), batch, function, origins).run(levels);
 }
 
 bool has_entry(const Storage& level, const std::string& name) {
@@ -272,6 +280,23 @@ void check_fits(const Context& context, const std::string& name, const Value& va
     fail<ShapeError>(context.at(name), value.is_leaf() ? " has shape " : " has batch size ", sizes,
                      ", which does not start with batch size ", batch);
   }
+}
+
+void share_names(Transaction& tx, Storage& level, const std::string& name, const Storage& nested) {
+  const DimNames offered = resize_names(nested.dim_names(), level.batch().size());
+  if (offered.empty()) return;
+  const DimNames own = level.dim_names();
+  DimNames names = own;
+  names.resize(offered.size());
+  for (std::size_t dim = 0; dim < offered.size(); ++dim) {
+    if (offered[dim].empty() || offered[dim] == names[dim]) continue;
+    if (!names[dim].empty() || std::ranges::count(names, offered[dim]) > 0) {
+      fail<ShapeError>(tx.at(name), " has the dimension names ", show_names(nested.dim_names()),
+                       ", which do not start with ", show_names(own), "; call set_names first");
+    }
+    names[dim] = offered[dim];
+  }
+  if (names != own) level.set_dim_names(tx, names);
 }
 
 void check_alike(const Context& context, const std::string& name, at::TensorList leaves, int64_t free_dim) {

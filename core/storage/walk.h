@@ -10,8 +10,9 @@ namespace tensordict::detail {
 using LeafFunction = c10::function_ref<at::Tensor(const at::Tensor&)>;
 
 /// A Plain tensordict with `function(leaf)` at each leaf, in which `batch` stands for the batch size of `source`.
-/// The results are trusted to fit. Here and in `zip_leaves`, the leaves may be texts; see text_leaf.h.
-PlainPtr map_leaves(const Storage& source, at::IntArrayRef batch, LeafFunction function);
+/// The results are trusted to fit. Dimension names follow `origins`, or without it stay if the batch size does.
+/// Here and in `zip_leaves`, the leaves may be texts; see text_leaf.h.
+PlainPtr map_leaves(const Storage& source, at::IntArrayRef batch, LeafFunction function, FindOrigins origins = nullptr);
 
 /// A Plain copy of the structure that shares the leaves.
 PlainPtr snapshot(const Storage& source);
@@ -19,13 +20,14 @@ PlainPtr snapshot(const Storage& source);
 /// `td` itself if it is Plain, and otherwise a snapshot.
 PlainPtr as_plain_or_snapshot(const TensorDict& td);
 
-/// `map_leaves` for a leaf or a nested value, whose first `dims` dimensions become `batch`.
+/// `map_leaves` for a leaf or a nested value, whose first `dims` dimensions become `batch`, without names.
 Value map_value(const Value& value, std::size_t dims, at::IntArrayRef batch, LeafFunction function);
 
 /// Like `map_leaves` over tensordicts with the same keys: `function` gets a leaf's name and its tensor in each.
 /// Throws KeyError if the keys differ and ShapeError if nested batch sizes do.
 using ZipFunction = c10::function_ref<at::Tensor(const std::string&, at::TensorList)>;
-PlainPtr zip_leaves(Context& context, c10::ArrayRef<TensorDict> sources, at::IntArrayRef batch, ZipFunction function);
+PlainPtr zip_leaves(Context& context, c10::ArrayRef<TensorDict> sources, at::IntArrayRef batch, ZipFunction function,
+                    FindOrigins origins = nullptr);
 
 bool has_entry(const Storage& level, const std::string& name);
 bool holds_texts(const Storage& level, const std::string& name);
@@ -42,6 +44,10 @@ StoragePtr enter_parent(Context& context, const StoragePtr& root, const Key& key
 
 /// Throws unless `value` is a dense tensor or a tensordict whose shape starts with `batch`.
 void check_fits(const Context& context, const std::string& name, const Value& value, at::IntArrayRef batch);
+
+/// Before `nested` is bound in `level`: the dimensions that they share take in `level` any names that only `nested`
+/// has. Throws ShapeError if the two name one differently.
+void share_names(Transaction& tx, Storage& level, const std::string& name, const Storage& nested);
 
 /// Throws unless the leaves, one from each input, agree in dtype, device and shape apart from `free_dim` (-1 for none).
 void check_alike(const Context& context, const std::string& name, at::TensorList leaves, int64_t free_dim);

@@ -46,6 +46,7 @@ class Gatherer {
  private:
   PlainPtr level(const PlainStorage& fields) {
     PlainPtr result = make_plain(replace_prefix(fields.batch(), 1, ids_.shape()), fields.device());
+    result->carry_names_of(fields, 1, ids_.shape(), nullptr);
     result->reserve(fields.entries().size());
     for (const auto& [name, field] : fields.entries()) {
       result->append(name, field.is_leaf() ? Value(leaf(Access::tensor(field))) : wrap(level(*plain_child(field))));

@@ -231,8 +231,10 @@ TensorDict Node::to_nested() const {
       fail<TreeError>("to_nested: this subtree is too deep for a tensordict, which nests at most ", kMaxNesting,
                       " levels; use gather");
     }
-    PlainPtr level = map_leaves(*state.source, state.node_batch(),
-                                [&](const at::Tensor& field) { return clone_leaf(field.detach().select(0, row)); });
+    PlainPtr level = map_leaves(
+        *state.source, state.node_batch(),
+        [&](const at::Tensor& field) { return clone_leaf(field.detach().select(0, row)); },
+        [&] { return spliced_origins(state.source->batch().size(), 0, 1, 0); });
     if (row != top) ancestors.back()->append(topology.label(row).str(), wrap(level));
     ancestors.push_back(std::move(level));
   }
@@ -251,7 +253,7 @@ Value NodeProxy::value() const {
 
 Node make_tree(const TensorDict& td, int64_t n_nodes) {
   const PlainPtr nested = as_plain_or_snapshot(td);
-  const PlainPtr fields = make_plain(nested->batch(), nested->device());
+  const PlainPtr fields = make_plain_like(*nested);
   for (const auto& [name, value] : nested->entries()) {
     if (value.is_leaf()) fields->append(name, value);
   }

@@ -51,12 +51,15 @@ TreeState::TreeState(std::string_view op, const Storage& sample, std::size_t dim
   try {
     const double bytes = (bytes_in_a_row(*fields, dims) + Topology::bytes_in_a_row()) * static_cast<double>(capacity);
     if (bytes > kBytesWorthChecking) check_memory(bytes);
-    source = map_leaves(*fields, replace_prefix(sample.batch(), dims, {capacity}), [&](const at::Tensor& leaf) {
-      const Shape sizes = replace_prefix(leaf.sizes(), dims, {capacity});
-      at::Tensor field = is_text(leaf) ? empty_texts(sizes) : at::empty(sizes, leaf.options());
-      if (is_raw(field)) advise_huge_pages(field);
-      return field;
-    });
+    source = map_leaves(
+        *fields, replace_prefix(sample.batch(), dims, {capacity}),
+        [&](const at::Tensor& leaf) {
+          const Shape sizes = replace_prefix(leaf.sizes(), dims, {capacity});
+          at::Tensor field = is_text(leaf) ? empty_texts(sizes) : at::empty(sizes, leaf.options());
+          if (is_raw(field)) advise_huge_pages(field);
+          return field;
+        },
+        [&] { return spliced_origins(sample.batch().size(), 0, dims, 1); });
     topology.reserve(capacity);
   } catch (const std::exception& error) {
     fail<TreeError>(op, ": cannot make room for ", capacity, " nodes: ", plain_message(error));
