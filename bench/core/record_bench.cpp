@@ -30,7 +30,10 @@ double checksum(const at::Tensor& leaf) { return leaf.sum(at::kDouble).item<doub
 
 double checksum(const TensorDict& td) {
   double sum = 0;
-  for (const Value& leaf : td.values(Scope::Leaves)) sum += checksum(leaf.tensor());
+  for (const Value& leaf : td.values(Scope::Tensors)) sum += checksum(leaf.tensor());
+  if (td.contains("name")) {
+    for (const std::string& name : td.get_texts("name")) sum += std::stod(name);
+  }
   return sum;
 }
 
@@ -77,6 +80,32 @@ void add_twins() {
     add_alone(c10::str("gather_", count),
               [buffer, picks](std::size_t call) { return buffer.index({picks[call % picks.size()]}); });
   }
+}
+
+/// Fifty small leaves, as the weights of a small model are.
+TensorDict small_leaves(float first) {
+  TensorDict td({}, {4});
+  for (int i = 0; i < 50; ++i) td.set(c10::str("leaf", i), at::arange(32, at::kFloat).view({4, 8}).add(first + i));
+  return td;
+}
+
+void add_arithmetic() {
+  const TensorDict a = small_leaves(0);
+  const TensorDict b = small_leaves(1);
+  add_alone("add_50", [a, b](std::size_t) { return a + b; });
+  add_alone("scale_50", [a](std::size_t) { return a * 0.5; });
+  // The target is at its end already, so the checksum does not depend on the number of calls.
+  add_alone("lerp_50", [target = b.clone(), b](std::size_t) mutable -> TensorDict& { return target.lerp_(b, 0.25); });
+}
+
+void add_texts() {
+  constexpr int64_t kRows = 10'000;
+  std::vector<std::string> names;
+  names.reserve(kRows);
+  for (int64_t row = 0; row < kRows; ++row) names.push_back(std::to_string(row));
+  const TensorDict table({{"name", Texts(names)}, {"size", at::arange(kRows, at::kFloat)}}, {kRows});
+  const at::Tensor picks = (at::arange(kRows, at::kLong).square() * 7919).remainder(999'983).remainder(kRows);
+  add_alone("gather_texts_10000", [table, picks](std::size_t) { return table.index({picks}); });
 }
 
 template <class Function>
@@ -165,6 +194,8 @@ int main(int argc, char** argv) {
   at::set_num_threads(1);
   benchmark::Initialize(&argc, argv);
   add_twins();
+  add_arithmetic();
+  add_texts();
   add_loops();
   benchmark::RunSpecifiedBenchmarks();
 }

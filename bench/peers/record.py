@@ -9,10 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorStack, TensorDict
 
 BATCH = 256
 BUFFER = 100_000
+TEXT_ROWS = 10_000
 CALLS_IN_TURN = 64
 SECONDS = 0.1
 
@@ -30,10 +31,22 @@ def record(rows: int) -> TensorDict:
     return TensorDict(leaves, [rows])
 
 
+def small_leaves(first: int) -> TensorDict:
+    return TensorDict({f"leaf{i}": torch.arange(32.0).view(4, 8) + first + i for i in range(50)}, [4])
+
+
+def gather_texts() -> Operation:
+    rows = torch.arange(TEXT_ROWS)
+    table = TensorDict({"name": NonTensorStack(*map(str, range(TEXT_ROWS))), "size": rows.float()}, [TEXT_ROWS])
+    picks = rows.square() * 7919 % 999_983 % TEXT_ROWS
+    return lambda _: table[picks]
+
+
 def operations() -> dict[str, Operation]:
     """The twins of record_bench's `alone` benchmarks. Each takes the number of its calls so far."""
     td, buffer, rows = record(BATCH), record(BUFFER), record(64).unbind(0)
     leaves, logp, rebound, target, row = td.to_dict(), td["logp"], td.copy(), td.clone(), td[7].clone()
+    a, b, moved = small_leaves(0), small_leaves(1), small_leaves(1)
 
     def write_row(call: int) -> TensorDict:
         target[call % BATCH] = row
@@ -53,6 +66,10 @@ def operations() -> dict[str, Operation]:
         "stack_64": lambda _: torch.stack(rows),
         "gather_16": gather(16),
         "gather_256": gather(256),
+        "add_50": lambda _: a + b,
+        "scale_50": lambda _: a * 0.5,
+        "lerp_50": lambda _: moved.lerp_(b, 0.25),
+        "gather_texts_10000": gather_texts(),
     }
 
 
@@ -68,8 +85,10 @@ def median_us(operation: Operation) -> float:
 
 
 def checksum(result: TensorDict | torch.Tensor) -> float:
-    leaves = [result] if isinstance(result, torch.Tensor) else result.values(True, True)
-    return sum(leaf.sum(dtype=torch.float64).item() for leaf in leaves)
+    if isinstance(result, torch.Tensor):
+        return result.sum(dtype=torch.float64).item()
+    names = result.get("name").tolist() if "name" in result else []
+    return sum(map(checksum, result.exclude("name").values(True, True))) + sum(map(float, names))
 
 
 def main() -> None:

@@ -86,13 +86,6 @@ void copy_to_row_starts(const at::Tensor& padded, at::TensorList leaves) {
   }
 }
 
-/// A new result that was put together from the members of `source`, with the names that `origins` gives it.
-TensorDict with_names(TensorDict result, const TensorDict& source, at::IntArrayRef origins) {
-  const DimNames names = carry_names(storage_of(source).dim_names(), source.dim(), origins);
-  if (storage_of(result).dim_names() != names) result.set_names(names);
-  return result;
-}
-
 TensorDict join_all(std::string_view op, c10::ArrayRef<TensorDict> inputs, int64_t dim, bool stacks);
 
 /// Joins member by member, or, along `across`, the dimension in which they differ, copies them into one lazy stack.

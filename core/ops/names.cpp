@@ -1,5 +1,6 @@
 // The names of batch dimensions.
 
+#include <tensordict/core/storage/plain.h>
 #include <tensordict/core/storage/transaction.h>
 
 namespace tensordict {
@@ -22,6 +23,13 @@ TensorDict& TensorDict::set_names(const std::vector<std::string>& names) {
   for (const std::string& name : names) {
     if (!name.empty() && std::ranges::count(names, name) > 1) {
       fail<ShapeError>("set_names: ", show_names(names), " has ", quote(name), " twice");
+    }
+  }
+  if (const PlainStorage* plain = as_plain(*storage_); plain != nullptr && plain->parent() != nullptr) {
+    const DimNames shared = plain->parent()->dim_names();
+    if (resize_names(names, shared.size()) != shared) {
+      fail<ShapeError>("set_names: ", show_names(names), " does not start with the parent's names ",
+                       show_names(shared));
     }
   }
   Transaction tx("set_names", *storage_);

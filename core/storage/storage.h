@@ -104,6 +104,8 @@ struct Access {
   static const StoragePtr& storage(const TensorDict& td) { return td.storage_; }
   static const StoragePtr& nested(const Value& value) { return value.nested_; }
   static const at::Tensor& tensor(const Value& value) { return value.tensor_; }
+  static const std::optional<Value>& value(const Broadcastable& side) { return side.value_; }
+  static const at::Scalar& number(const Broadcastable& side) { return side.number_; }
   static TensorDict wrap(StoragePtr storage) { return TensorDict(std::move(storage)); }
 };
 

@@ -155,6 +155,12 @@ TensorDict restack(c10::ArrayRef<TensorDict> members, int64_t dim) {
   return dense_if_even(std::make_shared<LazyStackStorage>(std::move(storages), dim));
 }
 
+TensorDict with_names(TensorDict result, const TensorDict& source, at::IntArrayRef origins) {
+  const DimNames names = carry_names(storage_of(source).dim_names(), source.dim(), origins);
+  if (storage_of(result).dim_names() != names) result.set_names(names);
+  return result;
+}
+
 std::optional<int64_t> uneven_dim(c10::ArrayRef<TensorDict> inputs) {
   for (const TensorDict& input : inputs) {
     const StoragePtr grouped = regroup(Access::storage(input));

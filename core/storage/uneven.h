@@ -32,6 +32,9 @@ StoragePtr map_batch(const Storage& source, at::IntArrayRef batch, LeafFunction 
 /// A Plain tensordict of the members stacked along `dim` if they are alike, and otherwise their lazy stack.
 TensorDict restack(c10::ArrayRef<TensorDict> members, int64_t dim);
 
+/// A new result that was put together from the members of `source`, with the names that `origins` gives it.
+TensorDict with_names(TensorDict result, const TensorDict& source, at::IntArrayRef origins);
+
 /// The dimension along which the first uneven one of `inputs` is stacked.
 std::optional<int64_t> uneven_dim(c10::ArrayRef<TensorDict> inputs);
 

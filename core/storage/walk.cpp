@@ -282,6 +282,15 @@ void check_fits(const Context& context, const std::string& name, const Value& va
   }
 }
 
+at::Tensor for_leaf(const Context& context, const std::string& name, const at::Tensor& leaf,
+                    c10::function_ref<at::Tensor()> calls) try {
+  return calls();
+} catch (const c10::OutOfMemoryError&) {
+  throw;
+} catch (const c10::Error& error) {
+  fail<TypeError>(context.at(name), " is ", dtype_name(leaf.scalar_type()), ": ", plain_message(error));
+}
+
 void share_names(Transaction& tx, Storage& level, const std::string& name, const Storage& nested) {
   const DimNames offered = resize_names(nested.dim_names(), level.batch().size());
   if (offered.empty()) return;

@@ -45,6 +45,10 @@ StoragePtr enter_parent(Context& context, const StoragePtr& root, const Key& key
 /// Throws unless `value` is a dense tensor or a tensordict whose shape starts with `batch`.
 void check_fits(const Context& context, const std::string& name, const Value& value, at::IntArrayRef batch);
 
+/// The result of ATen calls on `leaf`, the entry `name`. If ATen refuses its dtype or device, that is a TypeError.
+at::Tensor for_leaf(const Context& context, const std::string& name, const at::Tensor& leaf,
+                    c10::function_ref<at::Tensor()> calls);
+
 /// Before `nested` is bound in `level`: the dimensions that they share take in `level` any names that only `nested`
 /// has. Throws ShapeError if the two name one differently.
 void share_names(Transaction& tx, Storage& level, const std::string& name, const Storage& nested);
