@@ -17,6 +17,9 @@ std::string describe_json(const TensorDict& td, const std::vector<std::string>& 
       entries.push_back({{"key", key}, {"in_some_members", true}});
     }
   };
+  const auto add_names = [](OrderedJson& description, const TensorDict& level) {
+    if (level.has_names()) description["names"] = level.names();
+  };
   add_partial(storage_of(td), {});
   for (const Key& key : all_keys(storage_of(td), true)) {
     const StoragePtr level = find_parent(Access::storage(td), key);
@@ -26,13 +29,17 @@ std::string describe_json(const TensorDict& td, const std::vector<std::string>& 
       entry["shape"] = at::IntArrayRef(concat(level->batch(), leaf->features)).vec();
     } else {
       entry["batch_size"] = level->child(key.back())->batch().vec();
+      add_names(entry, wrap(level->child(key.back())));
       add_partial(*level->child(key.back()), {key.begin(), key.end()});
     }
     entries.push_back(std::move(entry));
   }
-  return OrderedJson{
-      {"kind", kind_name(td.kind())}, {"batch_size", td.batch_size().vec()}, {"entries", entries}, {"skipped", skipped}}
-      .dump();
+  OrderedJson description{{"kind", kind_name(td.kind())},
+                          {"batch_size", td.batch_size().vec()},
+                          {"entries", entries},
+                          {"skipped", skipped}};
+  add_names(description, td);
+  return description.dump();
 }
 
 }  // namespace tensordict

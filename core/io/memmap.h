@@ -9,6 +9,8 @@ namespace tensordict::detail::memmap {
 
 constexpr const char* kMetaFile = "meta.json";
 constexpr const char* kDataSuffix = ".memmap";
+constexpr const char* kNamesField = "_names";
+constexpr const char* kStackNameField = "stack_dim_name";
 constexpr std::string_view kDtypePrefix = "torch.";
 // A list, because Python takes a member that is an object for an entry, and passes over a list.
 constexpr const char* kFolderVersionField = "_tensordict_cpp_version";

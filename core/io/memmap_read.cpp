@@ -128,7 +128,8 @@ class Reader {
       if (fs::exists(place.folder / (name + kDataSuffix)) || fs::exists(place.folder / name / kMetaFile))
         skip(place.prefix + name);
     }
-    return place.in_meta([&] { return make_level(std::move(items), batch); });
+    return place.in_meta(
+        [&] { return make_level(std::move(items), batch, read_dim_names(meta.value(), kNamesField, batch)); });
   }
 
   std::optional<Value> read_entry(const Place& place, const std::string& name, const Json& entry) {
@@ -176,7 +177,8 @@ class Reader {
       }
       const Json& dim = json_member(meta, "stack_dim", Json::value_t::number_unsigned, "a lazy stack");
       if (members.empty()) return std::nullopt;  // Python saves neither the keys nor the batch size of such a stack.
-      return make_stack(std::move(members), dim.get<int64_t>());
+      const Json name = meta.value(kStackNameField, Json());
+      return make_stack(std::move(members), dim.get<int64_t>(), name.is_string() ? name.get<std::string>() : "");
     });
   }
 

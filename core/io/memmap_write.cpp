@@ -4,6 +4,7 @@
 #include <tensordict/core/io/formats.h>
 #include <tensordict/core/io/json.h>
 #include <tensordict/core/io/memmap.h>
+#include <tensordict/core/io/python.h>
 #include <tensordict/core/storage/lazy_stack.h>
 #include <tensordict/core/storage/walk.h>
 #include <tensordict/core/support/dtype.h>
@@ -52,17 +53,20 @@ Level plan(Context& context, const Storage& storage, std::string folder_name) {
     }
     meta.add("_type", "<class 'tensordict._lazy.LazyStackedTensorDict'>");
     meta.add("stack_dim", lazy->stack_dim());
+    if (!lazy->stack_dim_name().empty()) meta.add(kStackNameField, lazy->stack_dim_name());
     meta.add(kMembersField, lazy->members().size());
     meta.add(kFolderVersionField, Json::array({kFolderVersion}));
     level.meta = meta.text();
     return level;
   }
+  const DimNames names = storage.dim_names();
   std::set<std::string> taken{kMetaFile};
   storage.for_each([&](const std::string& name, const Value& value) {
     const auto refuse = [&](std::string_view why) {
       fail<IoError>(context.at(name), why, "; save as .safetensors instead");
     };
-    if (name == "shape" || name == "device" || name == "_type" || name == kFolderVersionField) {
+    if (name == "shape" || name == "device" || name == "_type" || name == kFolderVersionField ||
+        (name == kNamesField && !names.empty())) {
       refuse(" is a name that meta.json keeps for itself");
     }
     constexpr std::size_t kLongestFileName = 255;
@@ -88,6 +92,7 @@ Level plan(Context& context, const Storage& storage, std::string folder_name) {
   });
   meta.add("shape", storage.batch().vec());
   meta.add("device", "cpu");
+  if (!names.empty()) meta.add(kNamesField, write_dim_names(names));
   meta.add("_type", "<class 'tensordict._td.TensorDict'>");
   meta.add(kFolderVersionField, Json::array({kFolderVersion}));
   level.meta = meta.text();

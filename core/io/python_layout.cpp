@@ -20,7 +20,7 @@ std::string describe_level(Context& context, const PlainStorage& level, const st
   }
   ObjectWriter description;
   description.add("batch_size", level.batch().vec());
-  description.add("names", nullptr);
+  description.add("names", write_dim_names(level.dim_names()));
   description.add_text("keys", keys.text());
   return description.text();
 }
@@ -39,7 +39,7 @@ struct LayoutReader {
         skipped.push_back(prefix + name);
       }
     }
-    return make_level(std::move(items), batch);
+    return make_level(std::move(items), batch, read_dim_names(level, "names", batch));
   }
 
   std::optional<Value> read_entry(const Json& entry, const std::string& key) {

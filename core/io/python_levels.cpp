@@ -1,5 +1,6 @@
 #include <tensordict/core/io/python.h>
 #include <tensordict/core/ops.h>
+#include <tensordict/core/storage/lazy_stack.h>
 #include <tensordict/core/storage/uneven.h>
 
 #include <ATen/ops/tensor.h>
@@ -21,6 +22,19 @@ TensorDict fit_child(TensorDict child, at::IntArrayRef batch) {
   std::vector<Item> members;
   for (const TensorDict& member : child.unbind(*dim)) members.push_back({std::to_string(members.size()), member});
   return fit_child(make_level(std::move(members), child.batch_size().slice(0, *dim)), batch);
+}
+
+/// Python lets a child rename the `dims` dimensions that it shares. Here they take `names`, or the first child's.
+DimNames agree_on_names(const std::vector<Item>& items, std::size_t dims, DimNames names) {
+  for (const auto& [key, value] : items) {
+    const DimNames own = value.is_leaf() ? DimNames() : Access::nested(value)->dim_names();
+    if (names.empty()) {
+      names = resize_names(own, dims);
+    } else if (!own.empty()) {
+      value.tensordict().set_names(replace_front(own, own.size(), names));
+    }
+  }
+  return names;
 }
 
 int64_t json_integer(const Json& number) {
@@ -99,14 +113,35 @@ std::vector<TensorIndex> parse_index(const Json& index) {
 
 }  // namespace
 
-TensorDict make_level(std::vector<Item> items, at::IntArrayRef batch) {
+Json write_dim_names(const DimNames& names) {
+  Json list;
+  for (const std::string& name : names) list.push_back(name.empty() ? Json() : Json(name));
+  return list;
+}
+
+DimNames read_dim_names(const Json& level, const char* field, at::IntArrayRef batch) {
+  const auto list = level.find(field);
+  if (list == level.end() || !list->is_array()) return {};
+  if (list->size() != batch.size()) fail<IoError>("there are ", list->size(), " names for batch size ", batch);
+  DimNames names;
+  for (const Json& name : *list) {
+    // Python lets any value be a name, and a lazy stack repeat one.
+    const bool is_new = name.is_string() && std::ranges::count(names, name.get_ref<const std::string&>()) == 0;
+    names.push_back(is_new ? name.get<std::string>() : std::string());
+  }
+  return resize_names(std::move(names), batch.size());
+}
+
+TensorDict make_level(std::vector<Item> items, at::IntArrayRef batch, DimNames names) {
   std::optional<int64_t> dim;
   for (auto& [key, value] : items) {
     if (!value.is_leaf()) value = fit_child(value.tensordict(), batch);
     check_fits(Context("load"), key[0], value, batch);
     if (!dim && !value.is_leaf()) dim = uneven_dim(value.tensordict());
   }
-  if (!dim) return {items, batch};
+  names = agree_on_names(items, batch.size(), std::move(names));
+  const auto named = [&](TensorDict level) { return names.empty() ? level : level.set_names(names); };
+  if (!dim) return named({items, batch});
   Shape member_batch(batch);
   member_batch.erase(member_batch.begin() + *dim);
   std::vector<std::vector<Item>> rows(batch[*dim]);
@@ -120,17 +155,19 @@ TensorDict make_level(std::vector<Item> items, at::IntArrayRef batch) {
   std::vector<TensorDict> members;
   members.reserve(rows.size());
   for (std::vector<Item>& row : rows) members.push_back(make_level(std::move(row), member_batch));
-  return lazy_stack(members, *dim);
+  return named(lazy_stack(members, *dim));
 }
 
-TensorDict make_stack(std::vector<TensorDict> members, int64_t dim) {
+TensorDict make_stack(std::vector<TensorDict> members, int64_t dim, const std::string& dim_name) {
   Shape common(members[0].batch_size());
   for (const TensorDict& member : members)
     common.erase(std::ranges::mismatch(common, member.batch_size()).in1, common.end());
   for (TensorDict& member : members) {
     if (member.kind() == Kind::Plain && std::ssize(common) >= dim) member.set_batch_size(common);
   }
-  return lazy_stack(members, dim);
+  TensorDict stacked = lazy_stack(members, dim);
+  static_cast<LazyStackStorage&>(storage_of(stacked)).set_stack_dim_name(dim_name);
+  return stacked;
 }
 
 TensorDict make_view(const TensorDict& source, const Json& meta) {

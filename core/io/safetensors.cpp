@@ -17,6 +17,7 @@ namespace fs = std::filesystem;
 constexpr const char* kMetadata = "__metadata__";
 constexpr const char* kVersionField = "tensordict.version";
 constexpr const char* kLayoutField = "tensordict.layout";
+constexpr const char* kLayoutNames = "names";
 constexpr const char* kVersion = "1";
 constexpr std::size_t kLengthBytes = 8;
 
@@ -52,14 +53,20 @@ struct Plan {
         tensors.push_back({std::move(name), value.tensor()});
       } else {
         entry["batch_size"] = value.tensordict().batch_size().vec();
+        add_names(entry, value.tensordict());
       }
       entries.push_back(std::move(entry));
     }
     layout = {{"batch_size", plain.batch_size().vec()}, {"entries", std::move(entries)}};
+    add_names(layout, plain);
     python_layout = write_python_layout(plain, names);
     // With the widest elements first, every tensor is aligned although there are no gaps.
     std::ranges::stable_sort(tensors, std::greater(),
                              [](const NamedTensor& stored) { return stored.tensor.itemsize(); });
+  }
+
+  static void add_names(Json& level, const TensorDict& td) {
+    if (td.has_names()) level[kLayoutNames] = write_dim_names(td.names());
   }
 
   static void check_storable(const Key& key, const at::Tensor& leaf) {
@@ -153,6 +160,7 @@ TensorDict assemble(const std::vector<NamedTensor>& tensors, const Json& layout)
   constexpr std::string_view kOwner = "the layout";
   std::map<std::string, at::Tensor> unused = by_name(tensors);
   TensorDict td({}, json_shape(json_member(layout, "batch_size", Json::value_t::array, kOwner), kOwner));
+  td.set_names(read_dim_names(layout, kLayoutNames, td.batch_size()));
   for (const Json& entry : json_member(layout, "entries", Json::value_t::array, kOwner)) {
     const Json& path = json_member(entry, "key", Json::value_t::array, kOwner);
     if (!std::ranges::all_of(path, &Json::is_string))
@@ -161,6 +169,8 @@ TensorDict assemble(const std::vector<NamedTensor>& tensors, const Json& layout)
     if (td.contains(key)) fail<IoError>("the layout has ", quote_key(key), " twice");
     if (entry.contains("batch_size")) {
       td.set(key, TensorDict({}, json_shape(entry["batch_size"], kOwner)));
+      TensorDict level = td.get_tensordict(key);
+      if (entry.contains(kLayoutNames)) level.set_names(read_dim_names(entry, kLayoutNames, level.batch_size()));
       continue;
     }
     auto found = unused.extract(json_member(entry, "tensor", Json::value_t::string, kOwner).get<std::string>());

@@ -13,6 +13,7 @@ class LazyStackStorage final : public Storage, public std::enable_shared_from_th
   const std::vector<StoragePtr>& members() const { return members_; }
   int64_t stack_dim() const { return dim_; }
   const std::string& stack_dim_name() const { return dim_name_; }
+  void set_stack_dim_name(std::string name) { dim_name_ = std::move(name); }
 
   std::optional<at::Device> device() const override { return members_[0]->device(); }
   bool is_locked() const override;
