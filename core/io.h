@@ -15,8 +15,10 @@ void save(const TensorDict& td, const std::filesystem::path& path);
 
 struct LoadOptions {
   /// Whether in-place writes reach the file, and other processes that have it loaded. The keys are then locked.
+  /// Texts can then be written only in a folder.
   bool write_through = false;
-  /// Receives the keys of entries that are not tensors, such as Python strings. Without it, LibTorch warns of them.
+  /// Receives the keys of entries that are neither tensors nor texts, such as Python numbers. Without it, LibTorch
+  /// warns of them.
   std::vector<std::string>* skipped = nullptr;
 };
 

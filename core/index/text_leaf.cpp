@@ -1,5 +1,6 @@
 #include <tensordict/core/index/row_kernel.h>
 #include <tensordict/core/index/text_leaf.h>
+#include <tensordict/core/support/memory.h>
 
 #include <ATen/ops/zeros.h>
 #include <c10/util/accumulate.h>
@@ -23,6 +24,8 @@ std::span<const int64_t> list_of(const at::Tensor& raw) {
 }
 
 TextCells pick_cells(const TextCells& cells, const at::Tensor& positions) {
+  const double bytes = kBytesPerText * static_cast<double>(positions.numel());
+  if (bytes >= kBytesWorthChecking) check_memory(bytes, "a copy of these texts");
   const at::Tensor raw = as_raw(positions);
   TextCells picked;
   picked.reserve(raw.numel());
@@ -77,12 +80,12 @@ class TextMemory final : public c10::StorageImpl {
   at::Tensor positions_;
 };
 
+}  // namespace
+
 TextCells cells_of(const at::Tensor& leaf) {
   TextMemory& memory = TextMemory::of(leaf);
   return memory.read(memory.positions_of(leaf));
 }
-
-}  // namespace
 
 TextCells to_cells(std::vector<std::string> strings) {
   TextCells cells;
@@ -109,6 +112,23 @@ std::vector<std::string> read_texts(const at::Tensor& leaf) {
   strings.reserve(leaf.numel());
   for (const TextCell& cell : cells_of(leaf)) strings.push_back(cell ? *cell : std::string());
   return strings;
+}
+
+at::Tensor repeat_texts(const at::Tensor& leaf, at::IntArrayRef shape) {
+  constexpr int64_t kMostCopies = 1 << 20;
+  const at::Tensor expanded = leaf.view(concat(leaf.sizes(), Shape(shape.size() - leaf.dim(), 1))).expand(shape);
+  if (expanded.numel() > kMostCopies) return expanded;
+  at::Tensor copy = clone_leaf(expanded);
+  TextMemory::of(copy).is_shared = TextMemory::of(leaf).is_shared;
+  return copy;
+}
+
+std::optional<TextCell> repeated_text(const at::Tensor& leaf) {
+  if (leaf.numel() == 0) return TextCell();
+  if (leaf.dim() == 0) return cells_of(leaf)[0];
+  const TextCells cells = cells_of(leaf);
+  const bool repeats = cells.size() > 1 && cells[0] && std::ranges::count(cells, cells[0]) == std::ssize(cells);
+  return repeats ? std::optional(cells[0]) : std::nullopt;
 }
 
 at::Tensor arrange_texts(const at::Tensor& leaf, Arrangement arrange) {
@@ -172,8 +192,12 @@ void share_texts(const at::Tensor& leaf, std::unique_ptr<TextFile> file) {
   memory.file = std::move(file);
 }
 
-bool is_read_only_text(const at::Tensor& leaf) {
-  return is_text(leaf) && TextMemory::of(leaf).is_shared && !TextMemory::of(leaf).file;
+void check_text_write(const at::Tensor& leaf, const at::Tensor& value, std::string_view owner) {
+  const TextMemory& memory = TextMemory::of(leaf);
+  if (memory.file) return memory.file->check(cells_of(value), owner);
+  if (memory.is_shared) {
+    fail<TypeError>(owner, " holds texts, and a write to them would not reach other processes; use a memmap folder");
+  }
 }
 
 }  // namespace tensordict::detail

@@ -30,8 +30,15 @@ TextCells to_cells(std::vector<std::string> strings);
 /// A new leaf. `cells` are in row-major order, and fill `sizes`.
 at::Tensor make_texts(TextCells cells, at::IntArrayRef sizes);
 at::Tensor empty_texts(at::IntArrayRef sizes);
-/// In row-major order.
+/// These two are in row-major order.
+TextCells cells_of(const at::Tensor& leaf);
 std::vector<std::string> read_texts(const at::Tensor& leaf);
+
+/// Texts repeated over the dimensions that `shape` has after their own. Very many are only expanded, which takes no
+/// memory and allows no writes.
+at::Tensor repeat_texts(const at::Tensor& leaf, at::IntArrayRef shape);
+/// The text that a leaf has no dimensions around, or repeats without a copy. Any will do for one without elements.
+std::optional<TextCell> repeated_text(const at::Tensor& leaf);
 
 /// What `arrange` would make of `leaf`: a view if it gives one, and otherwise a copy.
 at::Tensor arrange_texts(const at::Tensor& leaf, Arrangement arrange);
@@ -66,12 +73,15 @@ class TextFile {
   virtual ~TextFile() = default;
   /// Brings `cells` up to date.
   virtual void refresh(TextCells& cells) = 0;
-  /// Does that, applies `change` and stores the result, while no other process does.
+  /// Throws unless it can hold `values`. The message starts with `owner`.
+  virtual void check(const TextCells& values, std::string_view owner) const = 0;
+  /// Refreshes them, applies `change` and stores the result, while no other process does.
   virtual void rewrite(TextCells& cells, c10::function_ref<void(TextCells&)> change) = 0;
 };
 
 /// For a whole leaf among tensors that other processes see. Writes go through `file`, and are refused without one.
 void share_texts(const at::Tensor& leaf, std::unique_ptr<TextFile> file = nullptr);
-bool is_read_only_text(const at::Tensor& leaf);
+/// Throws if `write_texts` would be lost or fail. The message starts with `owner`.
+void check_text_write(const at::Tensor& leaf, const at::Tensor& value, std::string_view owner);
 
 }  // namespace tensordict::detail

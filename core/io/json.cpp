@@ -94,7 +94,7 @@ std::string standard_json(std::string text) {
     const std::string_view word = std::string_view(text).substr(at, end - at);
     if (word == "NaN" || word == "Infinity" || word == "-Infinity" ||
         (word.size() > kLongestNumber && word.find_first_not_of("-0123456789") == std::string_view::npos)) {
-      text.replace(at, word.size(), std::string("\"\"").append(word.size() - 2, ' '));
+      text.replace(at, word.size(), std::string("{}").append(word.size() - 2, ' '));
     }
     at = std::max(end, at + 1);
   }

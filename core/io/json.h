@@ -28,7 +28,7 @@ struct JsonObject {
 JsonObject parse_json_object(std::string_view text);
 
 /// An object as Python's `json` writes it, which may hold any of its user's values. NaN, the infinities and numbers too
-/// large for a double become empty strings, and half a surrogate pair becomes U+FFFD.
+/// large for a double become empty objects, and half a surrogate pair becomes U+FFFD.
 class PythonJson {
  public:
   explicit PythonJson(std::string_view text);

@@ -17,6 +17,8 @@ constexpr const char* kFolderVersionField = "_tensordict_cpp_version";
 constexpr int kFolderVersion = 1;
 // Python mostly counts a lazy stack's folders, and so cannot tell that the last one is lost.
 constexpr const char* kMembersField = "_tensordict_cpp_members";
+// In an entry of texts whose shape is not the batch size.
+constexpr const char* kTextShapeField = "_tensordict_cpp_shape";
 
 /// The file name that Python tensordict gives a key.
 inline std::string escape(const std::string& name) {

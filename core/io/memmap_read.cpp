@@ -5,6 +5,7 @@
 #include <tensordict/core/io/json.h>
 #include <tensordict/core/io/memmap.h>
 #include <tensordict/core/io/python.h>
+#include <tensordict/core/io/text_json.h>
 #include <tensordict/core/storage/lazy_stack.h>
 #include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/support/dtype.h>
@@ -117,7 +118,7 @@ class Reader {
     for (const std::string& name : meta.order(meta.value())) {
       const Json& entry = meta.value()[name];
       if (!entry.is_object()) continue;
-      if (const std::optional<Value> value = read_entry(place, name, entry)) {
+      if (const std::optional<Value> value = read_entry(place, name, entry, batch)) {
         items.push_back({name, *value});
       } else {
         skip(place.prefix + name);
@@ -132,7 +133,8 @@ class Reader {
         [&] { return make_level(std::move(items), batch, read_dim_names(meta.value(), kNamesField, batch)); });
   }
 
-  std::optional<Value> read_entry(const Place& place, const std::string& name, const Json& entry) {
+  std::optional<Value> read_entry(const Place& place, const std::string& name, const Json& entry,
+                                  at::IntArrayRef batch) {
     if (name.empty() || entry.value("is_nested", Json(false)) != false) return std::nullopt;
     if (!entry.contains("type")) {
       const auto [sizes, dtype] = place.in_meta([&] { return parse_leaf(entry, quote(name)); });
@@ -142,7 +144,11 @@ class Reader {
     // An object's own meta.json holds its value, which may be of any size.
     if (entry["type"].is_string() && is_object_class(entry["type"].get_ref<const std::string&>()) &&
         fs::exists(folder / kMetaFile) && !fs::exists(folder / kFieldsFolder)) {
-      return std::nullopt;
+      const Shape shape =
+          place.in_meta([&] { return json_shape(entry.value(kTextShapeField, Json(batch.vec())), quote(name)); });
+      std::optional<at::Tensor> texts = read_text_folder(folder, shape, write_through_);
+      if (!texts || !starts_with(texts->sizes(), batch)) return std::nullopt;
+      return *std::move(texts);
     }
     const std::optional<TensorDict> child = read(place.below(folder, name + "."));
     if (!child) return std::nullopt;

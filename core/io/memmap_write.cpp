@@ -5,6 +5,7 @@
 #include <tensordict/core/io/json.h>
 #include <tensordict/core/io/memmap.h>
 #include <tensordict/core/io/python.h>
+#include <tensordict/core/io/text_json.h>
 #include <tensordict/core/storage/lazy_stack.h>
 #include <tensordict/core/storage/walk.h>
 #include <tensordict/core/support/dtype.h>
@@ -24,7 +25,7 @@ bool is_only_a_save(const fs::path& folder) {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const fs::path name = entry.path().filename();
     if (name == kMetaFile) {
-      has_meta = read_file(entry.path(), kMaxHeaderBytes).find("\"_type\"") != std::string::npos;
+      has_meta = Mapping::of_file(entry.path(), false)->text().find("\"_type\"") != std::string::npos;
     } else if (entry.is_symlink() ||
                (entry.is_directory() ? !is_only_a_save(entry.path()) : name.extension() != kDataSuffix)) {
       return false;
@@ -70,10 +71,19 @@ Level plan(Context& context, const Storage& storage, std::string folder_name) {
       refuse(" is a name that meta.json keeps for itself");
     }
     constexpr std::size_t kLongestFileName = 255;
-    const std::string file = escape(name) + (value.is_leaf() ? kDataSuffix : "");
+    const std::string file = escape(name) + (value.is_tensor() ? kDataSuffix : "");
     if (file.size() > kLongestFileName) refuse(" is too long for a file name");
     if (!taken.insert(ascii_lower(file)).second)
       refuse(" would share its file with another, at least where case is ignored");
+    if (value.is_texts()) {
+      const at::Tensor& texts = Access::tensor(value);
+      TextFolder folder = describe_texts(texts, context.at(name));
+      Json entry{{"type", folder.type}};
+      if (texts.sizes() != storage.batch()) entry[kTextShapeField] = texts.sizes().vec();
+      meta.add(name, entry);
+      level.folders.push_back({file, std::move(folder.meta), {}, {}});
+      return;
+    }
     if (!value.is_leaf()) {
       meta.add(name, {{"type", "TensorDict"}});
       const Context::Descent descent(context, name);

@@ -4,8 +4,10 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/io/formats.h>
 #include <tensordict/core/io/json.h>
+#include <tensordict/core/io/utf32.h>
 #include <tensordict/core/io/zip.h>
 #include <tensordict/core/numpy.h>
+#include <tensordict/core/storage/storage.h>
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/memory.h>
 #include <tensordict/core/support/raw_memory.h>
@@ -16,6 +18,7 @@
 #include <fcntl.h>
 
 #include <array>
+#include <charconv>
 #include <cstring>
 #include <limits>
 #include <list>
@@ -76,7 +79,8 @@ constexpr auto kNumpyTypes = std::to_array<std::pair<std::string_view, at::Scala
 struct NpyHeader {
   std::size_t size = 0;  // with all that precedes it
   std::string descr{};
-  std::optional<at::ScalarType> dtype{};  // nothing for objects, texts, dates and records
+  std::optional<at::ScalarType> dtype{};  // nothing for objects, bytes, dates and records
+  int64_t text_width = 0;                 // for texts, which are stored as that many int32
   bool fortran_order = false;
   Shape shape{};
 };
@@ -122,14 +126,19 @@ NpyHeader read_npy_header(std::size_t size, const std::function<void(std::span<s
   for (const auto& [code, dtype] : kNumpyTypes) {
     if (header.descr.find_first_of("<>|=") == 0 && header.descr.substr(1) == code) header.dtype = dtype;
   }
+  if (header.descr.starts_with("<U") || header.descr.starts_with(">U")) {
+    std::from_chars(header.descr.data() + 2, header.descr.data() + header.descr.size(), header.text_width);
+    if (header.text_width > 0) header.dtype = at::kInt;
+  }
   if (!header.dtype) return header;
   header.fortran_order = python_field(dict, "fortran_order", ", }") == "True";
   header.shape = python_shape(python_field(dict, "shape", ")"));
+  if (header.fortran_order) std::ranges::reverse(header.shape);
+  if (header.text_width > 0) header.shape.push_back(header.text_width);
   if (const std::size_t needed = byte_count(header.shape, *header.dtype, "its header"); needed > size - header.size) {
     fail<IoError>("it is cut short: ", at::IntArrayRef(header.shape), " ", dtype_name(*header.dtype), " takes ", needed,
                   " bytes, and it has ", size - header.size);
   }
-  if (header.fortran_order) std::ranges::reverse(header.shape);
   return header;
 }
 
@@ -144,21 +153,25 @@ at::Tensor as_array(const at::Tensor& stored, const NpyHeader& header) {
     const std::span<std::byte> bytes = raw_span(stored);
     for (std::size_t at = 0; at < bytes.size(); at += width) std::ranges::reverse(bytes.subspan(at, width));
   }
-  Shape order(stored.dim());
-  for (int64_t dim = 0; dim < stored.dim(); ++dim) order[dim] = header.fortran_order ? stored.dim() - 1 - dim : dim;
-  return stored.permute(order);
+  const at::Tensor array = header.text_width > 0 ? from_utf32(stored) : stored;
+  Shape order(array.dim());
+  for (int64_t dim = 0; dim < array.dim(); ++dim) order[dim] = header.fortran_order ? array.dim() - 1 - dim : dim;
+  return array.permute(order);
 }
 
-std::string npy_header_of(const Key& key, const at::Tensor& tensor) {
+std::string npy_type_of(const Key& key, const at::Tensor& tensor) {
   const auto type =
       std::ranges::find(kNumpyTypes, tensor.scalar_type(), [](const auto& entry) { return entry.second; });
   if (type == kNumpyTypes.end()) {
     fail<TypeError>("save_npz: ", quote_key(key), " is ", dtype_name(tensor.scalar_type()),
                     ", which NumPy lacks; cast it first");
   }
-  std::string dict =
-      c10::str("{'descr': '", tensor.itemsize() == 1 ? '|' : '<', type->first, "', 'fortran_order': False, 'shape': (");
-  for (const int64_t size : tensor.sizes()) dict += std::to_string(size) + ",";
+  return c10::str(tensor.itemsize() == 1 ? '|' : '<', type->first);
+}
+
+std::string npy_header_of(const std::string& type, at::IntArrayRef sizes) {
+  std::string dict = c10::str("{'descr': '", type, "', 'fortran_order': False, 'shape': (");
+  for (const int64_t size : sizes) dict += std::to_string(size) + ",";
   dict += "), }";
   // The data starts at a multiple of 64.
   dict.append(63 - (kNpyMagic.size() + 4 + dict.size()) % 64, ' ') += '\n';
@@ -229,10 +242,12 @@ void save_npz(const TensorDict& td, const std::filesystem::path& path) {
   std::list<std::pair<std::string, at::Tensor>> kept;
   std::vector<ZipSource> files;
   for (const auto& [key, value] : flat.items()) {
-    const at::Tensor& leaf = value.tensor();
+    const at::Tensor& given = Access::tensor(value);
+    const at::Tensor leaf = value.is_texts() ? to_utf32(given, "save_npz: " + quote_key(key)) : given;
+    const std::string type = value.is_texts() ? "<U" + std::to_string(leaf.size(-1)) : npy_type_of(key, leaf);
     const bool as_it_is = leaf.is_cpu() && is_plain_memory(leaf);
     const auto& [header, tensor] = kept.emplace_back(
-        npy_header_of(key, leaf), as_it_is ? leaf : at::empty(leaf.sizes(), leaf.scalar_type()).copy_(leaf));
+        npy_header_of(type, given.sizes()), as_it_is ? leaf : at::empty(leaf.sizes(), leaf.scalar_type()).copy_(leaf));
     files.push_back(
         {key.str() + ".npy", {header, {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()}}});
   }

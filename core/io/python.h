@@ -13,7 +13,8 @@ namespace tensordict::detail {
 /// The string of a file's metadata in which `to_safetensors` describes the tensordict.
 constexpr const char* kPythonLayoutField = "tensordict";
 
-/// The description of a Plain tensordict, whose leaves are stored under the `names` of their keys.
+/// The description of a Plain tensordict, whose leaves are stored under the `names` of their keys. Texts that have no
+/// name there stand in the description.
 std::string write_python_layout(const TensorDict& td, const std::map<Key, std::string>& names);
 
 /// The tensordict that `text` describes, which must use each of `tensors` once. Entries that no tensordict here can

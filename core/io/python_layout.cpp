@@ -1,5 +1,6 @@
 #include <tensordict/core/io/json.h>
 #include <tensordict/core/io/python.h>
+#include <tensordict/core/io/text_json.h>
 #include <tensordict/core/storage/walk.h>
 
 namespace tensordict::detail {
@@ -8,10 +9,22 @@ namespace {
 constexpr int kPythonLayoutVersion = 1;
 constexpr std::string_view kPythonLayout = "Python's layout";
 
+/// Python's safetensors files have one value for the whole batch, so texts that differ become a list.
+std::string one_value(const at::Tensor& texts, std::string_view owner) {
+  const std::vector<std::string> strings = read_texts(texts);
+  if (strings.empty()) return dump_json("");
+  return std::ranges::count(strings, strings[0]) == std::ssize(strings) ? dump_json(strings[0])
+                                                                        : dump_texts(texts, owner);
+}
+
 std::string describe_level(Context& context, const PlainStorage& level, const std::map<Key, std::string>& names) {
   ObjectWriter keys;
   for (const auto& [name, value] : level.entries()) {
-    if (value.is_leaf()) {
+    if (value.is_texts() && names.contains(context.key(name))) {
+      keys.add(name, {{"tensor", names.at(context.key(name))}, {"unbatched", true}});
+    } else if (value.is_texts()) {
+      keys.add_text(name, R"({"non_tensor":)" + one_value(Access::tensor(value), context.at(name)) + "}");
+    } else if (value.is_leaf()) {
       keys.add(name, {{"tensor", names.at(context.key(name))}});
     } else {
       const Context::Descent descent(context, name);
@@ -32,7 +45,7 @@ struct LayoutReader {
     const Json& keys = json_member(level, "keys", Json::value_t::object, kPythonLayout);
     std::vector<Item> items;
     for (const std::string& name : layout.order(keys)) {
-      const std::optional<Value> value = read_entry(keys[name], prefix + name);
+      const std::optional<Value> value = read_entry(keys[name], prefix + name, batch);
       if (value && !name.empty()) {
         items.push_back({name, *value});
       } else {
@@ -42,8 +55,11 @@ struct LayoutReader {
     return make_level(std::move(items), batch, read_dim_names(level, "names", batch));
   }
 
-  std::optional<Value> read_entry(const Json& entry, const std::string& key) {
-    if (entry.contains("non_tensor")) return std::nullopt;
+  std::optional<Value> read_entry(const Json& entry, const std::string& key, at::IntArrayRef batch) {
+    if (entry.contains("non_tensor")) {
+      if (!entry["non_tensor"].is_string()) return std::nullopt;
+      return *parse_texts(entry["non_tensor"], batch);
+    }
     if (entry.contains("td")) return read(entry["td"], key + ".");
     const auto found =
         unused.extract(json_member(entry, "tensor", Json::value_t::string, quote(key)).get<std::string>());

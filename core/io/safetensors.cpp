@@ -1,7 +1,9 @@
+#include <tensordict/core/index/row_kernel.h>
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/io/formats.h>
 #include <tensordict/core/io/json.h>
 #include <tensordict/core/io/python.h>
+#include <tensordict/core/io/text_json.h>
 #include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/support/dtype.h>
 
@@ -19,6 +21,7 @@ constexpr const char* kVersionField = "tensordict.version";
 constexpr const char* kLayoutField = "tensordict.layout";
 constexpr const char* kLayoutNames = "names";
 constexpr const char* kVersion = "1";
+constexpr const char* kVersionWithTexts = "2";
 constexpr std::size_t kLengthBytes = 8;
 
 TensorDict dense_form(const TensorDict& td) {
@@ -46,11 +49,16 @@ struct Plan {
       Json entry{{"key", std::vector(key.begin(), key.end())}};
       const Value value = plain[key];
       if (value.is_leaf()) {
-        check_storable(key, value.tensor());
+        const at::Tensor stored = value.is_texts() ? add_texts(key, Access::tensor(value), entry) : value.tensor();
+        if (!stored.defined()) {
+          entries.push_back(std::move(entry));
+          continue;
+        }
+        check_storable(key, stored);
         std::string name = key.str();
         for (int copy = 2; !taken.insert(name).second; ++copy) name = c10::str(key, '#', copy);
         entry["tensor"] = names[key] = name;
-        tensors.push_back({std::move(name), value.tensor()});
+        tensors.push_back({std::move(name), stored});
       } else {
         entry["batch_size"] = value.tensordict().batch_size().vec();
         add_names(entry, value.tensordict());
@@ -69,6 +77,22 @@ struct Plan {
     if (td.has_names()) level[kLayoutNames] = write_dim_names(td.names());
   }
 
+  /// Texts go into `entry`, where Python gets them too, while the header has room. Otherwise this returns their bytes.
+  at::Tensor add_texts(const Key& key, const at::Tensor& texts, Json& entry) {
+    version = kVersionWithTexts;
+    entry["shape"] = texts.sizes().vec();
+    const std::string lists = texts.numel() == 0 ? dump_json("") : dump_texts(texts, "save: " + quote_key(key));
+    if (lists.size() <= room_for_texts) {
+      room_for_texts -= lists.size();
+      entry["texts"] = Json::parse(lists);
+      return {};
+    }
+    entry["texts"] = nullptr;
+    at::Tensor bytes = allocate({std::ssize(lists)}, at::kByte);
+    std::memcpy(bytes_for_writing(bytes), lists.data(), lists.size());
+    return bytes;
+  }
+
   static void check_storable(const Key& key, const at::Tensor& leaf) {
     if (leaf.is_meta()) fail<TypeError>("save: ", quote_key(key), " is on the meta device, and has no values");
     if (safetensors_name(leaf.scalar_type()).empty()) {
@@ -80,6 +104,8 @@ struct Plan {
   std::vector<NamedTensor> tensors;
   Json layout;
   std::string python_layout;
+  const char* version = kVersion;
+  std::size_t room_for_texts = std::size_t{16} << 20;
 };
 
 Metadata parse_metadata(const Json& header) {
@@ -156,6 +182,20 @@ std::map<std::string, at::Tensor> by_name(const std::vector<NamedTensor>& tensor
   return named;
 }
 
+/// The texts that an entry of the layout describes. They stand in it unless there are `bytes`.
+at::Tensor texts_of(const Json& entry, const at::Tensor& bytes, const std::string& owner) {
+  const Shape shape = json_shape(json_member(entry, "shape", Json::value_t::array, owner), owner);
+  std::optional<at::Tensor> texts;
+  if (bytes.defined()) {
+    const auto* const first = static_cast<const char*>(bytes.const_data_ptr());
+    texts = parse_texts(Json::parse(first, first + bytes.nbytes(), nullptr, /*allow_exceptions=*/false), shape);
+  } else {
+    texts = parse_texts(entry["texts"], shape);
+  }
+  if (!texts || texts->sizes() != at::IntArrayRef(shape)) fail<IoError>(owner, " is not texts of shape ", shape);
+  return *texts;
+}
+
 TensorDict assemble(const std::vector<NamedTensor>& tensors, const Json& layout) {
   constexpr std::string_view kOwner = "the layout";
   std::map<std::string, at::Tensor> unused = by_name(tensors);
@@ -173,9 +213,13 @@ TensorDict assemble(const std::vector<NamedTensor>& tensors, const Json& layout)
       if (entry.contains(kLayoutNames)) level.set_names(read_dim_names(entry, kLayoutNames, level.batch_size()));
       continue;
     }
-    auto found = unused.extract(json_member(entry, "tensor", Json::value_t::string, kOwner).get<std::string>());
-    if (!found) fail<IoError>("the layout has ", quote_key(key), ", but its tensor is missing");
-    td.set(key, found.mapped());
+    at::Tensor leaf;
+    if (entry.contains("tensor") || !entry.contains("texts")) {
+      auto found = unused.extract(json_member(entry, "tensor", Json::value_t::string, kOwner).get<std::string>());
+      if (!found) fail<IoError>("the layout has ", quote_key(key), ", but its tensor is missing");
+      leaf = found.mapped();
+    }
+    td.set(key, entry.contains("texts") ? texts_of(entry, leaf, quote_key(key)) : leaf);
   }
   if (!unused.empty()) fail<IoError>("the layout leaves out the tensor ", quote(unused.begin()->first));
   return td;
@@ -200,9 +244,9 @@ SafetensorsFile parse(const std::shared_ptr<Mapping>& file) {
     return {std::move(td), std::move(metadata), std::move(skipped)};
   }
   if (!version) return {nest_at_dots(tensors), std::move(metadata)};
-  if (version.mapped() != kVersion) {
-    fail<IoError>("the file has format version ", quote(version.mapped()), ", and this release reads version ",
-                  kVersion);
+  if (version.mapped() != kVersion && version.mapped() != kVersionWithTexts) {
+    fail<IoError>("the file has format version ", quote(version.mapped()), ", and this release reads up to ",
+                  kVersionWithTexts);
   }
   const auto layout = metadata.extract(kLayoutField);
   if (!layout) fail<IoError>(kMetadata, " lacks ", quote(kLayoutField));
@@ -232,7 +276,7 @@ TensorDict nest_at_dots(const std::vector<NamedTensor>& tensors) {
 void write_safetensors(const TensorDict& td, const fs::path& path, Metadata metadata) {
   const Plan plan(td);
   metadata["format"] = "pt";  // Hugging Face's loaders ask for it.
-  metadata[kVersionField] = kVersion;
+  metadata[kVersionField] = plan.version;
   metadata[kLayoutField] = dump_json(plan.layout);
   metadata[kPythonLayoutField] = plan.python_layout;
   ObjectWriter members;
@@ -265,7 +309,11 @@ void write_safetensors(const TensorDict& td, const fs::path& path, Metadata meta
 SafetensorsFile read_safetensors(const fs::path& path, bool write_through) {
   const std::shared_ptr<Mapping> file = Mapping::of_file(path, write_through);
   try {
-    return parse(file);
+    SafetensorsFile parsed = parse(file);
+    for (const Key& key : write_through ? text_keys(storage_of(parsed.contents)) : Keys()) {
+      share_texts(Access::tensor(parsed.contents[key]));
+    }
+    return parsed;
   } catch (const Error& error) {
     fail<IoError>(path.string(), ": ", error.what());
   }

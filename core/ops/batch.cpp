@@ -27,7 +27,8 @@ void write_entry(std::string_view op, const StoragePtr& root, const Key& key, co
   if (info) {
     check_fits(tx, name, value, {});
     const Shape batch = replace_prefix(level->batch(), rows.source_dims(), rows.shape());
-    const at::Tensor leaf = fit_texts(Access::tensor(value), concat(batch, info->features));
+    at::Tensor leaf = Access::tensor(value);
+    if (is_text(leaf)) leaf = fit_texts(leaf, info->alike ? concat(batch, info->features) : batch);
     const std::size_t features = info->features.size();
     const std::size_t leading = leaf.sizes().size() - std::min(features, leaf.sizes().size());
     if (leaf.sizes().size() < features || !broadcasts_to(leaf.sizes().slice(0, leading), batch)) {
@@ -94,6 +95,12 @@ TensorDict copy_rows(const Storage& storage, const BatchIndex& rows) {
   return wrap(storage.kind() == Kind::LazyStack ? storage.Storage::index(rows) : storage.index(rows));
 }
 
+/// Whether texts have to be repeated over the last dimensions of `batch`.
+bool is_short_text(const Value& value, at::IntArrayRef batch) {
+  const at::Tensor& leaf = Access::tensor(value);
+  return value.is_texts() && leaf.dim() < std::ssize(batch) && starts_with(batch, leaf.sizes());
+}
+
 /// Checks that `level` can take `batch`. A child keeps its own batch size unless that is shorter.
 void check_new_batch(Context& context, const PlainStorage& level, at::IntArrayRef batch) {
   for (const auto& [name, value] : level.entries()) {
@@ -102,7 +109,7 @@ void check_new_batch(Context& context, const PlainStorage& level, at::IntArrayRe
     if (child != nullptr && (starts_with(batch, child->batch()) || !has_leaves(*child))) {
       const Context::Descent descent(context, name);
       check_new_batch(context, *child, batch);
-    } else {
+    } else if (!is_short_text(value, batch)) {
       check_fits(context, name, value, batch);
     }
   }
@@ -111,6 +118,7 @@ void check_new_batch(Context& context, const PlainStorage& level, at::IntArrayRe
 void apply_new_batch(PlainStorage& level, at::IntArrayRef batch) {
   level.set_batch(batch);
   for (const auto& entry : level.entries()) {
+    if (is_short_text(entry.value, batch)) level.replace_leaf(entry, repeat_texts(Access::tensor(entry.value), batch));
     PlainStorage* child = plain_child(entry.value);
     if (child != nullptr && !starts_with(child->batch(), batch)) apply_new_batch(*child, batch);
   }

@@ -156,11 +156,14 @@ TensorDict pad_uneven(const TensorDict& td, at::IntArrayRef widths, at::IntArray
   }
   const std::vector<at::indexing::TensorIndex> nearest(positions.begin(), positions.end());
   const TensorDict filled = td.index(nearest).where(inside, value);
-  const TensorDict blanked = map_parts(filled, [](const TensorDict& part) {
-    return wrap(map_leaves(storage_of(part), part.batch_size(),
-                           [](const at::Tensor& leaf) { return is_text(leaf) ? empty_texts(leaf.sizes()) : leaf; }));
+  bool has_texts = false;
+  const TensorDict blanked = map_parts(filled, [&](const TensorDict& part) {
+    return wrap(map_leaves(storage_of(part), part.batch_size(), [&](const at::Tensor& leaf) {
+      has_texts |= is_text(leaf);
+      return is_text(leaf) ? empty_texts(leaf.sizes()) : leaf;
+    }));
   });
-  return filled.where(inside, blanked);
+  return has_texts ? filled.where(inside, blanked) : filled;
 }
 
 }  // namespace

@@ -63,6 +63,9 @@ class PlainStorage final : public Storage, public std::enable_shared_from_this<P
   /// The levels themselves stay, since handles refer to them.
   void take_leaves(const PlainStorage& moved);
 
+  /// Gives one of its own entries another leaf, locked or not.
+  void replace_leaf(const Entry& entry, at::Tensor leaf) { replace(entries_.place_of(entry), std::move(leaf)); }
+
   const PlainStorage* parent() const { return parent_; }
   void set_batch(at::IntArrayRef batch) {
     batch_ = Shape(batch.begin(), batch.end());

@@ -51,9 +51,6 @@ void check_holds(const Context& context, const std::string& name, at::ScalarType
 
 std::string write_obstacle(const at::Tensor& leaf, bool source_requires_grad) {
   if (leaf._is_zerotensor()) return " is one of autograd's zero tensors, which have no memory; clone it first";
-  if (is_read_only_text(leaf)) {
-    return " holds texts that a write would change in this process only; write into a clone, or use a memmap folder";
-  }
   if (!leaf.is_contiguous()) {
     for (int64_t dim = 0; dim < leaf.dim(); ++dim) {
       if (leaf.size(dim) > 1 && leaf.stride(dim) == 0) return " is expanded, so its rows share memory; clone it first";
@@ -87,6 +84,7 @@ void Transaction::write(const std::string& name, const at::Tensor& leaf, const B
                        value.sizes());
     }
     if (value.is_meta() && !leaf.is_meta()) fail<TypeError>(at(name), " cannot take values from the meta device");
+    if (is_text(leaf)) check_text_write(leaf, value, at(name));
   }
   const std::string obstacle = write_obstacle(leaf, value.defined() && value.requires_grad());
   if (!obstacle.empty()) fail<TypeError>(at(name), obstacle);

@@ -73,10 +73,8 @@ TEST_CASE("folders that Python wrote load") {
   const TensorDict escaped = load(fixture("memmap/escaped"));
   for (const char* name : {"a/b", "two words", "größe"}) CHECK(escaped.get(name).equal(at::arange(3)));
 
-  std::vector<std::string> skipped;
-  CHECK(
-      equal(load(fixture("memmap/string_entry"), {.skipped = &skipped}), TensorDict({{"obs", at::arange(3.0)}}, {3})));
-  CHECK(skipped == std::vector<std::string>{"label"});
+  CHECK(equal(load(fixture("memmap/string_entry")),
+              TensorDict({{"obs", at::arange(3.0)}, {"label", Texts("cat")}}, {3})));
 }
 
 TEST_CASE("the unescaped file names of older Python releases are found") {
@@ -166,8 +164,8 @@ TEST_CASE("a header that lies is refused") {
 TEST_CASE("a later format version is refused by its number") {
   const TempDir folder;
   const std::string file = read_text(fixture("version_1/record.safetensors"));
-  folder.write("file.safetensors", replaced(file, R"(version":"1")", R"(version":"2")"));
-  CHECK_ERROR(IoError, "format version \"2\"", load(folder / "file.safetensors"));
+  folder.write("file.safetensors", replaced(file, R"(version":"1")", R"(version":"3")"));
+  CHECK_ERROR(IoError, "format version \"3\"", load(folder / "file.safetensors"));
   const std::string meta = read_text(fixture("version_1/record/meta.json"));
   folder.write("data/meta.json", replaced(meta, "version\":[1]", "version\":[2]"));
   CHECK_ERROR(IoError, "format version [2]", load(folder / "data"));

@@ -29,15 +29,16 @@ TEST_CASE("an .npy file is one entry under the file's name, in either order of d
   CHECK_ERROR(IoError, "cannot be written through", load(kFiles / "grid.npy", {.write_through = true}));
 }
 
-TEST_CASE_METHOD(WithLibzip, "an .npz file gives its arrays of numbers, and names the others") {
+TEST_CASE_METHOD(WithLibzip, "an .npz file gives its arrays of numbers and texts, and names the others") {
   std::vector<std::string> skipped;
   CHECK(
       equal(load(kFiles / "mixed.npz", {.skipped = &skipped}), TensorDict({{{"next", "obs"}, grid().t().to(at::kShort)},
                                                                            {"done", at::arange(2).eq(0)},
                                                                            {"one", at::scalar_tensor(7, at::kDouble)},
-                                                                           {"none", at::zeros({0, 3}, at::kByte)}},
+                                                                           {"none", at::zeros({0, 3}, at::kByte)},
+                                                                           {"names", Texts({"a", "b"})}},
                                                                           {})));
-  CHECK(skipped == std::vector<std::string>{"names", "objects", "records"});
+  CHECK(skipped == std::vector<std::string>{"objects", "records"});
 }
 
 TEST_CASE_METHOD(WithLibzip, "save_npz keeps keys, values and the batch size, or the earlier file") {

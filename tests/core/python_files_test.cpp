@@ -54,9 +54,9 @@ TEST_CASE("an infinite Python number is reported as left out") {
 TEST_CASE("Python's safetensors files keep their batch size and their keys") {
   const Loaded file("safetensors/python_layout.safetensors");
   CHECK(file.td.batch_size().equals({3}));
-  CHECK(file.td.keys() == Keys{"obs", "a.b"});
+  CHECK(file.td.keys() == Keys{"obs", "a.b", "tag"});
   CHECK(file.td.get("obs").sizes().equals({3, 2}));
-  CHECK(file.skipped == Names{"tag"});
+  CHECK(file.td.get_texts("tag") == Names(3, "x"));
 }
 
 TEST_CASE("a safetensors file describes itself as Python's from_safetensors expects") {
@@ -83,11 +83,13 @@ TEST_CASE("a layout of Python's that does not fit its file is refused") {
   CHECK_ERROR(IoError, "leaves out", load_with(R"({\"tensor\": \"obs\"})", R"({\"non_tensor\":1234})"));
 }
 
-TEST_CASE("a tensorclass of any name loads as its tensors") {
+TEST_CASE("a tensorclass of any name loads as its tensors and texts") {
   const Loaded file(GENERATE(as<std::string>(), "python/classes", "python/classes.safetensors"));
-  CHECK(
-      equal(file.td, TensorDict({{{"about", "width"}, counting({2})}, {{"video", "frames"}, counting({2, 3})}}, {2})));
-  CHECK(file.skipped == Names{"label"});
+  CHECK(equal(file.td, TensorDict({{{"about", "width"}, counting({2})},
+                                   {{"video", "frames"}, counting({2, 3})},
+                                   {"label", Texts("cat")}},
+                                  {2})));
+  CHECK(file.skipped.empty());
 }
 
 TEST_CASE("whatever is not a tensor of the batch is reported, and the rest keeps its order") {

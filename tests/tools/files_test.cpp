@@ -15,8 +15,8 @@ using Catch::Matchers::ContainsSubstring;
 TEST_CASE("inspect shows keys, shapes and dtypes as text or JSON") {
   CHECK_THAT(cli({"inspect", "tests/fixtures/memmap/lazy"}).out, ContainsSubstring("step: int64 [3, 2, 2]"));
   CHECK(cli({"inspect", "tests/fixtures/memmap/string_entry", "--json"}).out ==
-        R"({"kind":"Plain","batch_size":[3],"entries":[{"key":["obs"],"dtype":"float32","shape":[3]}],)"
-        R"("skipped":["label"]})"
+        R"({"kind":"Plain","batch_size":[3],"entries":[{"key":["obs"],"dtype":"float32","shape":[3]},)"
+        R"({"key":["label"],"dtype":"text","shape":[3]}],"skipped":[]})"
         "\n");
   CHECK_THAT(cli({"inspect", "tests/fixtures/version_1/record.safetensors", "--json"}).out,
              ContainsSubstring(R"({"key":["next","agents"],"batch_size":[2,2]})"));
