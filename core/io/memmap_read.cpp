@@ -144,8 +144,9 @@ class Reader {
     // An object's own meta.json holds its value, which may be of any size.
     if (entry["type"].is_string() && is_object_class(entry["type"].get_ref<const std::string&>()) &&
         fs::exists(folder / kMetaFile) && !fs::exists(folder / kFieldsFolder)) {
-      const Shape shape =
-          place.in_meta([&] { return json_shape(entry.value(kTextShapeField, Json(batch.vec())), quote(name)); });
+      const Shape shape = place.in_meta([&] {
+        return entry.contains(kTextShapeField) ? json_shape(entry[kTextShapeField], quote(name)) : Shape(batch);
+      });
       std::optional<at::Tensor> texts = read_text_folder(folder, shape, write_through_);
       if (!texts || !starts_with(texts->sizes(), batch)) return std::nullopt;
       return *std::move(texts);

@@ -141,7 +141,7 @@ TEST_CASE("a slice shares its texts, and writes that swap two entries read befor
 TEST_CASE("a text is freed with the last row that has it") {
   TensorDict buffer({}, {4});
   buffer[0] = TensorDict({{"name", Texts("first")}}, {});
-  const std::weak_ptr first = detail::cells_of(detail::storage_of(buffer).read("name"))[0];
+  const std::weak_ptr first = tensordict::detail::cells_of(tensordict::detail::storage_of(buffer).read("name"))[0];
   std::optional<TensorDict> drawn = buffer.index({at::tensor({0, 3})});
   buffer[0] = TensorDict({{"name", Texts("second")}}, {});
   CHECK(drawn->get_texts("name") == Strings{"first", ""});
