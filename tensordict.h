@@ -18,6 +18,7 @@
 #include <tensordict/nn/adamw.h>
 #include <tensordict/nn/compile.h>
 #include <tensordict/nn/distributions.h>
+#include <tensordict/nn/ensemble.h>
 #include <tensordict/nn/export_c.h>
 #include <tensordict/nn/fold.h>
 #include <tensordict/nn/linear.h>
@@ -27,3 +28,4 @@
 #include <tensordict/nn/probabilistic.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/state.h>
+#include <tensordict/nn/weights.h>

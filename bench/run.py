@@ -162,6 +162,11 @@ def record(args: argparse.Namespace) -> None:
     print_tables([json.loads(line) for line in lines] + measure(args, "record", "^beside_loop/"))
 
 
+def ensemble(args: argparse.Namespace) -> None:
+    line = output_of(sys.executable, ROOT / "bench/peers/ensemble.py", args.bin, "--rounds", args.rounds)
+    print_tables([json.loads(line)])
+
+
 def search(args: argparse.Namespace) -> None:
     rows = measure(args, "search", "^(connect_four|compiled|growing)/")
     for roots in (16, 256):
@@ -259,7 +264,7 @@ def main() -> None:
         for run in (char_gpt, time_to_loss, connect_four, ranks, record, replay, search, steps, table, text)
     }
     benchmarks |= {sample: partial(agent, sample) for sample in ("ppo_pendulum", "sac_pendulum")}
-    benchmarks |= {"exported": exported, "folds": folds, "networks": networks, "pixels": pixels}
+    benchmarks |= {"ensemble": ensemble, "exported": exported, "folds": folds, "networks": networks, "pixels": pixels}
     for source in sorted(ROOT.glob("bench/*/*_bench.cpp")):
         name = source.stem.removesuffix("_bench")
         benchmarks.setdefault(name, partial(run_program, name))

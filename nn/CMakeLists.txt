@@ -3,6 +3,7 @@ tensordict_library(nn EXCEPT simd PUBLIC_HEADERS
   adamw.h
   compile.h
   distributions.h
+  ensemble.h
   export_c.h
   fold.h
   linear.h
@@ -12,6 +13,7 @@ tensordict_library(nn EXCEPT simd PUBLIC_HEADERS
   probabilistic.h
   sequential.h
   state.h
+  weights.h
 )
 target_link_libraries(tensordict_nn PUBLIC TensorDict::core)
 tensordict_precompile(tensordict_nn PRIVATE <torch/nn/module.h> <ATen/TensorIndexing.h> <filesystem>)

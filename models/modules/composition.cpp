@@ -4,6 +4,7 @@
 #include <tensordict/models/config/pipeline/builder.h>
 #include <tensordict/models/config/pipeline/rekeyed.h>
 #include <tensordict/models/modules/builtin.h>
+#include <tensordict/nn/ensemble.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/support/discard.h>
 
@@ -42,6 +43,26 @@ ModulePtr make_sequential(const ModuleConfig& config) {
   return std::make_shared<SequentialTensorDict>(std::move(steps));
 }
 
+Field copies_field(int64_t& copies) {
+  return Field("copies", copies, "How many members each of them makes, with weights of their own.").within(1, 1000);
+}
+
+ModulePtr make_ensemble(const ModuleConfig& config) {
+  int64_t copies = 1;
+  read_fields(config, {copies_field(copies)});
+  Builder& builder = Builder::of(config);
+  const Specs before = builder.specs();
+  std::vector<ModulePtr> members;
+  for (const Config& section : config.child("modules").elements()) {
+    for (int64_t i = 0; i < copies; ++i) {
+      builder.set_specs(before);
+      members.push_back(config.build(section));
+    }
+  }
+  if (members.empty()) config.fail("modules", "expected at least one module");
+  return std::make_shared<Ensemble>(std::move(members), config.out_keys({}));
+}
+
 }  // namespace
 
 void register_composition(Registry& registry) {
@@ -69,6 +90,17 @@ model:
   modules:
     - {type: linear, name: critic, in_keys: [obs], out_keys: [value], out_features: 1}
     - {type: shared, module: critic, in_keys: [next.obs], out_keys: [next.value]})"});
+  int64_t copies = 1;
+  registry.add_module("ensemble", make_ensemble,
+                      {"Runs each member on the same entries, and stacks what they write: shape `[1]` becomes "
+                       "`[members, 1]`. `out_keys` are those that all members write, unless given.",
+                       {Field("modules", "A list of modules.").required(), copies_field(copies)},
+                       R"(inputs: {obs: {shape: [4]}}
+model:
+  type: ensemble
+  copies: 5
+  modules:
+    - {type: mlp, in_keys: [obs], out_keys: [value], hidden: [64, 64], out_features: 1})"});
 }
 
 }  // namespace tensordict::detail

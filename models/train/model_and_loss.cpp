@@ -3,6 +3,7 @@
 #include <tensordict/models/config/support/autocast.h>
 #include <tensordict/models/train/groups.h>
 #include <tensordict/models/train/model_and_loss.h>
+#include <tensordict/nn/ensemble.h>
 #include <tensordict/nn/fold.h>
 #include <tensordict/nn/sequential.h>
 #include <tensordict/nn/support/any_rows.h>
@@ -12,10 +13,11 @@
 namespace tensordict::detail {
 namespace {
 
-void keep_folds_eager(torch::nn::Module& module) {
+void keep_parts_eager(torch::nn::Module& module) {
   if (auto* const fold = dynamic_cast<ForestFold*>(&module)) fold->set_accelerated(false);
-  if (const auto* fast = dynamic_cast<const AcceleratedModule*>(&module)) return keep_folds_eager(*fast->original());
-  for (const auto& part : module.children()) keep_folds_eager(*part);
+  if (auto* const ensemble = dynamic_cast<Ensemble*>(&module)) ensemble->set_accelerated(false);
+  if (const auto* fast = dynamic_cast<const AcceleratedModule*>(&module)) return keep_parts_eager(*fast->original());
+  for (const auto& part : module.children()) keep_parts_eager(*part);
 }
 
 }  // namespace
@@ -33,8 +35,8 @@ ModelAndLoss::ModelAndLoss(ModulePtr model, ModulePtr loss, const TrainOptions& 
       has_forests_(has_forests),
       warn_(options.ranks.is_leader() ? options.warn : nullptr) {
   if (!options.accelerate) {
-    keep_folds_eager(*model_);
-    keep_folds_eager(*loss_);
+    keep_parts_eager(*model_);
+    keep_parts_eager(*loss_);
   }
   if (!options.accelerate || !device.is_cpu()) return;
   if (has_forests) {

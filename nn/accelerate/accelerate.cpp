@@ -13,6 +13,7 @@
 #include <tensordict/nn/support/listening.h>
 #include <tensordict/nn/support/module_access.h>
 #include <tensordict/nn/support/scopes.h>
+#include <tensordict/nn/support/stand_ins.h>
 #include <tensordict/nn/support/watcher.h>
 
 #include <ATen/autocast_mode.h>
@@ -173,7 +174,7 @@ class Accelerator {
   bool enter(const TensorDict& td) {
     // Inside another recording, or a profile by modules, the calls are to be seen as they are.
     const bool is_seen = is_recording || ModuleWatcher::current != nullptr || LenientDistributions::active();
-    if (is_seen || is_busy_.exchange(true, std::memory_order_acquire)) return false;
+    if (is_seen || StandIns::have_history() || is_busy_.exchange(true, std::memory_order_acquire)) return false;
     // One row broadcasts and squeezes as no other number does.
     const bool stretches = td.dim() == 1 && td.size(0) > 1 && (do_rows_vary_ || is_forest(td));
     stretch_ = stretches ? Stretch{recorded_rows_, td.size(0)} : Stretch();

@@ -44,6 +44,8 @@ c10::Storage missing_memory() {
 
 }  // namespace
 
+void swap_history(c10::TensorImpl& tensor, History& history) { std::swap(history_of(tensor), history); }
+
 Placeholder::Placeholder(const TensorLayout& layout, Ref ref, const Stretch& stretch)
     : TensorImpl(missing_memory(), c10::DispatchKeySet(c10::DispatchKey::CPU), layout.dtype), ref_(ref) {
   set_sizes_and_strides(stretch.sizes(layout.sizes), layout.strides, layout.offset);

@@ -18,6 +18,9 @@ auto make_node(Arguments&&... arguments) {
   }
 }
 
+/// Exchanges all that autograd knows of `tensor` for `history`, which may be null.
+void swap_history(c10::TensorImpl& tensor, std::unique_ptr<c10::AutogradMetaInterface>& history);
+
 /// A tensor that has a layout and no values yet. It tells its owner when anything asks for them, and can turn into the
 /// real tensor in place, so that whoever holds it holds that.
 class Placeholder final : public c10::TensorImpl {

@@ -1,0 +1,62 @@
+// Ten MLPs with two hidden layers of 64, forward and backward at batch 32, on one thread. bench/peers/ensemble.py has
+// Python's side.
+
+#include <tensordict/nn/ensemble.h>
+#include <tensordict/nn/linear.h>
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/arange.h>
+
+#include "../interleave.h"
+
+namespace {
+
+using namespace tensordict;
+
+/// The same values as in Python.
+at::Tensor wave(at::IntArrayRef sizes, int64_t phase) {
+  return ((at::arange(c10::multiply_integers(sizes), at::kFloat) + phase).sin() / 8).view(sizes);
+}
+
+/// As a user would write it: it promises nothing.
+class Member : public TensorDictModule {
+ public:
+  explicit Member(int64_t phase) : TensorDictModule({"obs"}, {"value"}) {
+    for (const at::Tensor& weight : parameters()) weight.detach().copy_(wave(weight.sizes(), phase));
+  }
+
+ private:
+  void compute(TensorDict& td) override {
+    td.set("value", last_->forward(second_->forward(first_->forward(td.get("obs")).relu()).relu()));
+  }
+
+  std::shared_ptr<Linear> first_ = register_module("first", std::make_shared<Linear>(16, 64));
+  std::shared_ptr<Linear> second_ = register_module("second", std::make_shared<Linear>(64, 64));
+  std::shared_ptr<Linear> last_ = register_module("last", std::make_shared<Linear>(64, 1));
+};
+
+/// The baseline runs the members eagerly, in turn.
+void ensemble(benchmark::State& state) {
+  at::set_num_threads(1);
+  std::vector<ModulePtr> members(10);
+  for (int64_t i = 0; i < std::ssize(members); ++i) members[i] = std::make_shared<Member>(i);
+  Ensemble planned(members), eager(members);
+  eager.set_accelerated(false);
+  const TensorDict batch({{"obs", wave({32, 16}, 0)}}, {32});
+  const std::vector<at::Tensor> weights = planned.parameters();
+  const auto step = [&](Ensemble& module) {
+    for (const at::Tensor& weight : weights) weight.mutable_grad().reset();
+    at::Tensor loss = module.forward(batch.copy()).get("value").square().mean();
+    loss.backward();
+    return loss;
+  };
+  bench::compare(state, [&](std::size_t) { return step(eager); }, [&](std::size_t) { return step(planned); });
+  double checksum = step(planned).item<double>();
+  for (const at::Tensor& weight : weights) checksum += weight.grad().abs().sum().item<double>();
+  state.counters["checksum"] = checksum;
+}
+BENCHMARK(ensemble);
+
+}  // namespace
+
+BENCHMARK_MAIN();
