@@ -44,7 +44,8 @@ StandIns::StandIns(at::TensorList own, at::TensorList given, bool with_history)
     }
     // No view, which would hold its base: that may be another of the tensors that change.
     const at::Tensor alias = at::_unsafe_view(given[i], given[i].sizes());
-    if (!alias.is_inference()) torch::autograd::impl::set_version_counter(alias, given[i].unsafeGetTensorImpl()->version_counter());
+    if (!alias.is_inference())
+      torch::autograd::impl::set_version_counter(alias, given[i].unsafeGetTensorImpl()->version_counter());
     swaps_.push_back({own[i], alias, c10::make_intrusive<MarkedValues>(*alias.unsafeGetTensorImpl())});
     if (!alias.requires_grad()) continue;
     swaps_.back().history =

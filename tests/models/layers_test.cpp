@@ -205,6 +205,15 @@ TEST_CASE("the actor can be taken from an actor-critic") {
   CHECK(actor->parameters().size() == 4);
 }
 
+TEST_CASE("each member of an ensemble sees the same entries, and has its own weights") {
+  const ModulePtr model = build("x: {shape: [4]}", R"(type: ensemble, copies: 2, modules: [
+    {type: linear, in_keys: [x], out_features: 3}, {type: mlp, in_keys: [x], hidden: [5], out_features: 3}])");
+  const at::Tensor x = torch::randn({5, 4}), all = model->forward({{{"x", x}}, {5}}).get("x");
+  CHECK(all.sizes().equals({5, 4, 3}));
+  CHECK(close(all.select(1, 1), affine(model, "1.", x)));
+  CHECK(!close(all.select(1, 0), all.select(1, 1)));
+}
+
 TEST_CASE("a layer that cannot fit its input is a config error") {
   CHECK_ERROR(ConfigError, "in_features", unary("[4]", "linear, in_features: 3, out_features: 2"));
   CHECK_ERROR(ConfigError, "at least 1", unary("[4]", "mlp, hidden: [0], out_features: 2"));

@@ -103,12 +103,14 @@ TEST_CASE("gradients pass through a step of gradient descent to the module's own
   const TensorDict adapted = own.apply(gradients_of(module->forward(rows.copy()).get("y"), own, true), descend);
   const Tensor x = rows.get("x"), gain = own.get("gain");
   const Tensor by_hand = x * descend(gain, 4 * x.square().sum(0) * gain.pow(3)).square();
-  CHECK(allclose(gradients_of(call_with(*module, adapted, rows.copy()).get("y"), own), gradients_of(by_hand, own), 1e-4));
+  CHECK(
+      allclose(gradients_of(call_with(*module, adapted, rows.copy()).get("y"), own), gradients_of(by_hand, own), 1e-4));
 }
 
 TEST_CASE("call_with takes some of the weights, also the module's own in other places, and may be accelerated") {
   const torch::nn::Linear a(3, 3), b(3, 3);
-  const auto module = std::make_shared<SequentialTensorDict>(make_module(a, {"x"}, {"h"}), make_module(b, {"h"}, {"y"}));
+  const auto module =
+      std::make_shared<SequentialTensorDict>(make_module(a, {"x"}, {"h"}), make_module(b, {"h"}, {"y"}));
   const TensorDict crossed({{"0.weight", b->weight}, {{"1", "weight"}, a->weight}}, {});
   const auto call = [&](const Tensor& x) { return call_with(*module, crossed, {{{"x", x}}, {6}}).get("y"); };
   const ModulePtr plain = make_module(call, {"x"}, {"y"});
@@ -123,7 +125,9 @@ TEST_CASE("call_with takes some of the weights, also the module's own in other p
 TEST_CASE("call_with refuses what does not fit, and leaves the module as it was") {
   const ModulePtr module = mixed_net();
   const TensorDict before = state_dict(*module).clone(), weights = state_dict(*mixed_net()), rows = some_rows();
-  const auto with = [&](const Key& key, const Tensor& value) { call_with(*module, weights.copy().set(key, value), rows); };
+  const auto with = [&](const Key& key, const Tensor& value) {
+    call_with(*module, weights.copy().set(key, value), rows);
+  };
   CHECK_ERROR(KeyError, "no weight \"0.wieght\"", with({"0", "wieght"}, at::ones({3, 3})));
   CHECK_ERROR(KeyError, "is tied to \"0.bias\"", with({"2", "bias"}, at::ones({3})));
   CHECK_ERROR(ShapeError, "has shape [4], expected [3]", with({"0", "bias"}, at::ones({4})));
