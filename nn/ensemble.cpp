@@ -4,6 +4,7 @@
 #include <tensordict/nn/ensemble.h>
 #include <tensordict/nn/support/key_set.h>
 #include <tensordict/nn/support/module_access.h>
+#include <tensordict/nn/support/watcher.h>
 
 #include <algorithm>
 
@@ -19,9 +20,6 @@ class MembersInTurn final : public TensorDictModule {
   }
   bool pure() const override { return std::ranges::all_of(members_, &TensorDictModule::pure); }
 
- private:
-  std::string label() const override { return "Ensemble"; }
-
   void compute(TensorDict& td) override {
     std::vector<TensorDict> outputs;
     outputs.reserve(members_.size());
@@ -33,6 +31,9 @@ class MembersInTurn final : public TensorDictModule {
     // Leaf by leaf, so that the members are no batch dimension of a nested level.
     for (const auto& [key, value] : stack(outputs, td.dim()).items(Scope::Leaves)) td.set(key, value);
   }
+
+ private:
+  std::string label() const override { return "Ensemble"; }
 
   std::vector<ModulePtr> members_;
   std::vector<std::string> names_;
@@ -77,7 +78,10 @@ Ensemble::Ensemble(ModulePtr in_turn, std::vector<ModulePtr>&& members)
 }
 
 void Ensemble::compute(TensorDict& td) {
-  detail::ModuleAccess::run(is_accelerated_ ? *planned_ : *in_turn_, td, nullptr);
+  // A profile by modules sees the members as parts of this one.
+  if (is_accelerated_ && detail::ModuleWatcher::current == nullptr)
+    return detail::ModuleAccess::run(*planned_, td, nullptr);
+  static_cast<MembersInTurn&>(*in_turn_).compute(td);
 }
 
 ModulePtr Ensemble::rebuild(Cloner& cloner) const {

@@ -56,7 +56,7 @@ ModulePtr make_ensemble(const ModuleConfig& config) {
   for (const Config& section : config.child("modules").elements()) {
     for (int64_t i = 0; i < copies; ++i) {
       builder.set_specs(before);
-      members.push_back(config.build(section));
+      members.push_back(builder.build(section, Role::Module, std::to_string(members.size())));
     }
   }
   if (members.empty()) config.fail("modules", "expected at least one module");

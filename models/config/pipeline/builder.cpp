@@ -61,9 +61,9 @@ void check_loss(const BuiltStep& step, const Config& section) {
 
 }  // namespace
 
-ModulePtr Builder::build(const Config& section, Role role) {
+ModulePtr Builder::build(const Config& section, Role role, const std::string& place) {
   const std::string path = ConfigAccess::node(section).path();
-  const auto name = section.get<std::string>("name", path.substr(path.rfind('.') + 1));
+  const auto name = section.get<std::string>("name", place.empty() ? path.substr(path.rfind('.') + 1) : place);
   if (name.empty() || name.find('.') != std::string::npos) section.fail("name", "a name is one word, without dots");
   return role == Role::Module && section.has("repeat") ? build_repeated(section, name) : build_one(section, name, role);
 }

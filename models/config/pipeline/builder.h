@@ -46,7 +46,8 @@ class Builder {
   /// The builder that `config` came from.
   static Builder& of(const ModuleConfig& config) { return *config.state_->builder; }
 
-  ModulePtr build(const Config& section, Role role);
+  /// A section without a `name` takes `place`, or else the end of its path.
+  ModulePtr build(const Config& section, Role role, const std::string& place = {});
   /// For a section that may name a type of either role: `preferred`, unless only the other has the type.
   Role role_of(const Config& section, Role preferred) const;
   /// The latest finished module whose path ends in the dotted name that `reference` holds.
