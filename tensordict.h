@@ -4,6 +4,7 @@
 // The narrower headers compile faster.
 
 #include <tensordict/core/collate.h>
+#include <tensordict/core/fields.h>
 #include <tensordict/core/io.h>
 #include <tensordict/core/numpy.h>
 #include <tensordict/core/ops.h>

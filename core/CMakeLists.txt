@@ -1,6 +1,7 @@
 tensordict_library(core PUBLIC_HEADERS
   collate.h
   error.h
+  fields.h
   io.h
   key.h
   numpy.h

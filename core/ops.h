@@ -30,7 +30,7 @@ struct Padded {
 /// Stacks tensordicts whose first batch dimensions differ, padding each at its end with `value`.
 Padded pad_sequence(c10::ArrayRef<TensorDict> sequences, const at::Scalar& value = 0);
 
-/// A tensordict with the keys, shapes, dtypes and devices of `td`, and new leaves that are zero.
+/// A tensordict with the keys, shapes, dtypes and devices of `td`, and new leaves that are zero. Texts are copied.
 TensorDict zeros_like(const TensorDict& td);
 
 /// A view of `tensor` with the shape of `like`, whose first dimensions it has: a mask of the batch for a leaf, say.

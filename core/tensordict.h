@@ -123,7 +123,7 @@ class TensorDict : public TensorDictOperators {
   Keys keys(Scope scope = Scope::Top) const;
   std::vector<Value> values(Scope scope = Scope::Top) const;
   std::vector<Item> items(Scope scope = Scope::Top) const;
-  /// A struct declared with `TENSORDICT_FIELDS` that shares the tensors; see fields.h.
+  /// A struct with `TENSORDICT_FIELDS`, from fields.h, that shares the tensors. Only an optional member may be missing.
   template <class T>
   T as() const;
 

@@ -32,7 +32,7 @@ void load_state_dict(torch::nn::Module& module, const TensorDict& state) {
   std::vector<std::string> misshapen;
 
   std::map<std::string, at::Tensor> given;
-  for (const Item& item : state.items(Scope::Leaves)) {
+  for (const Item& item : state.items(Scope::Tensors)) {
     if (!given.emplace(item.key.str(), item.value.tensor()).second) unexpected.push_back(item.key.str() + " (twice)");
   }
 

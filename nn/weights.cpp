@@ -32,7 +32,7 @@ Substitutes find_substitutes(const torch::nn::Module& module, const TensorDict& 
   all.update(module.named_buffers());
   Substitutes found;
   std::unordered_map<const void*, std::pair<std::string, at::Tensor>> seen;
-  for (const Key& key : weights.keys(Scope::Leaves)) {
+  for (const Key& key : weights.keys(Scope::Tensors)) {
     const std::string name = key.str();
     const at::Tensor* const own = all.find(name);
     if (own == nullptr) {
@@ -79,7 +79,7 @@ TensorDict call_with(TensorDictModule& module, const TensorDict& weights, Tensor
     for (const at::Tensor& weight : own) holders.push_back(weight.use_count());
     module.forward(td, out);
     // An output may be a weight itself.
-    for (const auto& [key, value] : out.items(Scope::Leaves)) {
+    for (const auto& [key, value] : out.items(Scope::Tensors)) {
       for (std::size_t i = 0; i < own.size(); ++i) {
         if (value.is_tensor() && value.tensor().is_same(own[i])) out.set(key, given[i]);
       }

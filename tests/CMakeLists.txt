@@ -55,7 +55,8 @@ if(TARGET tools_tests)
   if(TENSORDICT_HAS_MPI AND MPIEXEC_EXECUTABLE)
     list(APPEND program_definitions TENSORDICT_MPIEXEC="${MPIEXEC_EXECUTABLE}")
   endif()
-  set_source_files_properties(tools/agent_runs_test.cpp tools/game_runs_test.cpp tools/limits_test.cpp tools/lost_work_test.cpp
+  set_source_files_properties(tools/agent_runs_test.cpp tools/game_runs_test.cpp tools/gymnasium_test.cpp tools/limits_test.cpp
+                              tools/lost_work_test.cpp
                               tools/misuse_test.cpp tools/picture_layers_test.cpp tools/release_1_test.cpp tools/resume_test.cpp
                               PROPERTIES COMPILE_DEFINITIONS "${program_definitions}")
   target_link_libraries(tools_tests PRIVATE nlohmann_json::nlohmann_json)
@@ -86,10 +87,10 @@ endif()
 if(TARGET TensorDict::models)
   # The programs that the checks in interop/ call.
   add_custom_target(probes)
-  foreach(probe environment_probe exported_probe text_probe weights_probe)
+  foreach(probe container_probe environment_probe exported_probe text_probe weights_probe)
     add_executable(${probe} interop/${probe}.cpp)
     tensordict_test_target(${probe})
-    target_link_libraries(${probe} PRIVATE TensorDict::models)
+    target_link_libraries(${probe} PRIVATE TensorDict::models nlohmann_json::nlohmann_json)
     tensordict_precompile(${probe} REUSE_FROM test_support)
     add_dependencies(probes ${probe})
   endforeach()

@@ -4,6 +4,7 @@
 #include <tensordict/core/storage/uneven.h>
 #include <tensordict/core/support/dtype.h>
 
+#include <ATen/ops/repeat_interleave.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 
@@ -250,6 +251,26 @@ TensorDict TensorDict::gather(int64_t dim, const at::Tensor& index) const {
   TensorDict result = copy_rows(*storage_, BatchIndex::parse("gather", batch, picks));
   if (has_names()) result.set_names(names());
   return result;
+}
+
+TensorDict TensorDict::repeat_interleave(int64_t repeats, std::optional<int64_t> dim) const {
+  return repeat_interleave(at::scalar_tensor(repeats, at::kLong), dim);
+}
+
+TensorDict TensorDict::repeat_interleave(const at::Tensor& repeats, std::optional<int64_t> dim) const {
+  constexpr std::string_view kOp = "repeat_interleave";
+  if (this->dim() == 0 || (!dim && this->dim() > 1)) return flatten().repeat_interleave(repeats, dim);
+  const int64_t along = wrap_dim(kOp, dim.value_or(0), batch_size());
+  if (!repeats.defined() || !at::isIntegralType(repeats.scalar_type(), /*includeBool=*/false)) {
+    fail<TypeError>(kOp, ": the repeats must be integers");
+  }
+  if (repeats.dim() > 1 || (repeats.numel() != 1 && repeats.numel() != size(along))) {
+    fail<ShapeError>(kOp, ": expected one count, or one for each of ", size(along), " rows, got ", repeats.sizes());
+  }
+  const at::Tensor counts = repeats.to(at::kCPU, at::kLong);
+  if (counts.lt(0).any().item<bool>()) fail<ShapeError>(kOp, ": a count is negative");
+  const at::Tensor positions = at::repeat_interleave(counts.expand({size(along)}));
+  return copy_rows(*storage_, BatchIndex::along(batch_size(), along, BatchIndex::Step::pick(positions)));
 }
 
 }  // namespace tensordict

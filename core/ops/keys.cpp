@@ -144,6 +144,19 @@ TensorDict& TensorDict::update(const TensorDict& other) {
   return *this;
 }
 
+TensorDict& TensorDict::update(const TensorDict& other, const Keys& keys) {
+  return update(other.select(keys, /*strict=*/false));
+}
+
+TensorDict& TensorDict::update_(const TensorDict& other, const Keys& keys) {
+  return update_(other.select(keys, /*strict=*/false));
+}
+
+at::Tensor TensorDict::set_default(const Key& key, const at::Tensor& value) {
+  if (!contains(key)) set(key, value);
+  return get(key);
+}
+
 TensorDict& TensorDict::erase(const Key& key) {
   Transaction tx("erase", *storage_);
   const StoragePtr level = enter_parent(tx, storage_, key);
@@ -190,6 +203,14 @@ TensorDict TensorDict::select(const Keys& keys) const {
     if (!copy_entry(*result, *storage_, key, 0)) fail_missing("select", *storage_, key);
   }
   return wrap(std::move(result));
+}
+
+TensorDict TensorDict::select(const Keys& keys, bool strict) const {
+  if (strict) return select(keys);
+  if (!is_even(*this)) return map_parts(*this, [&](const TensorDict& part) { return part.select(keys, false); });
+  Keys present = keys;
+  std::erase_if(present, [&](const Key& key) { return !contains(key); });
+  return select(present);
 }
 
 TensorDict TensorDict::exclude(const Keys& keys) const {

@@ -25,13 +25,15 @@ void check_results(Context& context, PlainStorage& level, std::optional<at::Devi
   if (!device) level.set_device(std::nullopt);
 }
 
-TensorDict apply_all(std::string_view op, const std::vector<TensorDict>& inputs, at::IntArrayRef batch,
-                     const TensorDict::NaryFunction& function) {
+using LeafCall = c10::function_ref<at::Tensor(const Context&, const std::string& name, at::TensorList)>;
+
+TensorDict apply_at_keys(std::string_view op, const std::vector<TensorDict>& inputs, at::IntArrayRef batch,
+                         LeafCall function) {
   check_batch_size(op, batch);
   if (!all_even(inputs) &&
       std::ranges::all_of(inputs, [&](const TensorDict& td) { return td.batch_size() == batch; })) {
     return map_parts(inputs, [&](c10::ArrayRef<TensorDict> parts) {
-      return apply_all(op, parts.vec(), parts[0].batch_size(), function);
+      return apply_at_keys(op, parts.vec(), parts[0].batch_size(), function);
     });
   }
   // The function may change the inputs' structure, so it runs over snapshots.
@@ -41,13 +43,19 @@ TensorDict apply_all(std::string_view op, const std::vector<TensorDict>& inputs,
   Context context(op);
   PlainPtr result = zip_leaves(context, sources, batch, [&](const std::string& name, at::TensorList leaves) {
     const auto texts = std::ranges::count_if(leaves, is_text);
-    if (texts == 0) return function(leaves);
+    if (texts == 0) return function(context, name, leaves);
     if (texts < std::ssize(leaves)) fail<TypeError>(context.at(name), " holds texts in only some of the tensordicts");
-    return leaves[0];
+    return clone_leaf(leaves[0]);
   });
   std::optional<at::Device> device = result->device();
   check_results(context, *result, device);
   return wrap(std::move(result));
+}
+
+TensorDict apply_all(std::string_view op, const std::vector<TensorDict>& inputs, at::IntArrayRef batch,
+                     const TensorDict::NaryFunction& function) {
+  return apply_at_keys(op, inputs, batch,
+                       [&](const Context&, const std::string&, at::TensorList leaves) { return function(leaves); });
 }
 
 std::vector<TensorDict> prepend(const TensorDict& first, c10::ArrayRef<TensorDict> others) {
@@ -129,6 +137,24 @@ TensorDict TensorDict::apply(const TensorDict& other, const BinaryFunction& func
 
 TensorDict TensorDict::apply(c10::ArrayRef<TensorDict> others, const NaryFunction& function) const {
   return apply_all("apply", prepend(*this, others), batch_size(), function);
+}
+
+TensorDict TensorDict::named_apply(const NamedFunction& function) const {
+  return apply_at_keys("named_apply", {*this}, batch_size(),
+                       [&](const Context& context, const std::string& name, at::TensorList leaves) {
+                         return function(context.key(name), leaves[0]);
+                       });
+}
+
+TensorDict zeros_like(const TensorDict& td) {
+  return td.apply([](const at::Tensor& leaf) { return blank_leaf(leaf, leaf.sizes()); });
+}
+
+at::Tensor expand_as_right(const at::Tensor& tensor, const at::Tensor& like) {
+  if (tensor.dim() > like.dim() || !broadcasts_to(tensor.sizes(), like.sizes().slice(0, tensor.dim()))) {
+    fail<ShapeError>("expand_as_right: shape ", tensor.sizes(), " is not the start of ", like.sizes());
+  }
+  return tensor.view(concat(tensor.sizes(), Shape(like.dim() - tensor.dim(), 1))).expand(like.sizes());
 }
 
 TensorDict& TensorDict::apply_(const UnaryFunction& function) {

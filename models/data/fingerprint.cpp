@@ -65,7 +65,7 @@ BulkHash& BulkHash::add(std::string_view bytes) {
 }
 
 BulkHash& BulkHash::add(const TensorDict& rows) {
-  for (const auto& [key, value] : rows.items(Scope::Leaves)) {
+  for (const auto& [key, value] : rows.items(Scope::Tensors)) {
     const at::Tensor leaf = readable(value.tensor().detach(), value.tensor().scalar_type());
     add(c10::str(key, dtype_name(leaf.scalar_type()), leaf.sizes()));
     add(std::string_view(static_cast<const char*>(leaf.const_data_ptr()), leaf.nbytes()));

@@ -97,7 +97,7 @@ std::optional<Key> sorting_entry(const TensorDict& rows) {
   constexpr int64_t kWidestLabel = 1024;
   constexpr std::array kOfSeries{"done", "terminated", "truncated", "episode", "traj_ids", "step", "time", "timestamp"};
   if (rows.dim() != 1 || rows.size(0) < kFewestRows) return std::nullopt;
-  const std::vector<Item> entries = rows.items(Scope::Leaves);
+  const std::vector<Item> entries = rows.items(Scope::Tensors);
   const auto is_of_series = [&](const Item& entry) { return std::ranges::count(kOfSeries, entry.key.back()) > 0; };
   if (std::ranges::any_of(entries, is_of_series)) return std::nullopt;
   for (const auto& [key, value] : entries) {

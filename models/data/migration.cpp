@@ -17,7 +17,7 @@ std::string sampled_hash(const TensorDict& rows, const std::string& salt) {
   constexpr std::size_t kBlocks = 4096;
   Fingerprint fingerprint;
   fingerprint.add(salt);
-  for (const auto& [key, value] : rows.items(Scope::Leaves)) {
+  for (const auto& [key, value] : rows.items(Scope::Tensors)) {
     const at::Tensor leaf = readable(value.tensor(), value.tensor().scalar_type());
     fingerprint.add(c10::str(key, dtype_name(leaf.scalar_type()), leaf.sizes()));
     const std::string_view bytes(static_cast<const char*>(leaf.const_data_ptr()), leaf.nbytes());
@@ -35,7 +35,7 @@ std::string sampled_hash(const Tree& tree) {
   for (const NodeId id : at::IntArrayRef(ids.const_data_ptr<int64_t>(), ids.numel())) {
     fingerprint.add(std::to_string(id)).add("<").add(std::to_string(tree.parent(id))).add(",");
   }
-  for (const Value& leaf : tree.gather(ids.slice(0, 0, {}, ids.numel() / kNodes + 1)).values(Scope::Leaves)) {
+  for (const Value& leaf : tree.gather(ids.slice(0, 0, {}, ids.numel() / kNodes + 1)).values(Scope::Tensors)) {
     const at::Tensor bytes = leaf.tensor().contiguous();
     fingerprint.add({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
   }

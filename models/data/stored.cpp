@@ -1,5 +1,6 @@
 // The data type `tensordict`: the rows of any stored tensordict, which stays mapped.
 
+#include <tensordict/core/storage/walk.h>
 #include <tensordict/core/io.h>
 #include <tensordict/core/support/shape.h>
 #include <tensordict/models/config/pipeline/steps.h>
@@ -30,6 +31,7 @@ TensorDict open_rows(const DataConfig& config, const std::filesystem::path& path
     }
     rows = rows.select(keys);
   }
+  rows = rows.exclude(text_keys(storage_of(rows)));
   if (rows.is_empty()) fail<IoError>(path.string(), ": there are no tensors to train on");
   if (rows.dim() == 0) {
     const at::IntArrayRef first = rows.get(rows.keys(Scope::Leaves)[0]).sizes();

@@ -1,4 +1,5 @@
 #include <tensordict/core/support/device.h>
+#include <tensordict/core/storage/walk.h>
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/shape.h>
 #include <tensordict/models/config/pipeline/steps.h>
@@ -24,7 +25,7 @@ bool converts_to(at::ScalarType from, at::ScalarType to) {
 /// The entries that the model reads. Their batch is whatever precedes the feature shapes, since a file from Python
 /// need not record one.
 TensorDict model_inputs(const TensorDict& stored, const Model& model, const std::string& source) {
-  const Keys leaves = stored.keys(Scope::Leaves);
+  const Keys leaves = stored.keys(Scope::Tensors);
   std::vector<Item> items;
   Shape batch(stored.batch_size());
   for (const auto& [key, spec] : inputs_of(*model.module, model.inputs)) {
@@ -58,7 +59,7 @@ TensorDict model_inputs(const TensorDict& stored, const Model& model, const std:
 /// `model`, which also takes the optional inputs that `stored` has and its config does not list, such as a state.
 Model with_optional_inputs(Model model, const TensorDict& stored, const std::string& source) {
   const int64_t batch_dims = model_inputs(stored, model, source).dim();
-  const Keys leaves = stored.keys(Scope::Leaves);
+  const Keys leaves = stored.keys(Scope::Tensors);
   for (const Key& key : model.module->optional_keys()) {
     if (model.inputs.contains(key) || std::ranges::count(leaves, key) == 0) continue;
     const at::Tensor tensor = stored.get(key);
@@ -108,6 +109,17 @@ TensorDict run_trees(const TensorDict& forest, const Model& model, const Predict
 
 }  // namespace
 
+TensorDict detail::with_texts_of(const TensorDict& input, TensorDict output) {
+  const Keys written = output.keys(Scope::Leaves);
+  for (const Key& key : text_keys(storage_of(input))) {
+    const at::Tensor texts = Access::tensor(input[key]);
+    const auto clashes = [&](const Key& other) { return key.starts_with(other) || other.starts_with(key); };
+    if (!starts_with(texts.sizes(), output.batch_size()) || std::ranges::any_of(written, clashes)) continue;
+    output.set(key, clone_leaf(texts));
+  }
+  return output;
+}
+
 Model detail::compiled_if_asked(const Model& given, const TensorDict& stored, const PredictOptions& options) {
   Model model = with_optional_inputs(given, stored, options.source);
   if (!options.compiled || dynamic_cast<const CompiledModule*>(model.module.get()) != nullptr) return model;
@@ -143,14 +155,15 @@ TensorDict predict(const Model& given, const TensorDict& stored, const PredictOp
   const TensorDict rows = input.reshape({count});
   const MemoryGuard guard(
       c10::str("predicting ", std::min(count, options.batch_size), " rows at a time (--batch-size)"));
-  if (takes_forests(model)) return run_trees(input, model, options);
-  if (count <= options.batch_size) return run_batch(rows, model, options.device).reshape(input.batch_size());
+  if (takes_forests(model)) return with_texts_of(stored, run_trees(input, model, options));
+  const auto finish = [&](const TensorDict& flat) { return with_texts_of(stored, flat.reshape(input.batch_size())); };
+  if (count <= options.batch_size) return finish(run_batch(rows, model, options.device));
   TensorDict output({}, {count});
   for (int64_t start = 0; start < count; start += options.batch_size) {
     const at::indexing::Slice part(start, std::min(start + options.batch_size, count));
     output.index_put_({part}, run_batch(rows.index({part}), model, options.device));
   }
-  return output.reshape(input.batch_size());
+  return finish(output);
 }
 
 }  // namespace tensordict

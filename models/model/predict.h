@@ -24,4 +24,7 @@ inline bool has_bracket_data(const Model& model) {
 TensorDict predict_roots(const Model& model, const Treebank& bank, const Lexicon& lexicon,
                          const PredictOptions& options);
 
+/// `output` with copies of those texts of `input` that fit its rows, and whose keys are free.
+TensorDict with_texts_of(const TensorDict& input, TensorDict output);
+
 }  // namespace tensordict::detail

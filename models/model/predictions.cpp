@@ -18,6 +18,8 @@
 
 #include <ATen/ATen.h>
 
+#include <set>
+
 namespace tensordict {
 
 using namespace detail;
@@ -147,10 +149,42 @@ void write_beside(const std::filesystem::path& input, const TableFormat& format,
   writer.finish();
 }
 
-/// Gives the predictions their lines, and saves them unless `output` is a table or empty.
-TensorDict with_lines(TensorDict predictions, const std::vector<int64_t>& lines, const std::filesystem::path& output) {
+/// Adds the columns of `input` that the model does not read, such as ids and names, as texts. Each is on one of `lines`.
+void add_other_columns(const std::filesystem::path& input, const TableFormat& format, const std::vector<int64_t>& lines,
+                       TensorDict& predictions) {
+  TableFile file(input, format);
+  const std::vector<std::string>& titles = file.header().names;
+  std::map<std::size_t, std::vector<std::string>> columns;
+  const auto read = std::span(file.places()).first(file.places().size() - (format.group.empty() ? 0 : 1));
+  for (std::size_t place = 0; place < titles.size(); ++place) {
+    if (!titles[place].empty() && std::ranges::count(read, place) == 0) columns[place].reserve(lines.size());
+  }
+  if (columns.empty()) return;
+  for (const int64_t line : lines) {
+    do {
+      if (!file.next()) fail<IoError>(input.string(), " changed while it was being read");
+    } while (file.line() != line);
+    for (auto& [place, texts] : columns) texts.emplace_back(file.cells()[place]);
+  }
+  // Every format must be able to hold the names, and a folder keeps some for itself.
+  constexpr std::size_t kLongestName = 80;
+  std::set<std::string> taken{"shape", "device", "_type", "meta.json"};
+  for (const Key& key : predictions.keys()) taken.insert(ascii_lower(key.str()));
+  for (auto& [place, texts] : columns) {
+    std::string name = titles[place].size() > kLongestName ? c10::str("column_", place + 1) : titles[place];
+    while (!taken.insert(ascii_lower(name)).second) name += '_';
+    predictions.set(name, Texts(std::move(texts)));
+  }
+}
+
+/// Gives the predictions their lines and, unless `output` is a table, what else a table with that `format` says of
+/// them. Saves them unless `output` is a table or empty.
+TensorDict with_lines(TensorDict predictions, const std::vector<int64_t>& lines, const std::filesystem::path& input,
+                      const TableFormat* format, const std::filesystem::path& output) {
   if (!predictions.contains("line")) predictions.set("line", at::tensor(lines, at::kLong));
-  if (!output.empty() && !is_table_path(output)) save_as(predictions, output);
+  if (is_table_path(output)) return predictions;
+  if (format != nullptr) add_other_columns(input, *format, lines, predictions);
+  if (!output.empty()) save_as(predictions, output);
   return predictions;
 }
 
@@ -164,8 +198,8 @@ TensorDict predict_brackets(const Model& model, const Choice& choice, const std:
   const Treebank bank = read_treebank(input, format);
   const TensorDict predictions = choice.pick(predict_roots(model, bank, *lexicon, options));
   TableStyle style = choice.style(lexicon->names);
+  format.table.entries = {{"tree", {format.tree_column}}};
   if (is_table_path(output) && bank.is_table) {
-    format.table.entries = {{"tree", {format.tree_column}}};
     write_beside(input, format.table, predictions, bank.lines, output, std::move(style));
   } else if (is_table_path(output)) {
     style.delimiter = is_csv_path(output) ? ',' : '\t';
@@ -176,7 +210,7 @@ TensorDict predict_brackets(const Model& model, const Choice& choice, const std:
     }
     writer.finish();
   }
-  return with_lines(predictions, bank.lines, output);
+  return with_lines(predictions, bank.lines, input, bank.is_table ? &format.table : nullptr, output);
 }
 
 }  // namespace
@@ -272,7 +306,7 @@ TensorDict predict_table(const Model& model, const std::filesystem::path& input,
     lines.push_back(rows.columns().lines[row]);
   style.decimal = rows.columns().decimal;
   if (is_table_path(output)) write_beside(input, rows.format(), predictions, lines, output, std::move(style));
-  return with_lines(predictions, lines, output);
+  return with_lines(predictions, lines, input, &rows.format(), output);
 }
 
 }  // namespace tensordict

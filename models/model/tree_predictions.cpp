@@ -1,4 +1,5 @@
 #include <tensordict/core/ops.h>
+#include <tensordict/core/storage/walk.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/data/trees/rows.h>
@@ -23,19 +24,19 @@ TreeRows rows_for(const Model& model, const Tree& tree, const std::string& sourc
   }
   const Entries read = inputs_of(*model.module, model.inputs);
   const auto is_read = [&](const Key& key) { return std::ranges::count(read, key, &Entries::value_type::first) > 0; };
-  for (const Key& field : tree.keys(Scope::Leaves)) {
+  for (const Key& field : tree.keys(Scope::Tensors)) {
     if (is_read(field) || is_read(rows.list_key() / field)) rows.keys.push_back(field);
   }
   if (rows.keys.empty()) {
     fail<KeyError>(source, " has none of the fields that the model reads, but ",
-                   list_names(dotted_names(tree.keys(Scope::Leaves))));
+                   list_names(dotted_names(tree.keys(Scope::Tensors))));
   }
   return rows;
 }
 
 /// Writes `part` into the rows `places` of `whole`, and into the start of any dimension in which it is shorter.
 void place_rows(TensorDict& whole, const at::Tensor& places, const TensorDict& part) {
-  for (const auto& [key, value] : part.items(Scope::Leaves)) {
+  for (const auto& [key, value] : part.items(Scope::Tensors)) {
     const at::Tensor& rows = value.tensor();
     std::vector<int64_t> sizes = rows.sizes().vec();
     sizes[0] = whole.size(0);
@@ -71,10 +72,12 @@ TensorDict predict(const Model& model, const Tree& tree, const PredictOptions& o
   if (options.batch_size < 1) fail<ConfigError>("the batch size must be at least 1, got ", options.batch_size);
   const TreeRows rows = rows_for(model, tree, options.source);
   const at::Tensor ids = tree.nodes();
-  if (rows.is_forest()) {
-    TensorDict output = predict_forests(model, tree, rows, ids, options);
-    return output.contains("node") ? output : output.set("node", ids);
-  }
+  const auto finish = [&](TensorDict output) {
+    if (!output.contains("node")) output.set("node", ids);
+    const Keys texts = text_keys(storage_of(tree.root().tensordict()));
+    return texts.empty() ? output : with_texts_of(tree.gather(ids, texts), output);
+  };
+  if (rows.is_forest()) return finish(predict_forests(model, tree, rows, ids, options));
   // Longest first, so that each batch has little padding and the first one shows how large the outputs are.
   const at::Tensor order =
       at::tensor(rows.list_lengths(tree), at::kLong).argsort(/*stable=*/true, 0, /*descending=*/true);
@@ -90,8 +93,7 @@ TensorDict predict(const Model& model, const Tree& tree, const PredictOptions& o
     ready = compiled_if_asked(ready, batch, options);
     place_rows(output, places, predict(ready, batch, options));
   }
-  if (!output.contains("node")) output.set("node", ids);
-  return output;
+  return finish(output);
 }
 
 }  // namespace tensordict

@@ -28,7 +28,7 @@ int64_t MemoryCensus::note_output(const at::Tensor& tensor) {
 void BatchCensus::add(const std::vector<TensorDict>& pieces) {
   const bool is_first = entries_.empty();
   for (const TensorDict& piece : pieces) {
-    for (const auto& [key, value] : piece.items(Scope::Leaves)) {
+    for (const auto& [key, value] : piece.items(Scope::Tensors)) {
       const at::Tensor& tensor = value.tensor();
       if (is_first) bytes_ += bytes_in(tensor);
       if (is_first && &piece == &pieces.back()) {

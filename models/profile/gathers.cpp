@@ -17,7 +17,7 @@ std::vector<std::vector<at::Tensor>> separate_tensors(const std::vector<at::Tens
 }  // namespace
 
 Gathers::Gathers(const Tree& tree) : tree_(&tree), nodes_(tree.nodes()) {
-  for (const Value& field : wrap(TreeAccess::state(tree).source).values(Scope::Leaves)) {
+  for (const Value& field : wrap(TreeAccess::state(tree).source).values(Scope::Tensors)) {
     fields_.push_back(field.tensor());
   }
 }

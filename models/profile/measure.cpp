@@ -41,7 +41,7 @@ void list_steps(const std::string& name, const Route& route, TensorDictModule& m
 /// The sum of the outputs' means, for the backward pass to start from; undefined if none has a gradient.
 at::Tensor objective_of(const TensorDict& batch, const Keys& outputs) {
   at::Tensor total;
-  for (const auto& [key, value] : batch.items(Scope::Leaves)) {
+  for (const auto& [key, value] : batch.items(Scope::Tensors)) {
     const bool is_output = std::ranges::any_of(outputs, [&key = key](const Key& out) { return key.starts_with(out); });
     if (!is_output || !value.tensor().requires_grad() || !value.tensor().is_floating_point()) continue;
     total = total.defined() ? total + value.tensor().mean() : value.tensor().mean();

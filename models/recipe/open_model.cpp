@@ -20,7 +20,7 @@ void adopt_weights(TensorDictModule& module, const TensorDict& state) {
     return state.contains(key) && state.get(key).sizes() == weight->sizes();
   };
   // It throws, and lists all that does not fit.
-  if (weights.size() != state.keys(Scope::Leaves).size() || !std::ranges::all_of(weights, fits)) {
+  if (weights.size() != state.keys(Scope::Tensors).size() || !std::ranges::all_of(weights, fits)) {
     load_state_dict(module, state);
   }
   for (const auto& weight : weights) weight->set_data(state.get(Key::from_dotted(weight.key())));

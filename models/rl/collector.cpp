@@ -68,7 +68,7 @@ TensorDict Collector::collect(int64_t steps) {
   internal::check_room(bytes * static_cast<double>(steps), c10::str("collect: a rollout of ", steps, " steps"));
   TensorDict out = internal::zeros_like_columns(state_->columns, detail::concat(state_->batch, steps));
   collect_out(out);
-  return out;
+  return out.dim() == 2 ? out.set_names({"env", "time"}) : out.set_names({"env", "agent", "time"});
 }
 
 void Collector::collect_out(const TensorDict& out) {

@@ -45,7 +45,7 @@ at::Tensor Column::entry_of(std::string_view op, const TensorDict& td, const Key
   at::Tensor entry = td.get(name, {});
   if (!entry.defined()) {
     fail<KeyError>(op, ": ", detail::quote_key(name), " is missing",
-                   detail::suggest(name.str(), detail::dotted_names(td.keys(Scope::Leaves))));
+                   detail::suggest(name.str(), detail::dotted_names(td.keys(Scope::Tensors))));
   }
   check_entry(op, name, entry, tensor.scalar_type(), batch, tensor.sizes().slice(1));
   return entry;
@@ -95,7 +95,7 @@ const Column* find_column(const std::vector<Column>& columns, const Key& key) {
 
 std::vector<Column> columns_of(const TensorDict& rows) {
   std::vector<Column> columns;
-  for (const auto& [key, value] : rows.items(Scope::Leaves)) columns.emplace_back(key, value.tensor());
+  for (const auto& [key, value] : rows.items(Scope::Tensors)) columns.emplace_back(key, value.tensor());
   return columns;
 }
 

@@ -50,7 +50,7 @@ const Key& instance_key();
 
 /// Null if none has that key.
 const Column* find_column(const std::vector<Column>& columns, const Key& key);
-/// The leaves of `rows`, which are raw and shared.
+/// The tensors of `rows`, which are raw and shared.
 std::vector<Column> columns_of(const TensorDict& rows);
 /// A tensordict of batch size [count] that shares the columns.
 TensorDict share_columns(const std::vector<Column>& columns, int64_t count);

@@ -87,7 +87,10 @@ struct ReplayBuffer::State {
     }
   }
 
-  void gather(const std::vector<int64_t>& next_slots) const { ring.gather(targets, slots, next_slots); }
+  void gather(const TensorDict& out, const std::vector<int64_t>& next_slots) const {
+    ring.gather_texts(out, slots, next_slots);
+    ring.gather(targets, slots, next_slots);
+  }
 
   /// Follows each of `slots` for up to n steps, to `last_slots`, with the sum of the rewards in `sums`.
   void follow(double gamma, float* discounts) {
@@ -237,9 +240,9 @@ void ReplayBuffer::sample_out(const TensorDict& out) {
   } else {
     for (int64_t& slot : s.slots) slot = s.random.below(held);
   }
-  if (!s.options.gamma) return s.gather(s.slots);
+  if (!s.options.gamma) return s.gather(out, s.slots);
   s.follow(*s.options.gamma, reinterpret_cast<float*>(s.targets.back()));
-  s.gather(s.last_slots);
+  s.gather(out, s.last_slots);
   for (std::size_t k = 0; k < s.ring.columns().size(); ++k) {
     const bool is_reward = s.ring.columns()[k].all<float>().data() == s.reward.data();
     if (is_reward) std::ranges::copy(s.sums, reinterpret_cast<float*>(s.targets[k]));
@@ -258,7 +261,7 @@ TensorDict ReplayBuffer::sample_slices(int64_t count, int64_t length) {
   }
   TensorDict out = s.ring.empty_rows({count, length});
   s.find_targets(out, {});
-  s.gather(s.slots);
+  s.gather(out, s.slots);
   return out;
 }
 

@@ -1,6 +1,7 @@
 #include <tensordict/core/index/row_kernel.h>
 #include <tensordict/core/io/pages.h>
-#include <tensordict/core/storage/plain.h>
+#include <tensordict/core/ops.h>
+#include <tensordict/core/storage/walk.h>
 #include <tensordict/core/support/shape.h>
 #include <tensordict/models/model/weights/parts.h>
 #include <tensordict/models/rl/ring.h>
@@ -20,17 +21,18 @@ using detail::fail;
 std::size_t count_leaves(const detail::Storage& level) {
   std::size_t count = 0;
   level.for_each([&](const std::string& /*name*/, const Value& value) {
-    count += value.is_tensor() ? 1 : count_leaves(*detail::Access::nested(value));
+    count += value.is_leaf() ? 1 : count_leaves(*detail::Access::nested(value));
   });
   return count;
 }
 
 TensorDict allocate_like(const TensorDict& rows, at::IntArrayRef batch) {
-  return rows.apply(
-      [&](const at::Tensor& leaf) {
-        return detail::allocate(detail::replace_prefix(leaf.sizes(), rows.dim(), batch), leaf.scalar_type());
-      },
-      batch);
+  const auto allocate_leaf = [&](const at::Tensor& leaf) {
+    const detail::Shape sizes = detail::replace_prefix(leaf.sizes(), rows.dim(), batch);
+    return detail::is_text(leaf) ? detail::empty_texts(sizes) : detail::allocate(sizes, leaf.scalar_type());
+  };
+  const auto no_names = [&] { return detail::Origins(batch.size(), detail::kNewDim); };
+  return detail::wrap(detail::map_leaves(detail::storage_of(rows), batch, allocate_leaf, no_names));
 }
 
 const bool* flags_at(const std::vector<Column>& columns, const Key& key) {
@@ -51,7 +53,7 @@ bool has_own_batch(const TensorDict& rows, const Key& key) {
 
 /// `rows` with one batch dimension, which a file from elsewhere may not record.
 TensorDict as_rows(const TensorDict& rows) {
-  const std::vector<Value> leaves = rows.values(Scope::Leaves);
+  const std::vector<Value> leaves = rows.values(Scope::Tensors);
   if (leaves.empty() || leaves[0].tensor().dim() == 0) refuse_rows();
   return rows.copy().set_batch_size(leaves[0].tensor().size(0));
 }
@@ -59,7 +61,7 @@ TensorDict as_rows(const TensorDict& rows) {
 }  // namespace
 
 void Ring::allocate(const TensorDict& steps, int64_t streams) {
-  if (steps.is_empty()) fail<KeyError>("ReplayBuffer: the rows have no entries");
+  if (steps.keys(Scope::Tensors).empty()) fail<KeyError>("ReplayBuffer: the rows have no entries that are tensors");
   const TensorDict given = steps.device() ? steps.contiguous().cpu() : steps.contiguous();
   TensorDict rows = allocate_like(given, 0);
   const std::vector<Column> all = columns_of(rows);
@@ -78,11 +80,14 @@ void Ring::allocate(const TensorDict& steps, int64_t streams) {
 }
 
 void Ring::lay_out(const TensorDict& rows, int64_t streams, double bytes) {
-  for (const Value& leaf : rows.values(Scope::Leaves))
-    bytes += static_cast<double>(detail::row_bytes(leaf.tensor(), 1));
+  for (const Value& leaf : rows.values(Scope::Leaves)) {
+    const auto width = static_cast<double>(detail::row_bytes(detail::Access::tensor(leaf), 1));
+    bytes += leaf.is_texts() ? detail::kBytesPerText * width : width;
+  }
   check_room(bytes * static_cast<double>(capacity_), c10::str("a replay buffer of ", capacity_, " rows"));
   storage_ = allocate_like(rows, capacity_);
   shown_ = columns_ = columns_of(*storage_);
+  text_keys_ = detail::text_keys(detail::storage_of(rows));
   for (Pooled& pooled : pools_) {
     const auto show = [&](const Key& key) {
       const Column* column = find_column(columns_, key);
@@ -118,7 +123,7 @@ void Ring::write(const TensorDict& steps) {
     const auto overlaps = [&](const Column& own) { return given.is_alias_of(own.tensor); };
     sources_.push_back(std::ranges::any_of(columns_, overlaps) ? given.clone() : given);
   }
-  if (count_leaves(detail::storage_of(steps)) != columns_.size()) {
+  if (count_leaves(detail::storage_of(steps)) != columns_.size() + text_keys_.size()) {
     for (const Key& key : steps.keys(Scope::Leaves)) {
       // Rows that were stored without their instances are told apart by their observations.
       if (storage_->contains(key) || key == instance_key()) continue;
@@ -128,6 +133,7 @@ void Ring::write(const TensorDict& steps) {
 
   const int64_t length = steps.size(-1);
   const int64_t count = streams * length;
+  const std::optional<TensorDict> texts = checked_texts("extend", steps);
   if (!pools_.empty()) pool_frames(length);
   constexpr int64_t kRowsAtOnce = 1 << 14;
   for (int64_t first = std::max<int64_t>(count - capacity_, 0); first < count; first += std::ssize(source_rows_)) {
@@ -142,9 +148,30 @@ void Ring::write(const TensorDict& steps) {
       detail::gather_rows(detail::bytes_for_writing(column.tensor) + slot * column.width, detail::bytes_of(sources_[k]),
                           column.width, {source_rows_.data(), std::ssize(source_rows_)});
     }
+    if (texts) texts_in(slot, std::ssize(source_rows_)).update_(texts->index({at::tensor(source_rows_)}));
   }
   written_ += count;
   for (Pooled& pooled : pools_) pooled.pool.drop_before(mark_ ? pooled.marked_oldest : oldest_frame(pooled));
+}
+
+TensorDict Ring::texts_in(int64_t slot, int64_t count) const {
+  return storage_.value().select(text_keys_).index({at::indexing::Slice(slot, slot + count)});
+}
+
+std::optional<TensorDict> Ring::checked_texts(std::string_view op, const TensorDict& rows) const {
+  if (text_keys_.empty()) return std::nullopt;
+  try {
+    return cat({texts_in(0, 0), rows.select(text_keys_).reshape({rows.numel()})});
+  } catch (const Error& error) {
+    fail<Error>(op, ": the texts differ from those of the first rows: ", error.what());
+  }
+}
+
+void Ring::gather_texts(const TensorDict& out, std::span<const int64_t> slots, std::span<const int64_t> next_slots) const {
+  for (const Key& key : text_keys_) {
+    const at::Tensor rows = at::tensor(at::IntArrayRef((key[0] == "next" ? next_slots : slots).data(), slots.size()));
+    TensorDict(out).update_(storage_.value().select(Keys{key}).index({rows.view(out.batch_size())}));
+  }
 }
 
 void Ring::pool_frames(int64_t length) {
@@ -219,6 +246,7 @@ void Ring::mark() {
   mark_ = written_;
   replaced_.clear();
   replaced_bytes_.clear();
+  replaced_texts_.clear();
 }
 
 void Ring::keep_replaced(int64_t slot, int64_t count) {
@@ -226,6 +254,7 @@ void Ring::keep_replaced(int64_t slot, int64_t count) {
     const std::byte* first = column.data + slot * column.width;
     replaced_bytes_.insert(replaced_bytes_.end(), first, first + count * column.width);
   }
+  if (!text_keys_.empty()) replaced_texts_.push_back(texts_in(slot, count).clone());
   replaced_.emplace_back(slot, count);
 }
 
@@ -236,6 +265,9 @@ void Ring::rewind() {
       next -= count * column.width;
       std::copy_n(next, count * column.width, column.data + slot * column.width);
     }
+    if (text_keys_.empty()) continue;
+    texts_in(slot, count).update_(replaced_texts_.back());
+    replaced_texts_.pop_back();
   }
   written_ = mark_.value_or(written_);
   for (Pooled& pooled : pools_) pooled.pool.truncate(pooled.marked_end);
@@ -278,6 +310,7 @@ void Ring::restore(const TensorDict& state, int64_t streams, int64_t written) {
     for (const Column& column : columns_) {
       column.tensor.narrow(0, slot, rows.size(0)).copy_(column.entry_of("load_state", rows, column.key, rows.size(0)));
     }
+    if (const auto texts = checked_texts("load_state", rows)) texts_in(slot, rows.size(0)).update_(*texts);
     detail::page_out(rows.get(columns_[0].key));
     slot += rows.size(0);
   };

@@ -27,6 +27,8 @@ class Ring {
   /// Copies the rows of `slots` to `targets`, one for each column, but what lies under `next` from `next_slots`.
   void gather(std::span<std::byte* const> targets, std::span<const int64_t> slots,
               std::span<const int64_t> next_slots) const;
+  /// The same for the texts, which are no columns.
+  void gather_texts(const TensorDict& out, std::span<const int64_t> slots, std::span<const int64_t> next_slots) const;
 
   /// Adds the rows to `state`, which shares them: `rows` are those around the newest, the others are parts that a
   /// checkpoint saves once, and `frames` has the pools. The ring is not empty.
@@ -70,6 +72,10 @@ class Ring {
   /// Null if that column lies in none.
   const FramePool* pool_of(std::size_t column) const;
   void keep_replaced(int64_t slot, int64_t count);
+  /// The texts of some slots, which it shares.
+  TensorDict texts_in(int64_t slot, int64_t count) const;
+  /// A copy of the texts of `rows`, with one batch dimension; nothing if the ring has none.
+  std::optional<TensorDict> checked_texts(std::string_view op, const TensorDict& rows) const;
 
   int64_t capacity_;
   int64_t written_ = 0;
@@ -77,6 +83,7 @@ class Ring {
   std::optional<TensorDict> storage_;
   std::vector<Column> columns_;
   std::vector<Column> shown_;
+  Keys text_keys_;
   std::vector<Pooled> pools_;
   mutable std::map<int64_t, std::string> part_names_;  // by the position of a part's last row
   const bool* done_ = nullptr;
@@ -86,6 +93,7 @@ class Ring {
   std::optional<int64_t> mark_;                          // what had been written by then
   std::vector<std::pair<int64_t, int64_t>> replaced_;    // since then: the first slot and the count
   std::vector<std::byte> replaced_bytes_;
+  std::vector<TensorDict> replaced_texts_;
   std::vector<at::Tensor> sources_;  // these two only spare `write` an allocation
   std::vector<int64_t> source_rows_;
 };

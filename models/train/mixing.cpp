@@ -24,7 +24,7 @@ bool mixes_rows(TensorDictModule& model, const TensorDict& rows, at::Device devi
   const at::Tensor some = at::arange(std::min(rows.size(0), kRows), at::kLong);
   const TensorDict among_others = outputs_of(some);
   const TensorDict among_copies = outputs_of(at::zeros_like(some));
-  return std::ranges::any_of(among_others.keys(Scope::Leaves), [&](const Key& key) {
+  return std::ranges::any_of(among_others.keys(Scope::Tensors), [&](const Key& key) {
     const at::Tensor first = among_others.get(key)[0];
     if (!first.is_floating_point() || !among_copies.contains(key)) return false;
     const at::Tensor second = among_copies.get(key)[0];

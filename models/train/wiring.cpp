@@ -249,7 +249,7 @@ std::string find_stray_weight(TensorDictModule& module, const TensorDict& exampl
     const LenientDistributions lenient;
     const Evaluating evaluating(module);
     const at::AutoGradMode with_grad(true);
-    for (const Value& output : module.forward(example.copy()).values(Scope::Leaves))
+    for (const Value& output : module.forward(example.copy()).values(Scope::Tensors))
       strays.emplace_back(output.tensor(), weights);
   }
   for (const StrayWeights& found : strays) {

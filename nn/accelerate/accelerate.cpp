@@ -225,7 +225,7 @@ class Accelerator {
     } catch (const Error&) {
       // The modules' own checks say more than a plan's.
       if (is_all_pure_ && !sketch_.writes()) run_eagerly(td, first_step_, end);
-      for (const Item& item : td.items(Scope::Leaves)) {
+      for (const Item& item : td.items(Scope::Tensors)) {
         if (Placeholder::in(item.value.tensor()) != nullptr) td.erase(item.key);
       }
       ModuleAccess::rethrow_as_named();
@@ -341,7 +341,7 @@ class Accelerator {
     const auto is_declared = [&](const Item& item) {
       const auto input = std::ranges::find(present, item.key);
       return std::ranges::count(written, item.key) > 0 ||
-             (input != present.end() && inputs[input - present.begin()].is_same(item.value.tensor()));
+             (input != present.end() && item.value.is_tensor() && inputs[input - present.begin()].is_same(item.value.tensor()));
     };
     if (outputs.size() != written.size() || !std::ranges::all_of(own.items(Scope::Leaves), is_declared) ||
         !std::ranges::all_of(present, [&](const Key& key) { return own.contains(key); })) {

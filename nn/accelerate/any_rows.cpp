@@ -31,7 +31,7 @@ std::string_view bare_name(const ScriptCall& call) {
 TensorLayout Sketch::intake_layout(const at::Tensor& tensor) const {
   TensorLayout layout(tensor);
   if (!stretch_) return layout;
-  const bool has_rows = std::ranges::any_of(td_->values(Scope::Leaves),
+  const bool has_rows = std::ranges::any_of(td_->values(Scope::Tensors),
                                             [&](const Value& input) { return input.tensor().is_same(tensor); });
   if (std::ranges::any_of(tensor.sizes().slice(has_rows ? 1 : 0), [&](int64_t size) { return stretch_.grows(size); })) {
     fail<Unrecordable>(kLikeRows);

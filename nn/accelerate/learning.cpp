@@ -48,7 +48,7 @@ bool Sketch::is_loose(const at::Tensor& tensor) const {
     return false;
   }
   if (state_ == State::LearningPure) return !tensor.storage().resizable();
-  return std::ranges::none_of(td_->values(Scope::Leaves),
+  return std::ranges::none_of(td_->values(Scope::Tensors),
                               [&](const Value& input) { return input.tensor().is_same(tensor); });
 }
 

@@ -96,7 +96,7 @@ bool Sketch::settle(TensorDict& td, const std::vector<Passage::Effect>& effects,
   list_held(outputs_);
   // A result that a module has kept must keep its history too.
   if (loss != kNoRef && !outputs_.empty()) {
-    const std::vector<Value> entries = td.values(Scope::Leaves);
+    const std::vector<Value> entries = td.values(Scope::Tensors);
     for (const Ref ref : outputs_) {
       Placeholder& placeholder = *held_[ref].placeholder;
       const auto is_it = [&](const Value& entry) { return entry.tensor().unsafeGetTensorImpl() == &placeholder; };
@@ -118,7 +118,7 @@ bool Sketch::settle(TensorDict& td, const std::vector<Passage::Effect>& effects,
 Rerun Sketch::settle_to_repeat(TensorDict& td, const std::vector<Passage::Effect>& effects) {
   Rerun repetition;
   const Setting after(after_run_, [&](Program& program) {
-    repetition = program.repetition(externals_, results_, td.values(Scope::Leaves));
+    repetition = program.repetition(externals_, results_, td.values(Scope::Tensors));
   });
   settle(td, effects);
   return repetition;

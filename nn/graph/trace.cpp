@@ -262,9 +262,9 @@ Trace trace(TensorDictModule& module, const TensorDict& inputs) {
   TensorDict td =
       inputs.apply([](const at::Tensor& leaf) { return leaf.detach().clone(at::MemoryFormat::Contiguous); });
   Listener listener(module, result);
-  for (const Item& item : td.items(Scope::Leaves)) listener.add_input(item.key, item.value.tensor());
+  for (const Item& item : td.items(Scope::Tensors)) listener.add_input(item.key, item.value.tensor());
   listener.listen([&] { module.forward(td); });
-  for (const Item& item : td.select(module.out_keys()).items(Scope::Leaves)) {
+  for (const Item& item : td.select(module.out_keys()).items(Scope::Tensors)) {
     listener.add_output(item.key, item.value.tensor());
   }
   result.copies = listener.take_copies();

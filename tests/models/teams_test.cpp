@@ -161,6 +161,7 @@ TEST_CASE("a team's steps and episodes are those of its agents' stays") {
   rl::Collector collector(crowd, crowd_model(true));
   const TensorDict steps = collector.collect(30);
   REQUIRE(steps.batch_size() == at::IntArrayRef{2, 3, 30});
+  CHECK(steps.names() == std::vector<std::string>{"env", "agent", "time"});
   CHECK(collector.frames() == 180);
   CHECK_FALSE(steps.contains({"team", "legal"}));
   CHECK_FALSE(steps.contains("agent"));

@@ -44,7 +44,7 @@ TensorDict run_stored(const Model& model, const RunArguments& arguments, const P
 }
 
 void warn_of_nan(const TensorDict& output, bool has_lines) {
-  for (const auto& [key, value] : output.items(Scope::Leaves)) {
+  for (const auto& [key, value] : output.items(Scope::Tensors)) {
     if (!value.tensor().is_floating_point() || value.tensor().numel() == 0) continue;
     const at::Tensor rows = value.tensor().isnan().reshape({output.numel(), -1}).any(1).nonzero();
     if (rows.numel() == 0) continue;

@@ -76,7 +76,7 @@ Entries inputs_of(const TensorDictModule& module, const Specs& specs) {
 
 Specs specs_of(const TensorDict& rows) {
   Specs specs;
-  for (const auto& [key, value] : rows.items(Scope::Leaves)) {
+  for (const auto& [key, value] : rows.items(Scope::Tensors)) {
     specs[key] = {value.tensor().sizes().slice(1).vec(), value.tensor().scalar_type()};
   }
   return specs;

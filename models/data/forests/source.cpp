@@ -29,7 +29,7 @@ TensorDict completed_forest(const std::string& name, const TensorDict& given) {
 /// Integers that are never negative may be tokens or labels. What an unlabelled node has for a label does not matter.
 Specs specs_of_forest(const TensorDict& forest) {
   Specs specs;
-  for (const auto& [key, value] : forest.items(Scope::Leaves)) {
+  for (const auto& [key, value] : forest.items(Scope::Tensors)) {
     const at::Tensor values = key == Key("label") ? value.tensor().index({forest.get("labelled")}) : value.tensor();
     Spec& spec = specs[key] = {values.sizes().slice(1).vec(), values.scalar_type()};
     if (spec.dtype != at::kLong || values.numel() == 0 || values.min().item<int64_t>() < 0) continue;

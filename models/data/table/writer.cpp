@@ -1,3 +1,4 @@
+#include <tensordict/core/storage/storage.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/support/raw.h>
 #include <tensordict/models/data/table/numbers.h>
@@ -43,7 +44,7 @@ TableWriter::TableWriter(const std::filesystem::path& path, const TensorDict& ro
   }
   int64_t columns = 0;
   for (const auto& [key, value] : rows.items(Scope::Leaves)) {
-    const at::Tensor& tensor = value.tensor();
+    const at::Tensor& tensor = Access::tensor(value);
     const int64_t width = c10::multiply_integers(tensor.sizes().slice(1));
     if (tensor.is_complex()) fail<TypeError>(quote_key(key), " is complex, which a table cannot hold");
     columns += width;
@@ -54,7 +55,12 @@ TableWriter::TableWriter(const std::filesystem::path& path, const TensorDict& ro
     const bool is_real = tensor.is_floating_point();
     const auto* names = style_.names.contains(key) ? &style_.names.at(key) : nullptr;
     const at::ScalarType dtype = !is_real ? at::kLong : tensor.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
-    blocks_.push_back({readable(tensor.detach(), dtype).view({rows.size(0), width}), is_real ? nullptr : names});
+    Block& block = blocks_.emplace_back(Block{.width = width, .names = is_real ? nullptr : names});
+    if (value.is_texts()) {
+      block.texts = value.texts().strings();
+    } else {
+      block.values = readable(tensor.detach(), dtype);
+    }
     for (std::string& title : column_titles(key.str(), tensor.sizes().slice(1), is_real ? names : nullptr)) {
       while (!titles.empty() && taken.contains(fold_name(title))) title.insert(0, "predicted_");
       add_text(title);
@@ -83,9 +89,10 @@ void TableWriter::add_number(T value) {
 }
 
 void TableWriter::add_values(const Block& block, int64_t row) {
-  const int64_t width = block.values.size(1);
-  for (int64_t at = row * width; at < (row + 1) * width; ++at) {
-    if (block.values.scalar_type() == at::kFloat) {
+  for (int64_t at = row * block.width; at < (row + 1) * block.width; ++at) {
+    if (!block.values.defined()) {
+      add_text(block.texts[at]);
+    } else if (block.values.scalar_type() == at::kFloat) {
       add_number(block.values.const_data_ptr<float>()[at]);
     } else if (block.values.scalar_type() == at::kDouble) {
       add_number(block.values.const_data_ptr<double>()[at]);
@@ -105,7 +112,7 @@ void TableWriter::write(Cells cells, std::optional<int64_t> row) {
     if (row) {
       add_values(block, *row);
     } else {
-      pending_.append(block.values.size(1), style_.delimiter);
+      pending_.append(block.width, style_.delimiter);
     }
   }
   if (pending_.ends_with(style_.delimiter)) pending_.back() = '\n';

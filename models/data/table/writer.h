@@ -16,7 +16,7 @@ struct TableStyle {
   std::map<Key, std::vector<std::string>> names{};
 };
 
-/// Writes rows of given cells and then of numbers, to a file that takes its place only at `finish`.
+/// Writes rows of given cells and then of entries, to a file that takes its place only at `finish`.
 class TableWriter {
  public:
   /// `rows` has one batch dimension. Writes the header, which starts with `titles`.
@@ -29,8 +29,10 @@ class TableWriter {
 
  private:
   struct Block {
-    at::Tensor values;  // [rows, columns]: float32, float64 or int64
+    int64_t width;
     const std::vector<std::string>* names;
+    at::Tensor values{};               // float32, float64 or int64,
+    std::vector<std::string> texts{};  // or else these
   };
 
   void add_text(std::string_view text);

@@ -41,7 +41,7 @@ int64_t count_classes(const Tree& tree, const Item& field) {
 
 TreeSource::TreeSource(const DataConfig& config, Tree tree, TreeRows rows, NodeSplit split, std::string fingerprint)
     : tree_(std::move(tree)), rows_(std::move(rows)), split_(std::move(split)), fingerprint_(std::move(fingerprint)) {
-  if (!config.has("keys")) rows_.keys = tree_.keys(Scope::Leaves);
+  if (!config.has("keys")) rows_.keys = tree_.keys(Scope::Tensors);
   if (split_.training.groups() == 0 && !config.all_held_out) config.fail("validation", "no node is left to train on");
   if (rows_.keys.empty()) config.fail("keys", "there is no field to read");
   const Node root = tree_.root();
@@ -49,7 +49,7 @@ TreeSource::TreeSource(const DataConfig& config, Tree tree, TreeRows rows, NodeS
   for (const Key& key : rows_.keys) {
     if (!fields.contains(key)) {
       config.fail("keys", "the tree has no field " + quote_key(key) +
-                              suggest(key.str(), dotted_names(tree_.keys(Scope::Leaves))));
+                              suggest(key.str(), dotted_names(tree_.keys(Scope::Tensors))));
     }
     if ((rows_.has_list() && (key.starts_with("mask") || key.starts_with(rows_.list_key()))) ||
         (rows_.is_forest() && (key.starts_with("parent") || key.starts_with("id")))) {
@@ -60,7 +60,7 @@ TreeSource::TreeSource(const DataConfig& config, Tree tree, TreeRows rows, NodeS
   // A model that is sized for the cap also takes the deeper trees that it may be run on.
   const int64_t longest =
       config.has("max_path") ? rows_.max_path : std::max<int64_t>(std::ranges::max(rows_.list_lengths(tree_)), 1);
-  for (const Item& field : fields.select(rows_.keys).items(Scope::Leaves)) {
+  for (const Item& field : fields.select(rows_.keys).items(Scope::Tensors)) {
     Spec spec{.shape = field.value.tensor().sizes().vec(),
               .dtype = field.value.tensor().scalar_type(),
               .classes = count_classes(tree_, field)};

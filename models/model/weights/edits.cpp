@@ -31,22 +31,22 @@ std::pair<std::string, std::size_t> renamed(const std::string& name, const Weigh
 
 TensorDict edit_initial_weights(const TensorDict& stored, const WeightEdits& edits, const TensorDict& fresh) {
   if (edits.ignore.empty()) return edit_weights(stored, edits);
-  const std::vector<std::string> theirs = dotted_names(stored.keys(Scope::Leaves));
-  const std::vector<std::string> ours = dotted_names(fresh.keys(Scope::Leaves));
+  const std::vector<std::string> theirs = dotted_names(stored.keys(Scope::Tensors));
+  const std::vector<std::string> ours = dotted_names(fresh.keys(Scope::Tensors));
   WeightEdits of_stored = edits;
   std::erase_if(of_stored.ignore,
                 [&](const std::string& one) { return !fits_any(theirs, one) && fits_any(ours, one); });
 
   std::vector<NamedTensor> weights;
   std::set<std::string> given;
-  for (const auto& [key, value] : edit_weights(stored, of_stored).items(Scope::Leaves)) {
+  for (const auto& [key, value] : edit_weights(stored, of_stored).items(Scope::Tensors)) {
     weights.push_back({*given.insert(key.str()).first, value.tensor()});
   }
   std::set<std::string> left_out;
   for (const std::string& name : theirs) {
     if (is_ignored(name, edits)) left_out.insert(renamed(name, edits).first);
   }
-  for (const auto& [key, value] : fresh.items(Scope::Leaves)) {
+  for (const auto& [key, value] : fresh.items(Scope::Tensors)) {
     const std::string name = key.str();
     if (!given.contains(name) && (left_out.contains(name) || is_ignored(name, edits))) {
       weights.push_back({name, value.tensor()});
@@ -60,7 +60,7 @@ TensorDict edit_initial_weights(const TensorDict& stored, const WeightEdits& edi
 TensorDict edit_weights(const TensorDict& weights, const WeightEdits& edits) {
   using namespace detail;
   if (edits.empty()) return weights;
-  const std::vector<std::string> all = dotted_names(weights.keys(Scope::Leaves));
+  const std::vector<std::string> all = dotted_names(weights.keys(Scope::Tensors));
   for (const std::string& pattern : edits.ignore) {
     if (!fits_any(all, pattern))
       fail<KeyError>("ignore: ", quote(pattern), " matches no weight", suggest(pattern, all));
@@ -69,7 +69,7 @@ TensorDict edit_weights(const TensorDict& weights, const WeightEdits& edits) {
   std::vector<NamedTensor> edited;
   std::set<std::string> taken;
   std::set<std::size_t> used;
-  for (const auto& [key, value] : weights.items(Scope::Leaves)) {
+  for (const auto& [key, value] : weights.items(Scope::Tensors)) {
     if (is_ignored(key.str(), edits)) continue;
     const auto [name, rule] = renamed(key.str(), edits);
     used.insert(rule);

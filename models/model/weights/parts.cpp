@@ -34,6 +34,10 @@ std::string name_part(int64_t number, const TensorDict& contents) {
   std::uint64_t digest = 0;
   const auto add = [&](std::string_view bytes) { digest = mix_bits(digest ^ std::hash<std::string_view>()(bytes)); };
   for (const auto& [key, value] : contents.items(Scope::Leaves)) {
+    if (value.is_texts()) {
+      for (const std::string& text : value.texts().strings()) add(text);
+      continue;
+    }
     const at::Tensor leaf = as_raw(value.tensor());
     add(c10::str(key, leaf.sizes(), leaf.scalar_type()));
     add({static_cast<const char*>(leaf.const_data_ptr()), leaf.nbytes()});

@@ -1,0 +1,183 @@
+// The bridge to Python, against real Gymnasium and PettingZoo.
+
+#include <tensordict/models/config/document.h>
+#include <tensordict/models/model.h>
+#include <tensordict/models/rl.h>
+#include <tensordict/nn/state.h>
+
+#include <catch2/generators/catch_generators.hpp>
+
+#include "support/errors.h"
+#include "tools/process.h"
+#include "tools/training.h"
+
+using namespace tensordict;
+using namespace tensordict::testing;
+using Catch::Matchers::ContainsSubstring;
+
+namespace {
+
+const std::filesystem::path kTasks = "tests/fixtures/environments/tasks.py";
+
+struct WithPython {
+  WithPython() {
+    static const bool kHasBoth =
+        Process({"/bin/sh", "-c", "python -c 'import gymnasium, pettingzoo'"}, dir / "log").end(0) == 0;
+    if (!kHasBoth) SKIP("the Python on the PATH lacks gymnasium or pettingzoo");
+    std::filesystem::copy_file(kTasks, dir / "tasks.py");
+  }
+
+  std::shared_ptr<rl::Environment> make(const std::string& yaml) const {
+    return Registry::builtin().make<rl::Environment>(tensordict::detail::parse_config(yaml, dir / "env.yaml"));
+  }
+
+  std::string write_agent(const std::string& env) const {
+    return dir.write("agent.yaml", "env: " + env + R"(
+model:
+  type: sequential
+  modules:
+    - {type: discrete_actor, name: actor, in_keys: [obs], hidden: [16]}
+    - {type: value_head, name: critic, in_keys: [obs], hidden: [16]}
+optimizer: {lr: 0.02, schedule: constant}
+train: {algorithm: {type: ppo, rollout: 16, epochs: 4, gamma: 0, eval_episodes: 16}, frames: 2560, batch_size: 64, threads: 1}
+)");
+  }
+
+  TempDir dir;
+};
+
+TensorDict begin_all(rl::Environment& environment) {
+  std::vector<rl::Start> starts(environment.count());
+  for (int64_t i = 0; i < environment.count(); ++i) starts[i] = {i, static_cast<std::uint64_t>(i)};
+  return environment.reset(starts).clone();
+}
+
+TensorDict choose(const at::Tensor& choices) { return {{{"action", choices}}, choices.sizes()}; }
+
+}  // namespace
+
+TEST_CASE_METHOD(WithPython, "CartPole in Python has the episodes of the built-in one, on any number of workers") {
+  const auto play = [&](const std::string& yaml) {
+    const auto environment = make(yaml);
+    const ModulePtr policy =
+        parse_module("{type: discrete_actor, in_keys: [obs], hidden: [], actions: 2}", environment->specs());
+    for (const at::Tensor& weight : policy->parameters()) weight.detach().zero_();
+    std::vector<TensorDict> steps;
+    for (const std::uint64_t seed : {3, 4}) {
+      environment->reset(std::array{rl::Start{0, seed}, rl::Start{1, seed + 10}, rl::Start{2, seed + 20}});
+      for (int time = 0; time < 6; ++time) steps.push_back(environment->step(choose(at::tensor({0L, 1L, time % 2L}))).clone());
+    }
+    return std::pair(stack(steps), rl::Collector(environment, policy).collect(60));
+  };
+  const auto [steps, collected] = play("{type: gymnasium, id: CartPole-v1, count: 3, max_steps: 20}");
+  CHECK(allclose(steps, play("{type: cart_pole, count: 3, max_steps: 20}").first, 1e-5, 1e-6));
+  CHECK(equal(collected, play("{type: gymnasium, id: CartPole-v1, count: 3, max_steps: 20, workers: 2}").second));
+
+  // A fall shows the fallen pole, which no reset gives.
+  const at::Tensor fell = collected.get({"next", "terminated"});
+  REQUIRE(fell.any().item<bool>());
+  CHECK(collected.get({"next", "obs"}).select(-1, 2).index({fell}).abs().gt(0.2).all().item<bool>());
+  CHECK(collected.get({"next", "truncated"}).any().item<bool>());
+}
+
+TEST_CASE_METHOD(WithPython, "every sort of space crosses both ways, and arguments arrive as data") {
+  const auto environment = make(R"yaml({type: gymnasium, make: "tasks:Mirror",
+      args: {text: "'\"); import os; os._exit(3) # $(x) é\n", numbers: [1, 2.5, true, null, 007]}})yaml");
+  begin_all(*environment);
+  const TensorDict action({{"aim", at::tensor({-0.5F, 9.F}).view({1, 2})},
+                           {"keys", at::tensor({1L, 0L, 1L}).view({1, 3})},
+                           {"move", at::tensor({3L})}},
+                          {1});
+  const TensorDict shown = environment->step(TensorDict({{"action", action}}, {1}));
+  CHECK(equal(shown.get_tensordict("obs"), TensorDict({{"aim", at::tensor({-0.5F, 3.F}).view({1, 1, 2})},
+                                                       {"keys", action.get("keys").to(at::kBool)},
+                                                       {"move", action.get("move")},
+                                                       {"picture", at::full({1, 2, 2, 3}, 200, at::kByte)}},
+                                                      {1})));
+  CHECK(shown.get("reward").item<float>() == 1);
+}
+
+TEST_CASE_METHOD(WithPython, "a Dict observation and a masked MultiDiscrete action train from YAML, and leave Python") {
+  const std::string config = write_agent(R"({type: gymnasium, make: "tasks:Orders", count: 8})");
+  REQUIRE(cli({"train", config, "--out", dir / "whole"}).status == 0);
+  CHECK(read_summary(dir / "whole")["return"] > 9.5);
+
+  REQUIRE(cli({"train", config, "train.frames=1152", "--out", dir / "broken"}).status == 0);
+  REQUIRE(cli({"train", dir / "broken", "--extend", "11"}).status == 0);
+  CHECK(equal(read_model(dir / "whole"), read_model(dir / "broken")));
+
+  const auto environment = make(R"({type: gymnasium, make: "tasks:Orders", count: 8})");
+  const TensorDict shown = begin_all(*environment).select({"obs", "legal"});
+  CHECK(environment->render(7).sizes().equals({4, 6, 3}));
+  std::filesystem::remove(dir / "tasks.py");
+  const at::Tensor action = load_pipeline(dir / "whole")->forward(shown).get("action");
+  CHECK(action.select(1, 0).equal(shown.get({"obs", "dish"})));
+  CHECK(action.select(1, 1).equal(shown.get({"obs", "table", "0"}).argmax(1)));
+  CHECK(cli({"export", dir / "whole", "--output", dir / "policy.onnx", "--keys", "action"}).status == 0);
+}
+
+TEST_CASE_METHOD(WithPython, "an instance that fails is named, and a reset starts anew") {
+  const auto [way, cause] = GENERATE(table<std::string, std::string>({{"raise", "RuntimeError: the wheel came off"},
+                                                                      {"die", "died of signal 9"},
+                                                                      {"hang", "no answer"},
+                                                                      {"shape", "has shape (3,)"},
+                                                                      {"four", "got 4 values"}}));
+  const auto environment = make(R"({type: gymnasium, make: "tasks:Faulty", count: 3, args: {way: )" + way + "}" +
+                                (way == "hang" ? ", timeout: 0.3}" : "}"));
+  begin_all(*environment);
+  CHECK_THROWS_WITH(environment->step(choose(at::tensor({0L, 1L, 0L}))),
+                    ContainsSubstring("instance 1") && ContainsSubstring(cause));
+  if (way == "die") CHECK(begin_all(*environment).get("obs").size(0) == 3);
+}
+
+TEST_CASE_METHOD(WithPython, "a run whose environment raises shows the traceback, and keeps its finished steps") {
+  const std::string config = write_agent(R"({type: gymnasium, make: "tasks:Faulty", args: {way: raise, after: 55}})");
+  const CliResult result = cli({"train", config, "train.batch_size=16", "--out", dir / "run"});
+  CHECK(result.status != 0);
+  CHECK_THAT(result.err, ContainsSubstring("instance 0") && ContainsSubstring("tasks.py\", line"));
+  CHECK(saved_step(dir / "run") == 3);
+}
+
+#ifdef __linux__
+TEST_CASE_METHOD(WithPython, "a child that hangs ends with a parent that is killed") {
+  const std::string config = write_agent(R"({type: gymnasium, make: "tasks:Faulty", args: {way: hang, after: 20, note: )" +
+                                         (dir / "child").string() + "}}");
+  Process parent({TENSORDICT_PROGRAM, "train", config, "train.batch_size=16", "--out", dir / "run"}, dir / "log");
+  parent.await_step(dir / "run", 1);
+  const std::filesystem::path child = std::filesystem::path("/proc") / read_text(dir / "child") / "exe";
+  REQUIRE(std::filesystem::exists(child));
+  parent.end(SIGKILL);
+  std::error_code gone;
+  for (int tries = 0; tries < 3000 && std::filesystem::exists(child, gone); ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  CHECK(!std::filesystem::exists(child, gone));
+}
+#endif
+
+TEST_CASE_METHOD(WithPython, "PettingZoo's agents are a batch dimension, and leave one by one") {
+  const auto environment = make(R"({type: pettingzoo, make: "tasks:Relay", count: 2})");
+  CHECK(begin_all(*environment).get("active").all().item<bool>());
+  for (int64_t time = 0; time < 3; ++time) {
+    const TensorDict shown = environment->step(choose(at::ones({2, 3}, at::kLong))).index({1});
+    const at::Tensor agents = at::arange(3);
+    CHECK(shown.get("active").equal(agents > time));
+    CHECK(shown.get("reward").equal((agents >= time).to(at::kFloat)));
+    CHECK(shown.get(time < 2 ? "terminated" : "truncated").equal(agents == time));
+    CHECK(shown.get("obs")[time].item<int64_t>() == time + 1);
+  }
+  const std::string config = write_agent(R"({type: pettingzoo, make: "tasks:Relay", count: 4})");
+  REQUIRE(cli({"train", config, "--out", dir / "run"}).status == 0);
+  CHECK(read_summary(dir / "run")["return"] == 2);
+}
+
+TEST_CASE_METHOD(WithPython, "what is missing or mistaken is named") {
+  CHECK_ERROR(ConfigError, "pip install gymnasium", make("{type: gymnasium, id: CartPole-v1, python: no-such-python}"));
+  const std::filesystem::path bare = dir.write("bare", "#!/bin/sh\nexec python -I -S \"$@\"\n");
+  std::filesystem::permissions(bare, std::filesystem::perms::owner_all);
+  CHECK_ERROR(ConfigError, "-m pip install pettingzoo", make("{type: pettingzoo, id: a.b, python: ./bare}"));
+  CHECK_ERROR(ConfigError, "CartPole", make("{type: gymnasium, id: CartPol-v1}"));
+  CHECK_ERROR(ConfigError, "there is no module \"task\"", make(R"({type: gymnasium, make: "task:Orders"})"));
+  CHECK_ERROR(ConfigError, "whose type is pettingzoo", make(R"({type: gymnasium, make: "tasks:Relay"})"));
+  CHECK_ERROR(ConfigError, "module:name", make("{type: gymnasium, make: tasks.py}"));
+}
