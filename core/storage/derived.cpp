@@ -317,20 +317,20 @@ StoragePtr make_named_sub(StoragePtr source, BatchIndex index, DimNames names) {
   return sub;
 }
 
-StoragePtr make_reshaped(StoragePtr source, at::IntArrayRef batch, Origins origins) {
+StoragePtr make_reshaped(const StoragePtr& source, at::IntArrayRef batch, Origins origins) {
+  StoragePtr made = std::make_shared<ReshapedStorage>(source, batch, source->batch().size(), std::move(origins));
   for (const auto* view = dynamic_cast<const ReshapedStorage*>(source.get()); view != nullptr;
        view = dynamic_cast<const ReshapedStorage*>(view->source().get())) {
-    if (view->source()->batch() == batch) return view->source();
+    if (view->source()->batch() == batch && view->source()->dim_names() == made->dim_names()) return view->source();
   }
-  const std::size_t dims = source->batch().size();
-  return std::make_shared<ReshapedStorage>(std::move(source), batch, dims, std::move(origins));
+  return made;
 }
 
-StoragePtr make_permuted(StoragePtr source, at::IntArrayRef dims) {
+StoragePtr make_permuted(const StoragePtr& source, at::IntArrayRef dims) {
+  StoragePtr made = std::make_shared<PermutedStorage>(source, permuted(source->batch(), dims), dims);
   const auto* view = dynamic_cast<const PermutedStorage*>(source.get());
-  if (view != nullptr && view->is_undone_by(dims)) return view->source();
-  const Shape batch = permuted(source->batch(), dims);
-  return std::make_shared<PermutedStorage>(std::move(source), batch, dims);
+  const bool undoes = view != nullptr && view->is_undone_by(dims) && view->source()->dim_names() == made->dim_names();
+  return undoes ? view->source() : made;
 }
 
 StoragePtr make_shortened(const StoragePtr& source, std::size_t dims) {

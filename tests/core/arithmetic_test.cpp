@@ -271,3 +271,10 @@ TEST_CASE("nested tensordicts share the names of the dimensions that they share"
     CHECK(inner(load(folder / name)) == Names{"", "step", "agent"});
   }
 }
+
+TEST_CASE("undoing a view keeps the names that it was given") {
+  const TensorDict td = record(make_ids({2, 3})).set_names({"a", "b"});
+  CHECK(td.transpose(0, 1).transpose(0, 1).is_same(td));
+  CHECK(td.transpose(0, 1).set_names({"y", "x"}).transpose(0, 1).names() == std::vector<std::string>{"x", "y"});
+  CHECK(td.unsqueeze(0).set_names({"", "x", "y"}).squeeze(0).names() == std::vector<std::string>{"x", "y"});
+}

@@ -7,11 +7,13 @@ one of `container_differences.py`, which docs/python.md lists. Takes the bin fol
 import collections
 import json
 import math
+import os
 import random
 import subprocess
 import sys
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
 import tensordict
@@ -236,9 +238,13 @@ def in_python(td, name, *arguments):
         return None, {"error": f"{type(error).__name__}: {error}"}
 
 
+def afresh(state, operation):
+    return in_python(build(state), *operation)[1]
+
+
 class Probe:
     def __init__(self, program):
-        self.process = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | {"TORCH_CPP_LOG_LEVEL": "ERROR"})
 
     def __call__(self, *operation):
         print(json.dumps(operation), file=self.process.stdin, flush=True)
@@ -253,14 +259,14 @@ def fresh():
 def run_sequence(here, counts, unlisted):
     state, td = fresh(), None
     for _ in range(LENGTH):
-        if not 0 < math.prod(state["batch"]) <= 60 and random.random() < 0.7 or len(state["batch"]) > 4 or not state["entries"]:
+        is_dull = not state["entries"] or not state["batch"] or 0 in state["batch"]
+        if (is_dull and random.random() < 0.6) or math.prod(state["batch"]) > 60 or len(state["batch"]) > 4:
             state, td = fresh(), None
         if td is None:
             state, td = here("start", state), build(state)
         operation = choose(state)
-        is_lazy = isinstance(td, tensordict.LazyStackedTensorDict)
         ours, (td, theirs) = here(*operation), in_python(td, *operation)
-        case = Case(state, operation, ours, theirs, is_lazy)
+        case = Case(state, operation, ours, theirs, partial(afresh, state, operation))
         if "error" in ours and "error" in theirs:
             counts["both refuse"] += 1
         elif agree(ours, theirs):

@@ -1,6 +1,7 @@
 """Where this library and Python's tensordict part, for check_container.py. Each is named as docs/python.md words it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -29,12 +30,75 @@ class Case:
     operation: list
     ours: dict
     theirs: dict
-    is_lazy: bool
+    afresh: Callable[[], dict]  # Python's result on a dense copy of the input, whose rows share nothing
 
     def __str__(self):
         found = self.ours.get("error") or self.theirs.get("error") or first_difference(self.ours, self.theirs)
         side = "refused here" if "error" in self.ours else "refused in Python" if "error" in self.theirs else "differs"
-        return f"{self.operation[0]} {side}{' (lazy)' * self.is_lazy}: {found!r:.200} | {self.before['batch']} {self.before['names']} {str(self.operation[1:]):.120}"
+        return f"{self.operation[0]} {side}: {found!r:.200} | {self.before['batch']} {self.before['names']} {str(self.operation[1:]):.120}"
 
 
-DIFFERENCES = {}
+def rewritten(value, change):
+    """With `change` of each level's entries, from the leaves up. It gives those that stay."""
+    if "entries" not in value:
+        return value
+    entries = {name: rewritten(entry, change) for name, entry in value["entries"].items()}
+    return value | {"entries": {name: kept for name, entry in entries.items() if (kept := change(entry)) is not None}}
+
+
+def tensors_in(value, path=""):
+    if "entries" not in value:
+        return {path: value} if "values" in value else {}
+    return {key: leaf for name, entry in value["entries"].items() for key, leaf in tensors_in(entry, f"{path}.{name}").items()}
+
+
+def agree_but_for(case, change):
+    return "error" not in case.ours and agree(rewritten(case.ours, change), rewritten(case.theirs, change))
+
+
+def is_hollow(entry):
+    return entry.get("entries") == {} or entry.get("texts") == []
+
+
+def blank_for_none(entry):
+    return entry | {"texts": [text or "" for text in entry["texts"]]} if "texts" in entry else entry
+
+
+def unnamed(value):
+    level = rewritten(value, lambda entry: entry | {"names": []} if "names" in entry else entry)
+    return level | {"names": []}
+
+
+def refused(case, side, operations, words=""):
+    return case.operation[0] in operations.split() and "error" in side and words in side["error"]
+
+
+def has_key_and_one_below(keys):
+    return any(key != other and other[: len(key)] == key for key in keys for other in keys)
+
+
+DIFFERENCES = {
+    # Refused here.
+    "`rename_key` to a key that is taken": lambda c: refused(c, c.ours, "rename_key", "which is taken"),
+    "`set_` of a nested key that is missing": lambda c: refused(c, c.ours, "set_", "there is no key"),
+    "`set_default` where there is no tensor": lambda c: refused(c, c.ours, "set_default", "use get_te"),
+    "A value that lacks a nested level's own batch dimensions": lambda c: refused(
+        c, c.ours, "set set_default update rename_key", "does not start with batch size"
+    ),
+    # Refused in Python.
+    "Python raises": lambda c: "error" in c.theirs,
+    # Neither refuses.
+    "Python's result depends on how its input was made": lambda c: agree(c.ours, c.afresh()),
+    "Padding of texts": lambda c: c.operation[0] == "pad" and agree_but_for(c, blank_for_none),
+    "Nested levels without entries": lambda c: agree_but_for(c, lambda entry: None if is_hollow(entry) else entry),
+    "`amin` and `amax` of nested levels and texts": lambda c: (
+        c.operation[0] in ("amin", "amax")
+        and agree(*({"tensors": tensors_in(side), "names": side.get("names")} for side in (c.ours, c.theirs)))
+    ),
+    "`masked_select` on one batch dimension": lambda c: (
+        c.operation[0] == "masked_select" and len(c.before["batch"]) == 1 and agree(unnamed(c.ours), unnamed(c.theirs))
+    ),
+    "`update` with a key and another below it": lambda c: (
+        c.operation[0] == "update" and "error" not in c.ours and has_key_and_one_below(c.operation[2])
+    ),
+}

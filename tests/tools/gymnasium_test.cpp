@@ -2,6 +2,7 @@
 
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/model.h>
+#include <tensordict/models/modules.h>
 #include <tensordict/models/rl.h>
 #include <tensordict/nn/state.h>
 
