@@ -10,20 +10,22 @@
 #include <tuple>
 #include <vector>
 
-/// Lists the members of a struct that are entries, under their own names. It stands beside the struct, in its namespace.
-#define TENSORDICT_FIELDS(Type, ...)                                              \
-  [[maybe_unused]] constexpr auto tensordict_fields(const Type* /*record*/) {     \
-    return std::tuple{TENSORDICT_RESCAN(TENSORDICT_MEMBERS(Type, __VA_ARGS__))};  \
-  }                                                                               \
+/// Lists the members of a struct that are entries, under their own names. It stands beside the struct, in its
+/// namespace.
+#define TENSORDICT_FIELDS(Type, ...)                                             \
+  [[maybe_unused]] constexpr auto tensordict_fields(const Type* /*record*/) {    \
+    return std::tuple{TENSORDICT_RESCAN(TENSORDICT_MEMBERS(Type, __VA_ARGS__))}; \
+  }                                                                              \
   static_assert(true)
 
 // A macro cannot call itself, so each member leaves a call for the next scan. There are enough for 80 members.
-#define TENSORDICT_MEMBERS(Type, member, ...)          \
-  ::tensordict::detail::Member{#member, &Type::member} \
-  __VA_OPT__(, TENSORDICT_MORE_MEMBERS TENSORDICT_LATER(Type, __VA_ARGS__))
+#define TENSORDICT_MEMBERS(Type, member, ...) \
+  ::tensordict::detail::Member{               \
+      #member, &Type::member} __VA_OPT__(, TENSORDICT_MORE_MEMBERS TENSORDICT_LATER(Type, __VA_ARGS__))
 #define TENSORDICT_MORE_MEMBERS() TENSORDICT_MEMBERS
 #define TENSORDICT_LATER ()
-#define TENSORDICT_RESCAN(...) TENSORDICT_SCAN_16(TENSORDICT_SCAN_16(TENSORDICT_SCAN_16(TENSORDICT_SCAN_16(__VA_ARGS__))))
+#define TENSORDICT_RESCAN(...) \
+  TENSORDICT_SCAN_16(TENSORDICT_SCAN_16(TENSORDICT_SCAN_16(TENSORDICT_SCAN_16(__VA_ARGS__))))
 #define TENSORDICT_SCAN_16(...) TENSORDICT_SCAN_4(TENSORDICT_SCAN_4(TENSORDICT_SCAN_4(TENSORDICT_SCAN_4(__VA_ARGS__))))
 #define TENSORDICT_SCAN_4(...) TENSORDICT_SCAN(TENSORDICT_SCAN(TENSORDICT_SCAN(TENSORDICT_SCAN(__VA_ARGS__))))
 #define TENSORDICT_SCAN(...) __VA_ARGS__

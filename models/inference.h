@@ -20,7 +20,7 @@ struct PredictOptions {
 
 /// What the model writes for every row of `stored`, on the CPU. Whatever precedes an input's shape counts as the batch.
 /// Converts between floating-point dtypes, and from narrower integers to int64. The model is moved to the device, and
-/// runs in evaluation mode.
+/// runs in evaluation mode. The texts of `stored` come along.
 TensorDict predict(const Model& model, const TensorDict& stored, const PredictOptions& options = {});
 
 /// Made-up values of the entries that the model reads, for `compile` and `export_onnx`. An optional entry that

@@ -31,8 +31,9 @@ void check_output_format(const std::filesystem::path& path);
 /// If its data is of the type `brackets`, `input` holds trees, and the outputs are those at each one's root.
 ///
 /// An `output` that is a table gets the cells of `input` and then the predictions, a class by its name. Otherwise the
-/// result also has the columns that the model does not read, as texts, and is written by `save_as` unless `output` is empty. Warnings go to `model.data->warn`.
-/// Throws IoError, naming the line, for a row that cannot be read, and then writes nothing.
+/// result also has the columns that the model does not read, as texts, and is written by `save_as` unless `output` is
+/// empty. Warnings go to `model.data->warn`. Throws IoError, naming the line, for a row that cannot be read, and then
+/// writes nothing.
 TensorDict predict_table(const Model& model, const std::filesystem::path& input,
                          const std::filesystem::path& output = {}, const Keys& keys = {},
                          const PredictOptions& options = {});

@@ -18,10 +18,12 @@ StoragePtr make_sub(StoragePtr source, BatchIndex index, Guard guard = {});
 /// The same, with `names` for its dimensions whatever the source calls them.
 StoragePtr make_named_sub(StoragePtr source, BatchIndex index, DimNames names);
 
-/// `source` with its elements in the same order under `batch`. Undoing such a View gives back its source, if the names agree.
+/// `source` with its elements in the same order under `batch`. Undoing such a View gives back its source, if the names
+/// agree.
 StoragePtr make_reshaped(const StoragePtr& source, at::IntArrayRef batch, Origins origins);
 
-/// `source` with its batch dimensions in the order `dims`. Undoing such a View gives back its source, if the names agree.
+/// `source` with its batch dimensions in the order `dims`. Undoing such a View gives back its source, if the names
+/// agree.
 StoragePtr make_permuted(const StoragePtr& source, at::IntArrayRef dims);
 
 /// `source` with only its first `dims` batch dimensions, among which are those of any lazy stack behind it.

@@ -1,7 +1,7 @@
 // The data type `tensordict`: the rows of any stored tensordict, which stays mapped.
 
-#include <tensordict/core/storage/walk.h>
 #include <tensordict/core/io.h>
+#include <tensordict/core/storage/walk.h>
 #include <tensordict/core/support/shape.h>
 #include <tensordict/models/config/pipeline/steps.h>
 #include <tensordict/models/data/fingerprint.h>

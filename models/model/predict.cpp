@@ -1,5 +1,5 @@
-#include <tensordict/core/support/device.h>
 #include <tensordict/core/storage/walk.h>
+#include <tensordict/core/support/device.h>
 #include <tensordict/core/support/dtype.h>
 #include <tensordict/core/support/shape.h>
 #include <tensordict/models/config/pipeline/steps.h>

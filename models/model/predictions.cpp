@@ -149,7 +149,8 @@ void write_beside(const std::filesystem::path& input, const TableFormat& format,
   writer.finish();
 }
 
-/// Adds the columns of `input` that the model does not read, such as ids and names, as texts. Each is on one of `lines`.
+/// Adds the columns of `input` that the model does not read, such as ids and names, as texts. Each is on one of
+/// `lines`.
 void add_other_columns(const std::filesystem::path& input, const TableFormat& format, const std::vector<int64_t>& lines,
                        TensorDict& predictions) {
   TableFile file(input, format);

@@ -167,7 +167,8 @@ std::optional<TensorDict> Ring::checked_texts(std::string_view op, const TensorD
   }
 }
 
-void Ring::gather_texts(const TensorDict& out, std::span<const int64_t> slots, std::span<const int64_t> next_slots) const {
+void Ring::gather_texts(const TensorDict& out, std::span<const int64_t> slots,
+                        std::span<const int64_t> next_slots) const {
   for (const Key& key : text_keys_) {
     const at::Tensor rows = at::tensor(at::IntArrayRef((key[0] == "next" ? next_slots : slots).data(), slots.size()));
     TensorDict(out).update_(storage_.value().select(Keys{key}).index({rows.view(out.batch_size())}));

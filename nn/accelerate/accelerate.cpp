@@ -341,7 +341,8 @@ class Accelerator {
     const auto is_declared = [&](const Item& item) {
       const auto input = std::ranges::find(present, item.key);
       return std::ranges::count(written, item.key) > 0 ||
-             (input != present.end() && item.value.is_tensor() && inputs[input - present.begin()].is_same(item.value.tensor()));
+             (input != present.end() && item.value.is_tensor() &&
+              inputs[input - present.begin()].is_same(item.value.tensor()));
     };
     if (outputs.size() != written.size() || !std::ranges::all_of(own.items(Scope::Leaves), is_declared) ||
         !std::ranges::all_of(present, [&](const Key& key) { return own.contains(key); })) {

@@ -291,7 +291,8 @@ Graph record(TensorDictModule& module, const TensorDict& example) {
     fail<ShapeError>("the example has the batch size ", example.batch_size(), ", and so no rows");
   const TensorDict inputs = example.select(present).detach().to_tensordict();
   for (const Item& item : inputs.items(Scope::Leaves)) {
-    if (item.value.is_texts()) fail<TypeError>("the module reads the texts ", quote_key(item.key), ", and only tensors are recorded");
+    if (item.value.is_texts())
+      fail<TypeError>("the module reads the texts ", quote_key(item.key), ", and only tensors are recorded");
     if (item.value.tensor().is_cpu()) continue;
     fail<TypeError>("the example's ", quote_key(item.key), " is on ", item.value.tensor().device(),
                     ", but a module is recorded on the CPU; move both there");

@@ -2,10 +2,9 @@
 
 #include <tensordict/core/fields.h>
 
+#include <ATen/ATen.h>
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/generators/catch_generators_range.hpp>
-
-#include <ATen/ATen.h>
 
 #include "core/kinds.h"
 #include "support/errors.h"
@@ -91,8 +90,10 @@ TEST_CASE("a ragged entry is read as a list, or padded") {
   CHECK(grid.transpose(0, 1).get_padded(key).equal(grid.get_padded(key).transpose(0, 1)));
 
   CHECK_ERROR(KeyError, "get_list", row.get_list("absent"));
-  CHECK_ERROR(ShapeError, "adds no dimensions", lazy_stack({tokens(at::ones({1})), tokens(at::ones({1, 1}))}).get_padded(key));
-  CHECK_ERROR(TypeError, "int64", lazy_stack({tokens(at::ones({1})), tokens(at::ones({2}, at::kLong))}).get_padded(key));
+  CHECK_ERROR(ShapeError, "adds no dimensions",
+              lazy_stack({tokens(at::ones({1})), tokens(at::ones({1, 1}))}).get_padded(key));
+  CHECK_ERROR(TypeError, "int64",
+              lazy_stack({tokens(at::ones({1})), tokens(at::ones({2}, at::kLong))}).get_padded(key));
 }
 
 TEST_CASE("a result of numbers has texts of its own") {

@@ -48,7 +48,9 @@ def build(value):
         if not shape or not texts:
             return NonTensorData(texts[0] if texts else "", batch_size=shape)
         size = len(texts) // shape[0]
-        return NonTensorStack(*(build({"shape": shape[1:], "texts": texts[i : i + size]}) for i in range(0, len(texts), size)))
+        return NonTensorStack(
+            *(build({"shape": shape[1:], "texts": texts[i : i + size]}) for i in range(0, len(texts), size))
+        )
     if "batch" not in value:
         numbers = torch.tensor([float(x) for x in value["values"]], dtype=torch.float64)
         return numbers.to(getattr(torch, value["dtype"])).view(value["shape"])
@@ -219,7 +221,9 @@ IN_PYTHON = {
     "divide": lambda td, other: td / other,
     "multiply_": lambda td, other: td.mul_(other),
     "zeros_like": torch.zeros_like,
-    "named_apply": lambda td: td.named_apply(lambda key, x: x * (len(key) if isinstance(key, tuple) else 1), nested_keys=True, filter_empty=False),
+    "named_apply": lambda td: td.named_apply(
+        lambda key, x: x * (len(key) if isinstance(key, tuple) else 1), nested_keys=True, filter_empty=False
+    ),
     "get_padded": lambda _, *members: TensorDict(held=lazy_stack(members).get("x", as_padded_tensor=True)),
     **{
         name: lambda td, dim, keep, name=name: getattr(td, name)(dim=dim, keepdim=keep)
@@ -244,7 +248,13 @@ def afresh(state, operation):
 
 class Probe:
     def __init__(self, program):
-        self.process = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | {"TORCH_CPP_LOG_LEVEL": "ERROR"})
+        self.process = subprocess.Popen(
+            [program],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"TORCH_CPP_LOG_LEVEL": "ERROR"},
+        )
 
     def __call__(self, *operation):
         print(json.dumps(operation), file=self.process.stdin, flush=True)

@@ -14,7 +14,9 @@ def first_difference(a, b, path=""):
         return next(filter(None, (first_difference(a[name], b[name], f"{path}.{name}") for name in order)), None)
     if path.endswith(".values"):
         pairs = ((float(x), float(y)) for x, y in zip(a, b, strict=True))
-        same = all(math.isclose(x, y, rel_tol=1e-4, abs_tol=1e-4) or (math.isnan(x) and math.isnan(y)) for x, y in pairs)
+        same = all(
+            math.isclose(x, y, rel_tol=1e-4, abs_tol=1e-4) or (math.isnan(x) and math.isnan(y)) for x, y in pairs
+        )
     else:
         same = a == b
     return None if same else f"{path}: {a} and {b}"
@@ -49,7 +51,11 @@ def rewritten(value, change):
 def tensors_in(value, path=""):
     if "entries" not in value:
         return {path: value} if "values" in value else {}
-    return {key: leaf for name, entry in value["entries"].items() for key, leaf in tensors_in(entry, f"{path}.{name}").items()}
+    return {
+        key: leaf
+        for name, entry in value["entries"].items()
+        for key, leaf in tensors_in(entry, f"{path}.{name}").items()
+    }
 
 
 def agree_but_for(case, change):

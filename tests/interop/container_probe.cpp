@@ -21,8 +21,11 @@ TensorDict read_level(const Json& level);
 
 at::Tensor read_tensor(const Json& leaf) {
   std::vector<double> values;
-  for (const Json& value : leaf["values"]) values.push_back(value.is_string() ? std::stod(value.get<std::string>()) : value.get<double>());
-  return at::tensor(values).to(tensordict::detail::parse_dtype(leaf["dtype"].get<std::string>()).value()).view(leaf["shape"].get<Sizes>());
+  for (const Json& value : leaf["values"])
+    values.push_back(value.is_string() ? std::stod(value.get<std::string>()) : value.get<double>());
+  return at::tensor(values)
+      .to(tensordict::detail::parse_dtype(leaf["dtype"].get<std::string>()).value())
+      .view(leaf["shape"].get<Sizes>());
 }
 
 Value read_value(const Json& value) {
@@ -69,7 +72,8 @@ std::vector<at::indexing::TensorIndex> index_of(const Json& parts) {
     if (part.is_null()) index.emplace_back(at::indexing::None);
     if (part.is_string()) index.emplace_back(at::indexing::Ellipsis);
     if (part.is_number()) index.emplace_back(part.get<int64_t>());
-    if (part.is_array()) index.emplace_back(at::indexing::Slice(part[0].get<int64_t>(), part[1].get<int64_t>(), part[2].get<int64_t>()));
+    if (part.is_array())
+      index.emplace_back(at::indexing::Slice(part[0].get<int64_t>(), part[1].get<int64_t>(), part[2].get<int64_t>()));
     if (part.is_object()) index.emplace_back(read_tensor(part));
   }
   return index;
@@ -141,7 +145,8 @@ std::optional<TensorDict> change_values(const std::string& op, TensorDict td, co
   if (op == "masked_fill_") return td.masked_fill_(read_tensor(a[1]), a[2].get<int64_t>());
   if (op == "zeros_like") return zeros_like(td);
   if (op == "clone") return td.clone();
-  if (op == "named_apply") return td.named_apply([](const Key& key, const at::Tensor& x) { return x * std::ssize(key); });
+  if (op == "named_apply")
+    return td.named_apply([](const Key& key, const at::Tensor& x) { return x * std::ssize(key); });
   return std::nullopt;
 }
 

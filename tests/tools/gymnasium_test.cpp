@@ -66,7 +66,8 @@ TEST_CASE_METHOD(WithPython, "CartPole in Python has the episodes of the built-i
     std::vector<TensorDict> steps;
     for (const std::uint64_t seed : {3, 4}) {
       environment->reset(std::array{rl::Start{0, seed}, rl::Start{1, seed + 10}, rl::Start{2, seed + 20}});
-      for (int time = 0; time < 6; ++time) steps.push_back(environment->step(choose(at::tensor({0L, 1L, time % 2L}))).clone());
+      for (int time = 0; time < 6; ++time)
+        steps.push_back(environment->step(choose(at::tensor({0L, 1L, time % 2L}))).clone());
     }
     return std::pair(stack(steps), rl::Collector(environment, policy).collect(60));
   };
@@ -141,8 +142,9 @@ TEST_CASE_METHOD(WithPython, "a run whose environment raises shows the traceback
 
 #ifdef __linux__
 TEST_CASE_METHOD(WithPython, "a child that hangs ends with a parent that is killed") {
-  const std::string config = write_agent(R"({type: gymnasium, make: "tasks:Faulty", args: {way: hang, after: 20, note: )" +
-                                         (dir / "child").string() + "}}");
+  const std::string config =
+      write_agent(R"({type: gymnasium, make: "tasks:Faulty", args: {way: hang, after: 20, note: )" +
+                  (dir / "child").string() + "}}");
   Process parent({TENSORDICT_PROGRAM, "train", config, "train.batch_size=16", "--out", dir / "run"}, dir / "log");
   parent.await_step(dir / "run", 1);
   const std::filesystem::path child = std::filesystem::path("/proc") / read_text(dir / "child") / "exe";

@@ -129,7 +129,8 @@ TEST_CASE("the texts of a stored tensordict or tree reach its predictions") {
 
 TEST_CASE("the columns that a model does not read reach its stored predictions as texts") {
   const TempDir dir;
-  const auto table = dir.write("rows.csv", "id,x,device,line,y\n007,1,a,p,2\n\n008,NA,b,q,4\n009,3,\"c,d\",r,6\n010,4,e,s,8\n");
+  const auto table =
+      dir.write("rows.csv", "id,x,device,line,y\n007,1,a,p,2\n\n008,NA,b,q,4\n009,3,\"c,d\",r,6\n010,4,e,s,8\n");
   const auto config = dir.write("fit.yaml", R"(
 data: {type: table, path: rows.csv, columns: {x: [x], y: [y]}, missing: drop}
 model: {type: linear, in_keys: [x], out_keys: [guess], out_features: 1}
