@@ -1,4 +1,4 @@
-"""Trains the two pendulum samples beside Stable-Baselines3, on one thread, with a new seed in each round.
+"""Trains the agents' samples beside Stable-Baselines3, on one thread, with a new seed in each round.
 
 This program's whole process includes its evaluations and its run folder. The peer's leaves its evaluation out.
 """
@@ -16,6 +16,10 @@ from text import cost_of
 ROOT = Path(__file__).resolve().parent.parent
 
 Summary = dict[str, float]
+
+PEERS = dict.fromkeys(("ppo_pendulum", "sac_pendulum"), "sb3_pendulum.py") | dict.fromkeys(
+    ("ppo_acrobot", "ppo_lunar_lander", "sac_half_cheetah", "ppo_breakout", "ppo_simple_spread"), "sb3_gymnasium.py"
+)
 
 
 def train_here(program: Path, sample: str, frames: int | None, seed: int, more: Sequence[str] = ()) -> Summary:
@@ -37,7 +41,7 @@ def measure_agent(program: Path, sample: str, frames: int | None, rounds: int) -
     pairs = []
     for seed in range(rounds):
         ours = train_here(program, sample, frames, seed)
-        theirs = train_peer("sb3_pendulum.py", sample, int(ours["frames"]), seed)
+        theirs = train_peer(PEERS[sample], sample, int(ours["frames"]), seed)
         if any(abs(ours[work] / theirs[work] - 1) > 0.02 for work in ("frames", "updates")):
             sys.exit(f"the sides did different work: {ours} and {theirs}")
         pairs.append((ours, theirs))
@@ -53,7 +57,7 @@ def measure_agent(program: Path, sample: str, frames: int | None, rounds: int) -
             sample: name,
             "frames": int(median("frames")),
             "updates": int(median("updates")),
-            "return": round(median("return")),
+            "returns": "; ".join(f"{pair[side]['return']:.1f}" for pair in pairs),
             "process, s": median("process"),
             "process, speed-up": speedup("process"),
             "training, s": median("seconds"),

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from agents import measure_agent
+from agents import PEERS, measure_agent
 from exported import measure_exported
 from folds import measure_folds
 from networks import measure_networks, measure_pixels
@@ -167,6 +167,18 @@ def ensemble(args: argparse.Namespace) -> None:
     print_tables([json.loads(line)])
 
 
+def bridge(args: argparse.Namespace) -> None:
+    rows = []
+    for name in ("MountainCar-v0", "Pendulum-v1"):
+        ours, theirs = [], []
+        for _ in range(args.rounds):
+            ours.append(measure(args, "bridge", name.partition("-")[0])[0]["bridged_us"])
+            theirs.append(float(output_of(sys.executable, ROOT / "bench/peers/gymnasium_steps.py", name)))
+        bridged, alone = statistics.median(ours), statistics.median(theirs)
+        rows.append({"name": name, "bridged_us": bridged, "python_us": alone, "cost_us": bridged - alone})
+    print_tables(rows)
+
+
 def search(args: argparse.Namespace) -> None:
     rows = measure(args, "search", "^(connect_four|compiled|growing)/")
     for roots in (16, 256):
@@ -261,9 +273,9 @@ def main() -> None:
 
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
         run.__name__: run
-        for run in (char_gpt, time_to_loss, connect_four, ranks, record, replay, search, steps, table, text)
+        for run in (bridge, char_gpt, time_to_loss, connect_four, ranks, record, replay, search, steps, table, text)
     }
-    benchmarks |= {sample: partial(agent, sample) for sample in ("ppo_pendulum", "sac_pendulum")}
+    benchmarks |= {sample: partial(agent, sample) for sample in PEERS}
     benchmarks |= {"ensemble": ensemble, "exported": exported, "folds": folds, "networks": networks, "pixels": pixels}
     for source in sorted(ROOT.glob("bench/*/*_bench.cpp")):
         name = source.stem.removesuffix("_bench")

@@ -71,8 +71,11 @@ std::vector<TensorDict> to_cut(const Sides& sides) {
   std::vector<TensorDict> inputs;
   for (const Side& side : sides) {
     if (side.batch().empty()) continue;
-    inputs.push_back(side.is_tensordict() ? side.value->tensordict()
-                                          : TensorDict({{kTensorKey, *side.value}}, side.batch()));
+    if (side.is_tensordict()) {
+      inputs.push_back(side.value->tensordict());
+    } else {
+      inputs.push_back(TensorDict({}, side.batch()).set(kTensorKey, *side.value));
+    }
   }
   return inputs;
 }

@@ -117,13 +117,22 @@ class Level:
 
 @dataclass
 class Leaf:
-    dtype: torch.dtype
+    dtype: torch.dtype | type[str]
     shape: list[int]
-    bits: list[int]
+    bits: list[int] | list[str]
+
+
+def texts_in(entry: Any) -> list[str] | None:
+    """In row-major order. None if it holds another object, or a string that UTF-8 cannot."""
+    if isinstance(entry, NonTensorStack):
+        values, count = [row.data for row in entry.tensordicts], 1
+    else:
+        values, count = [entry.data], math.prod(entry.batch_size)
+    return values * count if all(isinstance(value, str) and value != "\ud800" for value in values) else None
 
 
 def summarise(value: Any, skipped: list[str] | None = None, prefix: str = "") -> Level | Leaf:
-    """The tensors of `value`. The keys of other entries are added to `skipped`."""
+    """The tensors and texts of `value`. The keys of other entries are added to `skipped`."""
     if isinstance(value, torch.Tensor):
         flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.flatten())
         return Leaf(value.dtype, list(value.shape), flat.view(torch.uint8).tolist() if value.numel() else [])
@@ -131,6 +140,8 @@ def summarise(value: Any, skipped: list[str] | None = None, prefix: str = "") ->
     for name, entry in (value._tensordict if is_tensorclass(value) else value).items():
         if not is_non_tensor(entry):
             level.entries[name] = summarise(entry, skipped, f"{prefix}{name}.")
+        elif (texts := texts_in(entry)) is not None:
+            level.entries[name] = Leaf(str, list(entry.batch_size), texts)
         elif skipped is not None:
             skipped.append(prefix + name)
     return level
@@ -216,6 +227,27 @@ def rows_and_views(folder: Path) -> None:
         check_both_ways(folder / str(number), original)
 
 
+def texts_and_names(folder: Path) -> None:
+    batch = random_shape(least=1, zeros=0)
+
+    def texts(sizes: list[int]) -> Any:
+        if not sizes:
+            return NonTensorData(random.choice([*NAMES, "", "🌸", "two\nlines"]))
+        return NonTensorStack(*(texts(sizes[1:]) for _ in range(sizes[0])))
+
+    original = TensorDict({"x": torch.randn(batch), "name": texts(batch), "next": {"tag": texts(batch)}}, batch)
+    original.names = random.sample(["env", "time", None], len(batch))
+    to_safetensors(original, folder / "python.safetensors")
+    original.memmap(folder / "python")
+    for source in ("python", "python.safetensors"):
+        run("convert", folder / source, folder / "back.safetensors")
+        run("convert", folder / source, folder / "back")
+        for back in (from_safetensors(folder / "back.safetensors"), TensorDict.load_memmap(folder / "back")):
+            assert back.names == original.names == back["next"].names
+            assert back["x"].equal(original["x"])
+            assert all(back.get(key).tolist() == original.get(key).tolist() for key in ("name", ("next", "tag")))
+
+
 def main() -> None:
     warnings.simplefilter("ignore", DeprecationWarning)
     print(f"tensordict {tensordict.__version__}, safetensors {safetensors.__version__}, {len(DTYPES)} dtypes")
@@ -227,6 +259,7 @@ def main() -> None:
         ragged_stacks: 15,
         ragged_stacks_below_the_batch: 3,
         rows_and_views: 1,
+        texts_and_names: 10,
     }
     for check, rounds in checks.items():
         for seed in range(rounds):

@@ -37,7 +37,8 @@ class Case:
     def __str__(self):
         found = self.ours.get("error") or self.theirs.get("error") or first_difference(self.ours, self.theirs)
         side = "refused here" if "error" in self.ours else "refused in Python" if "error" in self.theirs else "differs"
-        return f"{self.operation[0]} {side}: {found!r:.200} | {self.before['batch']} {self.before['names']} {str(self.operation[1:]):.120}"
+        given = f"{self.before['batch']} {self.before['names']} {self.operation[1:]!s:.120}"
+        return f"{self.operation[0]} {side}: {found!r:.200} | {given}"
 
 
 def rewritten(value, change):

@@ -118,6 +118,20 @@ TEST_CASE_METHOD(WithPython, "a Dict observation and a masked MultiDiscrete acti
   CHECK(cli({"export", dir / "whole", "--output", dir / "policy.onnx", "--keys", "action"}).status == 0);
 }
 
+TEST_CASE_METHOD(WithPython, "the manual's own environment learns and exports") {
+  const std::string page = read_text("docs/gymnasium.md");
+  const auto block = [&](const std::string& language) {
+    const std::size_t start = page.find('\n', page.find("```" + language)) + 1;
+    return page.substr(start, page.find("```", start) - start);
+  };
+  dir.write("greenhouse.py", block("python"));
+  REQUIRE(cli({"train", dir.write("greenhouse.yaml", block("yaml")), "--out", dir / "run"}).status == 0);
+  // Random actions earn about -14.
+  CHECK(read_summary(dir / "run")["return"] > -6);
+  if (!lacks_kernels())
+    CHECK(cli({"export", dir / "run", "--output", dir / "policy.c", "--keys", "action"}).status == 0);
+}
+
 TEST_CASE_METHOD(WithPython, "an instance that fails is named, and a reset starts anew") {
   const auto [way, cause] = GENERATE(table<std::string, std::string>({{"raise", "RuntimeError: the wheel came off"},
                                                                       {"die", "died of signal 9"},
