@@ -24,6 +24,8 @@ class Texts {
   /// In row-major order. They take the shape of the batch that they are given to, and a single one fills it.
   explicit Texts(std::vector<std::string> strings) : strings_(std::move(strings)) {}
   explicit Texts(std::initializer_list<std::string> strings) : strings_(strings) {}
+  /// Give the rows end to end. In braces of their own, two literals would be taken for the ends of one string.
+  explicit Texts(std::initializer_list<std::initializer_list<const char*>> rows) = delete;
   explicit Texts(std::string string) : strings_{std::move(string)} {}
   /// With a shape of their own, which starts with the batch size as a tensor's does. Throws ShapeError unless it has
   /// as many elements as there are strings.

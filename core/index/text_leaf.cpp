@@ -116,7 +116,7 @@ std::vector<std::string> read_texts(const at::Tensor& leaf) {
 
 at::Tensor repeat_texts(const at::Tensor& leaf, at::IntArrayRef shape) {
   constexpr int64_t kMostCopies = 1 << 20;
-  const at::Tensor expanded = leaf.view(concat(leaf.sizes(), Shape(shape.size() - leaf.dim(), 1))).expand(shape);
+  at::Tensor expanded = leaf.view(concat(leaf.sizes(), Shape(shape.size() - leaf.dim(), 1))).expand(shape);
   if (expanded.numel() > kMostCopies) return expanded;
   at::Tensor copy = clone_leaf(expanded);
   TextMemory::of(copy).is_shared = TextMemory::of(leaf).is_shared;

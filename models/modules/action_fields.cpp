@@ -50,6 +50,7 @@ std::vector<ActorPart> inferred_parts(const ModuleConfig& config, const Key& act
   if (!known) config.fail("out_keys", "the environment's action has no part " + quote_key(action));
   std::vector<ActorPart> parts;
   add_actor_parts(ConfigAccess::beside(*known, *ConfigAccess::node(*known).parent), path.back(), {}, parts);
+  std::ranges::sort(parts, {}, &ActorPart::path);  // as the saved config will list them
   std::erase_if(parts, [&](const ActorPart& part) {
     return !part.path.empty() && inference.find(part.under(known_path("low", action))).has_value() != continuous;
   });

@@ -270,7 +270,8 @@ ModulePtr build_value_head(const ModuleConfig& config) {
   const auto needs_features = [&](const Key& key) {
     return is_nested(config, key) || (has_environment(config) && config.find_input(key)->shape.size() > 1);
   };
-  if (std::ranges::any_of(in, needs_features)) {
+  const auto is_floating = [&](const Key& key) { return at::isFloatingType(config.find_input(key)->dtype); };
+  if (std::ranges::any_of(in, needs_features) || (has_environment(config) && std::ranges::none_of(in, is_floating))) {
     const VectorInput input(config, in, out[0], "in_features");
     return input.feeding(make_mlp(o, out[0], input.width(), out[0], 1, 1));
   }

@@ -1,3 +1,4 @@
+#include <tensordict/core/storage/storage.h>
 #include <tensordict/models/profile/observer.h>
 #include <tensordict/nn/support/call_inputs.h>
 #include <tensordict/nn/support/module_access.h>
@@ -122,7 +123,7 @@ void PassObserver::leave(const TensorDictModule& module, const TensorDict& td) {
   if (find_open(&module) == nullptr) return;
   if (census_ != nullptr && !module.out_keys().empty() && td.contains(module.out_keys()[0])) {
     const Value output = td[module.out_keys()[0]];
-    events_.back().shape = (output.is_tensor() ? output.tensor().sizes() : output.tensordict().batch_size()).vec();
+    events_.back().shape = (output.is_leaf() ? Access::tensor(output).sizes() : output.tensordict().batch_size()).vec();
   }
   close(&module);
 }

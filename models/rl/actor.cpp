@@ -182,7 +182,7 @@ void Actor::try_out() {
   };
   const int64_t before = versions();
   written_.clear();
-  for (const auto& [key, value] : module_->forward(given.copy()).select(module_->out_keys()).items(Scope::Leaves)) {
+  for (const auto& [key, value] : module_->forward(given.copy()).select(module_->out_keys()).items(Scope::Tensors)) {
     written_.emplace_back(key, at::zeros(value.tensor().sizes(), value.tensor().scalar_type()));
   }
   draws_ = !device_.is_cpu() || !at::detail::getDefaultCPUGenerator().get_state().equal(undrawn);

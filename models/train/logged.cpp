@@ -14,7 +14,8 @@ at::Tensor elements_at(const TensorDict& td, const Key& key) {
   const Value value = td[key];
   if (value.is_tensor()) return value.tensor();
   std::vector<at::Tensor> parts;
-  for (const Value& leaf : value.tensordict().values(Scope::Leaves)) parts.push_back(at::real(leaf.tensor()).flatten());
+  for (const Value& leaf : value.tensordict().values(Scope::Tensors))
+    parts.push_back(at::real(leaf.tensor()).flatten());
   return parts.empty() ? at::empty({0}, at::kFloat) : at::cat(parts);
 }
 

@@ -26,6 +26,14 @@ at::Tensor broadcast_tensor(const Ranks& ranks, const at::Tensor& leaf, int from
   return copy;
 }
 
+Texts broadcast_texts(const Ranks& ranks, const Texts& texts, int from) {
+  const std::vector<int64_t> shape = ranks.broadcast(texts.shape().value_or(std::vector<int64_t>()), from);
+  std::vector<std::string> strings = texts.strings();
+  strings.resize(c10::multiply_integers(shape));
+  for (std::string& text : strings) text = ranks.broadcast(std::move(text), from);
+  return {std::move(strings), shape};
+}
+
 }  // namespace
 
 Ranks Ranks::join() {
@@ -90,18 +98,28 @@ std::vector<int64_t> Ranks::broadcast(std::vector<int64_t> numbers, int from) co
 TensorDict Ranks::broadcast(const TensorDict& td, int from) const {
   if (size_ == 1) return td;
   std::vector<Item> items = td.items();
-  std::vector<int64_t> nested;
-  nested.reserve(items.size());
-  for (const Item& item : items) nested.push_back(item.value.is_tensor() ? 0 : 1);
-  nested = broadcast(std::move(nested), from);
-  if (rank_ != from) items.assign(nested.size(), {"blank", at::empty({0})});
+  enum Sort : std::uint8_t { kTensor, kTexts, kNested };
+  std::vector<int64_t> sorts;
+  sorts.reserve(items.size());
+  for (const auto& [key, value] : items)
+    sorts.push_back(value.is_tensor() ? kTensor : value.is_texts() ? kTexts : kNested);
+  sorts = broadcast(std::move(sorts), from);
+  const bool sends = rank_ == from;
+  if (!sends) items.assign(sorts.size(), {"blank", at::empty({0})});
   TensorDict copy({}, broadcast(td.batch_size().vec(), from));
-  for (std::size_t i = 0; i < nested.size(); ++i) {
+  std::vector<std::string> names = td.names();
+  names.resize(copy.dim());
+  for (std::string& name : names) name = broadcast(std::move(name), from);
+  copy.set_names(names);
+  for (std::size_t i = 0; i < sorts.size(); ++i) {
     const Key key = broadcast(items[i].key.back(), from);
-    if (nested[i] == 0) {
-      copy.set(key, broadcast_tensor(*this, items[i].value.tensor(), from));
+    const Value& value = items[i].value;
+    if (sorts[i] == kTensor) {
+      copy.set(key, broadcast_tensor(*this, value.tensor(), from));
+    } else if (sorts[i] == kTexts) {
+      copy.set(key, broadcast_texts(*this, sends ? value.texts() : Texts(""), from));
     } else {
-      copy.set(key, broadcast(rank_ == from ? items[i].value.tensordict() : TensorDict({}, {}), from));
+      copy.set(key, broadcast(sends ? value.tensordict() : TensorDict({}, {}), from));
     }
   }
   return copy;

@@ -15,7 +15,13 @@ void StepUndo::begin() {
   if (state_->is_empty()) return;
   state_ = state_->copy();
   std::vector<at::Tensor> leaves;
-  for (const Value& leaf : state_->values(Scope::Leaves)) leaves.push_back(leaf.tensor());
+  for (const auto& [key, leaf] : state_->items(Scope::Leaves)) {
+    if (leaf.is_texts()) {
+      state_->set(key, leaf.texts());  // a copy
+    } else {
+      leaves.push_back(leaf.tensor());
+    }
+  }
   of_state_.take(leaves);
 }
 
@@ -24,7 +30,7 @@ void StepUndo::restore() const {
   if (!state_ || (state_->is_empty() && source_->state().is_empty())) return;
   TensorDict earlier = state_->copy();
   std::size_t position = 0;
-  for (const Key& key : state_->keys(Scope::Leaves)) earlier.set(key, of_state_[position++].clone());
+  for (const Key& key : state_->keys(Scope::Tensors)) earlier.set(key, of_state_[position++].clone());
   source_->load_state(earlier);
 }
 

@@ -20,7 +20,7 @@ class StepUndo {
   std::vector<at::Tensor> buffers_;
   TensorCopies of_buffers_;
   std::shared_ptr<DataSource> source_;
-  std::optional<TensorDict> state_;  // for its keys and batch sizes
+  std::optional<TensorDict> state_;  // for its keys, batch sizes and texts
   TensorCopies of_state_;
 };
 

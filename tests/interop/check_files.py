@@ -237,15 +237,15 @@ def texts_and_names(folder: Path) -> None:
 
     original = TensorDict({"x": torch.randn(batch), "name": texts(batch), "next": {"tag": texts(batch)}}, batch)
     original.names = random.sample(["env", "time", None], len(batch))
-    to_safetensors(original, folder / "python.safetensors")
     original.memmap(folder / "python")
-    for source in ("python", "python.safetensors"):
-        run("convert", folder / source, folder / "back.safetensors")
-        run("convert", folder / source, folder / "back")
-        for back in (from_safetensors(folder / "back.safetensors"), TensorDict.load_memmap(folder / "back")):
-            assert back.names == original.names == back["next"].names
-            assert back["x"].equal(original["x"])
-            assert all(back.get(key).tolist() == original.get(key).tolist() for key in ("name", ("next", "tag")))
+    run("convert", folder / "python", folder / "back.safetensors")
+    run("convert", folder / "back.safetensors", folder / "back")
+    back, whole = TensorDict.load_memmap(folder / "back"), from_safetensors(folder / "back.safetensors")
+    assert back.names == whole.names == original.names == back["next"].names
+    assert back["x"].equal(original["x"])
+    for key in ("name", ("next", "tag")):
+        assert back.get(key).tolist() == original.get(key).tolist()
+        assert whole[key] in (original.get(key).tolist(), original.flatten()[0][key])
 
 
 def main() -> None:

@@ -234,7 +234,7 @@ TEST_CASE("a layer that cannot fit its input is a config error") {
 TEST_CASE("a network reads a nested entry as one vector") {
   const std::string inputs =
       "obs.cell: {shape: [], classes: 3}, obs.grid: {shape: [2, 2]}, obs.lit: {shape: [2], dtype: bool}, "
-      "obs.ram: {shape: [1], dtype: uint8}";
+      "obs.ram: {shape: [1], dtype: uint8, classes: 256}";
   const Tensor cell = at::randint(3, {2, 3}, at::kLong), grid = at::randn({2, 3, 2, 2});
   const Tensor lit = at::rand({2, 3, 2}) > 0.5, ram = at::randint(256, {2, 3, 1}, at::kByte);
   const TensorDict seen({{"ram", ram}, {"cell", cell}, {"grid", grid}, {"lit", lit}}, {2, 3});

@@ -8,6 +8,7 @@
 
 #include <catch2/generators/catch_generators.hpp>
 
+#include "support/c_program.h"
 #include "support/errors.h"
 #include "tools/process.h"
 #include "tools/training.h"

@@ -143,3 +143,39 @@ train: {steps: 1})");
   CHECK(out.get_texts("id") == Strings{"007", "009", "010"});
   CHECK(out.get_texts("device_") == Strings{"a", "c,d", "e"});
 }
+
+TEST_CASE("convert renames and ignores texts as it does tensors") {
+  const TempDir dir;
+  save(numbered(at::arange(3)), dir / "rows");
+  REQUIRE(cli({"convert", dir / "rows", dir / "less", "--ignore", "next.name"}).status == 0);
+  CHECK(load(dir / "less").get_texts("name") == Strings{"n0", "n1", "n2"});
+  CHECK(!load(dir / "less").contains({"next", "name"}));
+}
+
+TEST_CASE("a module in a pipeline, and the state of an algorithm, may hold texts") {
+  class Labeller : public TensorDictModule {
+   public:
+    Labeller() : TensorDictModule({"x"}, {"label"}) {}
+
+   private:
+    void compute(TensorDict& td) override { td.set("label", Texts("seen")); }
+  };
+  const TempDir dir;
+  Registry registry = Registry::builtin();
+  registry.add_module("labeller", [](const ModuleConfig& /*config*/) { return std::make_shared<Labeller>(); });
+  const ModulePtr model =
+      load_pipeline(dir.write("a.yaml", "inputs: {x: {shape: [2]}}\nmodel: {type: labeller}"), {}, registry);
+  CHECK(model->forward(TensorDict({{"x", at::ones({1, 2})}}, {1})).get_texts("label") == Strings{"seen"});
+
+  class Staged : public Algorithm {
+   public:
+    Staged() : Algorithm(small_mlp()) {}
+    Metrics step(TrainStep& /*step*/) override { return {{"loss", 0}}; }
+    TensorDict state() const override { return {{{"stage", Texts("easy")}}, {}}; }
+    void load_state(const TensorDict& /*state*/) override {}
+  };
+  TrainOptions options{.steps = 1};
+  options.out = dir / "run";
+  Trainer(std::make_shared<Staged>(), options).run();
+  CHECK(load(dir / "run" / "checkpoint.safetensors").get_texts("stage") == Strings{"easy"});
+}

@@ -214,6 +214,7 @@ TEST_CASE("actors take their sizes from any action, and a run resumes, opens and
         "legal]},"},
        {kChoices, "{type: discrete_actor, in_keys: [obs, legal], hidden: [8]},"},
        {kVectors, kContinuous},
+       {{.parts = {{"keys", {.several = {2, 2}}}, {"keys2", {.several = {2, 2}}}}}, kDiscrete},
        {kMixed,
         "{type: gru, in_keys: [obs], state_keys: [h], out_keys: [x, next.h], hidden_size: 4},"
         "{type: discrete_actor, in_keys: [x], out_keys: [action.move], hidden: []},"

@@ -37,7 +37,7 @@ void follow(const ModulePtr& module, Specs& specs) {
   for (const Key& out : module->out_keys()) {
     std::erase_if(specs,
                   [&](const auto& entry) { return entry.first.starts_with(out) || out.starts_with(entry.first); });
-    for (const Key& key : td.keys(Scope::Leaves)) {
+    for (const Key& key : td.keys(Scope::Tensors)) {
       if (!key.starts_with(out)) continue;
       const at::Tensor tensor = td.get(key);
       specs[key] = {tensor.sizes().slice(1).vec(), tensor.scalar_type()};

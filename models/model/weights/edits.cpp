@@ -1,4 +1,5 @@
 #include <tensordict/core/io/formats.h>
+#include <tensordict/core/storage/storage.h>
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/support/patterns.h>
 #include <tensordict/models/model/weights/origin.h>
@@ -60,7 +61,7 @@ TensorDict edit_initial_weights(const TensorDict& stored, const WeightEdits& edi
 TensorDict edit_weights(const TensorDict& weights, const WeightEdits& edits) {
   using namespace detail;
   if (edits.empty()) return weights;
-  const std::vector<std::string> all = dotted_names(weights.keys(Scope::Tensors));
+  const std::vector<std::string> all = dotted_names(weights.keys(Scope::Leaves));
   for (const std::string& pattern : edits.ignore) {
     if (!fits_any(all, pattern))
       fail<KeyError>("ignore: ", quote(pattern), " matches no weight", suggest(pattern, all));
@@ -69,7 +70,7 @@ TensorDict edit_weights(const TensorDict& weights, const WeightEdits& edits) {
   std::vector<NamedTensor> edited;
   std::set<std::string> taken;
   std::set<std::size_t> used;
-  for (const auto& [key, value] : weights.items(Scope::Tensors)) {
+  for (const auto& [key, value] : weights.items(Scope::Leaves)) {
     if (is_ignored(key.str(), edits)) continue;
     const auto [name, rule] = renamed(key.str(), edits);
     used.insert(rule);
@@ -77,7 +78,7 @@ TensorDict edit_weights(const TensorDict& weights, const WeightEdits& edits) {
       fail<KeyError>("rename: ", quote_key(key), " would become ", quote(name),
                      name.empty() ? "" : ", as another weight does");
     }
-    edited.push_back({name, value.tensor()});
+    edited.push_back({name, Access::tensor(value)});
   }
   for (std::size_t i = 0; i < edits.rename.size(); ++i) {
     const std::string& from = edits.rename[i].first;

@@ -56,7 +56,7 @@ std::vector<StatePart> parts_of(const TensorDict& state) {
   if (!state.contains(kSavedOnce)) return parts;
   for (const auto& [key, value] : state.get_tensordict(kSavedOnce).items()) {
     const std::string& name = key.back();
-    if (value.is_tensor() || !is_part_name(name)) {
+    if (value.is_leaf() || !is_part_name(name)) {
       fail<IoError>("load_state: the part ", quote(name), " lies in a file of its own, which has not been read");
     }
     parts.push_back({.name = name, .contents = value.tensordict()});
@@ -70,7 +70,7 @@ Keys find_parts(const TensorDict& state) {
   Keys found;
   if (state.kind() != Kind::Plain || state.dim() != 0) return found;
   for (const auto& [key, value] : state.items()) {
-    if (value.is_tensor()) continue;
+    if (value.is_leaf()) continue;
     const bool holds_parts = key.back() == kSavedOnce;
     for (const Key& inner : holds_parts ? value.tensordict().keys() : find_parts(value.tensordict())) {
       if (is_part_name(inner.back())) found.push_back(key / inner);

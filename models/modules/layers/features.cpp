@@ -14,8 +14,11 @@ at::Tensor as_floats(const at::Tensor& x, at::ScalarType declared) {
   return x.is_floating_point() && x.scalar_type() != at::kDouble ? x : x.to(at::kFloat);
 }
 
+/// Stored data gives classes to all its integers once an embedding needs any, so those of pixels do not count.
+bool is_one_hot(const Spec& spec) { return spec.classes > 0 && spec.dtype != at::kByte; }
+
 int64_t feature_count(const Spec& spec) {
-  return c10::multiply_integers(spec.shape) * std::max<int64_t>(spec.classes, 1);
+  return c10::multiply_integers(spec.shape) * (is_one_hot(spec) ? spec.classes : 1);
 }
 
 Keys keys_of(const Entries& entries) {
@@ -38,8 +41,8 @@ class Features final : public TensorDictModule {
       if (x.sizes().slice(leading) != at::IntArrayRef(spec.shape)) {
         fail<ShapeError>(quote_key(key), " has shape ", x.sizes(), ", which must end in ", at::IntArrayRef(spec.shape));
       }
-      if (spec.classes > 0) x = x.unsqueeze(-1) == at::arange(spec.classes, x.options().dtype(at::kLong));
-      x = as_floats(x, spec.classes > 0 ? at::kBool : spec.dtype);
+      if (is_one_hot(spec)) x = x.unsqueeze(-1) == at::arange(spec.classes, x.options().dtype(at::kLong));
+      x = as_floats(x, is_one_hot(spec) ? at::kBool : spec.dtype);
       parts.push_back(x.dim() == leading ? x.unsqueeze(-1) : x.flatten(leading));
     }
     td.set(out_keys()[0], parts.size() == 1 ? parts[0] : at::cat(parts, -1));

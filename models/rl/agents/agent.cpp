@@ -203,7 +203,7 @@ Metrics Agent::step(TrainStep& step) {
   const int64_t updates = updates_;
   std::vector<at::Tensor> changing;
   const TensorDict state = shared_state().set("model", state_dict(*model()));
-  for (const Value& leaf : state.values(Scope::Leaves)) changing.push_back(leaf.tensor());
+  for (const Value& leaf : state.values(Scope::Tensors)) changing.push_back(leaf.tensor());
   before_step_.take(changing);
   if (buffer_) buffer_->mark();
   try {

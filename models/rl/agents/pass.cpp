@@ -107,7 +107,7 @@ TensorDict Objective::backward(const TensorDict& batch, double scale) {
   const at::Tensor mask = mask_ ? readable(batch.get(*mask_), at::kBool) : at::Tensor();
   const TensorDict td = pass_.backward(mask_ ? batch.copy().set(counted_key(), mask) : batch, minimized_, scale);
   if (!unlisted_.empty()) {
-    for (const Key& key : td.select(std::exchange(unlisted_, {})).keys(Scope::Leaves)) {
+    for (const Key& key : td.select(std::exchange(unlisted_, {})).keys(Scope::Tensors)) {
       const std::string name = key[0] == kLossTerms ? key[key.size() - 1] : key.str();
       if (std::ranges::count(means_, name, &Mean::name) == 0) means_.push_back({name, key});
     }
