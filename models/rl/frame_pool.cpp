@@ -20,8 +20,8 @@ int64_t bytes_of_observation(const Spec& spec) {
 }  // namespace
 
 int64_t part_length(int64_t count, int64_t width) {
-  constexpr int64_t kLeastBytes = 1;
-  constexpr int64_t kMostParts = 2;
+  constexpr int64_t kLeastBytes = 1 << 20;
+  constexpr int64_t kMostParts = 2048;
   return std::max<int64_t>({kLeastBytes / std::max<int64_t>(width, 1), count / kMostParts, 1});
 }
 
