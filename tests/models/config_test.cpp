@@ -8,13 +8,13 @@
 
 namespace tensordict {
 
-using Texts = std::vector<std::string>;
+using Strings = std::vector<std::string>;
 using Sizes = std::vector<int64_t>;
 namespace fs = std::filesystem;
 
 namespace {
 
-Config parse(const std::string& text, const Texts& overrides = {}) {
+Config parse(const std::string& text, const Strings& overrides = {}) {
   return detail::parse_config(text, "c.yaml", overrides);
 }
 

@@ -20,11 +20,11 @@ using tensordict::testing::TempDir;
 
 namespace {
 
-using Texts = std::vector<std::pair<std::string, std::string>>;
+using Strings = std::vector<std::pair<std::string, std::string>>;
 
-Texts pairs_in(std::string_view bytes, const PairFormat& format = {}) {
+Strings pairs_in(std::string_view bytes, const PairFormat& format = {}) {
   const TempDir dir;
-  Texts texts;
+  Strings texts;
   for (const Pair& pair : read_pairs(dir.write("my pairs.txt", bytes), format))
     texts.emplace_back(pair.source, pair.target);
   return texts;
@@ -50,7 +50,7 @@ std::vector<std::string> decode_rows(const DataSource& data, const at::Tensor& t
 }  // namespace
 
 TEST_CASE("pairs read the same however the file was saved") {
-  const Texts wanted{{"été", "summer"}, {"😀", "smile"}};
+  const Strings wanted{{"été", "summer"}, {"😀", "smile"}};
   CHECK(pairs_in("été\tsummer\n😀\tsmile") == wanted);
   CHECK(pairs_in("\uFEFFété\tsummer\r\n😀\tsmile\r\n\r\n\r\n") == wanted);
   CHECK(pairs_in("été\tsummer\r😀\tsmile\r") == wanted);
@@ -66,12 +66,12 @@ TEST_CASE("pairs read the same however the file was saved") {
 }
 
 TEST_CASE("quotes are special in CSV, and between tabs only if a program wrote them") {
-  CHECK(pairs_in("\"May 1, 2020\",\"say \"\"hi\"\"\nthen go\"\n") == Texts{{"May 1, 2020", "say \"hi\"\nthen go"}});
-  CHECK(pairs_in("May 1, 2020;a\n1 May;b\n") == Texts{{"May 1, 2020", "a"}, {"1 May", "b"}});
-  CHECK(pairs_in("\"Hi\", he said\t\"Salut\"\n") == Texts{{"\"Hi\", he said", "\"Salut\""}});
-  CHECK(pairs_in("\"Hi\"\tSalut\n") == Texts{{"\"Hi\"", "Salut"}});
-  CHECK(pairs_in("\"a\" or \"b\"\t\"c\"\n") == Texts{{"\"a\" or \"b\"", "\"c\""}});
-  CHECK(pairs_in("\"say \"\"hi\"\"\"\thello\n\"a, b\"\tc\n") == Texts{{"say \"hi\"", "hello"}, {"a, b", "c"}});
+  CHECK(pairs_in("\"May 1, 2020\",\"say \"\"hi\"\"\nthen go\"\n") == Strings{{"May 1, 2020", "say \"hi\"\nthen go"}});
+  CHECK(pairs_in("May 1, 2020;a\n1 May;b\n") == Strings{{"May 1, 2020", "a"}, {"1 May", "b"}});
+  CHECK(pairs_in("\"Hi\", he said\t\"Salut\"\n") == Strings{{"\"Hi\", he said", "\"Salut\""}});
+  CHECK(pairs_in("\"Hi\"\tSalut\n") == Strings{{"\"Hi\"", "Salut"}});
+  CHECK(pairs_in("\"a\" or \"b\"\t\"c\"\n") == Strings{{"\"a\" or \"b\"", "\"c\""}});
+  CHECK(pairs_in("\"say \"\"hi\"\"\"\thello\n\"a, b\"\tc\n") == Strings{{"say \"hi\"", "hello"}, {"a, b", "c"}});
 }
 
 TEST_CASE("a faulty or ambiguous pair file is refused at its line") {
@@ -85,11 +85,11 @@ TEST_CASE("a faulty or ambiguous pair file is refused at its line") {
   CHECK_ERROR(IoError, ":2: this line is not UTF-8", pairs_in("a\tb\ncaf\xE9\tc\n"));
   CHECK_ERROR(IoError, "no source and target lines", pairs_in("\n\n"));
   CHECK_ERROR(IoError, "data.delimiter", pairs_in("1,5;x\n2,5;y\n"));
-  CHECK(pairs_in("1,5;x\n", {.delimiter = "semicolon"}) == Texts{{"1,5", "x"}});
+  CHECK(pairs_in("1,5;x\n", {.delimiter = "semicolon"}) == Strings{{"1,5", "x"}});
 }
 
 TEST_CASE("a pair file's columns are picked by name or by number, and its title is passed over") {
-  const Texts wanted{{"été", "summer"}, {"eau", "water"}};
+  const Strings wanted{{"été", "summer"}, {"eau", "water"}};
   const PairFormat named{.names = {"français", "English"}};
   CHECK(pairs_in("Words\n\nID; ENGLISH; FRANÇAIS\r\n1; summer; été\r\n;;\r\n2; water; eau\r\n", named) == wanted);
   CHECK(pairs_in("summer\t1\tété\t\nwater\t2\teau\tCC-BY\n", {.places = {2, 0}}) == wanted);
@@ -97,7 +97,7 @@ TEST_CASE("a pair file's columns are picked by name or by number, and its title 
   CHECK(pairs_in("Words, 2020\nsource\ttarget\nété\tsummer\neau\twater\n") == wanted);
   CHECK(pairs_in("My title,,\nTarget,id,Source\nsummer,1,été\nwater,NA,eau\n") == wanted);
   CHECK(pairs_in("My title\nmot,word\nété,summer\neau,water\n", {.header = true}) == wanted);
-  CHECK(pairs_in("price;word\n1,5;cheap\n", {.header = true}) == Texts{{"1,5", "cheap"}});
+  CHECK(pairs_in("price;word\n1,5;cheap\n", {.header = true}) == Strings{{"1,5", "cheap"}});
   CHECK(pairs_in("hot\tcold\ninput\toutput\nup\tdown\n").size() == 3);
   CHECK(pairs_in("hot\tcold\ninput, output, error\tstreams\n").size() == 2);
 
@@ -121,7 +121,7 @@ TEST_CASE("a file of nothing but blanks, empty cells or a header has no pairs") 
 }
 
 TEST_CASE("data.encoding names any encoding, and a byte-order mark overrides it") {
-  const Texts russian{{"Привет", "hello"}};
+  const Strings russian{{"Привет", "hello"}};
   CHECK_ERROR(IoError, "data.encoding", pairs_in(utf16(u"Привет\thello\n", false)));
   CHECK(pairs_in(utf16(u"Привет\thello\n", false), {.encoding = "utf-16le"}) == russian);
   CHECK(pairs_in("\xCF\xF0\xE8\xE2\xE5\xF2\thello", {.encoding = "windows-1251"}) == russian);

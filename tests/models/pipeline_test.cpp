@@ -10,7 +10,7 @@
 
 namespace tensordict {
 
-using Texts = std::vector<std::string>;
+using Strings = std::vector<std::string>;
 
 namespace {
 
@@ -64,7 +64,7 @@ struct Built {
 };
 
 /// Builds every section that is there.
-Built build(const std::string& text, const Texts& overrides = {}) {
+Built build(const std::string& text, const Strings& overrides = {}) {
   const Registry registry = own_types();
   detail::Assembler assembler(detail::parse_config(text, "c.yaml", overrides), registry);
   if (assembler.root().has("data")) assembler.data();
@@ -74,7 +74,7 @@ Built build(const std::string& text, const Texts& overrides = {}) {
 }
 
 /// The warnings of `check`, one a line.
-std::string warnings_of(const std::string& text, const Texts& overrides = {}) {
+std::string warnings_of(const std::string& text, const Strings& overrides = {}) {
   const testing::TempDir folder;
   std::string warnings;
   const auto warn = [&](const std::string& message) { warnings += message + "\n"; };
@@ -82,19 +82,19 @@ std::string warnings_of(const std::string& text, const Texts& overrides = {}) {
   return warnings;
 }
 
-void start_training(const std::string& text, const Texts& overrides = {}) {
+void start_training(const std::string& text, const Strings& overrides = {}) {
   const testing::TempDir folder;
   Recipe(folder.write("c.yaml", text), {.overrides = overrides}, own_types()).trainer({});
 }
 
 /// A sequence on `obs` [4], whose first step is on line 5.
-std::string sequence(const Texts& steps) {
+std::string sequence(const Strings& steps) {
   std::string text = "inputs: {obs: {shape: [4]}}\nmodel:\n  type: sequential\n  modules:\n";
   for (const std::string& step : steps) text += "    - {" + step + "}\n";
   return text;
 }
 
-Texts weight_names(const ModulePtr& model) { return model->named_parameters().keys(); }
+Strings weight_names(const ModulePtr& model) { return model->named_parameters().keys(); }
 
 TensorDict observations() { return TensorDict({{"obs", at::rand({5, 4})}}, {5}); }
 
@@ -119,7 +119,7 @@ TEST_CASE("a user's type is named in YAML, gets its width and takes overrides") 
   const TensorDict out = model->forward(observations());
   CHECK(out.get({"next", "scaled"}).allclose(out.get("hidden") * 2));
   CHECK(state_dict(*model).get({"head", "weight"}).sizes() == at::IntArrayRef{1, 8});
-  CHECK(weight_names(model) == Texts{"0.weight", "0.bias", "boost.gain", "head.weight", "head.bias"});
+  CHECK(weight_names(model) == Strings{"0.weight", "0.bias", "boost.gain", "head.weight", "head.bias"});
 }
 
 TEST_CASE("a run folder loads with its weights, in evaluation mode") {
@@ -150,7 +150,7 @@ TEST_CASE("a named module is used again under other keys, with one set of weight
   const std::string text = sequence({"type: gains, name: boost, gain: 2, in_keys: [obs], out_keys: [a]",
                                      "type: shared, module: boost, in_keys: [a], out_keys: [next.b]"});
   const ModulePtr model = build(text).model;
-  CHECK(weight_names(model) == Texts{"boost.gain"});
+  CHECK(weight_names(model) == Strings{"boost.gain"});
   const TensorDict out = model->forward(observations());
   CHECK(out.get("a").allclose(out.get("obs") * 2));
   CHECK(out.get({"next", "b"}).allclose(out.get("obs") * 4));
@@ -250,7 +250,7 @@ TEST_CASE("the data supplies the inputs, and the resolved config builds without 
 
 TEST_CASE("data that waits for its path is asked for, and passed over by a check that has the inputs") {
   CHECK_ERROR(ConfigError, "add data.path=VALUE", build(kTrainable, {"data.path="}));
-  const Texts overrides{"data.path=", "inputs.obs.shape=[4]"};
+  const Strings overrides{"data.path=", "inputs.obs.shape=[4]"};
   CHECK_ERROR(ConfigError, "add data.path=VALUE", start_training(kTrainable, overrides));
   CHECK_THAT(warnings_of(kTrainable, overrides), Catch::Matchers::ContainsSubstring("data.path"));
 }

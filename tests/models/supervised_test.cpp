@@ -13,7 +13,7 @@ using namespace tensordict;
 using Catch::Approx;
 using testing::Regression;
 using Steps = std::vector<SequentialTensorDict::Step>;
-using Texts = std::vector<std::string>;
+using Strings = std::vector<std::string>;
 
 namespace {
 
@@ -30,7 +30,7 @@ struct Imitation {
     save(rows, dir / "rows.safetensors");
   }
 
-  Recipe recipe(const std::string& model, const std::string& loss, const Texts& overrides = {}) const {
+  Recipe recipe(const std::string& model, const std::string& loss, const Strings& overrides = {}) const {
     return Recipe(dir.write("c.yaml", "data: {type: tensordict, path: rows.safetensors}\nmodel: " + model +
                                           "\nloss: " + loss + "\noptimizer: {lr: 0.03}\ntrain: {steps: 300}"),
                   {.overrides = overrides});
@@ -237,7 +237,7 @@ TEST_CASE_METHOD(Regression, "initial weights that are ignored start fresh") {
 
 TEST_CASE("a head that starts fresh may be for other classes") {
   const testing::TempDir dir;
-  const auto table = [&](const std::string& name, const Texts& classes) {
+  const auto table = [&](const std::string& name, const Strings& classes) {
     std::string text = "x,kind\n";
     for (std::size_t i = 0; i < 60; ++i) text += c10::str(i % classes.size(), ",", classes[i % classes.size()], "\n");
     return "data.path=" + dir.write(name, text).string();

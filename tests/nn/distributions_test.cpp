@@ -3,6 +3,7 @@
 #include <tensordict/nn/support/scopes.h>
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <torch/csrc/autograd/autograd.h>
 
 #include <support/errors.h>
 

@@ -11,7 +11,7 @@ using Catch::Matchers::StartsWith;
 using testing::check_refused;
 using testing::cli;
 using testing::CliResult;
-using Texts = std::vector<std::string>;
+using Strings = std::vector<std::string>;
 
 namespace {
 
@@ -30,9 +30,9 @@ struct Files {
   std::string input = folder / "in.safetensors";
   std::string output = folder / "out.safetensors";
 
-  CliResult run(const TensorDict& td, const Texts& more = {}) const {
+  CliResult run(const TensorDict& td, const Strings& more = {}) const {
     save(td, input);
-    Texts arguments{"run", yaml("policy"), "--weights", fixture("weights"), "--input", input, "--output", output};
+    Strings arguments{"run", yaml("policy"), "--weights", fixture("weights"), "--input", input, "--output", output};
     arguments.insert(arguments.end(), more.begin(), more.end());
     return cli(arguments);
   }

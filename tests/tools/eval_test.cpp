@@ -14,7 +14,7 @@ using namespace tensordict::testing;
 using Catch::Approx;
 using Catch::Matchers::ContainsSubstring;
 using Json = nlohmann::json;
-using Texts = std::vector<std::string>;
+using Strings = std::vector<std::string>;
 namespace fs = std::filesystem;
 
 namespace {
@@ -27,7 +27,7 @@ struct TrainedClassifier {
   fs::path run = dir / "run";
 };
 
-Json eval_json(Texts arguments) {
+Json eval_json(Strings arguments) {
   arguments.insert(arguments.begin(), {"eval", "--json"});
   const CliResult result = cli(arguments);
   INFO(result.err);
@@ -67,10 +67,10 @@ TEST_CASE_METHOD(TrainedClassifier, "eval repeats a run's last evaluation, from 
   const Json summary = read_summary(run);
   fs::copy(run / "checkpoint.safetensors", dir / "model.ckpt");
   fs::copy(dir / "rows.safetensors", dir / "moved.safetensors");
-  for (const Texts& arguments : {Texts{run},
-                                 {dir / "model.ckpt"},
-                                 {config, "--weights", run},
-                                 {run, "data.path=" + (dir / "moved.safetensors").string()}}) {
+  for (const Strings& arguments : {Strings{run},
+                                   {dir / "model.ckpt"},
+                                   {config, "--weights", run},
+                                   {run, "data.path=" + (dir / "moved.safetensors").string()}}) {
     Json wanted{{"rows", 40}};
     for (const char* name : {"val_loss", "accuracy", "balanced_accuracy", "majority", "recall_0", "recall_1"}) {
       wanted[name] = summary[name];

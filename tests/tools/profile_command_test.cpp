@@ -12,7 +12,7 @@ using namespace tensordict;
 using namespace tensordict::testing;
 using Catch::Matchers::ContainsSubstring;
 using Json = nlohmann::json;
-using Texts = std::vector<std::string>;
+using Strings = std::vector<std::string>;
 namespace fs = std::filesystem;
 
 namespace {
@@ -54,7 +54,7 @@ Json profile_with_data(bool has_tree) {
 }
 
 /// The JSON of a short profile.
-Json quick_profile(Texts arguments) {
+Json quick_profile(Strings arguments) {
   arguments.insert(arguments.begin(), "profile");
   arguments.insert(arguments.end(), {"--batch-sizes", "4", "--repeats", "1", "--json"});
   const CliResult result = cli(arguments);
@@ -202,9 +202,9 @@ model: {type: transformer, in_keys: [path.op, mask], out_keys: [guess], width: 8
         {"forecast", "configs/data/demand.csv"},
         {paths, dir / "tree.safetensors"}}) {
     CAPTURE(config);
-    const Texts command{"run", config, "--input", input, "--batch-size", config == paths ? "13" : "500", "--output"};
-    const auto output = [&](const Texts& more) {
-      Texts all = command;
+    const Strings command{"run", config, "--input", input, "--batch-size", config == paths ? "13" : "500", "--output"};
+    const auto output = [&](const Strings& more) {
+      Strings all = command;
       all.insert(all.end(), more.begin(), more.end());
       REQUIRE(cli(all).err.empty());
       return load(more[0]);
@@ -220,7 +220,7 @@ TEST_CASE("predicting with a compiled model tells of its fallbacks once, and ref
   Tree tree(TensorDict({{"x", torch::rand({3})}}, {}), 9);
   tree.add_children(tree.root().id(), torch::arange(8), TensorDict({{"x", torch::rand({8, 3})}}, {8}));
   const auto model_of = [](const auto& function) { return Model{make_module(function, {"x"}, {"y"}), {{"x", {{3}}}}}; };
-  Texts warnings;
+  Strings warnings;
   const PredictOptions options{
       .batch_size = 2, .compiled = true, .warn = [&](const std::string& message) { warnings.push_back(message); }};
   const TensorDict output = predict(model_of([](const at::Tensor& x) { return x.digamma(); }), tree, options);

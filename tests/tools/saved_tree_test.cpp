@@ -12,7 +12,7 @@
 
 using namespace tensordict;
 using namespace tensordict::testing;
-using Texts = std::vector<std::string>;
+using Strings = std::vector<std::string>;
 namespace fs = std::filesystem;
 
 namespace {
@@ -31,8 +31,8 @@ Tree make_tree(int64_t bush, int64_t chain) {
 struct SavedTree {
   SavedTree() { save(tree, dir / "tree.safetensors"); }
 
-  void train(const Texts& overrides) const {
-    Texts command{"train", config, "--out", dir / "run"};
+  void train(const Strings& overrides) const {
+    Strings command{"train", config, "--out", dir / "run"};
     command.insert(command.end(), overrides.begin(), overrides.end());
     REQUIRE(cli(command).err.empty());
   }
@@ -70,7 +70,7 @@ TEST_CASE_METHOD(SavedTree, "one long chain leaves a tree's batches under 15% pa
     return make_module(count, section.in_keys(), {"length"});
   });
   const auto run = [&](const std::string& by_length) {
-    const Texts overrides{"train.metrics=[{type: count, in_keys: [mask]}]", "data.by_length=" + by_length};
+    const Strings overrides{"train.metrics=[{type: count, in_keys: [mask]}]", "data.by_length=" + by_length};
     Trainer trainer = Recipe(config, {.overrides = overrides}, registry).trainer({});
     real = all = 0;
     for (int step = 0; step < 3; ++step) trainer.step();

@@ -23,11 +23,11 @@ namespace fs = std::filesystem;
 
 namespace {
 
-using Texts = std::vector<std::string>;
+using Strings = std::vector<std::string>;
 
 struct Opened {
   std::shared_ptr<FiniteSource> source;
-  Texts warnings;
+  Strings warnings;
 
   TensorDict training() const { return source->training(0, source->training_size()); }
   TensorDict held_out() const { return source->validation(0, source->validation_size()); }
@@ -51,8 +51,8 @@ bool holds(const at::Tensor& tensor, const std::vector<double>& values) {
   return tensor.numel() == std::ssize(values) && tensor.flatten().to(at::kDouble).allclose(at::tensor(values));
 }
 
-Texts split(const std::string& text, char delimiter) {
-  Texts parts;
+Strings split(const std::string& text, char delimiter) {
+  Strings parts;
   std::istringstream stream(text);
   for (std::string part; std::getline(stream, part, delimiter);) parts.push_back(part);
   return parts;
@@ -97,7 +97,7 @@ std::string train_readings(const TempDir& dir, const std::string& override = "tr
 }
 
 /// What a command logs.
-std::string log_of(const TempDir& dir, const Texts& arguments) {
+std::string log_of(const TempDir& dir, const Strings& arguments) {
   const int kept = dup(STDERR_FILENO);
   std::FILE* const file = std::fopen((dir / "log").c_str(), "w");
   dup2(fileno(file), STDERR_FILENO);
@@ -323,7 +323,7 @@ TEST_CASE("run writes the input's cells and then the predictions, a class by its
                          {1});
   const auto wanted = open_model(run).module->forward(given).get("logits")[0][1].item<double>();
   REQUIRE(cli({"run", run, "--input", input, "--output", output, "--keys", "logits"}).status == 0);
-  const Texts lines = split(read_text(output), '\n');
+  const Strings lines = split(read_text(output), '\n');
   CHECK(lines.at(0) == "note,Site,pressure,fixed,logits_fault,logits_ok");
   CHECK(std::stod(split(lines.at(1), ',').at(5)) == Approx(wanted).epsilon(1e-4));
   CHECK(holds(predict_table(open_model(run), input).get("line"), {3, 5}));
@@ -425,7 +425,7 @@ TEST_CASE("the forecast sample beats repeating the last value, and predicts for 
   const at::Tensor last = held_out.get("past").select(1, -1).select(1, 1).view({-1, 1, 1});
   CHECK(read_summary(dir / "run")["val_loss"] < 0.6 * (held_out.get("future") - last).abs().mean().item<double>());
   REQUIRE(cli({"run", dir / "run", "--input", "configs/data/demand.csv", "--output", dir / "out.csv"}).status == 0);
-  const Texts lines = split(read_text(dir / "out.csv"), '\n');
+  const Strings lines = split(read_text(dir / "out.csv"), '\n');
   CHECK(lines.at(0).starts_with("time,site,temperature,demand,forecast_0,"));
   CHECK(lines.at(46).ends_with(",,,,,,"));
   CHECK(split(lines.at(47), ',').size() == 10);

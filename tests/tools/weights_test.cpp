@@ -9,7 +9,7 @@
 using namespace tensordict;
 using namespace tensordict::testing;
 using Catch::Matchers::ContainsSubstring;
-using Texts = std::vector<std::string>;
+using Strings = std::vector<std::string>;
 
 TEST_CASE("edits go by whole names, and one that does nothing or loses a weight is refused") {
   const at::Tensor one = at::ones({1});
@@ -30,14 +30,14 @@ TEST_CASE("every command that takes weights can ignore and rename some") {
   const TensorDict own = read_model(dir / "run");
   const std::string foreign = dir / "foreign.safetensors";
   save(own.copy().rename_key("trunk", {"features", "net"}).set("log_std", at::zeros({1})), foreign);
-  const auto edited = [](Texts command) {
+  const auto edited = [](Strings command) {
     command.insert(command.end(), {"--ignore", "log_std", "--rename", "features.net=trunk"});
     const CliResult result = cli(command);
     REQUIRE(result.err.empty());
     return result.out;
   };
 
-  const Texts run{"run", config, "--weights", foreign, "--input", dir / "rows.safetensors", "--output", dir / "out"};
+  const Strings run{"run", config, "--weights", foreign, "--input", dir / "rows.safetensors", "--output", dir / "out"};
   CHECK_THAT(cli(run).err, ContainsSubstring("unexpected: ") && ContainsSubstring("log_std"));
   edited(run);
   CHECK(load(dir / "out")
@@ -52,7 +52,7 @@ TEST_CASE("every command that takes weights can ignore and rename some") {
   CHECK_THAT(cli({"eval", config, "--weights", foreign, "--rename", "trunk"}).err, ContainsSubstring("OLD=NEW"));
   CHECK_THAT(cli({"eval", config, "--ignore", "log_std"}).err, ContainsSubstring("no weights to edit"));
   const std::string pickle = dir.write("policy.pt", "PK\3\4");
-  for (const Texts& command : {Texts{"eval", config, "--weights", pickle}, {"eval", pickle}, {"inspect", pickle}}) {
+  for (const Strings& command : {Strings{"eval", config, "--weights", pickle}, {"eval", pickle}, {"inspect", pickle}}) {
     CHECK_THAT(cli(command).err, ContainsSubstring("safetensors.torch.save_file"));
   }
 }
