@@ -30,7 +30,10 @@ TensorDict reduce_dim(std::string_view op, const TensorDict& td, int64_t dim, bo
   batch[dim] = 1;
   if (!keepdim) batch.erase(batch.begin() + dim);
   const auto origins = [&] { return spliced_origins(td.dim(), dim, keepdim ? 0 : 1, 0); };
-  if (const std::optional<int64_t> across = uneven_dim(td); across && *across != dim) {
+  std::optional<int64_t> across = uneven_dim(td);
+  // The members along `dim` may differ only within themselves.
+  if (across == dim && td.dim() > 1) across = dim == 0 ? 1 : 0;
+  if (across && *across != dim) {
     std::vector<TensorDict> members = td.unbind(*across);
     for (TensorDict& member : members) member = reduce_dim(op, member, dim > *across ? dim - 1 : dim, keepdim, reduce);
     return with_names(restack(members, dim < *across && !keepdim ? *across - 1 : *across), td, origins());

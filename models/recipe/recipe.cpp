@@ -253,7 +253,7 @@ Metrics Recipe::evaluate(const Episodes& episodes) const {
   if (!trained) refuse_edits(open_.edits);
   // A model that has learnt from data is given an environment to act in.
   if (trained && !root_.section("train").has("algorithm") &&
-      (overrides_field(open_.overrides, "env") || overrides_field(open_.overrides, "env.type"))) {
+      (overrides_field(open_.overrides, "env") || overrides_field(open_.overrides, "env.type")) && root_.has("env")) {
     const ModulePtr model = assemble({}).model();
     load_state_dict(*model, edit_weights(trained->weights(), open_.edits));
     return evaluate_in_env(model, episodes, root_, registry_);

@@ -47,6 +47,7 @@ std::vector<Piece> pieces() {
       {"{type: continuous_actor, in_keys: [h], actions: 1, distribution: normal}"},
       {"{type: probabilistic, in_keys: [h], out_keys: [pick]}"},
       {"{type: value_head, in_keys: [h], hidden: [N]}"},
+      {"{type: ensemble, copies: 3, modules: [{type: mlp, in_keys: [h], out_keys: [votes#], out_features: N}]}"},
       {"{type: actor_critic, trunk: {type: mlp, in_keys: [h], out_features: N}, critic: {type: value_head, in_keys: "
        "[h]},"
        " actor: {type: discrete_actor, in_keys: [h], actions: N}}"},

@@ -182,7 +182,8 @@ TEST_CASE("every example of the manual builds, and a type's table has the fields
   }
   for (auto& [type, fields] : asked) {
     INFO(type);
-    for (const char* common : {"type", "name", "repeat", "in_keys", "out_keys", "weight"}) fields.erase(common);
+    for (const char* common : {"type", "name", "repeat", "in_keys", "out_keys", "weight", "frames"})
+      fields.erase(common);
     CHECK(fields == listed[type]);
   }
 }

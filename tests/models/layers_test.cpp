@@ -223,7 +223,8 @@ TEST_CASE("a layer that cannot fit its input is a config error") {
   CHECK_ERROR(ConfigError, "no feature dimension", unary("[]", "softmax"));
   CHECK_ERROR(ConfigError, "1 feature dimensions", unary("[4]", "flatten, start_dim: 1"));
   CHECK_ERROR(ConfigError, "two keys or more", unary("[4]", "add"));
-  CHECK_ERROR(ConfigError, "[action, log_prob, logits]", unary("[4]", "discrete_actor, actions: 2"));
+  CHECK_ERROR(ConfigError, "[action, log_prob, logits]",
+              build("x: {shape: [4]}", "type: discrete_actor, in_keys: [x], out_keys: [y, z], actions: 2"));
   CHECK_ERROR(ConfigError, "must write", unary("[4]", "residual, module: {type: relu, in_keys: [x]}"));
   CHECK_ERROR(ConfigError, "cannot be added",
               unary("[4]", "residual, module: {type: linear, in_keys: [x], out_keys: [y], out_features: 1}"));

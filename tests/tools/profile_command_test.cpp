@@ -212,7 +212,7 @@ model: {type: transformer, in_keys: [path.op, mask], out_keys: [guess], width: 8
     const TensorDict plain = output({dir / "plain.safetensors"}).clone();
     const TensorDict compiled = output({dir / "compiled.safetensors", "--compiled"});
     REQUIRE(compiled.keys(Scope::Leaves) == plain.keys(Scope::Leaves));
-    for (const Key& key : plain.keys(Scope::Leaves)) CHECK(compiled.get(key).allclose(plain.get(key), 1e-4, 1e-4));
+    CHECK(allclose(compiled, plain, 1e-4, 1e-4));
   }
 }
 

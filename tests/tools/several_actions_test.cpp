@@ -273,7 +273,7 @@ loss: {type: nll, in_keys: [logits, taken]}
 optimizer: {lr: 0.3}
 train: {steps: 30, batch_size: 8})");
   require_done(cli({"train", config, "--out", dir / "run"}));
-  require_done(cli({"predict", dir / "run", "--input", dir / "rows.safetensors", "--output", dir / "out.safetensors"}));
+  require_done(cli({"run", dir / "run", "--input", dir / "rows.safetensors", "--output", dir / "out.safetensors"}));
   CHECK(load(dir / "out.safetensors").get("action").equal(at::cat({bits, 2 - bits}, 1)));
 }
 
