@@ -7,7 +7,6 @@ one of `container_differences.py`, which docs/python.md lists. Takes the bin fol
 import collections
 import json
 import math
-import os
 import random
 import subprocess
 import sys
@@ -253,7 +252,7 @@ class Probe:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | {"TORCH_CPP_LOG_LEVEL": "ERROR"},
+            stderr=subprocess.DEVNULL,
         )
 
     def __call__(self, *operation):

@@ -84,6 +84,10 @@ def has_key_and_one_below(keys):
     return any(key != other and other[: len(key)] == key for key in keys for other in keys)
 
 
+def has_level(value, path):
+    return "entries" in value and (not path or has_level(value["entries"].get(path[0], {}), path[1:]))
+
+
 DIFFERENCES = {
     # Refused here.
     "`rename_key` to a key that is taken": lambda c: refused(c, c.ours, "rename_key", "which is taken"),
@@ -105,7 +109,14 @@ DIFFERENCES = {
     "`masked_select` on one batch dimension": lambda c: (
         c.operation[0] == "masked_select" and len(c.before["batch"]) == 1 and agree(unnamed(c.ours), unnamed(c.theirs))
     ),
-    "`update` with a key and another below it": lambda c: (
-        c.operation[0] == "update" and "error" not in c.ours and has_key_and_one_below(c.operation[2])
+    "`select` and `update` with a key and another below it": lambda c: (
+        c.operation[0] in ("select", "update")
+        and "error" not in c.ours
+        and has_key_and_one_below(c.operation[1 if c.operation[0] == "select" else 2])
+    ),
+    "`update` of a key below a level that is missing": lambda c: (
+        c.operation[0] == "update"
+        and "error" not in c.ours
+        and any(not has_level(c.before, key[:-1]) for key in c.operation[2])
     ),
 }

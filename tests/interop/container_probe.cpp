@@ -114,9 +114,9 @@ std::optional<TensorDict> change_batch(const std::string& op, TensorDict td, con
   if (op == "squeeze") return td.squeeze(a[1]);
   if (op == "unsqueeze") return td.unsqueeze(a[1]);
   if (op == "expand") return td.expand(a[1].get<Sizes>()).to_tensordict();
-  if (op == "unbind") return td.unbind(a[1]).back();
-  if (op == "split") return td.split(a[1].get<int64_t>(), a[2]).back();
-  if (op == "chunk") return td.chunk(a[1], a[2]).back();
+  if (op == "unbind") return last_piece(td.unbind(a[1]));
+  if (op == "split") return last_piece(td.split(a[1].get<int64_t>(), a[2]));
+  if (op == "chunk") return last_piece(td.chunk(a[1], a[2]));
   if (op == "gather") return td.gather(a[1], read_tensor(a[2]));
   if (op == "repeat_interleave") return td.repeat_interleave(read_tensor(a[1]), a[2].get<int64_t>());
   if (op == "masked_select") return td.masked_select(read_tensor(a[1]));
@@ -148,6 +148,11 @@ std::optional<TensorDict> change_values(const std::string& op, TensorDict td, co
   if (op == "named_apply")
     return td.named_apply([](const Key& key, const at::Tensor& x) { return x * std::ssize(key); });
   return std::nullopt;
+}
+
+TensorDict last_piece(const std::vector<TensorDict>& pieces) {
+  if (pieces.empty()) throw IndexError("there is no piece");
+  return pieces.back();
 }
 
 TensorDict perform(const TensorDict& td, const Json& a) {
