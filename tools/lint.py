@@ -166,7 +166,7 @@ def unite_tests(files: list[Path], scratch: Path) -> Path:
     includes, parts = [], []
     for number, file in enumerate(files):
         text = file.read_text(encoding="utf-8")
-        includes += [found[0].strip() for found in INCLUDE.finditer(text)]
+        includes += [f'#include "{name}"' for name in INCLUDE.findall(text)]
         text, opened = re.subn(r"^namespace tensordict[\w:]*", rf"\g<0>::test_{number}", text, flags=re.MULTILINE)
         copy = scratch / file.relative_to(ROOT)
         copy.parent.mkdir(parents=True, exist_ok=True)

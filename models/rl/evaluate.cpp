@@ -60,6 +60,7 @@ std::vector<Episode> evaluate(Environment& environment, const ModulePtr& policy,
 
   std::vector<Episode> episodes(options.episodes);
   int64_t frames = 0;
+  bool has_warned = false;
   try {
     for (int64_t left = options.episodes; left > 0; frames += s.count) {
       s.step(0, [&](std::size_t first, std::size_t end) {
@@ -69,6 +70,10 @@ std::vector<Episode> evaluate(Environment& environment, const ModulePtr& policy,
       for (int64_t i = 0; i < s.instances; ++i) {
         if (!s.is_over(i) && s.running[i].length < options.max_steps) continue;
         if (playing[i] < options.episodes) {
+          if (!s.is_over(i) && options.max_steps == EvaluationOptions().max_steps && !std::exchange(has_warned, true)) {
+            TORCH_WARN("an episode of the evaluation had not ended after ", options.max_steps,
+                       " steps, and was cut off; for a quicker one, set a time limit, such as env.max_steps");
+          }
           episodes[playing[i]] = s.running[i];
           --left;
         }

@@ -1,4 +1,6 @@
+#include <tensordict/core/index/row_kernel.h>
 #include <tensordict/core/support/message.h>
+#include <tensordict/core/support/raw_memory.h>
 #include <tensordict/models/config/support/raw.h>
 #include <tensordict/models/modules/flat.h>
 #include <tensordict/models/rl/team.h>

@@ -233,7 +233,7 @@ TEST_CASE("writes to the texts of a memmap folder reach it, and are refused wher
   save(named(make_ids({3}, 60)), folder / "data");
   CHECK(equal(first, wanted));
   first[1] = named(at::scalar_tensor(50, at::kLong));
-  CHECK_NAMES(first);
+  CHECK_NAMES(first.copy());
   CHECK(equal(load(folder / "data"), named(make_ids({3}, 60))));
 
   save(wanted, folder / "data.safetensors");

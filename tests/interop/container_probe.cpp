@@ -103,6 +103,11 @@ std::optional<TensorDict> change_keys(const std::string& op, TensorDict td, cons
   return std::nullopt;
 }
 
+TensorDict last_piece(const std::vector<TensorDict>& pieces) {
+  if (pieces.empty()) throw IndexError("there is no piece");
+  return pieces.back();
+}
+
 std::optional<TensorDict> change_batch(const std::string& op, TensorDict td, const Json& a) {
   if (op == "index") return td.index(index_of(a[1]));
   if (op == "index_put_") return td.index_put_(index_of(a[1]), read_level(a[2]));
@@ -148,11 +153,6 @@ std::optional<TensorDict> change_values(const std::string& op, TensorDict td, co
   if (op == "named_apply")
     return td.named_apply([](const Key& key, const at::Tensor& x) { return x * std::ssize(key); });
   return std::nullopt;
-}
-
-TensorDict last_piece(const std::vector<TensorDict>& pieces) {
-  if (pieces.empty()) throw IndexError("there is no piece");
-  return pieces.back();
 }
 
 TensorDict perform(const TensorDict& td, const Json& a) {

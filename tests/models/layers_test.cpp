@@ -256,6 +256,10 @@ TEST_CASE("a network reads a nested entry as one vector") {
     CHECK(accelerated->fallbacks().empty());
   }
 
+  CHECK_THROWS(run(build(inputs, "type: flatten, in_keys: [obs]"), {{"obs", seen.copy().set("cell", cell + 3)}}));
+  CHECK_ERROR(ConfigError, "\"obs.n\" is int64",
+              build("obs.n: {shape: [], dtype: int64}", "type: mlp, in_keys: [obs], out_features: 1"));
+
   const ModulePtr standardize = build(inputs, "type: standardize, in_keys: [obs]");
   CHECK(standardize->out_keys() == Keys{Key{"obs", "grid"}});
 }

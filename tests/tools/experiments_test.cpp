@@ -291,9 +291,9 @@ TEST_CASE_METHOD(DoorsConfig, "a sweep trains what train would, and later only w
   CHECK(more[0]["results"] == first[0]["results"]);
   CHECK(more == parse_result(cli({"compare", out, "--json", "--output", dir / "all.svg"})));
 
-  std::vector<double> returns;
+  std::vector<double> returns(3);
   for (int seed = 0; seed < 3; ++seed)
-    returns.push_back(read_summary(out / c10::str("optimizer.lr=0.1/seed=", seed))["return"]);
+    returns[seed] = read_summary(out / c10::str("optimizer.lr=0.1/seed=", seed))["return"];
   const at::Tensor three = at::tensor(returns, at::kDouble);
   const Json estimate = more[2]["group"]["results"]["return"];
   CHECK(estimate["n"] == 3);

@@ -133,6 +133,21 @@ TEST_CASE_METHOD(WithPython, "the manual's own environment learns and exports") 
     CHECK(cli({"export", dir / "run", "--output", dir / "policy.c", "--keys", "action"}).status == 0);
 }
 
+TEST_CASE_METHOD(WithPython, "a Discrete observation stays one-hot after standardize, and a picture of floats is one") {
+  const auto first_weight = [&](const std::string& env, const std::string& step) {
+    const TempDir run;
+    const auto config = dir.write(
+        "first.yaml", "env: {type: gymnasium, " + env + "}\nmodel: {type: sequential, modules: [" + step + R"(,
+        {type: discrete_actor, in_keys: [obs], hidden: []}, {type: value_head, in_keys: [obs], hidden: []}]}
+train: {algorithm: {type: ppo, rollout: 4, epochs: 1, eval_episodes: 1}, frames: 4})");
+    REQUIRE(cli({"train", config, "--out", run / "run"}).status == 0);
+    return load_pipeline(run / "run")->parameters().at(0).sizes().vec();
+  };
+  CHECK(first_weight("id: FrozenLake-v1", "{type: standardize, in_keys: [obs]}") == std::vector<int64_t>{4, 16});
+  CHECK(first_weight(R"(make: "tasks:Camera")", "{type: convnet, in_keys: [obs], channels: [2]}") ==
+        std::vector<int64_t>{2, 3, 3, 3});
+}
+
 TEST_CASE_METHOD(WithPython, "an instance that fails is named, and a reset starts anew") {
   const auto [way, cause] = GENERATE(table<std::string, std::string>({{"raise", "RuntimeError: the wheel came off"},
                                                                       {"die", "died of signal 9"},

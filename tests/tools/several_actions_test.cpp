@@ -299,7 +299,7 @@ TEST_CASE("an algorithm, a model or a space that does not fit is refused") {
   CHECK_ERROR(ConfigError, "without a dot", copying({.parts = {{"a.b", kSwitch}}}));
   CHECK_ERROR(ConfigError, "at \"action.b\"", copying({.parts = {{"a", kSwitch}, {"b", {}}}}));
 
-  const auto always = [](std::vector<int64_t> action) {
+  const auto always = [](const std::vector<int64_t>& action) {
     const auto act = [=](const at::Tensor& obs) { return at::tensor(action).expand({obs.size(0), 3}); };
     rl::Collector(copying(kSeveral), make_module(act, {"obs"}, {"action"})).collect(1);
   };

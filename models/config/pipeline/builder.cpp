@@ -30,6 +30,7 @@ void follow(const ModulePtr& module, Specs& specs) {
     // A mask that allows nothing would be refused.
     td.set(key, at::full(sizes, spec.dtype == at::kBool ? 1 : 0, spec.dtype));
   }
+  const TensorDict given = td.copy();
   const KeepRandomState random_state;
   const Evaluating evaluating(*module);
   const LenientDistributions lenient;
@@ -41,6 +42,11 @@ void follow(const ModulePtr& module, Specs& specs) {
       if (!key.starts_with(out)) continue;
       const at::Tensor tensor = td.get(key);
       specs[key] = {tensor.sizes().slice(1).vec(), tensor.scalar_type()};
+      // What is only passed on keeps its classes.
+      for (const auto& [from, spec] : inputs) {
+        if (given.get(from).is_same(tensor) && (tensor.is_inference() || tensor._version() == 0))
+          specs[key].classes = spec.classes;
+      }
     }
   }
 }

@@ -90,7 +90,7 @@ Fields window_fields(ConvOptions& options) {
           Field("in_channels", "Checked if given.").otherwise("inferred"),
           Field("channels_last", options.channels_last,
                 "Says that the input is a [picture](configs.md#observations), and where its channels are.")
-              .otherwise("inferred for uint8 and bool")};
+              .otherwise("inferred for uint8, bool and Gymnasium's Boxes")};
 }
 
 Fields conv_fields(ConvOptions& o) {
@@ -119,7 +119,8 @@ struct ConvInput {
 ConvInput conv_input(const ModuleConfig& config, ConvOptions& o) {
   ConvInput input{unary_keys(config)};
   const at::ScalarType dtype = config.input(0).dtype;
-  if (o.channels_last || dtype == at::kByte || dtype == at::kBool) {
+  if (o.channels_last || dtype == at::kByte || dtype == at::kBool ||
+      (has_python_spaces(config) && config.input_shape(0).size() > 2)) {
     const PictureInput picture(config, o.channels_last);
     input = {{input.keys.out, input.keys.out}, picture.channels(), make_unary(input.keys, "picture", picture)};
     o.window.rank = 2;

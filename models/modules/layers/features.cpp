@@ -27,6 +27,12 @@ Keys keys_of(const Entries& entries) {
   return keys;
 }
 
+const ConfigNode* environment_of(const Config& config) {
+  const ConfigNode* root = &ConfigAccess::node(config);
+  while (root->parent != nullptr) root = root->parent;
+  return root->find("env");
+}
+
 class Features final : public TensorDictModule {
  public:
   Features(Entries leaves, const Key& out) : TensorDictModule(keys_of(leaves), Keys{out}), leaves_(std::move(leaves)) {}
@@ -36,12 +42,13 @@ class Features final : public TensorDictModule {
   void compute(TensorDict& td) override {
     std::vector<at::Tensor> parts;
     for (const auto& [key, spec] : leaves_) {
+      if (feature_count(spec) == 0 && leaves_.size() > 1) continue;
       at::Tensor x = td.get(key);
       const int64_t leading = batch_rank(x, std::ssize(spec.shape));
       if (x.sizes().slice(leading) != at::IntArrayRef(spec.shape)) {
         fail<ShapeError>(quote_key(key), " has shape ", x.sizes(), ", which must end in ", at::IntArrayRef(spec.shape));
       }
-      if (is_one_hot(spec)) x = x.unsqueeze(-1) == at::arange(spec.classes, x.options().dtype(at::kLong));
+      if (is_one_hot(spec)) x = at::one_hot(x.to(at::kLong), spec.classes);
       x = as_floats(x, is_one_hot(spec) ? at::kBool : spec.dtype);
       parts.push_back(x.dim() == leading ? x.unsqueeze(-1) : x.flatten(leading));
     }
@@ -53,10 +60,12 @@ class Features final : public TensorDictModule {
 
 }  // namespace
 
-bool has_environment(const Config& config) {
-  const ConfigNode* root = &ConfigAccess::node(config);
-  while (root->parent != nullptr) root = root->parent;
-  return root->find("env") != nullptr;
+bool has_environment(const Config& config) { return environment_of(config) != nullptr; }
+
+bool has_python_spaces(const Config& config) {
+  const ConfigNode* environment = environment_of(config);
+  const ConfigNode* type = environment != nullptr ? environment->find("type") : nullptr;
+  return type != nullptr && (type->text == "gymnasium" || type->text == "pettingzoo");
 }
 
 Entries leaves_at(const ModuleConfig& config, const Keys& keys) {
@@ -72,9 +81,12 @@ ModulePtr make_features(const ModuleConfig& config, const Keys& keys, const Key&
 VectorInput::VectorInput(const ModuleConfig& config, const Key& scratch, bool whole, const std::string& field)
     : key_(config.in_keys().at(0)) {
   const Spec* spec = config.find_input(key_);
-  // Only an environment says which of its integers are amounts, and which are names.
-  if (spec != nullptr && spec->dtype == at::kLong && spec->classes == 0 && !has_environment(config)) {
-    expect_floating(config, 0);
+  // Only an environment says which of its integers are amounts, and which are names. Stored data then counts classes.
+  for (const auto& [key, leaf] : leaves_at(config, {key_})) {
+    if (leaf.dtype != at::kLong || leaf.classes > 0 || has_environment(config)) continue;
+    config.fail("in_keys",
+                quote_key(key) +
+                    " is int64, but must be floating-point or have classes; pass it through an embedding or a cast");
   }
   if (spec != nullptr && at::isFloatingType(spec->dtype) && (whole ? spec->shape.size() == 1 : !spec->shape.empty())) {
     width_ = config.input_width(0, field);

@@ -8,6 +8,8 @@ namespace tensordict::detail {
 
 /// Whether `config` belongs to one that has an environment.
 bool has_environment(const Config& config);
+/// Whether that is one of Gymnasium or PettingZoo. Their classes are always names, and their pictures may be floats.
+bool has_python_spaces(const Config& config);
 
 /// The tensors at and below each of `keys`, in the order of their names.
 std::vector<std::pair<Key, Spec>> leaves_at(const ModuleConfig& config, const Keys& keys);

@@ -102,6 +102,9 @@ ModulePtr build_standardize(const ModuleConfig& config) {
   StandardizeOptions options = read_fields(config, standardize_fields);
   if (!options.restore && detail::is_nested(config, keys.in[0])) return standardize_each(config, keys);
   const Spec* measured = &config.input(0);
+  if (!options.restore && measured->classes > 0 && detail::has_python_spaces(config)) {
+    return detail::make_unary(keys, "identity", [](const at::Tensor& classes) { return classes; });
+  }
   if (options.restore) {
     detail::Builder::of(config).require(*options.restore, config.child("restore"));
     measured = config.find_input(*options.restore);
@@ -121,7 +124,8 @@ void detail::register_standardize(Registry& registry) {
        "weights: resuming, `train.init` and `eval` do not measure them again. An [agent](agents.md) goes on measuring "
        "while it acts.\n\nNaN is left out of them, a constant feature is only shifted, and integers become float32. A "
        "value over 1,000 deviations from the mean is never magnified, so a sensor that rests within its noise and then "
-       "moves counts as one that was constant. Of a nested entry, it takes each floating-point tensor. In C++ it is "
+       "moves counts as one that was constant. Of a nested entry, it takes each floating-point tensor, and it leaves "
+       "Gymnasium's discrete observations alone. In C++ it is "
        "`Standardize`.",
        standardize_fields,
        R"(inputs: {obs: {shape: [4]}, price: {shape: [1]}}

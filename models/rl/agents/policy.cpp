@@ -74,7 +74,7 @@ PolicyPart find_part(const ModulePtr& model, const rl::ActionLeaf& leaf, const S
 
 void require_single(const char* algorithm, const rl::ActionSpace& actions) {
   if (actions.parts.empty() && actions.several.empty()) return;
-  fail<ConfigError>(algorithm, " needs an action that is one choice or one vector, and this environment's has ",
+  fail<ConfigError>(algorithm, " needs a single action, and this environment's has ",
                     actions.parts.empty() ? "several choices" : "named parts", "; use PPO");
 }
 

@@ -27,8 +27,8 @@ def import_named(name: str, folder: str) -> Any:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
         raise ValueError(
-            f'there is no module "{error.name}" in {folder}, and {sys.executable} has none; if it is a package, '
-            f"install it with `{sys.executable} -m pip install`"
+            f'there is no module "{error.name}" in {folder}, and {sys.executable} has none; name its folder in the '
+            f"field `folder` or, if it is a package, install it with `{sys.executable} -m pip install`"
         ) from None
     return sys.modules[name]
 

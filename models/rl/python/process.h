@@ -21,7 +21,10 @@ class Descriptor {
   /// Takes what a system call has returned, and throws if that failed.
   explicit Descriptor(int opened);
   Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept { return std::swap(number_, other.number_), *this; }
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
   ~Descriptor();
 
   int number() const { return number_; }

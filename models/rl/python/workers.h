@@ -25,7 +25,11 @@ struct PythonSpaces {
 /// this very core, the wait is lost. So each wait that fails doubles the pause before the next try.
 class SpinPolicy {
  public:
-  bool should_try() { return pause_ == 0 || (--pause_, false); }
+  bool should_try() {
+    if (pause_ == 0) return true;
+    --pause_;
+    return false;
+  }
   void note(bool succeeded);
 
  private:

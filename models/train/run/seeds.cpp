@@ -52,7 +52,7 @@ std::pair<FlatConfig, FlatConfig> part_seeds(FlatConfig config) {
 /// The folder that holds this group and no other run, as in a sweep; or else by its first run.
 std::string name_of_group(const SeedGroup& group, const std::vector<RunRecord>& all) {
   if (group.runs.size() == 1) return group.runs[0]->name;
-  const std::string folder = std::filesystem::path(group.runs[0]->name).parent_path().string();
+  std::string folder = std::filesystem::path(group.runs[0]->name).parent_path().string();
   const auto lies_there = [&](const RunRecord& run) { return run.name.starts_with(folder + "/"); };
   if (!folder.empty() && std::ranges::count_if(all, lies_there) == std::ssize(group.runs) &&
       std::ranges::all_of(group.runs, [&](const RunRecord* run) { return lies_there(*run); })) {
