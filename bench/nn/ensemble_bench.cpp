@@ -18,18 +18,20 @@ at::Tensor wave(at::IntArrayRef sizes, int64_t phase) {
   return ((at::arange(c10::multiply_integers(sizes), at::kFloat) + phase).sin() / 8).view(sizes);
 }
 
-/// As a user would write it: it promises nothing.
+/// As a user would write it. The built-in `Mlp` promises to be pure.
 class Member : public TensorDictModule {
  public:
-  explicit Member(int64_t phase) : TensorDictModule({"obs"}, {"value"}) {
+  Member(int64_t phase, bool is_pure) : TensorDictModule({"obs"}, {"value"}), is_pure_(is_pure) {
     for (const at::Tensor& weight : parameters()) weight.detach().copy_(wave(weight.sizes(), phase));
   }
+  bool pure() const override { return is_pure_; }
 
  private:
   void compute(TensorDict& td) override {
     td.set("value", last_->forward(second_->forward(first_->forward(td.get("obs")).relu()).relu()));
   }
 
+  bool is_pure_;
   std::shared_ptr<Linear> first_ = register_module("first", std::make_shared<Linear>(16, 64));
   std::shared_ptr<Linear> second_ = register_module("second", std::make_shared<Linear>(64, 64));
   std::shared_ptr<Linear> last_ = register_module("last", std::make_shared<Linear>(64, 1));
@@ -39,7 +41,7 @@ class Member : public TensorDictModule {
 void ensemble(benchmark::State& state) {
   at::set_num_threads(1);
   std::vector<ModulePtr> members(10);
-  for (int64_t i = 0; i < std::ssize(members); ++i) members[i] = std::make_shared<Member>(i);
+  for (int64_t i = 0; i < std::ssize(members); ++i) members[i] = std::make_shared<Member>(i, state.range(0) != 0);
   Ensemble planned(members), eager(members);
   eager.set_accelerated(false);
   const TensorDict batch({{"obs", wave({32, 16}, 0)}}, {32});
@@ -55,7 +57,7 @@ void ensemble(benchmark::State& state) {
   for (const at::Tensor& weight : weights) checksum += weight.grad().abs().sum().item<double>();
   state.counters["checksum"] = checksum;
 }
-BENCHMARK(ensemble);
+BENCHMARK(ensemble)->ArgName("pure")->Arg(0)->Arg(1);
 
 }  // namespace
 

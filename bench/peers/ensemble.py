@@ -63,13 +63,13 @@ def main() -> None:
     command = [arguments.bin / "ensemble_bench", "--benchmark_format=json", f"--benchmark_min_time={SECONDS}s"]
     times = []
     for _ in range(arguments.rounds):
-        ours = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["benchmarks"][0]
-        if not math.isclose(ours["checksum"], checksum, rel_tol=1e-3):
+        plain, pure = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["benchmarks"]
+        if not all(math.isclose(ours["checksum"], checksum, rel_tol=1e-3) for ours in (plain, pure)):
             raise SystemExit("ensemble: the sides differ")
-        times.append((median_us(step), ours["baseline_us"], ours["tensordict_us"]))
-    python, eager, cpp = map(statistics.median, zip(*times, strict=True))
+        times.append((median_us(step), plain["baseline_us"], plain["tensordict_us"], pure["tensordict_us"]))
+    python, eager, cpp, pure_cpp = map(statistics.median, zip(*times, strict=True))
     row = {"name": "ensemble", "python_us": python, "eager_us": eager, "tensordict_us": cpp, "speedup": python / cpp}
-    print(json.dumps(row))
+    print(json.dumps(row | {"pure_us": pure_cpp, "pure_speedup": python / pure_cpp}))
 
 
 if __name__ == "__main__":

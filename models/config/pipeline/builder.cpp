@@ -44,8 +44,7 @@ void follow(const ModulePtr& module, Specs& specs) {
       specs[key] = {tensor.sizes().slice(1).vec(), tensor.scalar_type()};
       // What is only passed on keeps its classes.
       for (const auto& [from, spec] : inputs) {
-        if (given.get(from).is_same(tensor) && (tensor.is_inference() || tensor._version() == 0))
-          specs[key].classes = spec.classes;
+        if (given.get(from).is_same(tensor)) specs[key].classes = spec.classes;
       }
     }
   }
