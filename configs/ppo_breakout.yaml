@@ -4,8 +4,8 @@ env: {type: gymnasium, make: "minatar.gym:BaseEnv", args: {game: breakout, use_m
 model:
   type: sequential
   modules:
-    - {type: convnet, in_keys: [obs], out_keys: [x], channels: [16]}
-    - {type: mlp, in_keys: [x], out_features: 128, activate_last: true}
+    - {type: convnet, in_keys: [obs], out_keys: [x], channels: [16], init: orthogonal}
+    - {type: mlp, in_keys: [x], out_features: 128, activate_last: true, init: orthogonal}
     - {type: discrete_actor, name: actor, in_keys: [x], init: orthogonal}
     - {type: value_head, name: critic, in_keys: [x], init: orthogonal}
 

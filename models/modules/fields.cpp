@@ -4,6 +4,7 @@
 #include <tensordict/models/modules/fields.h>
 
 #include <algorithm>
+#include <numbers>
 
 namespace tensordict::detail {
 
@@ -26,6 +27,29 @@ void expect_floating(const ModuleConfig& config, std::size_t position) {
   if (!at::isFloatingType(dtype)) {
     config.fail("in_keys", c10::str(quote_key(config.in_keys()[position]), " is ", dtype_name(dtype),
                                     ", but must be floating-point; pass it through an embedding or a cast"));
+  }
+}
+
+Field init_field(std::string& init) {
+  return Field(
+             "init", init,
+             "As PyTorch's layers, or as is usual for PPO: zero biases, and gains of √2 before an activation, 0.01 for "
+             "an actor's output, and otherwise 1.")
+      .choices("uniform orthogonal");
+}
+
+void initialize_layers(const torch::nn::Module& layers, const std::string& init, double last_gain) {
+  if (init == "uniform") return;
+  const at::NoGradGuard no_grad;
+  std::vector<at::Tensor> weights;
+  for (const at::Tensor& parameter : layers.parameters()) {
+    parameter.dim() > 1 ? weights.push_back(parameter.flatten(1)) : void(parameter.zero_());
+  }
+  for (const at::Tensor& weight : weights) {
+    const at::Tensor tall = weight.size(0) < weight.size(1) ? weight.t() : weight;
+    const auto [q, r] = at::linalg_qr(at::randn(tall.sizes()));
+    // Those signs make every orthogonal matrix equally likely (Mezzadri, 2007).
+    tall.copy_(q * r.diagonal().sign() * (&weight == &weights.back() ? last_gain : std::numbers::sqrt2));
   }
 }
 

@@ -35,6 +35,10 @@ void expect_floating(const ModuleConfig& config, std::size_t position);
 int64_t float_width(const ModuleConfig& config, const std::string& field = "in_features");
 /// The row of that field.
 Field inferred_width(const char* field = "in_features");
+/// The row of the field `init`.
+Field init_field(std::string& init);
+/// Draws the weights of `layers` anew, unless `init` is "uniform". `last_gain` is that of the last layer.
+void initialize_layers(const torch::nn::Module& layers, const std::string& init, double last_gain);
 /// A field that is one number or a list of them.
 std::vector<double> get_numbers(const Config& config, const std::string& field, const std::vector<double>& fallback);
 

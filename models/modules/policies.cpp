@@ -51,12 +51,7 @@ Fields probabilistic_fields(PolicyOptions& o) {
          continuous_fields(o);
 }
 
-Fields head_fields(PolicyOptions& o) {
-  return hidden_fields(o.net) + Fields{Field("init", o.init,
-                                             "As PyTorch's layers, or as is usual for PPO: zero biases, and gains of "
-                                             "√2 but in the last layer, where an actor has 0.01 and a value 1.")
-                                           .choices("uniform orthogonal")};
-}
+Fields head_fields(PolicyOptions& o) { return hidden_fields(o.net) + Fields{init_field(o.init)}; }
 
 Fields actor_fields(PolicyOptions& o) {
   return Fields{Field("actions",
@@ -126,18 +121,7 @@ void add_sampler(Steps& steps, const ModuleConfig& config, const PolicyOptions& 
 ModulePtr make_mlp(const PolicyOptions& o, const Key& in, int64_t in_features, const Key& out, int64_t out_features,
                    double last_gain) {
   ModulePtr net = std::make_shared<Mlp>(in, out, MlpOptions{in_features, o.net.hidden, out_features, o.net.activation});
-  if (o.init == "uniform") return net;
-  const at::NoGradGuard no_grad;
-  const auto layers = net->children();
-  for (const auto& child : layers) {
-    const auto& layer = dynamic_cast<const Linear&>(*child);
-    const bool is_wide = layer.weight.size(0) < layer.weight.size(1);
-    const at::Tensor tall = is_wide ? layer.weight.t() : layer.weight;
-    const auto [q, r] = at::linalg_qr(at::randn(tall.sizes()));
-    // Those signs make every orthogonal matrix equally likely (Mezzadri, 2007).
-    tall.copy_(q * r.diagonal().sign() * (child == layers.back() ? last_gain : std::numbers::sqrt2));
-    layer.bias.zero_();
-  }
+  initialize_layers(*net, o.init, last_gain);
   return net;
 }
 

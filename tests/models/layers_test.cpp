@@ -279,3 +279,15 @@ TEST_CASE("a convolution reads pictures as environments give them") {
     CHECK(close(run(module, {{"x", given}}).get("y").flatten(0, 1), expected));
   }
 }
+
+TEST_CASE("orthogonal layers have the gain of what follows them, and no bias") {
+  const auto check = [](const ModulePtr& module, const std::string& layer, double squared_gain) {
+    const Tensor rows = weight(module, layer + "weight").flatten(1);
+    CHECK(close(rows.mm(rows.t()), at::eye(rows.size(0)) * squared_gain));
+    CHECK(!weight(module, layer + "bias").any().item<bool>());
+  };
+  const ModulePtr mlp = unary("[6]", "mlp, hidden: [4], out_features: 3, init: orthogonal");
+  check(mlp, "0.", 2);
+  check(mlp, "1.", 1);
+  check(unary("[2, 5, 5]", "convnet, channels: [4], init: orthogonal"), "0.", 2);
+}

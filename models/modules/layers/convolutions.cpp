@@ -2,6 +2,8 @@
 
 #include <c10/util/accumulate.h>
 
+#include <numbers>
+
 namespace tensordict::detail {
 namespace {
 
@@ -78,6 +80,7 @@ struct ConvOptions {
   std::vector<int64_t> channels{};
   std::string activation = "relu";
   bool flatten = true;
+  std::string init = "uniform";
   std::optional<bool> channels_last{};
 };
 
@@ -106,7 +109,8 @@ Fields conv_fields(ConvOptions& o) {
 Fields convnet_fields(ConvOptions& o) {
   return window_fields(o) +
          Fields{Field("channels", o.channels, "Each layer's output channels.").required().at_least(1),
-                activation_field(o.activation), Field("flatten", o.flatten, "Whether the output is one vector.")};
+                activation_field(o.activation), Field("flatten", o.flatten, "Whether the output is one vector."),
+                init_field(o.init)};
 }
 
 /// Where a convolution finds its input as floats with the channels first.
@@ -147,8 +151,10 @@ ModulePtr build_convnet(const ModuleConfig& config) {
   const ConvInput input = conv_input(config, o);
   if (o.channels.empty()) config.fail("channels", "channels must list each layer's output channels, such as [16, 32]");
   o.channels.insert(o.channels.begin(), input.channels);
-  return behind(input.picture,
-                make_cloneable<ConvNet>(input.keys, o.channels, o.window, find_activation(o.activation), o.flatten));
+  const ModulePtr net =
+      make_cloneable<ConvNet>(input.keys, o.channels, o.window, find_activation(o.activation), o.flatten);
+  initialize_layers(*net, o.init, std::numbers::sqrt2);
+  return behind(input.picture, net);
 }
 
 }  // namespace

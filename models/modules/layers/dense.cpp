@@ -6,6 +6,8 @@
 #include <tensordict/nn/linear.h>
 #include <tensordict/nn/make_module.h>
 
+#include <numbers>
+
 namespace tensordict::detail {
 namespace {
 
@@ -85,11 +87,20 @@ ModulePtr build_linear(const ModuleConfig& config) {
       make_module(std::make_shared<Linear>(input.width(), out_features, bias), Keys{input.key()}, keys.out));
 }
 
+struct MlpTypeOptions {
+  MlpOptions net{};
+  std::string init = "uniform";
+};
+
+Fields mlp_type_fields(MlpTypeOptions& o) { return mlp_fields(o.net) + Fields{init_field(o.init)}; }
+
 ModulePtr build_mlp(const ModuleConfig& config) {
   const UnaryKeys keys = unary_keys(config);
   const VectorInput input(config, keys.out[0]);
-  return input.feeding(
-      std::make_shared<Mlp>(input.key(), keys.out[0], read_fields(config, mlp_fields, {input.width()})));
+  const MlpTypeOptions o = read_fields(config, mlp_type_fields, {{input.width()}});
+  const ModulePtr net = std::make_shared<Mlp>(input.key(), keys.out[0], o.net);
+  initialize_layers(*net, o.init, o.net.activate_last ? std::numbers::sqrt2 : 1);
+  return input.feeding(net);
 }
 
 Fields norm_fields(NormOptions& o) {
@@ -162,7 +173,7 @@ void register_dense(Registry& registry) {
   registry.add_module("mlp", build_mlp,
                       {"Linear layers with an activation between them. They are named as in a Python `nn.Sequential`: "
                        "`0.weight`, `2.weight`.",
-                       mlp_fields,
+                       mlp_type_fields,
                        "inputs: {obs: {shape: [4]}}\nmodel: {type: mlp, in_keys: [obs], out_keys: [value], hidden: "
                        "[64, 64], out_features: 1}"});
   const char* const norm = "Normalise the last dimension, and scale it by a learnt `weight`.";
