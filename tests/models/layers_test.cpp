@@ -222,6 +222,7 @@ TEST_CASE("a layer that cannot fit its input is a config error") {
   CHECK_ERROR(ConfigError, "must hold integers", unary("[4]", "embedding, num_embeddings: 2, embedding_dim: 2"));
   CHECK_ERROR(ConfigError, "no feature dimension", unary("[]", "softmax"));
   CHECK_ERROR(ConfigError, "1 feature dimensions", unary("[4]", "flatten, start_dim: 1"));
+  CHECK_ERROR(ConfigError, "needs a factor", unary("[4]", "scale"));
   CHECK_ERROR(ConfigError, "two keys or more", unary("[4]", "add"));
   CHECK_ERROR(ConfigError, "[action, log_prob, logits]",
               build("x: {shape: [4]}", "type: discrete_actor, in_keys: [x], out_keys: [y, z], actions: 2"));

@@ -95,6 +95,7 @@ at::Tensor per_channel(const ModuleConfig& config, const char* field, double fal
 
 ModulePtr build_scale(const ModuleConfig& config) {
   const UnaryKeys keys = unary_keys(config);
+  if (!config.has("factor") && !config.has("offset")) config.fail("scale needs a factor, an offset or both");
   const at::Tensor factor = per_channel(config, "factor", 1);
   const at::Tensor offset = config.has("offset") ? per_channel(config, "offset", 0) : at::Tensor();
   return make_unary(keys, "scale", [factor, offset](const at::Tensor& given) {
@@ -115,7 +116,8 @@ void register_shaping(Registry& registry) {
       {"Reorders an entry's dimensions, such as to put a picture's channels first.", permute_fields,
        "inputs: {pixels: {shape: [32, 32, 3]}}\nmodel: {type: permute, in_keys: [pixels], dims: [2, 0, 1]}"});
   registry.add_module("scale", build_scale,
-                      {"`x * factor + offset`, with nothing to learn. Integers and bools become float32.",
+                      {"`x * factor + offset`, with at least one of them given and nothing to learn. Integers and "
+                       "bools become float32.",
                        {Field("factor", "One number, or one for each channel of `[channels, ...]`.").otherwise("1"),
                         Field("offset", "Likewise.").otherwise("0")},
                        "inputs: {pixels: {shape: [3, 32, 32], dtype: uint8}}\nmodel: {type: scale, in_keys: [pixels], "
