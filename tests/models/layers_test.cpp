@@ -289,6 +289,6 @@ TEST_CASE("orthogonal layers have the gain of what follows them, and no bias") {
   };
   const ModulePtr mlp = unary("[6]", "mlp, hidden: [4], out_features: 3, init: orthogonal");
   check(mlp, "0.", 2);
-  check(mlp, "1.", 1);
+  check(mlp, "2.", 1);
   check(unary("[2, 5, 5]", "convnet, channels: [4], init: orthogonal"), "0.", 2);
 }
