@@ -106,7 +106,9 @@ include(${PROJECT_SOURCE_DIR}/cmake/Mujoco.cmake)
 find_path(TENSORDICT_MUJOCO_INCLUDE_DIR mujoco/mujoco.h)
 if(TENSORDICT_USE_MUJOCO AND TARGET TensorDictDependency::mujoco AND TENSORDICT_MUJOCO_INCLUDE_DIR)
   target_link_libraries(tensordict_models PRIVATE TensorDictDependency::mujoco ${CMAKE_DL_LIBS})
+  # Under AddressSanitizer, MuJoCo's headers do not compile with GCC, and expect a library that was built with it.
   set_source_files_properties(rl/mujoco.cpp PROPERTIES
+    COMPILE_OPTIONS -fno-sanitize=address
     SKIP_PRECOMPILE_HEADERS ON
     COMPILE_DEFINITIONS TENSORDICT_HAS_MUJOCO
     INCLUDE_DIRECTORIES "${TENSORDICT_MUJOCO_INCLUDE_DIR}")
