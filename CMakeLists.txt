@@ -14,7 +14,7 @@ option(TENSORDICT_USE_GIF "Record videos if giflib 6 is found" ON)
 option(TENSORDICT_USE_MUJOCO "Simulate physics with MuJoCo if it is found" ON)
 option(TENSORDICT_USE_MPI "Train on several machines if MPI is found" ON)
 option(TENSORDICT_PRECOMPILE_HEADERS "Precompile LibTorch's headers: a faster build, 1 GB more disk" ON)
-option(TENSORDICT_UNITY_BUILD "Compile each folder as one file: a faster first build, slower rebuilds" ON)
+option(TENSORDICT_UNITY_BUILD "Compile many sources as one file: a faster first build, slower rebuilds" ON)
 option(TENSORDICT_STRICT "Compile with strict warnings, as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

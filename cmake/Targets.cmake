@@ -16,32 +16,43 @@ function(tensordict_warnings target)
   endif()
 endfunction()
 
-# Compiles the sources of each folder as one file, since most of a file's time goes to the LibTorch code that all of them
-# include. An edit then rebuilds one folder. So names in unnamed namespaces must differ within a folder.
-function(tensordict_unite target)
+# Compiles many sources as one file, since each file spends about 10 s on the LibTorch code that all of them include.
+# A unit is a folder of the layer with all below it, or several that one of `units` names; `.` is the layer's own.
+# An edit rebuilds one unit, and names in unnamed namespaces must differ within it.
+function(tensordict_unite target sources units)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${TENSORDICT_UNITY_BUILD} UNITY_BUILD_MODE GROUP)
-  foreach(source IN LISTS ARGN)
-    cmake_path(GET source PARENT_PATH folder)
-    string(MAKE_C_IDENTIFIER "${target}/${folder}" group)
+  foreach(source IN LISTS sources)
+    set(folder .)
+    if(source MATCHES "^([^/]+)/")
+      set(folder ${CMAKE_MATCH_1})
+    endif()
+    set(group ${folder})
+    foreach(unit IN LISTS units)
+      separate_arguments(unit)
+      if(folder IN_LIST unit)
+        list(GET unit 0 group)
+      endif()
+    endforeach()
+    string(MAKE_C_IDENTIFIER "${target}/${group}" group)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endforeach()
 endfunction()
 
 # GCC limits inlining by the growth of the whole file, which in a united one leaves small operations up to 25% slower.
-# The folders that follow `target` keep the limit, as they would only compile more slowly.
+# The units that follow `target` keep the limit, as they would only compile more slowly.
 function(tensordict_inline_freely target)
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=200>)
-  foreach(folder IN LISTS ARGN)
+  foreach(unit IN LISTS ARGN)
     set_source_files_properties(
-      "${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/${target}.dir/Unity/unity_${target}_${folder}_cxx.cxx"
+      "${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/${target}.dir/Unity/unity_${target}_${unit}_cxx.cxx"
       PROPERTIES COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=20>)
   endforeach()
 endfunction()
 
-# tensordict_library(NAME [EXCEPT FOLDER] PUBLIC_HEADERS ...): TensorDict::NAME, from the sources in and below the
-# current folder. Only the headers that are listed are installed.
+# tensordict_library(NAME [EXCEPT FOLDER] [UNITS "FOLDER ..." ...] PUBLIC_HEADERS ...): TensorDict::NAME, from the
+# sources in and below the current folder. Only the headers that are listed are installed.
 function(tensordict_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "EXCEPT" "PUBLIC_HEADERS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "EXCEPT" "UNITS;PUBLIC_HEADERS")
   set(target tensordict_${name})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cpp)
   list(REMOVE_ITEM sources main.cpp)
@@ -61,7 +72,7 @@ function(tensordict_library name)
     target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
   endif()
   tensordict_warnings(${target})
-  tensordict_unite(${target} ${sources})
+  tensordict_unite(${target} "${sources}" "${arg_UNITS}")
 
   install(TARGETS ${target} EXPORT TensorDict-${name})
   install(EXPORT TensorDict-${name} NAMESPACE TensorDict:: DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/TensorDict)

@@ -1,4 +1,4 @@
-tensordict_library(core PUBLIC_HEADERS
+tensordict_library(core UNITS "storage index ops tree support ." PUBLIC_HEADERS
   collate.h
   error.h
   fields.h

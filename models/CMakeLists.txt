@@ -5,7 +5,7 @@ if(NOT TARGET ${yaml_cpp})
   set(yaml_cpp yaml-cpp)  # its name before 0.8
 endif()
 
-tensordict_library(models PUBLIC_HEADERS
+tensordict_library(models UNITS "config modules" "model profile recipe" "train games" PUBLIC_HEADERS
   agents.h
   arena.h
   config/config.h

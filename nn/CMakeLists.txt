@@ -1,4 +1,5 @@
-tensordict_library(nn EXCEPT simd PUBLIC_HEADERS
+tensordict_library(nn EXCEPT simd UNITS "accelerate compile lower plan" "kernels fold optim support ." "graph c onnx"
+  PUBLIC_HEADERS
   accelerate.h
   adamw.h
   compile.h

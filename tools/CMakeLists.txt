@@ -1,7 +1,7 @@
 find_package(CLI11 2 REQUIRED)
 find_package(spdlog 1.10 REQUIRED)
 
-tensordict_library(cli PUBLIC_HEADERS cli.h)
+tensordict_library(cli UNITS "commands ." PUBLIC_HEADERS cli.h)
 target_link_libraries(tensordict_cli
   PUBLIC TensorDict::models
   PRIVATE spdlog::spdlog $<BUILD_INTERFACE:CLI11::CLI11>)

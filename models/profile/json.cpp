@@ -7,13 +7,15 @@
 namespace tensordict {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
-Json json_of(const Profile::Timing& timing) { return {{"median_us", timing.median_us}, {"p99_us", timing.p99_us}}; }
+OrderedJson json_of(const Profile::Timing& timing) {
+  return {{"median_us", timing.median_us}, {"p99_us", timing.p99_us}};
+}
 
-Json json_of(const Profile::Work& work) {
+OrderedJson json_of(const Profile::Work& work) {
   constexpr int kListedOperations = 5;
-  Json operations = Json::array();
+  OrderedJson operations = OrderedJson::array();
   for (const Profile::Operation& one : work.operations | std::views::take(kListedOperations)) {
     operations.push_back(
         {{"name", one.name}, {"median_us", one.median_us}, {"calls", one.calls}, {"flops", one.flops}});
@@ -28,8 +30,8 @@ Json json_of(const Profile::Work& work) {
           {"operations", operations}};
 }
 
-Json json_of(const std::vector<Profile::Kernel>& kernels) {
-  Json list = Json::array();
+OrderedJson json_of(const std::vector<Profile::Kernel>& kernels) {
+  OrderedJson list = OrderedJson::array();
   for (const Profile::Kernel& kernel : kernels) {
     list.push_back({{"name", kernel.name},
                     {"module", kernel.where},
@@ -41,8 +43,8 @@ Json json_of(const std::vector<Profile::Kernel>& kernels) {
   return list;
 }
 
-Json json_of(const std::vector<Profile::Phase>& phases) {
-  Json list = Json::array();
+OrderedJson json_of(const std::vector<Profile::Phase>& phases) {
+  OrderedJson list = OrderedJson::array();
   for (const Profile::Phase& phase : phases) {
     list.push_back(
         {{"name", phase.name}, {"calls", phase.calls}, {"mean_us", phase.mean_us}, {"phases", json_of(phase.phases)}});
@@ -50,13 +52,13 @@ Json json_of(const std::vector<Profile::Phase>& phases) {
   return list;
 }
 
-Json json_of(const Profile::Steps& steps) {
+OrderedJson json_of(const Profile::Steps& steps) {
   return {{"samples", steps.samples},    {"mean_us", steps.mean_us},        {"first_steps", steps.first_steps},
           {"first_us", steps.first_us},  {"phases", json_of(steps.phases)}, {"kernels", json_of(steps.kernels)},
           {"fallbacks", steps.fallbacks}};
 }
 
-Json json_of(const Profile::Compiled& compiled) {
+OrderedJson json_of(const Profile::Compiled& compiled) {
   return {{"forward", json_of(compiled.forward)},
           {"run", json_of(compiled.run)},
           {"fallbacks", compiled.fallbacks},
@@ -64,12 +66,12 @@ Json json_of(const Profile::Compiled& compiled) {
 }
 
 template <class T>
-Json json_of(const std::optional<T>& value) {
-  return value ? json_of(*value) : Json();
+OrderedJson json_of(const std::optional<T>& value) {
+  return value ? json_of(*value) : OrderedJson();
 }
 
-Json json_of(const std::vector<Profile::Part>& parts) {
-  Json list = Json::array();
+OrderedJson json_of(const std::vector<Profile::Part>& parts) {
+  OrderedJson list = OrderedJson::array();
   for (const Profile::Part& part : parts) {
     list.push_back({{"batch_size", part.batch_size},
                     {"samples", part.forward.samples},
@@ -83,13 +85,13 @@ Json json_of(const std::vector<Profile::Part>& parts) {
   return list;
 }
 
-Json json_of(const Profile::Pass& pass) {
-  Json entries = Json::array();
+OrderedJson json_of(const Profile::Pass& pass) {
+  OrderedJson entries = OrderedJson::array();
   for (const Profile::Entry& entry : pass.entries) {
     entries.push_back({{"name", entry.name},
                        {"shape", entry.shape},
                        {"dtype", entry.dtype},
-                       {"padding", entry.padding ? Json(*entry.padding) : Json()}});
+                       {"padding", entry.padding ? OrderedJson(*entry.padding) : OrderedJson()}});
   }
   return {{"batch_size", pass.batch_size},
           {"samples", pass.forward.samples},
@@ -103,14 +105,14 @@ Json json_of(const Profile::Pass& pass) {
           {"memory", {{"weights", pass.memory.weights}, {"batch", pass.memory.batch}, {"peak", pass.memory.peak}}}};
 }
 
-std::string dump(const Json& json, int indent) {
-  return json.dump(indent, ' ', false, Json::error_handler_t::replace) + '\n';
+std::string dump(const OrderedJson& json, int indent) {
+  return json.dump(indent, ' ', false, OrderedJson::error_handler_t::replace) + '\n';
 }
 
 }  // namespace
 
 std::string to_json(const Profile& profile) {
-  Json gathers = Json::array();
+  OrderedJson gathers = OrderedJson::array();
   for (const Profile::Gather& gather : profile.gather) {
     gathers.push_back({{"batch_size", gather.batch_size},
                        {"samples", gather.tree.samples},
@@ -121,7 +123,7 @@ std::string to_json(const Profile& profile) {
                        {"rows_per_s", gather.rows_per_s},
                        {"gb_per_s", gather.gb_per_s}});
   }
-  Json modules = Json::array();
+  OrderedJson modules = OrderedJson::array();
   for (const Profile::Module& module : profile.modules) {
     modules.push_back({{"batch_size", module.batch_size},
                        {"samples", module.forward.samples},
@@ -130,7 +132,7 @@ std::string to_json(const Profile& profile) {
                        {"forward", json_of(module.forward)},
                        {"share", module.share}});
   }
-  Json passes = Json::array();
+  OrderedJson passes = OrderedJson::array();
   for (const Profile::Pass& pass : profile.passes) passes.push_back(json_of(pass));
   return dump({{"threads", profile.threads},
                {"nodes", profile.nodes},
@@ -144,7 +146,7 @@ std::string to_json(const Profile& profile) {
 }
 
 std::string to_chrome_trace(const Profile& profile) {
-  Json events = Json::array();
+  OrderedJson events = OrderedJson::array();
   const auto add = [&](const Profile::Span& span, int track) {
     events.push_back({{"name", span.name},
                       {"ph", "X"},
