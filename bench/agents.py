@@ -17,8 +17,14 @@ ROOT = Path(__file__).resolve().parent.parent
 
 Summary = dict[str, float]
 
-PEERS = dict.fromkeys(("ppo_pendulum", "sac_pendulum"), "sb3_pendulum.py") | dict.fromkeys(
-    ("ppo_acrobot", "ppo_lunar_lander", "sac_half_cheetah", "ppo_breakout", "ppo_simple_spread"), "sb3_gymnasium.py"
+SAMPLES = (
+    "ppo_pendulum",
+    "sac_pendulum",
+    "ppo_acrobot",
+    "ppo_lunar_lander",
+    "sac_half_cheetah",
+    "ppo_breakout",
+    "ppo_simple_spread",
 )
 
 
@@ -41,7 +47,7 @@ def measure_agent(program: Path, sample: str, frames: int | None, rounds: int) -
     pairs = []
     for seed in range(rounds):
         ours = train_here(program, sample, frames, seed)
-        theirs = train_peer(PEERS[sample], sample, int(ours["frames"]), seed)
+        theirs = train_peer("sb3_gymnasium.py", sample, int(ours["frames"]), seed)
         if any(abs(ours[work] / theirs[work] - 1) > 0.02 for work in ("frames", "updates")):
             sys.exit(f"the sides did different work: {ours} and {theirs}")
         pairs.append((ours, theirs))

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from agents import PEERS, measure_agent
+from agents import SAMPLES, measure_agent
 from exported import measure_exported
 from folds import measure_folds
 from networks import measure_networks, measure_pixels
@@ -275,7 +275,7 @@ def main() -> None:
         run.__name__: run
         for run in (bridge, char_gpt, time_to_loss, connect_four, ranks, record, replay, search, steps, table, text)
     }
-    benchmarks |= {sample: partial(agent, sample) for sample in PEERS}
+    benchmarks |= {sample: partial(agent, sample) for sample in SAMPLES}
     benchmarks |= {"ensemble": ensemble, "exported": exported, "folds": folds, "networks": networks, "pixels": pixels}
     for source in sorted(ROOT.glob("bench/*/*_bench.cpp")):
         name = source.stem.removesuffix("_bench")

@@ -1,10 +1,11 @@
-"""Stable-Baselines3 at the settings of the samples that train on Python's environments, on one thread.
+"""Stable-Baselines3 at the settings of the agents' samples, on Python's environments and one thread.
 
 Writes JSON: the frames, the updates, the seconds of training, and the return with the seconds that it took to measure.
 """
 
 import argparse
 import json
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -79,13 +80,16 @@ def spread(count: int, seed: int) -> VecEnv:
 
 
 ENVIRONMENTS = {
+    "ppo_pendulum": by_id("Pendulum-v1"),
+    "sac_pendulum": by_id("Pendulum-v1"),
     "ppo_acrobot": by_id("Acrobot-v1"),
     "ppo_lunar_lander": by_id("LunarLander-v3"),
     "sac_half_cheetah": by_id("HalfCheetah-v5"),
     "ppo_breakout": breakout,
     "ppo_simple_spread": spread,
 }
-# The first two follow RL Baselines3 Zoo, as SAC does.
+PENDULUM_NETWORKS = {"net_arch": [64, 64], "activation_fn": torch.nn.ReLU}
+# The first two follow RL Baselines3 Zoo, as SAC on HalfCheetah does.
 PPO_SETTINGS: dict[str, dict[str, Any]] = {
     "ppo_acrobot": {"n_steps": 256, "gae_lambda": 0.94},
     "ppo_lunar_lander": {"n_steps": 1024, "gae_lambda": 0.98, "gamma": 0.999, "ent_coef": 0.01},
@@ -100,7 +104,38 @@ PPO_SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
+def ppo_pendulum(seed: int) -> BaseAlgorithm:
+    return PPO(
+        "MlpPolicy",
+        VecNormalize(ENVIRONMENTS["ppo_pendulum"](4, seed), norm_reward=False),
+        learning_rate=1e-3,
+        n_steps=1024,
+        batch_size=256,
+        n_epochs=2,
+        gamma=0.9,
+        policy_kwargs={**PENDULUM_NETWORKS, "log_std_init": math.log(2)},
+        seed=seed,
+        device="cpu",
+    )
+
+
+def sac_pendulum(seed: int) -> BaseAlgorithm:
+    return SAC(
+        "MlpPolicy",
+        ENVIRONMENTS["sac_pendulum"](1, seed),
+        learning_rate=1e-3,
+        buffer_size=10_000,
+        batch_size=100,
+        ent_coef="auto_0.5",
+        policy_kwargs={**PENDULUM_NETWORKS},
+        seed=seed,
+        device="cpu",
+    )
+
+
 def make(sample: str, seed: int) -> BaseAlgorithm:
+    if sample.endswith("pendulum"):
+        return ppo_pendulum(seed) if sample == "ppo_pendulum" else sac_pendulum(seed)
     if sample not in PPO_SETTINGS:
         return SAC("MlpPolicy", ENVIRONMENTS[sample](1, seed), learning_starts=10_000, seed=seed, device="cpu")
     environment = ENVIRONMENTS[sample](16, 16 * seed)
@@ -131,7 +166,7 @@ def main() -> None:
     if (learnt := model.get_vec_normalize_env()) is not None:
         tests = VecNormalize(tests, training=False, norm_reward=False)
         tests.obs_rms = learnt.obs_rms
-    episodes = 10 if isinstance(model, SAC) else 10 * tests.num_envs
+    episodes = 10 if args.sample == "sac_half_cheetah" else 10 * tests.num_envs
     score, _ = evaluate_policy(model, tests, n_eval_episodes=episodes)
     args.report.write_text(
         json.dumps({**summary, "return": float(np.mean(score)), "evaluation_seconds": time.perf_counter() - trained})
