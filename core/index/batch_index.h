@@ -16,10 +16,11 @@ class BatchIndex {
   struct Step {
     enum class Type : std::uint8_t { Select, Slice, NewAxis, Pick, PickNewAxis };
     Type type;
-    int64_t start = 0;   // Select, Slice
-    int64_t length = 1;  // Slice
-    int64_t stride = 1;  // Slice
-    at::Tensor picks{};  // Pick, PickNewAxis: contiguous int64 on the CPU, within bounds
+    int64_t start = 0;     // Select, Slice
+    int64_t length = 1;    // Slice
+    int64_t stride = 1;    // Slice
+    at::Tensor picks{};    // Pick, PickNewAxis: contiguous int64 on the CPU, within bounds
+    bool is_mask = false;  // Pick: whether the picks are the true places of one
 
     static Step select(int64_t position) { return {Type::Select, position}; }
     static Step slice(int64_t start, int64_t length) { return {Type::Slice, start, length}; }

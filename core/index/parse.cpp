@@ -82,7 +82,9 @@ class Parser {
       fail<IndexError>(op_, ": a mask of shape ", mask.sizes(), " does not match batch size ", batch_,
                        " from dimension ", dim_);
     }
-    for (const at::Tensor& positions : mask.nonzero().cpu().unbind(1)) add(Step::pick(positions));
+    for (const at::Tensor& positions : mask.nonzero().cpu().unbind(1)) {
+      add({.type = Step::Type::Pick, .picks = positions.contiguous(), .is_mask = true});
+    }
   }
 
   void add_tensor(const at::Tensor& tensor) {

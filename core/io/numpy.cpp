@@ -4,6 +4,7 @@
 #include <tensordict/core/io/files.h>
 #include <tensordict/core/io/formats.h>
 #include <tensordict/core/io/json.h>
+#include <tensordict/core/io/python.h>
 #include <tensordict/core/io/utf32.h>
 #include <tensordict/core/io/zip.h>
 #include <tensordict/core/numpy.h>
@@ -31,6 +32,8 @@ constexpr std::string_view kNpyMagic = "\x93NUMPY";
 constexpr std::string_view kBatchComment = "tensordict batch_size ";
 /// Follows that if a name has a dot of its own. For each dot in the arrays' names, "/" nests and "." does not.
 constexpr std::string_view kDotsComment = " dots=";
+/// Comes last if a dimension has a name: a JSON object whose "names" lists them.
+constexpr std::string_view kNamesComment = " dims=";
 
 std::string mark_dots(const TensorDict& td) {
   std::string marks;
@@ -204,7 +207,7 @@ TensorDict read_npz(const std::filesystem::path& path, std::vector<std::string>&
   std::vector<NamedTensor> arrays;
   std::string member;
   try {
-    const std::string comment = read_zip(path, [&](const ZipMember& file) {
+    std::string comment = read_zip(path, [&](const ZipMember& file) {
       member = quote(file.name) + ": ";
       const bool is_array = file.name.ends_with(".npy");
       const std::string name = file.name.substr(0, file.name.size() - (is_array ? 4 : 0));
@@ -219,11 +222,18 @@ TensorDict read_npz(const std::filesystem::path& path, std::vector<std::string>&
     });
     member.clear();
     if (!comment.starts_with(kBatchComment)) return nest_at_dots(arrays);
+    Json level = Json::object();
+    if (const std::size_t names = comment.find(kNamesComment); names != std::string::npos) {
+      level = parse_json_object(comment.substr(names + kNamesComment.size())).value;
+      comment.resize(names);
+    }
     const std::size_t dots = comment.find(kDotsComment);
     TensorDict td = dots == std::string::npos
                         ? nest_at_dots(arrays)
                         : nest_as_marked(arrays, std::string_view(comment).substr(dots + kDotsComment.size()));
-    return td.set_batch_size(python_shape(" " + comment.substr(0, dots).substr(kBatchComment.size())));
+    td.set_batch_size(python_shape(" " + comment.substr(0, dots).substr(kBatchComment.size())));
+    if (const DimNames names = read_dim_names(level, "names", td.batch_size()); !names.empty()) td.set_names(names);
+    return td;
   } catch (const ConfigError&) {
     throw;
   } catch (const Error& error) {
@@ -256,8 +266,10 @@ void save_npz(const TensorDict& td, const std::filesystem::path& path) {
   if (const std::string marks = mark_dots(dense); marks.find('.') != std::string::npos) {
     comment.append(kDotsComment).append(marks);
   }
+  if (td.has_names()) comment.append(kNamesComment).append(dump_json({{"names", write_dim_names(td.names())}}));
   if (comment.size() > std::numeric_limits<std::uint16_t>::max()) {
-    fail<IoError>("cannot write ", path.string(), ": there are too many names with a dot; save it as .safetensors");
+    fail<IoError>("cannot write ", path.string(),
+                  ": its names do not fit the archive's comment; save it as .safetensors");
   }
 
   Scratch scratch(path, Scratch::Sort::File);

@@ -33,24 +33,38 @@ struct Side {
 /// The first is a tensordict, and gives the result its keys, names and texts.
 using Sides = c10::SmallVector<Side, 3>;
 
+/// A tensor spreads over the batch, and never adds to it: a reward of [rows, 1] would give a batch of [rows, rows].
+void check_spreads(std::string_view op, at::IntArrayRef shape, at::IntArrayRef batch) {
+  if (!at::is_expandable_to(shape, batch)) {
+    fail<ShapeError>(op, ": a tensor of shape ", shape, " does not broadcast to batch size ", batch,
+                     shape.size() > batch.size() && shape.back() == 1 ? "; pass tensor.squeeze(-1)" : "");
+  }
+  const bool varies = std::ranges::any_of(shape, [](int64_t size) { return size != 1; });
+  if (varies && shape.size() < batch.size() && shape == batch.slice(0, shape.size())) {
+    fail<ShapeError>(op, ": a tensor of shape ", shape, " fits both the first and the last dimensions of batch size ",
+                     batch, "; unsqueeze it to say which");
+  }
+}
+
 /// Expands the sides to one batch size. As in Python, a later one without batch dimensions is left as it is, and its
 /// leaves line up with the last dimensions of the first one's.
 void broadcast_sides(std::string_view op, Sides& sides) {
   Shape batch;
   for (const Side& side : sides) {
-    if (side.is_tensordict()) {
-      Access::nested(*side.value)->check();
-    } else if (side.value) {
-      const at::Tensor& tensor = Access::tensor(*side.value);
-      if (!tensor.defined() || side.value->is_texts() || tensor.is_nested() || tensor.layout() != at::kStrided) {
-        fail<TypeError>(op, ": an operand is texts, or an undefined, sparse or nested tensor");
-      }
-    }
+    if (!side.is_tensordict()) continue;
+    Access::nested(*side.value)->check();
     if (!at::are_expandable(batch, side.batch())) {
-      fail<ShapeError>(op, side.is_tensordict() ? ": batch size " : ": a tensor of shape ", side.batch(),
-                       " does not broadcast with batch size ", batch);
+      fail<ShapeError>(op, ": batch size ", side.batch(), " does not broadcast with batch size ", batch);
     }
     batch = at::infer_size_dimvector(batch, side.batch());
+  }
+  for (const Side& side : sides) {
+    if (!side.value || side.is_tensordict()) continue;
+    const at::Tensor& tensor = Access::tensor(*side.value);
+    if (!tensor.defined() || side.value->is_texts() || tensor.is_nested() || tensor.layout() != at::kStrided) {
+      fail<TypeError>(op, ": an operand is texts, or an undefined, sparse or nested tensor");
+    }
+    check_spreads(op, tensor.sizes(), batch);
   }
   for (Side& side : sides) {
     if (side.batch() == at::IntArrayRef(batch) || (side.batch().empty() && &side != &sides[0])) continue;

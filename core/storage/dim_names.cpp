@@ -10,6 +10,7 @@ namespace {
 struct Picker {
   at::IntArrayRef sizes;
   int64_t dim;
+  bool is_mask;  // which counts as of any length, so that names do not depend on its values
 };
 
 /// The origins of the `count` dimensions into which index tensors broadcast. The rules are Python's.
@@ -19,10 +20,10 @@ Origins picked_origins(const std::vector<Picker>& pickers, int64_t count) {
   for (int64_t from_end = count; from_end > 0; --from_end) {
     Shape having;
     Shape varying;
-    for (const auto& [sizes, dim] : pickers) {
+    for (const auto& [sizes, dim, is_mask] : pickers) {
       if (std::ssize(sizes) < from_end) continue;
       having.push_back(dim);
-      if (sizes[sizes.size() - from_end] != 1) varying.push_back(dim);
+      if (is_mask || sizes[sizes.size() - from_end] != 1) varying.push_back(dim);
     }
     const Shape& sources = varying.empty() ? having : varying;
     origins.push_back(sources.size() == 1 ? sources[0] : kNewDim);
@@ -55,7 +56,7 @@ Origins origins_of(const BatchIndex& index) {
   for (const BatchIndex::Step& step : index.steps()) {
     const int64_t origin = step.consumes_dim() ? dim++ : kNewDim;
     if (step.picks.defined()) {
-      if (origin != kNewDim) pickers.push_back({step.picks.sizes(), origin});
+      if (origin != kNewDim) pickers.push_back({step.picks.sizes(), origin, step.is_mask});
     } else if (step.type != BatchIndex::Step::Type::Select) {
       origins.push_back(origin);
     }

@@ -109,7 +109,10 @@ TEST_CASE("batch sizes broadcast, and features meet only features") {
   CHECK(held(td[0] + td).equal(x[0] + x));
   CHECK(held(td * holding(x[0])).equal(x * x[0].unsqueeze(1)));
   CHECK(held(td + holding(x, 0)).equal(x + x));
-  CHECK(equal(td * at::ones({2, 1}), td.expand({2, 3})));
+  CHECK_ERROR(ShapeError, "pass tensor.squeeze(-1)", td * at::ones({3, 1}));
+  CHECK_ERROR(ShapeError, "both the first and the last", holding(x, 2) * x[0]);
+  CHECK(held(holding(x, 2) * x[0].unsqueeze(1)).equal(x * x[0].unsqueeze(1)));
+  CHECK(held(holding(x.slice(0, 1), 2) * x[0]).equal(x.slice(0, 1) * x[0]));
 
   const TensorDict target = td.clone();
   target[at::tensor({true, true, false}, at::kInt).to(at::kBool)] *= 2;
@@ -131,7 +134,7 @@ TEST_CASE("arithmetic that fails names the key and changes nothing") {
   CHECK_ERROR(ShapeError, "\"next.b\" needs", td += with({"next", "b"}, at::ones({2, 4, 3})));
   CHECK_ERROR(TypeError, "\"next.b\" is float32", td += with({"next", "b"}, at::ones({2, 3}, at::kComplexFloat)));
   CHECK_ERROR(ShapeError, "a tensor of shape [3]", td *= at::ones({3}));
-  CHECK_ERROR(ShapeError, "cannot hold a result of batch size [4, 2]", td *= at::ones({4, 2}));
+  CHECK_ERROR(ShapeError, "cannot hold a result of batch size [4, 2]", td *= before.expand({4, 2}));
   CHECK_ERROR(TypeError, "undefined", td *= at::Tensor());
   CHECK_ERROR(TypeError, "\"z\" is expanded", with("z", at::ones({1}).expand({2})) += 1);
   CHECK_ERROR(TypeError, "autograd", with("z", at::ones({2}).requires_grad_()) += 1);
@@ -240,6 +243,16 @@ TEST_CASE("dimension names follow their dimensions on every kind") {
     CHECK(td.empty().names() == td.names());
     check(td.set_names({}), {"", ""});
   });
+}
+
+TEST_CASE("the names after a mask do not depend on how many places it picks") {
+  TensorDict td({}, {3, 3});
+  td.set_names({"env", "time"});
+  for (const int64_t count : {0, 1, 2}) {
+    const at::Tensor mask = at::arange(3) < count;
+    CHECK(td.index({mask, at::arange(3) < 1}).names() == std::vector<std::string>{""});
+    CHECK(td.index({mask, at::tensor({1L})}).names() == std::vector<std::string>{"env"});
+  }
 }
 
 TEST_CASE("nested tensordicts share the names of the dimensions that they share") {

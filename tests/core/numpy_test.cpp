@@ -60,6 +60,14 @@ TEST_CASE_METHOD(WithLibzip, "a name with a dot comes back from an .npz file as 
   CHECK(equal(read, td));
 }
 
+TEST_CASE_METHOD(WithLibzip, "the names of dimensions come back from an .npz file") {
+  TensorDict td({{"a.b", at::zeros({2, 3, 1})}}, {2, 3, 1});
+  td.set_names({"größe dots=", "", " dims=\""});
+  save_npz(td, dir / "named.npz");
+  CHECK(load(dir / "named.npz").names() == td.names());
+  CHECK(equal(load(dir / "named.npz"), td));
+}
+
 TEST_CASE_METHOD(WithLibzip, "a damaged NumPy file is refused by its name, or loads") {
   CHECK_ERROR(IoError, "cut short", load(dir.write("a.npy", read_text(kFiles / "grid.npy").substr(0, 140))));
   CHECK_ERROR(IoError, "not a NumPy array", load(dir.write("a.npy", "")));

@@ -88,6 +88,10 @@ def has_level(value, path):
     return "entries" in value and (not path or has_level(value["entries"].get(path[0], {}), path[1:]))
 
 
+def is_below_texts(value, path):
+    return bool(path) and ("texts" in value or is_below_texts(value.get("entries", {}).get(path[0], {}), path[1:]))
+
+
 DIFFERENCES = {
     # Refused here.
     "`rename_key` to a key that is taken": lambda c: refused(c, c.ours, "rename_key", "which is taken"),
@@ -113,6 +117,11 @@ DIFFERENCES = {
         c.operation[0] in ("select", "update")
         and "error" not in c.ours
         and has_key_and_one_below(c.operation[1 if c.operation[0] == "select" else 2])
+    ),
+    "`select` of a key below texts": lambda c: (
+        c.operation[0] == "select"
+        and "error" not in c.ours
+        and any(is_below_texts(c.before, key) for key in c.operation[1])
     ),
     "`update` of a key below a level that is missing": lambda c: (
         c.operation[0] == "update"
