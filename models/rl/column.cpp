@@ -135,4 +135,18 @@ at::Tensor saved_entry(const TensorDict& state, const Key& key, at::ScalarType d
   return detail::as_raw(entry);
 }
 
+namespace {
+
+int64_t total_length(const at::Tensor& lengths) {
+  if (lengths.min().item<int64_t>() < 0) detail::fail<Error>("load_state: an episode has a negative length");
+  return lengths.sum().item<int64_t>();
+}
+
+}  // namespace
+
+SavedEpisodes::SavedEpisodes(const TensorDict& state, int64_t count, at::ScalarType action_dtype, int64_t action_width)
+    : seeds("seeds", saved_entry(state, "seeds", at::kLong, count)),
+      lengths("lengths", saved_entry(state, "lengths", at::kLong, count)),
+      actions("actions", saved_entry(state, "actions", action_dtype, {total_length(lengths.tensor), action_width})) {}
+
 }  // namespace tensordict::rl::internal

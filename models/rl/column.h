@@ -67,4 +67,13 @@ Random load_random(const at::Tensor& saved);
 /// An entry of a checkpoint as a raw tensor. Throws unless it has this dtype and shape.
 at::Tensor saved_entry(const TensorDict& state, const Key& key, at::ScalarType dtype, at::IntArrayRef shape);
 
+/// The running episodes of a checkpoint: each instance's seed and length, and the actions of one after another's.
+struct SavedEpisodes {
+  SavedEpisodes(const TensorDict& state, int64_t count, at::ScalarType action_dtype, int64_t action_width);
+
+  Column seeds;
+  Column lengths;
+  Column actions;
+};
+
 }  // namespace tensordict::rl::internal

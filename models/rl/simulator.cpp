@@ -159,20 +159,16 @@ class SimulatorBatch final : public Environment {
   }
 
   bool load_state(const TensorDict& state) override {
-    const Column seeds("seeds", internal::saved_entry(state, "seeds", at::kLong, count()));
-    const Column lengths("lengths", internal::saved_entry(state, "lengths", at::kLong, count()));
-    if (lengths.tensor.min().item<int64_t>() < 0) fail<Error>("load_state: an episode has a negative length");
-    const auto total = lengths.tensor.sum().item<int64_t>();
-    const Column taken("actions", internal::saved_entry(state, "actions", at::kFloat, {total, action_width_}));
+    const internal::SavedEpisodes saved(state, count(), at::kFloat, action_width_);
     const at::Tensor obs = internal::saved_entry(state, "obs", at::kFloat, obs_.tensor.sizes());
 
     bool same = true;
     int64_t next = 0;
     for (int64_t i = 0; same && i < count(); ++i) {
       as_instance(i, [&] {
-        begin(i, static_cast<std::uint64_t>(seeds.all<int64_t>()[i]));
-        for (int64_t step = 0; same && step < lengths.all<int64_t>()[i]; ++step) {
-          const std::span<const float> action = taken.row<float>(next++);
+        begin(i, static_cast<std::uint64_t>(saved.seeds.all<int64_t>()[i]));
+        for (int64_t step = 0; same && step < saved.lengths.all<int64_t>()[i]; ++step) {
+          const std::span<const float> action = saved.actions.row<float>(next++);
           same =
               !instances_[i].over && std::ranges::equal(elements_, action, [&](const ActionElement& element, float x) {
                 return element.choices == 0 || is_allowed(i, element, x);

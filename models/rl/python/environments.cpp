@@ -135,20 +135,15 @@ class PythonEnvironment final : public Environment {
   }
 
   bool load_state(const TensorDict& state) override {
-    const Column seeds("seeds", internal::saved_entry(state, "seeds", at::kLong, count()));
-    const Column lengths("lengths", internal::saved_entry(state, "lengths", at::kLong, count()));
-    if (lengths.tensor.min().item<int64_t>() < 0) fail<Error>("load_state: an episode has a negative length");
-    const auto total = lengths.tensor.sum().item<int64_t>();
-    const Column taken("actions", internal::saved_entry(state, "actions", at::kByte, {total, action_bytes_}));
-
+    const internal::SavedEpisodes saved(state, count(), at::kByte, action_bytes_);
     std::vector<Start> starts;
     starts.reserve(count());
-    for (int64_t i = 0; i < count(); ++i) starts.push_back({i, seeds.all<std::uint64_t>()[i]});
+    for (int64_t i = 0; i < count(); ++i) starts.push_back({i, saved.seeds.all<std::uint64_t>()[i]});
     reset(starts);
     const auto is_as_saved = [&](const auto& entry) {
       return state.get(Key("shown") / entry.first).equal(column(entry.first).tensor);
     };
-    if (replay(lengths.all<int64_t>(), taken) && std::ranges::all_of(specs(), is_as_saved)) return true;
+    if (replay(saved.lengths.all<int64_t>(), saved.actions) && std::ranges::all_of(specs(), is_as_saved)) return true;
     TORCH_WARN("the environment did not repeat its episodes from the same seeds and actions, so new episodes begin");
     return false;
   }
