@@ -90,6 +90,8 @@ std::string comparison_table(const std::vector<SeedGroup>& groups, const std::ve
   if (has_seeds) add_row("n", show_count);
   std::set<std::string> names;
   for (const SeedGroup& group : groups) names.merge(result_names(group.counted));
+  const auto lacks_loss = [](const SeedGroup& group) { return group.estimate("val_loss").count == 0; };
+  if (names.size() > 1 && std::ranges::all_of(groups, lacks_loss)) names.erase("val_loss");
   for (const std::string& name : names) add_row(name, [&](const SeedGroup& group) { return show_result(group, name); });
   return format_in_blocks(rows) + (has_seeds ? "\nMeans over n seeds, +- their 95% intervals.\n"
                                    : differing.empty() && groups.size() > 1 ? "\nTheir configs are the same.\n"
