@@ -1,5 +1,6 @@
 // Actors and critics. Each is a sequence, so that select_subsequence can take it apart.
 
+#include <tensordict/core/support/message.h>
 #include <tensordict/models/modules/action_fields.h>
 #include <tensordict/models/modules/builtin.h>
 #include <tensordict/models/modules/heads.h>
@@ -136,13 +137,24 @@ ModulePtr make_net(const ModuleConfig& config, const PolicyOptions& o, const Key
 /// So that an orthogonal actor begins with no preference.
 constexpr double kActorGain = 0.01;
 
+/// If the config has an environment that says which choices of that part of `action` are allowed, makes `read`, which
+/// holds the logits' key, keep to them. So the model does without the environment too.
+void keep_to_legal(Steps& steps, Keys& read, const ModuleConfig& config, const Key& action, const ActorPart& part) {
+  if (action[0] != "action" || !has_environment(config)) return;
+  const Key key = part.under(beside_action("legal", action));
+  const Spec* legal = config.find_input(key);
+  if (legal == nullptr || legal->dtype != at::kBool || legal->shape != std::vector{part.width}) return;
+  steps.emplace_back("mask", make_cloneable<MaskOrAll>(read[0], key));
+  read.push_back(key);
+}
+
 ModulePtr build_probabilistic(const ModuleConfig& config) {
   const PolicyOptions o = read_fields(config, probabilistic_fields);
   if (o.distribution == "categorical" && !o.reparameterize)
     config.fail("reparameterize", "only a continuous distribution has it");
-  const Keys in = o.distribution == "categorical"
-                      ? expect_keys(config, "in_keys", config.in_keys(), {1, 2}, "[logits] or [logits, mask]")
-                      : expect_keys(config, "in_keys", config.in_keys(), {2}, "[loc, scale]");
+  Keys in = o.distribution == "categorical"
+                ? expect_keys(config, "in_keys", config.in_keys(), {1, 2}, "[logits] or [logits, mask]")
+                : expect_keys(config, "in_keys", config.in_keys(), {2}, "[loc, scale]");
   const Keys out = expect_keys(config, "out_keys", config.out_keys({"action", "log_prob"}), {1, 2},
                                "[action] or [action, log_prob]");
   const Spec* loc = config.find_input(in[0]);
@@ -150,6 +162,7 @@ ModulePtr build_probabilistic(const ModuleConfig& config) {
   ActorPart part{.width = loc == nullptr || loc->shape.empty() ? 1 : loc->shape.back()};
   if (o.distribution == "categorical") {
     part.several = several_of(config, out[0]);
+    if (in.size() == 1) keep_to_legal(steps, in, config, out[0], part);
   } else if (config.has("actions")) {
     config.fail("actions", "only a categorical distribution has it");
   }
@@ -191,11 +204,17 @@ ModulePtr make_actor(const ModuleConfig& config, const PolicyOptions& o, const K
   return std::make_shared<SequentialTensorDict>(std::move(steps));
 }
 
-/// Whether the config has an environment that says at `key` which of so many `choices` are allowed.
-bool is_shown_legal(const ModuleConfig& config, const Key& key, int64_t choices) {
-  const Spec* legal = config.find_input(key);
-  return has_environment(config) && legal != nullptr && legal->dtype == at::kBool &&
-         legal->shape == std::vector{choices};
+/// Users write a second key for a second input, as a `value_head` takes it.
+void check_is_mask(const ModuleConfig& config, const Key& key, int64_t choices) {
+  const char* const hint = "; to read several entries, name the level that holds them, or concat them first";
+  const Spec* mask = config.find_input(key);
+  if (mask != nullptr && !mask->shape.empty() && mask->shape.back() != choices && mask->shape.back() != 1) {
+    config.fail("in_keys", c10::str("the second key is a mask of ", choices, " choices, and ", quote_key(key),
+                                    " has shape ", at::IntArrayRef(mask->shape), hint));
+  }
+  if (key[0] == "obs" && has_environment(config)) {
+    TORCH_WARN("the actor takes ", quote_key(key), " as the mask of its allowed actions", hint);
+  }
 }
 
 ModulePtr build_discrete_actor(const ModuleConfig& config) {
@@ -212,12 +231,11 @@ ModulePtr build_discrete_actor(const ModuleConfig& config) {
   }
   return make_actor(config, o, out[2], parts, 1, [&](Steps& steps, const ActorPart& part) {
     Keys read{part.under(out[2])};
-    const Key legal = part.under(beside_action("legal", out[0]));
     if (has_mask(part)) {
       read.push_back(part.under(in[1]));
-    } else if (out[0][0] == "action" && is_shown_legal(config, legal, part.width)) {
-      steps.emplace_back("mask", make_cloneable<MaskOrAll>(read[0], legal));
-      read.push_back(legal);
+      check_is_mask(config, read[1], part.width);
+    } else {
+      keep_to_legal(steps, read, config, out[0], part);
     }
     add_sampler(steps, config, o, read, Keys{out[0], out[1]}, part);
   });
@@ -255,7 +273,8 @@ ModulePtr build_value_head(const ModuleConfig& config) {
     return is_nested(config, key) || (has_environment(config) && config.find_input(key)->shape.size() > 1);
   };
   const auto is_floating = [&](const Key& key) { return at::isFloatingType(config.find_input(key)->dtype); };
-  if (std::ranges::any_of(in, needs_features) || (has_environment(config) && std::ranges::none_of(in, is_floating))) {
+  if (std::ranges::any_of(in, needs_features) || (has_environment(config) && std::ranges::none_of(in, is_floating)) ||
+      (has_python_spaces(config) && !std::ranges::all_of(in, is_floating))) {
     const VectorInput input(config, in, out[0], "in_features");
     return input.feeding(make_mlp(o, out[0], input.width(), out[0], 1, 1));
   }
@@ -276,7 +295,8 @@ ModulePtr build_actor_critic(const ModuleConfig& config) {
 void register_policies(Registry& registry) {
   registry.add_module("probabilistic", build_probabilistic,
                       {"Picks an action from a [distribution](modules.md#distributions). `in_keys` is `[logits]` or "
-                       "`[logits, mask]` for `categorical`, and otherwise `[loc, scale]`. `out_keys` is `[action, "
+                       "`[logits, mask]` for `categorical`, and otherwise `[loc, scale]`. Without a mask, it keeps to "
+                       "the `legal` of the config's `env`. `out_keys` is `[action, "
                        "log_prob]` unless given, and may be just the first.",
                        probabilistic_fields,
                        "inputs: {loc: {shape: [2]}, scale: {shape: [2]}}\nmodel: {type: probabilistic, in_keys: [loc, "

@@ -31,6 +31,18 @@ void check_evaluation(const EvaluationOptions& options) {
   check_output_format(options.output);
 }
 
+/// A layer takes stored int64 as classes, so observed integers that have none are saved in another dtype.
+TensorDict with_amounts_narrowed(TensorDict steps, const Specs& observed) {
+  for (const auto& [key, spec] : observed) {
+    const Key next = Key("next") / key;
+    if (spec.dtype != at::kLong || spec.classes > 0 || !steps.contains(key) || !steps.contains(next)) continue;
+    const auto fits = [&](const Key& one) { return steps.get(one).to(at::kInt).to(at::kLong).equal(steps.get(one)); };
+    const at::ScalarType dtype = fits(key) && fits(next) ? at::kInt : at::kDouble;
+    for (const Key& one : {key, next}) steps.set(one, steps.get(one).to(dtype));
+  }
+  return steps;
+}
+
 }  // namespace
 
 std::vector<Episode> evaluate(Environment& environment, const ModulePtr& policy, const EvaluationOptions& options) {
@@ -85,7 +97,7 @@ std::vector<Episode> evaluate(Environment& environment, const ModulePtr& policy,
     fail<Error>("evaluate: at frame ", frames, ", ", detail::plain_message(error));
   }
   if (video) video->finish();
-  if (steps) save_as(steps->take(), options.output);
+  if (steps) save_as(with_amounts_narrowed(steps->take(), environment.specs()), options.output);
   if (video) video->publish();
   return episodes;
 }

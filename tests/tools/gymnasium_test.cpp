@@ -1,5 +1,6 @@
 // The bridge to Python, against real Gymnasium and PettingZoo.
 
+#include <tensordict/core/io.h>
 #include <tensordict/models/config/document.h>
 #include <tensordict/models/model.h>
 #include <tensordict/models/modules.h>
@@ -85,7 +86,7 @@ TEST_CASE_METHOD(WithPython, "CartPole in Python has the episodes of the built-i
 
 TEST_CASE_METHOD(WithPython, "every sort of space crosses both ways, and arguments arrive as data") {
   const auto environment = make(R"yaml({type: gymnasium, make: "tasks:Mirror",
-      args: {text: "'\"); import os; os._exit(3) # $(x) é\n", numbers: [1, 2.5, true, null, 007]}})yaml");
+      args: {text: "'\"); import os; os._exit(3) # $(x) é\n", numbers: [1, 2.5, true, null, None, 007]}})yaml");
   begin_all(*environment);
   const TensorDict action({{"aim", at::tensor({-0.5F, 9.F}).view({1, 2})},
                            {"keys", at::tensor({1L, 0L, 1L}).view({1, 3})},
@@ -146,6 +147,44 @@ train: {algorithm: {type: ppo, rollout: 4, epochs: 1, eval_episodes: 1}, frames:
   CHECK(first_weight("id: FrozenLake-v1", "{type: standardize, in_keys: [obs]}") == std::vector<int64_t>{4, 16});
   CHECK(first_weight(R"(make: "tasks:Camera")", "{type: convnet, in_keys: [obs], channels: [2]}") ==
         std::vector<int64_t>{2, 3, 3, 3});
+  for (const std::string grid : {"heat", "shelves"}) {
+    CHECK(first_weight(R"(make: "tasks:Shop")", "{type: convnet, channels: [2], in_keys: [obs." + grid + "]}") ==
+          std::vector<int64_t>{2, 1, 3, 3});
+  }
+}
+
+TEST_CASE_METHOD(WithPython,
+                 "integers stay amounts, and a policy wired by hand keeps its mask, outside the environment") {
+  const auto config = dir.write("shop.yaml", R"(env: {type: gymnasium, make: "tasks:Shop", count: 8}
+model:
+  type: sequential
+  modules:
+    - {type: standardize, in_keys: [obs]}
+    - {type: linear, in_keys: [obs], out_keys: [logits], out_features: 3}
+    - {type: probabilistic, in_keys: [logits]}
+    - {type: value_head, in_keys: [obs.cash, obs.dish], hidden: []}
+train: {algorithm: {type: ppo, rollout: 8, epochs: 1, eval_episodes: 1}, frames: 64})");
+  REQUIRE(cli({"train", config, "--out", dir / "run"}).status == 0);
+  REQUIRE(cli({"eval", dir / "run", "--episodes", "40", "--output", dir / "steps.safetensors"}).status == 0);
+  const TensorDict steps = load(dir / "steps.safetensors");
+  CHECK(steps.get({"obs", "shelves"}).scalar_type() == at::kShort);
+
+  const ModulePtr policy = load_pipeline(dir / "run");
+  const TensorDict answers = policy->forward(steps.select({"obs", "legal"}).clone());
+  CHECK(answers.get("action").equal(steps.get("action")));
+  CHECK(answers.get({"obs", "cash"}).abs().max().item<float>() < 4);
+  CHECK(policy->parameters().at(2).size(1) == 1 + 3);
+
+  const auto pupil = dir.write("pupil.yaml", R"(data: {type: tensordict, path: steps.safetensors}
+model: {type: discrete_actor, in_keys: [obs], out_keys: [pupil.action, pupil.log_prob, pupil.logits], hidden: [], actions: 3}
+loss: {type: nll, in_keys: [pupil.logits, action]}
+train: {steps: 1})");
+  REQUIRE(cli({"train", pupil, "--out", dir / "pupil"}).status == 0);
+  CHECK(load_pipeline(dir / "pupil")->parameters().at(0).size(1) == 1 + 3 + 16 + 12);
+
+  const auto agent = write_agent(R"({type: gymnasium, make: "tasks:Shop"})");
+  CHECK_THAT(cli({"check", agent, "model.modules.actor.in_keys=[obs.cash,obs.heat]"}).err,
+             ContainsSubstring("the second key is a mask of 3 choices"));
 }
 
 TEST_CASE_METHOD(WithPython, "an instance that fails is named, and a reset starts anew") {

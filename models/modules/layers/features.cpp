@@ -14,8 +14,17 @@ at::Tensor as_floats(const at::Tensor& x, at::ScalarType declared) {
   return x.is_floating_point() && x.scalar_type() != at::kDouble ? x : x.to(at::kFloat);
 }
 
-/// Stored data gives classes to all its integers once an embedding needs any, so those of pixels do not count.
-bool is_one_hot(const Spec& spec) { return spec.classes > 0 && spec.dtype != at::kByte; }
+bool is_one_hot(const Spec& spec) { return spec.classes > 0; }
+
+/// The tensors at and below `keys`, with `classes` where these are names. Stored data gives classes to all its integers
+/// once a layer needs any, so only those of its int64 count.
+Entries features_at(const ModuleConfig& config, const Keys& keys) {
+  Entries leaves = leaves_at(config, keys);
+  for (auto& [key, spec] : leaves) {
+    if (spec.dtype == at::kByte || (spec.dtype != at::kLong && !has_environment(config))) spec.classes = 0;
+  }
+  return leaves;
+}
 
 int64_t feature_count(const Spec& spec) {
   return c10::multiply_integers(spec.shape) * (is_one_hot(spec) ? spec.classes : 1);
@@ -75,7 +84,7 @@ Entries leaves_at(const ModuleConfig& config, const Keys& keys) {
 bool is_nested(const ModuleConfig& config, const Key& key) { return config.find_input(key) == nullptr; }
 
 ModulePtr make_features(const ModuleConfig& config, const Keys& keys, const Key& out) {
-  return make_cloneable<Features>(leaves_at(config, keys), out);
+  return make_cloneable<Features>(features_at(config, keys), out);
 }
 
 VectorInput::VectorInput(const ModuleConfig& config, const Key& scratch, bool whole, const std::string& field)
@@ -97,7 +106,12 @@ VectorInput::VectorInput(const ModuleConfig& config, const Key& scratch, bool wh
 
 VectorInput::VectorInput(const ModuleConfig& config, const Keys& keys, const Key& scratch, const std::string& field)
     : key_(scratch), features_(make_features(config, keys, scratch)) {
-  for (const auto& entry : leaves_at(config, keys)) width_ += feature_count(entry.second);
+  constexpr int64_t kManyClasses = 1024;
+  for (const auto& [key, spec] : features_at(config, keys)) {
+    width_ += feature_count(spec);
+    if (spec.classes <= kManyClasses || has_environment(config)) continue;
+    TORCH_WARN(quote_key(key), " becomes one-hot over ", spec.classes, " classes; if it holds amounts, cast it first");
+  }
   if (const auto given = config.get<int64_t>(field, width_); given != width_) {
     config.fail(field, c10::str("is ", given, ", but the input has ", width_,
                                 " features; leave the field out and it is inferred"));

@@ -15,6 +15,7 @@ Rows = Callable[[Key], Any]
 Description = dict[str, Any]
 
 MASK = "action_mask"
+PIXEL_MAX = 255
 KEPT_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64")
 
 
@@ -63,6 +64,8 @@ def describe_observation(space: Any) -> Description:
     dtype = "bool" if isinstance(space, MultiBinary) else space.dtype.name
     if dtype not in KEPT_DTYPES:
         dtype = "float32" if space.dtype.kind == "f" else "int64"
+    elif dtype == "uint8" and (space.high < PIXEL_MAX).all():  # Not pixels, so layers must not divide it.
+        dtype = "int16"
     return {"shape": shape or [1], "dtype": dtype, "classes": 0}
 
 

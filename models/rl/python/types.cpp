@@ -33,11 +33,13 @@ Fields python_fields(rl::PythonOptions& o) {
       Field("action_bound", o.action_bound, "How far an action reaches where its Box has no bound.").above(0)};
 }
 
-/// A scalar without quotes as Python's `json` reads it: a number or a bool if it is spelled as one, or else a text.
+/// A scalar without quotes as Python's `json` reads it: a number, a bool or None if it is spelled as one, or else a
+/// text.
 std::string bare_json(const std::string& text) {
   static const std::map<std::string, std::string> kWords{
-      {"true", "true"},   {"True", "true"},     {"TRUE", "true"},      {"false", "false"},     {"False", "false"},
-      {"FALSE", "false"}, {".inf", "Infinity"}, {"+.inf", "Infinity"}, {"-.inf", "-Infinity"}, {".nan", "NaN"}};
+      {"true", "true"},       {"True", "true"},   {"TRUE", "true"},     {"false", "false"},
+      {"False", "false"},     {"FALSE", "false"}, {".inf", "Infinity"}, {"+.inf", "Infinity"},
+      {"-.inf", "-Infinity"}, {".nan", "NaN"},    {"None", "null"}};
   if (const auto word = kWords.find(text); word != kWords.end()) return word->second;
   const std::string sign = text.starts_with('-') ? "-" : "";
   const std::string digits = text.substr(text.find_first_of("+-") == 0 ? 1 : 0);
