@@ -33,7 +33,7 @@ using Specs = std::map<Key, Spec>;
 /// needed.
 class DataSource {
  public:
-  /// What the factory of `Registry::add_data` is given.
+  /// What the factory of `Registry::add<DataSource>` is given.
   using Section = DataConfig;
 
   virtual ~DataSource() = default;
