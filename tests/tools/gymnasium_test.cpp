@@ -135,22 +135,27 @@ TEST_CASE_METHOD(WithPython, "the manual's own environment learns and exports") 
 }
 
 TEST_CASE_METHOD(WithPython, "a Discrete observation stays one-hot after standardize, and a picture of floats is one") {
-  const auto first_weight = [&](const std::string& env, const std::string& step) {
+  const auto first_weight = [&](const std::string& env, const std::string& step, int skipped = 0) {
     const TempDir run;
     const auto config = dir.write(
         "first.yaml", "env: {type: gymnasium, " + env + "}\nmodel: {type: sequential, modules: [" + step + R"(,
         {type: discrete_actor, in_keys: [obs], hidden: []}, {type: value_head, in_keys: [obs], hidden: []}]}
 train: {algorithm: {type: ppo, rollout: 4, epochs: 1, eval_episodes: 1}, frames: 4})");
     REQUIRE(cli({"train", config, "--out", run / "run"}).status == 0);
-    return load_pipeline(run / "run")->parameters().at(0).sizes().vec();
+    return load_pipeline(run / "run")->parameters().at(skipped).sizes().vec();
   };
   CHECK(first_weight("id: FrozenLake-v1", "{type: standardize, in_keys: [obs]}") == std::vector<int64_t>{4, 16});
   CHECK(first_weight(R"(make: "tasks:Camera")", "{type: convnet, in_keys: [obs], channels: [2]}") ==
         std::vector<int64_t>{2, 3, 3, 3});
   for (const std::string grid : {"heat", "shelves"}) {
-    CHECK(first_weight(R"(make: "tasks:Shop")", "{type: convnet, channels: [2], in_keys: [obs." + grid + "]}") ==
-          std::vector<int64_t>{2, 1, 3, 3});
+    const std::string steps =
+        "{type: standardize, in_keys: [obs]}, {type: convnet, channels: [2], in_keys: [obs." + grid;
+    CHECK(first_weight(R"(make: "tasks:Shop")", steps + "]}") == std::vector<int64_t>{2, 1, 3, 3});
   }
+  // What a convolution wrote has its channels first, however many they are.
+  CHECK(first_weight(R"(make: "tasks:Camera")",
+                     "{type: conv, in_keys: [obs], out_channels: 16}, {type: convnet, in_keys: [obs], channels: [2]}",
+                     2) == std::vector<int64_t>{2, 16, 3, 3});
 }
 
 TEST_CASE_METHOD(WithPython,
@@ -176,11 +181,18 @@ train: {algorithm: {type: ppo, rollout: 8, epochs: 1, eval_episodes: 1}, frames:
   CHECK(policy->parameters().at(2).size(1) == 1 + 3);
 
   const auto pupil = dir.write("pupil.yaml", R"(data: {type: tensordict, path: steps.safetensors}
-model: {type: discrete_actor, in_keys: [obs], out_keys: [pupil.action, pupil.log_prob, pupil.logits], hidden: [], actions: 3}
+model:
+  type: sequential
+  modules:
+    - {type: standardize, in_keys: [obs]}
+    - {type: discrete_actor, in_keys: [obs], out_keys: [pupil.action, pupil.log_prob, pupil.logits], hidden: [], actions: 3}
 loss: {type: nll, in_keys: [pupil.logits, action]}
 train: {steps: 1})");
   REQUIRE(cli({"train", pupil, "--out", dir / "pupil"}).status == 0);
   CHECK(load_pipeline(dir / "pupil")->parameters().at(0).size(1) == 1 + 3 + 16 + 12);
+  CHECK(cli({"eval", dir / "pupil", "env.type=gymnasium", "env.make=tasks:Shop", "env.folder=" + dir.path().string(),
+             "model.modules.1.out_keys=null", "--episodes", "2"})
+            .status == 0);
 
   const auto agent = write_agent(R"({type: gymnasium, make: "tasks:Shop"})");
   CHECK_THAT(cli({"check", agent, "model.modules.actor.in_keys=[obs.cash,obs.heat]"}).err,

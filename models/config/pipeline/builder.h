@@ -41,7 +41,7 @@ struct StepState {
 
 class Builder {
  public:
-  Builder(const Registry& registry, Specs inputs) : registry_(&registry), specs_(std::move(inputs)) {}
+  Builder(const Registry& registry, Specs inputs) : registry_(&registry), inputs_(inputs), specs_(std::move(inputs)) {}
 
   /// The builder that `config` came from.
   static Builder& of(const ModuleConfig& config) { return *config.state_->builder; }
@@ -55,6 +55,8 @@ class Builder {
   /// Fails at `where` unless something has produced `key`.
   void require(const Key& key, const Config& where) const;
 
+  /// As they were before the first step.
+  const Specs& inputs() const { return inputs_; }
   const Specs& specs() const { return specs_; }
   void set_specs(Specs specs) { specs_ = std::move(specs); }
   const std::vector<BuiltStep>& steps() const { return steps_; }
@@ -70,6 +72,7 @@ class Builder {
   void end_step(std::size_t index, const ModulePtr& module, const Specs& before);
 
   const Registry* registry_;
+  Specs inputs_;
   Specs specs_;
   FieldInference inference_;
   KeptFiles kept_files_;

@@ -122,16 +122,13 @@ struct ConvInput {
 
 ConvInput conv_input(const ModuleConfig& config, ConvOptions& o) {
   ConvInput input{unary_keys(config)};
-  const at::ScalarType dtype = config.input(0).dtype;
-  const std::vector<int64_t> shape = config.input_shape(0);
-  const bool is_grid = shape.size() > 2 || (shape.size() == 2 && (shape[0] == shape[1] || !at::isFloatingType(dtype)));
-  if (o.channels_last || dtype == at::kByte || dtype == at::kBool || (has_python_spaces(config) && is_grid)) {
+  if (o.channels_last || is_picture(config)) {
     const PictureInput picture(config, o.channels_last);
     input = {{input.keys.out, input.keys.out}, picture.channels(), make_unary(input.keys, "picture", picture)};
     o.window.rank = 2;
   } else {
     o.window.rank = spatial_rank(config);
-    input.channels = shape[0];
+    input.channels = config.input_shape(0)[0];
   }
   if (config.get_count("in_channels", input.channels) != input.channels) {
     config.fail("in_channels", c10::str("the input has ", input.channels, " channels"));

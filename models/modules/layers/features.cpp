@@ -14,17 +14,8 @@ at::Tensor as_floats(const at::Tensor& x, at::ScalarType declared) {
   return x.is_floating_point() && x.scalar_type() != at::kDouble ? x : x.to(at::kFloat);
 }
 
-bool is_one_hot(const Spec& spec) { return spec.classes > 0; }
-
-/// The tensors at and below `keys`, with `classes` where these are names. Stored data gives classes to all its integers
-/// once a layer needs any, so only those of its int64 count.
-Entries features_at(const ModuleConfig& config, const Keys& keys) {
-  Entries leaves = leaves_at(config, keys);
-  for (auto& [key, spec] : leaves) {
-    if (spec.dtype == at::kByte || (spec.dtype != at::kLong && !has_environment(config))) spec.classes = 0;
-  }
-  return leaves;
-}
+/// Stored data gives classes to all its integers once a layer needs any, so only those of int64 count.
+bool is_one_hot(const Spec& spec) { return spec.classes > 0 && spec.dtype == at::kLong; }
 
 int64_t feature_count(const Spec& spec) {
   return c10::multiply_integers(spec.shape) * (is_one_hot(spec) ? spec.classes : 1);
@@ -77,6 +68,24 @@ bool has_python_spaces(const Config& config) {
   return type != nullptr && (type->text == "gymnasium" || type->text == "pettingzoo");
 }
 
+bool is_amount(const Config& config, const Spec& spec) {
+  if (spec.dtype == at::kLong) return spec.classes == 0 && has_environment(config);
+  return spec.dtype != at::kBool && spec.dtype != at::kByte;
+}
+
+bool is_picture(const ModuleConfig& config) {
+  const Spec& input = config.input(0);
+  if (at::isIntegralType(input.dtype, /*includeBool=*/true) && input.dtype != at::kLong) return true;
+  if (!has_python_spaces(config)) return false;
+  // What has been cast or standardized since has the shape of a space, and what has been convolved has another.
+  const bool is_stacked = environment_of(config)->find("frames") != nullptr;
+  return std::ranges::any_of(Builder::of(config).inputs(), [&](const auto& entry) {
+    const std::vector<int64_t>& shape = entry.second.shape;
+    if (shape != input.shape || shape.size() < 2) return false;
+    return shape.size() > 2 || (!is_stacked && (shape[0] == shape[1] || !at::isFloatingType(entry.second.dtype)));
+  });
+}
+
 Entries leaves_at(const ModuleConfig& config, const Keys& keys) {
   return entries_at(Builder::of(config).specs(), keys);
 }
@@ -84,7 +93,7 @@ Entries leaves_at(const ModuleConfig& config, const Keys& keys) {
 bool is_nested(const ModuleConfig& config, const Key& key) { return config.find_input(key) == nullptr; }
 
 ModulePtr make_features(const ModuleConfig& config, const Keys& keys, const Key& out) {
-  return make_cloneable<Features>(features_at(config, keys), out);
+  return make_cloneable<Features>(leaves_at(config, keys), out);
 }
 
 VectorInput::VectorInput(const ModuleConfig& config, const Key& scratch, bool whole, const std::string& field)
@@ -107,9 +116,9 @@ VectorInput::VectorInput(const ModuleConfig& config, const Key& scratch, bool wh
 VectorInput::VectorInput(const ModuleConfig& config, const Keys& keys, const Key& scratch, const std::string& field)
     : key_(scratch), features_(make_features(config, keys, scratch)) {
   constexpr int64_t kManyClasses = 1024;
-  for (const auto& [key, spec] : features_at(config, keys)) {
+  for (const auto& [key, spec] : leaves_at(config, keys)) {
     width_ += feature_count(spec);
-    if (spec.classes <= kManyClasses || has_environment(config)) continue;
+    if (!is_one_hot(spec) || spec.classes <= kManyClasses || has_environment(config)) continue;
     TORCH_WARN(quote_key(key), " becomes one-hot over ", spec.classes, " classes; if it holds amounts, cast it first");
   }
   if (const auto given = config.get<int64_t>(field, width_); given != width_) {

@@ -10,12 +10,16 @@ namespace tensordict::detail {
 bool has_environment(const Config& config);
 /// Whether that is one of Gymnasium or PettingZoo. Their classes are always names, and their pictures may be floats.
 bool has_python_spaces(const Config& config);
+/// Whether a tensor holds numbers to be measured, not classes, flags or pixels. Only an environment says so of int64.
+bool is_amount(const Config& config, const Spec& spec);
+/// Whether a convolution reads its input as a `PictureInput` unasked.
+bool is_picture(const ModuleConfig& config);
 
 /// The tensors at and below each of `keys`, in the order of their names.
 std::vector<std::pair<Key, Spec>> leaves_at(const ModuleConfig& config, const Keys& keys);
 bool is_nested(const ModuleConfig& config, const Key& key);
 
-/// Writes all tensors at and below `keys` as one float32 vector. Those with classes are one-hot, and uint8 is from 0
+/// Writes all tensors at and below `keys` as one float32 vector. int64 with classes is one-hot, and uint8 is from 0
 /// to 1.
 ModulePtr make_features(const ModuleConfig& config, const Keys& keys, const Key& out);
 

@@ -84,14 +84,13 @@ int64_t standardized_width(const Spec& spec) {
   return spec.shape.empty() || spec.shape.back() == 1 ? 0 : spec.shape.back();
 }
 
-/// One for each tensor of a nested entry that holds amounts. Only an environment says which integers do.
+/// One for each tensor of a nested entry that holds amounts.
 ModulePtr standardize_each(const ModuleConfig& config, const detail::UnaryKeys& keys) {
   if (keys.out != keys.in)
     config.fail("out_keys", "a nested entry is standardized in its place, so leave out_keys out");
   std::vector<SequentialTensorDict::Step> steps;
   for (const auto& [key, spec] : detail::leaves_at(config, keys.in)) {
-    const bool counts = detail::has_environment(config) && spec.classes == 0 && at::isSignedType(spec.dtype);
-    if (!at::isFloatingType(spec.dtype) && !counts) continue;
+    if (!detail::is_amount(config, spec)) continue;
     steps.emplace_back(
         std::make_shared<Standardize>(key, key, StandardizeOptions{.features = standardized_width(spec)}));
   }
@@ -125,8 +124,8 @@ void detail::register_standardize(Registry& registry) {
        "weights: resuming, `train.init` and `eval` do not measure them again. An [agent](agents.md) goes on measuring "
        "while it acts.\n\nNaN is left out of them, a constant feature is only shifted, and integers become float32. A "
        "value over 1,000 deviations from the mean is never magnified, so a sensor that rests within its noise and then "
-       "moves counts as one that was constant. Of a nested entry, it takes each floating-point tensor, and an "
-       "environment's signed integers that have no `classes`. It leaves "
+       "moves counts as one that was constant. Of a nested entry, it takes all but bools, uint8 and int64; and int64 "
+       "too, if an environment gives it no `classes`. It leaves "
        "Gymnasium's discrete observations alone. In C++ it is "
        "`Standardize`.",
        standardize_fields,

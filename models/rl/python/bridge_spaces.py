@@ -89,6 +89,9 @@ def widen(key: Key, first: Description, second: Description) -> Description | No
         return first
     if "choices" in first and "choices" in second:
         return {"choices": max(first["choices"], second["choices"])}
+    if {first.get("dtype"), second.get("dtype")} == {"uint8", "int16"}:
+        first = {**first, "dtype": "int16"}
+        second = {**second, "dtype": "int16"}
     if key[0] != "obs" or len({(it["dtype"], len(it["shape"]), it["classes"] > 0) for it in (first, second)}) > 1:
         return None
     shape = list(map(max, first["shape"], second["shape"]))
