@@ -17,6 +17,7 @@ tensordict_precompile(test_support PRIVATE <torch/nn/module.h> <ATen/TensorIndex
                       <catch2/catch_test_macros.hpp> <catch2/matchers/catch_matchers_string.hpp>)
 
 # One program for each layer, and one CTest test for each of its files. Tests run in the project's root.
+# Several files are compiled as one, so each has a namespace of its own name.
 function(tensordict_tests layer library)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" ${layer}/*.cpp)
   if(NOT sources OR NOT TARGET ${library})
@@ -26,6 +27,7 @@ function(tensordict_tests layer library)
     list(FILTER sources EXCLUDE REGEX "onnx")  # It is their oracle.
   endif()
   add_executable(${layer}_tests ${sources})
+  set_target_properties(${layer}_tests PROPERTIES UNITY_BUILD ${TENSORDICT_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 12)
   if(sources MATCHES "onnx")
     target_link_libraries(${layer}_tests PRIVATE onnxruntime::onnxruntime)
   endif()
@@ -51,14 +53,10 @@ add_subdirectory(docs)
 if(TARGET tools_tests)
   # Some tests start the real program, alone and under MPI.
   add_dependencies(tools_tests tensordict)
-  set(program_definitions TENSORDICT_PROGRAM="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/tensordict")
+  target_compile_definitions(tools_tests PRIVATE TENSORDICT_PROGRAM="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/tensordict")
   if(TENSORDICT_HAS_MPI AND MPIEXEC_EXECUTABLE)
-    list(APPEND program_definitions TENSORDICT_MPIEXEC="${MPIEXEC_EXECUTABLE}")
+    target_compile_definitions(tools_tests PRIVATE TENSORDICT_MPIEXEC="${MPIEXEC_EXECUTABLE}")
   endif()
-  set_source_files_properties(tools/agent_runs_test.cpp tools/game_runs_test.cpp tools/gymnasium_test.cpp tools/limits_test.cpp
-                              tools/lost_work_test.cpp
-                              tools/misuse_test.cpp tools/picture_layers_test.cpp tools/release_1_test.cpp tools/resume_test.cpp
-                              PROPERTIES COMPILE_DEFINITIONS "${program_definitions}")
   target_link_libraries(tools_tests PRIVATE nlohmann_json::nlohmann_json)
 endif()
 

@@ -2,8 +2,7 @@
 
 clang-tidy is slow, so a clean result is remembered under a hash of all that it depends on: the tool, its
 configuration, the flags, and the contents of the file and of every project header that it includes. Most of a run's
-time goes on loading LibTorch's headers, so the files that the build compiles as one are checked as one, and so are
-the tests of a folder.
+time goes on loading LibTorch's headers, so the files that the build compiles as one are checked as one.
 """
 
 import argparse
@@ -12,7 +11,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -40,7 +38,6 @@ WORDING = ROOT / "core/support/message.h"
 # What core and the benchmarks begin with. The build precompiles no header for them.
 TENSOR_HEADERS = "#include <ATen/TensorIndexing.h>\n#include <ATen/TensorOperators.h>\n"
 PER_OPERATOR = "-DAT_PER_OPERATOR_HEADERS"
-TESTS_AT_ONCE = 12
 LINK = re.compile(r"\]\((?!\w+://)([^)#\s]*)#?([^)\s]*)\)")
 MOST_WORDS = 3000
 GCC_ONLY = {"-fpch-preprocess", "-fno-semantic-interposition", "-Winvalid-pch", "-Werror", "-fopenmp"}
@@ -157,35 +154,12 @@ def sources_in(compiled: Path) -> list[Path]:
     return [(compiled.parent / name).resolve() for name in INCLUDE.findall(compiled.read_text(encoding="utf-8"))]
 
 
-def is_test(file: Path) -> bool:
-    return file.name.endswith("_test.cpp")
-
-
-def unite_tests(files: list[Path], scratch: Path) -> Path:
-    """Tests repeat each other's names, so a copy of each gets a namespace. Their includes come before all of those."""
-    includes, parts = [], []
-    for number, file in enumerate(files):
-        text = file.read_text(encoding="utf-8")
-        includes += [f'#include "{name}"' for name in INCLUDE.findall(text)]
-        text, opened = re.subn(r"^namespace tensordict[\w:]*", rf"\g<0>::test_{number}", text, flags=re.MULTILINE)
-        copy = scratch / file.relative_to(ROOT)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_text(text, encoding="utf-8")
-        parts.append(f'#include "{copy}"' if opened else f'namespace test_{number} {{\n#include "{copy}"\n}}')
-    united = copy.with_suffix(".cxx")
-    united.write_text("\n".join([*dict.fromkeys(includes), *parts, ""]), encoding="utf-8")
-    return united
-
-
 class Tidy:
     def __init__(self, build: Path, scratch: Path) -> None:
         entries = json.loads((build / "compile_commands.json").read_text(encoding="utf-8"))
         self.units = {source: entry for entry in entries for source in sources_in(Path(entry["file"]))}
         self.commands = {source: clang_flags(entry["command"]) for source, entry in self.units.items()}
         self.scratch = scratch
-        (scratch / "tests").mkdir()
-        for config in (".clang-tidy", "tests/.clang-tidy"):
-            shutil.copy(ROOT / config, scratch / config)
         self.tensor_headers = scratch / "tensor.h"
         self.tensor_headers.write_text(TENSOR_HEADERS, encoding="utf-8")
         self.results = Path(os.environ.get("TENSORDICT_CACHE", build)) / "lint"
@@ -222,21 +196,15 @@ class Tidy:
         by_unit: dict[str, list[Path]] = {}
         for file in files:
             unit = self.units[file]["file"] if file in self.units else str(file)
-            by_unit.setdefault(f"{file.parent} {self.flags_of(file)}" if is_test(file) else unit, []).append(file)
-        groups = []
-        for unit in by_unit.values():
-            parts = -(-len(unit) // TESTS_AT_ONCE) if is_test(unit[0]) else 1
-            groups += [unit[part::parts] for part in range(parts)]
-        return sorted(groups, key=len, reverse=True)
+            by_unit.setdefault(unit, []).append(file)
+        return sorted(by_unit.values(), key=len, reverse=True)
 
     def commands_for(self, files: list[Path], flags: list[str]) -> list[list[str]]:
-        if is_test(files[0]):
-            united = unite_tests(files, self.scratch)
-            return [["clang-tidy", "--quiet", str(united), "--", *flags, f"-iquote{files[0].parent}"]]
         *others, last = map(str, files)
         commands = [["clang-tidy", "--quiet", last, "--", *flags, *(f"-include{other}" for other in others)]]
-        # A file must not lean on what its neighbours include.
-        return commands + [["clang", "-fsyntax-only", "-w", *flags, str(file)] for file in files[1:]]
+        # A file of the library must not lean on what its neighbours include.
+        singly = [file for file in files[1:] if not file.is_relative_to(ROOT / "tests")]
+        return commands + [["clang", "-fsyntax-only", "-w", *flags, str(file)] for file in singly]
 
     def check(self, files: list[Path]) -> bool:
         flags, header = self.flags_of(files[0])
@@ -246,7 +214,7 @@ class Tidy:
         commands = self.commands_for(files, flags)
         results = [subprocess.run(command, check=False, capture_output=True, text=True) for command in commands]
         faults = [result.stdout or result.stderr for result in results if result.returncode != 0]
-        print("".join(faults).replace(str(self.scratch), str(ROOT)), end="", flush=True)
+        print("".join(faults), end="", flush=True)
         if not faults:
             for stamp in stamps:
                 stamp.touch()

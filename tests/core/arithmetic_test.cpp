@@ -8,8 +8,8 @@
 #include "core/kinds.h"
 #include "support/errors.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::arithmetic_test {
+
 using at::indexing::Ellipsis;
 using at::indexing::None;
 using at::indexing::Slice;
@@ -291,3 +291,5 @@ TEST_CASE("undoing a view keeps the names that it was given") {
   CHECK(td.transpose(0, 1).set_names({"y", "x"}).transpose(0, 1).names() == std::vector<std::string>{"x", "y"});
   CHECK(td.unsqueeze(0).set_names({"", "x", "y"}).squeeze(0).names() == std::vector<std::string>{"x", "y"});
 }
+
+}  // namespace tensordict::testing::arithmetic_test

@@ -7,8 +7,7 @@
 
 #include "core/kinds.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::collate_test {
 
 namespace {
 
@@ -29,3 +28,5 @@ TEST_CASE("a data loader yields batches of nested tensordicts") {
     CHECK(count == wanted.size());
   }
 }
+
+}  // namespace tensordict::testing::collate_test

@@ -5,8 +5,8 @@
 #include "core/kinds.h"
 #include "support/errors.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::edge_cases_test {
+
 using at::indexing::Ellipsis;
 using at::indexing::None;
 using at::indexing::Slice;
@@ -251,3 +251,5 @@ TEST_CASE("a shorter mask is taken the one way that it fits, and refused if it f
   CHECK_ERROR(IndexError, both, grid({2, 2}).where(two, 0));
   CHECK_ERROR(IndexError, "does not broadcast", grid({3, 2, 3}).masked_fill_(two, 0));
 }
+
+}  // namespace tensordict::testing::edge_cases_test

@@ -2,8 +2,8 @@
 
 #include "core/kinds.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::gradients_test {
+
 using at::indexing::None;
 using at::indexing::Slice;
 
@@ -91,3 +91,5 @@ TEST_CASE("pad_sequence gives the same values with gradients as without") {
     CHECK(leaves[0].grad().equal(at::ones({2, 2})));
   }
 }
+
+}  // namespace tensordict::testing::gradients_test

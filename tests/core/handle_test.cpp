@@ -6,8 +6,8 @@
 #include "core/kinds.h"
 #include "support/errors.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::handle_test {
+
 using at::indexing::Slice;
 
 namespace {
@@ -178,3 +178,5 @@ TEST_CASE("inverse views and lazy stacks give back the same tensordicts") {
   CHECK(lazy.unbind(1)[0].is_same(td));
   CHECK(lazy.split(1, 0)[0].kind() == Kind::LazyStack);
 }
+
+}  // namespace tensordict::testing::handle_test

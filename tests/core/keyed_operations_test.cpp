@@ -9,8 +9,8 @@
 #include "core/kinds.h"
 #include "support/errors.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::keyed_operations_test {
+
 using Strings = std::vector<std::string>;
 
 namespace {
@@ -110,3 +110,5 @@ TEST_CASE("counts and shapes that do not fit are refused") {
   CHECK(expand_as_right(at::arange(2), at::empty({2, 2})).equal(at::tensor({0L, 0L, 1L, 1L}).view({2, 2})));
   CHECK_ERROR(ShapeError, "not the start", expand_as_right(at::arange(3), at::empty({2, 3})));
 }
+
+}  // namespace tensordict::testing::keyed_operations_test

@@ -6,8 +6,8 @@
 
 #include "support/errors.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::kinds_test {
+
 using at::indexing::Ellipsis;
 using at::indexing::None;
 using at::indexing::Slice;
@@ -330,3 +330,5 @@ TEST_CASE("every kind is unchanged by a write whose last key is bad") {
     CHECK_HOLDS_IDS();
   });
 }
+
+}  // namespace tensordict::testing::kinds_test

@@ -6,8 +6,8 @@
 #include "core/kinds.h"
 #include "support/errors.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::kinds_uneven_test {
+
 using at::indexing::Ellipsis;
 using at::indexing::None;
 using at::indexing::Slice;
@@ -42,7 +42,7 @@ at::Tensor longs(at::IntArrayRef numbers) { return at::tensor(numbers, at::kLong
 
 #define CHECK_SHOWS(td, ids) CHECK(difference(td, ids, c.layout) == kNothing)
 #define CHECK_LIKE_TENSOR(...) CHECK_SHOWS(c.td.__VA_ARGS__, c.ids.__VA_ARGS__)
-#define CHECK_HOLDS_IDS()                                        \
+#define CHECK_HOLDS_SORTS()                                      \
   CHECK(difference(c.td, c.ids, c.layout, c.sorts) == kNothing); \
   CHECK(difference(c.behind(), c.ids, c.layout, c.sorts) == kNothing)
 
@@ -67,7 +67,7 @@ TEST_CASE("a leaf whose width differs between members can be selected") {
 
 TEST_CASE("members that differ list what they share, and print the rest") {
   for_each_case([](Case& c) {
-    CHECK_HOLDS_IDS();
+    CHECK_HOLDS_SORTS();
     const bool by_keys = c.layout == Layout::OwnKeys;
     CHECK(c.td.keys(Scope::Leaves).size() == (by_keys ? 4 : 6));
     CHECK(c.td.contains({"next", "team", "z"}) == !by_keys);
@@ -126,7 +126,7 @@ TEST_CASE("members that differ are picked, reshaped and joined as a tensor is") 
       CHECK_SHOWS(cat({c.td, c.like(c.ids + 10)}, dim), at::cat({c.ids, c.ids + 10}, dim));
     }
     for (TensorDict copy : {c.td.masked_select(mask), cat({c.td, c.td}), stack({c.td}), c.td.clone()}) copy.zero_();
-    CHECK_HOLDS_IDS();
+    CHECK_HOLDS_SORTS();
   });
 }
 
@@ -148,28 +148,28 @@ TEST_CASE("a write reaches every entry of each member that it names") {
     const at::Tensor picks = longs({2, 0});
     c.td.index_put_({Slice(), picks}, c.like(c.ids.index_select(1, picks) + 10));
     c.ids.index_put_({Slice(), picks}, c.ids.index_select(1, picks) + 10);
-    CHECK_HOLDS_IDS();
+    CHECK_HOLDS_SORTS();
     c.td.index_put_({Ellipsis, 1}, c.like(c.ids[0][1] + 20));
     c.ids.select(1, 1).fill_(c.ids[0][1] + 20);
-    CHECK_HOLDS_IDS();
+    CHECK_HOLDS_SORTS();
     for (const auto& [key, value] : c.like(c.ids[0][2] += 1).items(Scope::Leaves)) c.td.set_at_(key, value, {0, 2});
     for (const auto& [key, value] : c.like(c.ids[1][0] += 1).items()) c.td[1][0][key] = value;
-    CHECK_HOLDS_IDS();
+    CHECK_HOLDS_SORTS();
     c.td.update_(c.like(c.ids += 1));
-    CHECK_HOLDS_IDS();
+    CHECK_HOLDS_SORTS();
     c.td.update(c.like(c.ids += 1));
-    CHECK_HOLDS_IDS();
+    CHECK_HOLDS_SORTS();
     const at::Tensor mask = c.ids.remainder(2).eq(0);
     c.td.masked_fill_(mask, 1);
     c.ids.masked_fill_(mask, 1);
-    CHECK_HOLDS_IDS();
+    CHECK_HOLDS_SORTS();
     c.td.set_("next", c.like(c.sorts).get_tensordict("next"));
     CHECK(equal(c.behind().select({"next"}), c.like(c.sorts).select({"next"})));
     c.td.fill_("next", 0);
     CHECK(equal(c.behind().select({"next"}), c.like(c.sorts).zero_().select({"next"})));
     c.td.zero_();
     c.ids.zero_();
-    CHECK_HOLDS_IDS();
+    CHECK_HOLDS_SORTS();
   });
 }
 
@@ -186,7 +186,7 @@ TEST_CASE("a write that does not fit the last member changes no other") {
     at::Tensor other = c.ids + 10;
     other[1][2] += kSort;
     CHECK_THROWS_AS(c.td.update_(c.like(other)), Error);
-    CHECK_HOLDS_IDS();
+    CHECK_HOLDS_SORTS();
   });
 }
 
@@ -195,7 +195,7 @@ TEST_CASE("a child whose members differ is set in, renamed in and erased from ea
     c.td.set("child", c.like(c.ids + 10)).rename_key("child", {"next", "child"});
     CHECK_SHOWS(c.behind().get_tensordict({"next", "child"}), c.ids + 10);
     c.td.erase({"next", "child"});
-    CHECK_HOLDS_IDS();
+    CHECK_HOLDS_SORTS();
   });
 }
 
@@ -218,7 +218,7 @@ TEST_CASE("a function is applied to the leaves of each member") {
     CHECK(difference(c.td.apply(ones), at::ones_like(c.ids), c.layout, c.sorts) == kNothing);
     CHECK_SHOWS(c.td.apply(c.like(c.ids + 10), second), c.ids + 10);
     c.td.apply_(c.like(c.ids += 5), second);
-    CHECK_HOLDS_IDS();
+    CHECK_HOLDS_SORTS();
   });
 }
 
@@ -268,3 +268,5 @@ TEST_CASE("a long chain of subs takes no time that doubles with its length") {
     CHECK(difference(td, ids, layout) == kNothing);
   }
 }
+
+}  // namespace tensordict::testing::kinds_uneven_test

@@ -9,8 +9,8 @@
 #include "core/kinds.h"
 #include "support/errors.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::load_test {
+
 using Catch::Matchers::ContainsSubstring;
 namespace fs = std::filesystem;
 
@@ -228,3 +228,5 @@ TEST_CASE("reading 256 rows of 4 GB takes little private memory") {
     CHECK(rows.get("a").equal(at::zeros({256, 1024})));
   }
 }
+
+}  // namespace tensordict::testing::load_test

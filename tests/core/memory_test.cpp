@@ -10,8 +10,7 @@
 #include "core/kinds.h"
 #include "support/errors.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::memory_test {
 
 namespace {
 
@@ -115,3 +114,5 @@ TEST_CASE("rows are read and written on a GPU as on the CPU") {
   td.masked_fill_(td.get("id").eq(4), 1);
   CHECK(difference(stack({td, td}).index({1, ids({2, 1, 0})}).cpu(), ids({1, 3, 9})) == kNothing);
 }
+
+}  // namespace tensordict::testing::memory_test

@@ -8,7 +8,8 @@
 #include "support/files.h"
 #include "support/libzip.h"
 
-using namespace tensordict;
+namespace tensordict::numpy_test {
+
 using tensordict::testing::read_text;
 using tensordict::testing::TempDir;
 using tensordict::testing::WithLibzip;
@@ -106,3 +107,5 @@ TEST_CASE("a pickle's message says how to export it") {
   CHECK_ERROR(IoError, "save_file(", load(dir.write("policy.pt", "PK\3\4")));
   CHECK_ERROR(IoError, "save_file(", load(dir.write("old.bin", "\x80\2}")));
 }
+
+}  // namespace tensordict::numpy_test

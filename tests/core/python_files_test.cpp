@@ -8,8 +8,8 @@
 #include "core/kinds.h"
 #include "support/errors.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::python_files_test {
+
 using at::indexing::Slice;
 using Names = std::vector<std::string>;
 namespace fs = std::filesystem;
@@ -133,3 +133,5 @@ TEST_CASE("Python's rows and views of another tensordict load as what they show"
     CHECK_ERROR(IoError, "meta.json", load(folder.path()));
   }
 }
+
+}  // namespace tensordict::testing::python_files_test

@@ -8,8 +8,8 @@
 
 #include "core/kinds.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::random_ops_test {
+
 using at::indexing::Slice;
 using at::indexing::TensorIndex;
 using Sizes = std::vector<int64_t>;
@@ -255,3 +255,5 @@ TEST_CASE("random writes do what they do to a tensor, and those that fail change
   CHECK(accepted > 2000);
   CHECK(accepted < 4500);
 }
+
+}  // namespace tensordict::testing::random_ops_test

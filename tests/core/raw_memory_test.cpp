@@ -12,8 +12,8 @@
 #include "support/errors.h"
 #include "support/files.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::raw_memory_test {
+
 using at::indexing::Slice;
 
 namespace {
@@ -134,3 +134,5 @@ TEST_CASE("autograd notices every write into a tensor that it has saved") {
   is_noticed(tree.root().get("a"), [&] { tree.scatter_add_(ids, ones); });
   is_noticed(tree.root().get("a"), [&] { tree.root().set("a", at::ones({3})); });
 }
+
+}  // namespace tensordict::testing::raw_memory_test

@@ -4,7 +4,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <torch/types.h>
 
-using namespace tensordict::detail;
+namespace tensordict::detail::row_kernel_test {
 
 namespace {
 
@@ -67,3 +67,5 @@ TEST_CASE("a quickly allocated tensor is like one of LibTorch's own") {
   const c10::InferenceMode inference;
   CHECK(allocate({2}, at::kLong).is_inference());
 }
+
+}  // namespace tensordict::detail::row_kernel_test

@@ -17,8 +17,8 @@
 #include "core/kinds.h"
 #include "support/errors.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::save_test {
+
 namespace fs = std::filesystem;
 
 #define EACH_FORMAT GENERATE(as<std::string>(), "data.safetensors", "data")
@@ -230,3 +230,5 @@ TEST_CASE("removing a folder leaves what its links lead to") {
   }
   CHECK(read_text(kept) == "text");
 }
+
+}  // namespace tensordict::testing::save_test

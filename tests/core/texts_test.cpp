@@ -16,8 +16,8 @@
 #include "support/errors.h"
 #include "support/libzip.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::texts_test {
+
 using at::indexing::Slice;
 using Strings = std::vector<std::string>;
 
@@ -244,3 +244,5 @@ TEST_CASE("writes to the texts of a memmap folder reach it, and are refused wher
     CHECK(names_in(shared.zero_()) == names_in(wanted));
   }
 }
+
+}  // namespace tensordict::testing::texts_test

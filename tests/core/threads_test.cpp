@@ -14,8 +14,7 @@
 #include "core/kinds.h"
 #include "support/errors.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::threads_test {
 
 #define EACH_FORMAT GENERATE(as<std::string>(), "data.safetensors", "data")
 
@@ -144,3 +143,5 @@ TEST_CASE("threads that reach two Saved files in opposite orders both finish") {
     CHECK(files[0].get("x").equal(at::zeros({2})));
   }
 }
+
+}  // namespace tensordict::testing::threads_test

@@ -10,7 +10,8 @@
 
 #include "models/training.h"
 
-using namespace tensordict;
+namespace tensordict::accelerated_training_test {
+
 using Catch::Approx;
 using testing::Regression;
 using testing::until;
@@ -142,3 +143,5 @@ TEST_CASE_METHOD(Regression, "a run says once what stays eager, and a profile sh
     return kernel.where.starts_with("step \"model.net.head") && kernel.calls == 1 && kernel.flops >= 2 * 64 * 8;
   }));
 }
+
+}  // namespace tensordict::accelerated_training_test

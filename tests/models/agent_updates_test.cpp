@@ -11,7 +11,7 @@
 
 #include "agent_parts.h"
 
-namespace tensordict {
+namespace tensordict::agent_updates_test {
 namespace {
 
 using namespace testing;
@@ -256,4 +256,4 @@ TEST_CASE("SAC's updates are those of its three losses") {
   CHECK(sac->state().get("log_temperature").allclose(log_temperature));
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::agent_updates_test

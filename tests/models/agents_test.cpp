@@ -11,7 +11,7 @@
 #include "agent_parts.h"
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::agents_test {
 namespace {
 
 using namespace testing;
@@ -152,4 +152,4 @@ TEST_CASE("evaluating changes neither the statistics nor the environments nor la
   CHECK(equal(state_after(1), state_after(0)));
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::agents_test

@@ -14,7 +14,7 @@
 
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::ancestor_attention_test {
 namespace {
 
 using Options = TransformerOptions;
@@ -162,4 +162,4 @@ TEST_CASE("Attention to ancestors refuses by name what it cannot do") {
 }
 
 }  // namespace
-}  // namespace tensordict
+}  // namespace tensordict::ancestor_attention_test

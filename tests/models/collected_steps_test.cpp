@@ -4,7 +4,7 @@
 
 #include "acting.h"
 
-namespace tensordict {
+namespace tensordict::collected_steps_test {
 
 using testing::always;
 using testing::builtin_environment;
@@ -44,4 +44,4 @@ TEST_CASE("an n-step row does not go on to an observation that did not follow it
   CHECK(at::isin(rows.get({"next", "obs"}).select(1, 2), steps.get({"next", "obs"})[0]).equal(is_first));
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::collected_steps_test

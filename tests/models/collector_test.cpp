@@ -14,7 +14,7 @@
 #include "support/allocations.h"
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::collector_test {
 namespace {
 
 using at::indexing::Slice;
@@ -392,4 +392,4 @@ TEST_CASE("a policy that does not fit its environment is refused") {
   CHECK_ERROR(Error, "a logit of nan", collect(clocks(1, 5, 0), fixed_policy(broken, broken, {})));
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::collector_test

@@ -11,7 +11,7 @@
 
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::compiled_pipelines_test {
 namespace {
 
 /// Steps that read and write `h`, a vector, or `s`, a sequence. Each N becomes a small number, the same within a step.
@@ -178,4 +178,4 @@ TEST_CASE("search with a compiled network visits what it does with the original"
             .visits.equal(Search(game, roots).run(*network, 60).visits));
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::compiled_pipelines_test

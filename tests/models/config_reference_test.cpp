@@ -19,7 +19,7 @@
 #include "support/errors.h"
 #include "support/files.h"
 
-namespace tensordict {
+namespace tensordict::config_reference_test {
 
 using Names = std::set<std::string>;
 
@@ -225,4 +225,4 @@ TEST_CASE("a field of any kind of training that is written out at its default ch
   }
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::config_reference_test

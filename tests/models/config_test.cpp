@@ -6,7 +6,7 @@
 #include "support/errors.h"
 #include "support/files.h"
 
-namespace tensordict {
+namespace tensordict::config_test {
 
 using Strings = std::vector<std::string>;
 using Sizes = std::vector<int64_t>;
@@ -252,4 +252,4 @@ TEST_CASE("a config with slips of the hand either reads and writes back, or fail
   }
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::config_test

@@ -14,7 +14,8 @@
 #include "support/errors.h"
 #include "support/files.h"
 
-using namespace tensordict;
+namespace tensordict::data_sources_test {
+
 using namespace tensordict::detail;
 using tensordict::testing::TempDir;
 
@@ -231,3 +232,5 @@ TEST_CASE("stored rows are sampled and held out, from either format") {
   }
   CHECK_ERROR(IoError, "data.keys", make_stored_data({parse_config("{path: rows.safetensors}", dir / "c.yaml")}));
 }
+
+}  // namespace tensordict::data_sources_test

@@ -9,7 +9,7 @@
 
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::decode_test {
 namespace {
 
 constexpr int64_t kNewTokens = 12;
@@ -162,4 +162,4 @@ TEST_CASE("each token is handed over before the next is computed") {
 }
 
 }  // namespace
-}  // namespace tensordict
+}  // namespace tensordict::decode_test

@@ -11,7 +11,7 @@
 #include "acting.h"
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::environments_test {
 namespace {
 
 using testing::always;
@@ -176,4 +176,4 @@ TEST_CASE("hopper earns its speed until it falls, and resumes exactly") {
   CHECK(equal(resumed.collect(12), collector.collect(12)));
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::environments_test

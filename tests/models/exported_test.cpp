@@ -15,8 +15,7 @@
 #include "support/files.h"
 #include "support/libzip.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::exported_test {
 
 namespace {
 
@@ -236,3 +235,5 @@ TEST_CASE_METHOD(WithLibzip, "a damaged archive is refused") {
   write_members(dir / "net.pt2", {{"data.pkl", "\x80\x02"}});
   CHECK_ERROR(IoError, "write it with torch.export.save", load_exported(dir / "net.pt2"));
 }
+
+}  // namespace tensordict::testing::exported_test

@@ -13,8 +13,8 @@
 #include "models/data_kinds.h"
 #include "models/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::failures_test {
+
 namespace fs = std::filesystem;
 
 namespace {
@@ -162,3 +162,5 @@ TEST_CASE_METHOD(Regression, "after a write of the log has failed, a resumed run
     check_same_end(dir / name, dir / "whole");
   }
 }
+
+}  // namespace tensordict::testing::failures_test

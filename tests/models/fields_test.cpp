@@ -6,7 +6,7 @@
 
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::fields_test {
 namespace {
 
 struct Kiln {
@@ -92,4 +92,4 @@ TEST_CASE("an OptionError in a factory is reported at its field") {
                     "k.yaml:1:7: kiln: Kiln.chimney: it is wet");
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::fields_test

@@ -7,8 +7,7 @@
 #include <nn/forests.h>
 #include <support/files.h>
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::folds_test {
 
 namespace {
 
@@ -110,3 +109,5 @@ TEST_CASE("Trainer plans a fold and the steps around it for forests of any size,
     check_near(trained[1]->parameters()[i] - start->parameters()[i],
                trained[0]->parameters()[i] - start->parameters()[i]);
 }
+
+}  // namespace tensordict::testing::folds_test

@@ -10,7 +10,7 @@
 #include "acting.h"
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::frames_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -343,4 +343,4 @@ TEST_CASE("a checkpoint of format version 2 resumes with the rows that it held")
   CHECK(Recipe(dir / "run").trainer({.out = dir / "run", .extend = 1}).run().at("frames") == 40);
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::frames_test

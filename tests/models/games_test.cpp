@@ -5,7 +5,7 @@
 #include <tensordict/core/ops.h>
 #include <tensordict/models/arena.h>
 
-namespace tensordict::testing {
+namespace tensordict::testing::games_test {
 namespace {
 
 TensorDict children(const Game& game, const TensorDict& states) {
@@ -134,4 +134,4 @@ TEST_CASE("plain rules refuse illegal moves, other games' states and impossible 
   CHECK_ERROR(ConfigError, "at most 1024 cells", make_k_in_a_row({40, 40, 5}));
 }
 
-}  // namespace tensordict::testing
+}  // namespace tensordict::testing::games_test

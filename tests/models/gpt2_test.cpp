@@ -9,7 +9,7 @@
 #include "support/errors.h"
 #include "support/files.h"
 
-namespace tensordict {
+namespace tensordict::gpt2_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -81,4 +81,4 @@ TEST_CASE("a folder that is not quite GPT-2 is refused with the cause") {
 }
 
 }  // namespace
-}  // namespace tensordict
+}  // namespace tensordict::gpt2_test

@@ -11,8 +11,8 @@
 #include "models/data_kinds.h"
 #include "models/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::held_out_test {
+
 using Catch::Approx;
 namespace fs = std::filesystem;
 
@@ -220,3 +220,5 @@ TEST_CASE("runs that held out the last rows or single nodes keep those, to be sc
     CHECK(Recipe(run, moved).evaluate().at("val_loss") == now.at("val_loss"));
   }
 }
+
+}  // namespace tensordict::testing::held_out_test

@@ -6,7 +6,7 @@
 #include <support/errors.h>
 #include <support/files.h>
 
-using namespace tensordict;
+namespace tensordict::imitation_test {
 
 namespace {
 
@@ -45,3 +45,5 @@ TEST_CASE("the continuous policy config learns a controller's forces and its noi
   CHECK((td.get({"policy", "action"}) - force(td.get("obs")).tanh()).abs().mean().item<double>() < 0.02);
   CHECK(std::abs(td.get({"policy", "scale"}).mean().item<double>() - 0.05) < 0.01);
 }
+
+}  // namespace tensordict::imitation_test

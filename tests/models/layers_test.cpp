@@ -12,7 +12,8 @@
 #include <support/errors.h>
 #include <support/files.h>
 
-using namespace tensordict;
+namespace tensordict::layers_test {
+
 using at::Tensor;
 
 namespace {
@@ -292,3 +293,5 @@ TEST_CASE("orthogonal layers have the gain of what follows them, and no bias") {
   check(mlp, "2.", 1);
   check(unary("[2, 5, 5]", "convnet, channels: [4], init: orthogonal"), "0.", 2);
 }
+
+}  // namespace tensordict::layers_test

@@ -4,7 +4,8 @@
 
 #include <support/errors.h>
 
-using namespace tensordict;
+namespace tensordict::losses_test {
+
 using at::Tensor;
 
 namespace {
@@ -145,3 +146,5 @@ TEST_CASE("a target that does not fit is an error") {
   CHECK_ERROR(IndexError, R"("y" holds the label 5, but there are 5 classes)",
               loss("cross_entropy, in_keys: [x, y]", {{"x", x}, {"y", torch::tensor({0, 5})}}));
 }
+
+}  // namespace tensordict::losses_test

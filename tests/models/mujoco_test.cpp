@@ -3,7 +3,7 @@
 #include "acting.h"
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::mujoco_test {
 namespace {
 
 using testing::builtin_environment;
@@ -52,4 +52,4 @@ TEST_CASE("a MuJoCo model may use the plugins that come with MuJoCo") {
   CHECK(std::abs(obs[0] - 0.5) < 1e-3);
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::mujoco_test

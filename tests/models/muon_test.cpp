@@ -6,7 +6,8 @@
 
 #include "models/training.h"
 
-using namespace tensordict;
+namespace tensordict::muon_test {
+
 using testing::Regression;
 using Type = OptimizerOptions::Type;
 
@@ -119,3 +120,5 @@ TEST_CASE("Muon's options are refused where they mean nothing") {
               make({.type = Type::Muon, .groups = {{.pattern = "head", .type = Type::Sgd}}}));
   CHECK_NOTHROW(make({.type = Type::Muon, .momentum = 0}));
 }
+
+}  // namespace tensordict::muon_test

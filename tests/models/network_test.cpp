@@ -11,7 +11,7 @@
 
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::network_test {
 namespace {
 
 /// Its trunk runs twice.
@@ -100,4 +100,4 @@ TEST_CASE("an optimizer's update is its step, up to rounding") {
   CHECK(allclose(updating.state(), stepping.state(), 1e-4, 1e-6));
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::network_test

@@ -5,7 +5,8 @@
 
 #include "models/training.h"
 
-using namespace tensordict;
+namespace tensordict::optimizer_test {
+
 using Catch::Approx;
 using testing::Regression;
 using Type = OptimizerOptions::Type;
@@ -134,3 +135,5 @@ TEST_CASE("bad options of an optimizer are refused by name") {
   CHECK_ERROR(ConfigError, "every weight is frozen", make({.groups = {{.pattern = "*", .frozen = true}}}));
   CHECK_ERROR(ConfigError, "groups.\"head\".lr: must be at least 0", make({.groups = {{.pattern = "head", .lr = -1}}}));
 }
+
+}  // namespace tensordict::optimizer_test

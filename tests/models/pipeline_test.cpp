@@ -8,7 +8,7 @@
 #include "support/errors.h"
 #include "support/files.h"
 
-namespace tensordict {
+namespace tensordict::pipeline_test {
 
 using Strings = std::vector<std::string>;
 
@@ -310,4 +310,4 @@ TEST_CASE("a loss writes one number for each row") {
   CHECK_ERROR(ConfigError, "no \"loss\" section", start_training(sequence({kScale})));
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::pipeline_test

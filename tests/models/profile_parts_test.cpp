@@ -19,7 +19,8 @@
 
 #include "support/errors.h"
 
-using namespace tensordict;
+namespace tensordict::profile_parts_test {
+
 using Catch::Approx;
 using Names = std::vector<std::string>;
 using Part = Profile::Part;
@@ -313,3 +314,5 @@ TEST_CASE("a model that throws under the observer leaves nothing watching") {
   Mine model;
   CHECK_ERROR(ConfigError, "make_batch", profile(model, {}));
 }
+
+}  // namespace tensordict::profile_parts_test

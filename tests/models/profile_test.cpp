@@ -9,7 +9,7 @@
 
 #include "support/errors.h"
 
-using namespace tensordict;
+namespace tensordict::profile_test {
 
 namespace {
 
@@ -118,3 +118,5 @@ TEST_CASE("the profiler refuses options out of range, and a model that needs oth
   CHECK_ERROR(ConfigError, "seconds", profile(tree, *model, {.seconds = -1}));
   CHECK_ERROR(KeyError, "\"z\"", profile(tree, *model));
 }
+
+}  // namespace tensordict::profile_test

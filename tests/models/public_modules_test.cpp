@@ -6,7 +6,7 @@
 
 #include "support/errors.h"
 
-using namespace tensordict;
+namespace tensordict::public_modules_test {
 
 TEST_CASE("each public class is its YAML type, and can be copied") {
   const Specs inputs{{"x", {{5, 8}}}, {"y", {{5, 8}}}, {"t", {{5}, at::kLong, 8}}, {"m", {{5}, at::kBool}}};
@@ -83,3 +83,5 @@ TEST_CASE("a Transformer has a second derivative at every size, which matches fi
     CHECK(((product - expected).norm() / expected.norm()).item<double>() < 1e-3);
   }
 }
+
+}  // namespace tensordict::public_modules_test

@@ -8,7 +8,7 @@
 #include "support/allocations.h"
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::replay_buffer_test {
 namespace {
 
 using at::indexing::Slice;
@@ -195,4 +195,4 @@ TEST_CASE("rows and options that do not fit a replay buffer are refused, and cha
   CHECK_ERROR(ConfigError, "memory", rl::ReplayBuffer({.capacity = int64_t{1} << 50}).extend(numbered_rows(0, 2)));
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::replay_buffer_test

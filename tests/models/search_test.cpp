@@ -9,7 +9,7 @@
 
 #include "support/errors.h"
 
-using namespace tensordict;
+namespace tensordict::search_test {
 
 namespace {
 
@@ -329,3 +329,5 @@ TEST_CASE("search names what is wrong, and can go on afterwards") {
   CHECK_ERROR(ShapeError, "not [2]", search.reroot(ints({4})));
   CHECK(at::equal(search.run(network, 5).visits, Search(game, roots).run(network, 10).visits));
 }
+
+}  // namespace tensordict::search_test

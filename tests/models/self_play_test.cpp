@@ -8,7 +8,7 @@
 
 #include "games.h"
 
-namespace tensordict::testing {
+namespace tensordict::testing::self_play_test {
 namespace {
 
 using Places = std::vector<TabledGame::Place>;
@@ -206,4 +206,4 @@ TEST_CASE("self-play names a bad option, bad symmetries and a game with no end")
               positions_of(std::make_shared<Twisted>(make_pig()), network, {}));
 }
 
-}  // namespace tensordict::testing
+}  // namespace tensordict::testing::self_play_test

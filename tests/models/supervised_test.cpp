@@ -9,7 +9,8 @@
 
 #include "models/training.h"
 
-using namespace tensordict;
+namespace tensordict::supervised_test {
+
 using Catch::Approx;
 using testing::Regression;
 using Steps = std::vector<SequentialTensorDict::Step>;
@@ -281,3 +282,5 @@ TEST_CASE("an agent whose actor or critic captures a layer is refused") {
   CHECK_ERROR(ConfigError, "make_module(layer", start("captures", "identity"));
   CHECK_ERROR(ConfigError, "make_module(layer", start("identity", "captures"));
 }
+
+}  // namespace tensordict::supervised_test

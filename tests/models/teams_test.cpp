@@ -15,7 +15,7 @@
 #include "agent_parts.h"
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::teams_test {
 namespace {
 
 using namespace testing;
@@ -360,4 +360,4 @@ TEST_CASE("a team's mistakes are named") {
   CHECK_ERROR(ConfigError, "only ppo trains", rl::make_dqn(crowd_model(false), crowds(), {}, {}));
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::teams_test

@@ -9,7 +9,8 @@
 
 #include "models/training.h"
 
-using namespace tensordict;
+namespace tensordict::trainer_test {
+
 using Catch::Approx;
 using Catch::Matchers::ContainsSubstring;
 using testing::Regression;
@@ -281,3 +282,5 @@ TEST_CASE_METHOD(Regression, "checkpoints also come by the clock, each minute un
     CHECK(fs::exists(out / "checkpoint.safetensors") == (seconds > 0));
   }
 }
+
+}  // namespace tensordict::trainer_test

@@ -9,7 +9,7 @@
 
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::transformer_options_test {
 namespace {
 
 using Options = TransformerOptions;
@@ -247,4 +247,4 @@ TEST_CASE("options that do not fit together are named") {
 }
 
 }  // namespace
-}  // namespace tensordict
+}  // namespace tensordict::transformer_options_test

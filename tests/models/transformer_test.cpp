@@ -13,7 +13,7 @@
 
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::transformer_test {
 namespace {
 
 using Options = TransformerOptions;
@@ -248,4 +248,4 @@ TEST_CASE("sampling follows the tempered distribution of the top k, and repeats 
 }
 
 }  // namespace
-}  // namespace tensordict
+}  // namespace tensordict::transformer_test

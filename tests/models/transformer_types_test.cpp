@@ -4,7 +4,7 @@
 #include "support/errors.h"
 #include "support/files.h"
 
-namespace tensordict {
+namespace tensordict::transformer_types_test {
 namespace {
 
 ModulePtr build(const std::string& model) {
@@ -86,4 +86,4 @@ TEST_CASE("the block-by-block config computes what the Transformer does, and eve
 }
 
 }  // namespace
-}  // namespace tensordict
+}  // namespace tensordict::transformer_types_test

@@ -16,7 +16,7 @@
 #include "support/errors.h"
 #include "support/files.h"
 
-using namespace tensordict;
+namespace tensordict::tree_data_test {
 
 namespace {
 
@@ -323,3 +323,5 @@ TEST_CASE("both ready configs learn within a few hundred steps") {
   CHECK(trainer_of("configs/self_play.yaml", {"train.steps=1000", "data.test_simulations=0"}).run().at("accuracy") >
         0.9);
 }
+
+}  // namespace tensordict::tree_data_test

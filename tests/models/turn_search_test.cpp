@@ -12,7 +12,7 @@
 
 #include "games.h"
 
-namespace tensordict::testing {
+namespace tensordict::testing::turn_search_test {
 namespace {
 
 using Policy = SearchOptions::Policy;
@@ -427,4 +427,4 @@ TEST_CASE("search names what is wrong with a game or a network") {
   CHECK_ERROR(ConfigError, "parallel: must be at least 1", Search(pig, pig->start(1), {.parallel = 0}));
 }
 
-}  // namespace tensordict::testing
+}  // namespace tensordict::testing::turn_search_test

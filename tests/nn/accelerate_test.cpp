@@ -17,7 +17,7 @@
 
 #include "nn/differences.h"
 
-namespace tensordict {
+namespace tensordict::accelerate_test {
 namespace {
 
 using namespace testing;
@@ -482,4 +482,4 @@ TEST_CASE("an accelerated module has its original's names, mode and copies") {
 }
 
 }  // namespace
-}  // namespace tensordict
+}  // namespace tensordict::accelerate_test

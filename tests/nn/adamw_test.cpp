@@ -11,7 +11,7 @@
 #include "nn/gradients.h"
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::adamw_test {
 namespace {
 
 using namespace testing;
@@ -167,4 +167,4 @@ TEST_CASE("AdamW refuses a parameter that it cannot update before it changes any
 }
 
 }  // namespace
-}  // namespace tensordict
+}  // namespace tensordict::adamw_test

@@ -9,8 +9,7 @@
 
 #include "differences.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::any_rows_test {
 
 namespace {
 
@@ -166,3 +165,5 @@ TEST_CASE("One plan serves more sizes than are kept, on any number of threads, a
   };
   if (tensordict::detail::element_kernels() != nullptr) CHECK(std::ranges::any_of(profile.kernels(), is_product));
 }
+
+}  // namespace tensordict::testing::any_rows_test

@@ -22,7 +22,7 @@
 #include "support/allocations.h"
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::compile_test {
 namespace {
 
 using at::Tensor;
@@ -391,4 +391,4 @@ TEST_CASE("two compiled copies run on two threads at once") {
   }
 }
 
-}  // namespace tensordict
+}  // namespace tensordict::compile_test

@@ -11,7 +11,8 @@
 #include <limits>
 #include <numbers>
 
-using namespace tensordict;
+namespace tensordict::distributions_test {
+
 using at::Tensor;
 
 namespace {
@@ -255,3 +256,5 @@ TEST_CASE("MultiCategorical is one Categorical over every combination of its cho
   CHECK_ERROR(IndexError, "from 0 to 1", several.log_prob(at::tensor({0, 2, 0, 0, 0})));
   CHECK_ERROR(Error, "allows no choice", MultiCategorical(logits, sizes, at::arange(10) != 7));
 }
+
+}  // namespace tensordict::distributions_test

@@ -12,7 +12,7 @@
 #include "nn/operations.h"
 #include "support/c_program.h"
 
-namespace tensordict {
+namespace tensordict::export_c_test {
 namespace {
 
 using namespace testing;
@@ -263,4 +263,4 @@ TEST_CASE("what has no kernel is refused by name, and the old files stay") {
 }
 
 }  // namespace
-}  // namespace tensordict
+}  // namespace tensordict::export_c_test

@@ -17,7 +17,7 @@
 
 #include "nn/gradients.h"
 
-namespace tensordict {
+namespace tensordict::fallbacks_test {
 namespace {
 
 using namespace testing;
@@ -370,4 +370,4 @@ TEST_CASE("a recording sees attention as ATen's one call") {
 }
 
 }  // namespace
-}  // namespace tensordict
+}  // namespace tensordict::fallbacks_test

@@ -16,8 +16,7 @@
 #include "differences.h"
 #include "forests.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::fold_test {
 
 namespace {
 
@@ -312,3 +311,5 @@ TEST_CASE("A fold names what is wrong with its forest or its cell") {
   CHECK_ERROR(KeyError, "out_keys has \"g\"", FoldUp(reading("x"), {.out_keys = {"g"}}));
   CHECK_ERROR(ConfigError, "no edge", FoldDown(reading("x"), {.edge = reading("x")}));
 }
+
+}  // namespace tensordict::testing::fold_test

@@ -15,7 +15,7 @@
 #include "nn/gradients.h"
 #include "support/errors.h"
 
-namespace tensordict {
+namespace tensordict::kernels_test {
 namespace {
 
 using namespace testing;
@@ -279,4 +279,4 @@ TEST_CASE("a Linear clones its weights and refuses the wrong width") {
 }
 
 }  // namespace
-}  // namespace tensordict
+}  // namespace tensordict::kernels_test

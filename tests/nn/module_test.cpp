@@ -12,7 +12,8 @@
 
 #include <sstream>
 
-using namespace tensordict;
+namespace tensordict::module_test {
+
 using at::Tensor;
 using Steps = std::vector<SequentialTensorDict::Step>;
 
@@ -287,3 +288,5 @@ TEST_CASE("each module prints as one line with its keys") {
         "  (second): Shift [x, gain?] -> [y]\n"
         ")");
 }
+
+}  // namespace tensordict::module_test

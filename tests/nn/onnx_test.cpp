@@ -10,8 +10,8 @@
 #include "nn/onnx_functions.h"
 #include "support/errors.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::onnx_test {
+
 using at::Tensor;
 using at::indexing::Slice;
 
@@ -328,3 +328,5 @@ TEST_CASE("what cannot be exported is named with its module, and the file stays 
   Functions fine({OF_X(x.relu())});
   CHECK_ERROR(IoError, "model.onnx", export_onnx(fine, noise({1, 4}), path / "inside.onnx"));
 }
+
+}  // namespace tensordict::testing::onnx_test

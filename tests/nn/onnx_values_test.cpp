@@ -7,7 +7,7 @@
 
 #include "nn/onnx_functions.h"
 
-namespace tensordict::testing {
+namespace tensordict::testing::onnx_values_test {
 namespace {
 
 using at::Tensor;
@@ -285,4 +285,4 @@ TEST_CASE("exported padding agrees with ATen in every mode, also where it crops"
       at::randn({3, 2, 4, 5}));
 }
 
-}  // namespace tensordict::testing
+}  // namespace tensordict::testing::onnx_values_test

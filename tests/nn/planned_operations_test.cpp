@@ -8,7 +8,7 @@
 
 #include "nn/operations.h"
 
-namespace tensordict {
+namespace tensordict::planned_operations_test {
 namespace {
 
 using namespace testing;
@@ -129,4 +129,4 @@ TEST_CASE("threads share large steps and change no result") {
 }
 
 }  // namespace
-}  // namespace tensordict
+}  // namespace tensordict::planned_operations_test

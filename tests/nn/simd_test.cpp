@@ -18,7 +18,7 @@
 
 #include "nn/gradients.h"
 
-namespace tensordict::detail {
+namespace tensordict::detail::simd_test {
 namespace {
 
 using testing::Tensors;
@@ -443,4 +443,4 @@ TEST_CASE("in attention, NaN and infinities reach what they reach in ATen's, and
 }
 
 }  // namespace
-}  // namespace tensordict::detail
+}  // namespace tensordict::detail::simd_test

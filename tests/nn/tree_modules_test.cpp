@@ -3,7 +3,7 @@
 
 #include "support/errors.h"
 
-using namespace tensordict;
+namespace tensordict::tree_modules_test {
 
 TEST_CASE("a module run on a node may write its fields, and new keys only elsewhere") {
   const Node root = make_tree(TensorDict({{"x", torch::ones({3})}}, {}), 1);
@@ -15,3 +15,5 @@ TEST_CASE("a module run on a node may write its fields, and new keys only elsewh
   make_module([](const at::Tensor& x) { return x * 2; }, {"x"}, {"x"})->forward(root);
   CHECK(root.get("x").equal(torch::full({3}, 2.0)));
 }
+
+}  // namespace tensordict::tree_modules_test

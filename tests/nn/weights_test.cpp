@@ -16,7 +16,8 @@
 
 #include <support/errors.h>
 
-using namespace tensordict;
+namespace tensordict::weights_test {
+
 using at::Tensor;
 
 namespace {
@@ -184,3 +185,5 @@ TEST_CASE("an ensemble says which member or key does not fit") {
   CHECK_ERROR(KeyError, "no key that all", Ensemble({other, make_module(torch::nn::Linear(4, 2), {"x"}, {"z"})}));
   CHECK_ERROR(TypeError, "none may be null", Ensemble({other, nullptr}));
 }
+
+}  // namespace tensordict::weights_test

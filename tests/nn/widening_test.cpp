@@ -6,7 +6,7 @@
 
 #include <limits>
 
-namespace tensordict {
+namespace tensordict::widening_test {
 namespace {
 
 void check_widening(at::ScalarType stored) {
@@ -47,4 +47,4 @@ TEST_CASE("a product with 16-bit weights has gradients") {
 }
 
 }  // namespace
-}  // namespace tensordict
+}  // namespace tensordict::widening_test

@@ -20,8 +20,7 @@
 #include "support/errors.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::agent_defaults_test {
 
 namespace {
 
@@ -367,3 +366,5 @@ TEST_CASE("a size that an agent cannot meet is refused at once, by its field") {
   };
   CHECK_ERROR(ConfigError, "count of 1000000 instances", rl::make_environment(make, {.count = 1'000'000}));
 }
+
+}  // namespace tensordict::testing::agent_defaults_test

@@ -15,8 +15,8 @@
 #include "tools/process.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::agent_runs_test {
+
 using Catch::Matchers::ContainsSubstring;
 
 namespace {
@@ -287,3 +287,5 @@ TEST_CASE("PPO's ranks collect different experience, share what they learn, and 
   CHECK_THAT(read_text(dir / "log"), ContainsSubstring("does not support several ranks"));
 }
 #endif
+
+}  // namespace tensordict::testing::agent_runs_test

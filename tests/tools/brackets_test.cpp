@@ -10,7 +10,7 @@
 #include "support/errors.h"
 #include "tools/training.h"
 
-namespace tensordict::testing {
+namespace tensordict::testing::brackets_test {
 namespace {
 
 using Head = detail::BracketFormat::Head;
@@ -189,4 +189,4 @@ TEST_CASE("The profile of a fold shows gathering, the levels and the cell") {
 }
 
 }  // namespace
-}  // namespace tensordict::testing
+}  // namespace tensordict::testing::brackets_test

@@ -7,8 +7,8 @@
 #include "support/c_program.h"
 #include "support/cli.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::c_export_test {
+
 using Catch::Matchers::ContainsSubstring;
 
 namespace {
@@ -114,3 +114,5 @@ TEST_CASE("masked actors, pixels, sequences and Transformers give the same in C"
     }
   }
 }
+
+}  // namespace tensordict::testing::c_export_test

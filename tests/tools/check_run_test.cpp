@@ -5,7 +5,8 @@
 #include "support/errors.h"
 #include "support/files.h"
 
-using namespace tensordict;
+namespace tensordict::check_run_test {
+
 using Catch::Matchers::ContainsSubstring;
 using Catch::Matchers::StartsWith;
 using testing::check_refused;
@@ -173,3 +174,5 @@ TEST_CASE("run names what is wrong with its input, and writes nothing") {
   check_refused(cli({"run", yaml("policy"), "--input", files.input, "--output", files.input}), "would replace");
   CHECK(equal(load(files.input), sound));
 }
+
+}  // namespace tensordict::check_run_test

@@ -9,8 +9,8 @@
 #include "support/errors.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::eval_test {
+
 using Catch::Approx;
 using Catch::Matchers::ContainsSubstring;
 using Json = nlohmann::json;
@@ -192,3 +192,5 @@ train: {algorithm: {type: pull}, steps: ${goal.at}0}
   CHECK_THAT(error("train.algorithm.rat=1"), ContainsSubstring("did you mean \"rate\""));
   CHECK_THAT(error("loss.type=mse"), ContainsSubstring("does not use it"));
 }
+
+}  // namespace tensordict::testing::eval_test

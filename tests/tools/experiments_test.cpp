@@ -15,8 +15,8 @@
 #include "tools/process.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::experiments_test {
+
 using Catch::Approx;
 using Catch::Matchers::ContainsSubstring;
 using Json = nlohmann::json;
@@ -366,3 +366,5 @@ TEST_CASE("a sweep of a supervised config works in a process that has used its t
   CHECK(runs[1]["config"] == Json{{"train.seed", "5"}});
   CHECK(runs[1]["group"]["results"]["val_loss"]["n"] == 2);
 }
+
+}  // namespace tensordict::testing::experiments_test

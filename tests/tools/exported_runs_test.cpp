@@ -14,8 +14,8 @@
 #include "support/files.h"
 #include "support/libzip.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::exported_runs_test {
+
 using Catch::Matchers::ContainsSubstring;
 namespace fs = std::filesystem;
 
@@ -113,3 +113,5 @@ train: {algorithm: {type: ppo, rollout: 32}, frames: 512}
   load_state_dict(*module, load(dir / "w.safetensors"));
   for (const Key& key : first.keys(Scope::Leaves)) CHECK(!first.get(key).equal(state_dict(*module).get(key)));
 }
+
+}  // namespace tensordict::testing::exported_runs_test

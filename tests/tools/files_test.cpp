@@ -8,8 +8,8 @@
 #include "support/cli.h"
 #include "support/errors.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::files_test {
+
 using Catch::Matchers::ContainsSubstring;
 
 TEST_CASE("inspect shows keys, shapes and dtypes as text or JSON") {
@@ -64,3 +64,5 @@ TEST_CASE("a damaged file is bad input, and nothing is written") {
   }
   CHECK(std::filesystem::is_empty(dir.path()));
 }
+
+}  // namespace tensordict::testing::files_test

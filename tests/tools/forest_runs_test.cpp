@@ -18,7 +18,7 @@
 #include "support/errors.h"
 #include "tools/training.h"
 
-namespace tensordict::testing {
+namespace tensordict::testing::forest_runs_test {
 namespace {
 
 /// A weight times the sum of `x` over each node's subtree.
@@ -220,4 +220,4 @@ TEST_CASE("Forests of a saved tree train in micro-batches as in one, and the run
 }
 
 }  // namespace
-}  // namespace tensordict::testing
+}  // namespace tensordict::testing::forest_runs_test

@@ -9,7 +9,7 @@
 #include "process.h"
 #include "training.h"
 
-namespace tensordict::testing {
+namespace tensordict::testing::game_runs_test {
 namespace {
 
 using Catch::Matchers::ContainsSubstring;
@@ -273,4 +273,4 @@ TEST_CASE("ranks play different games, and resume exactly") {
 }
 #endif
 
-}  // namespace tensordict::testing
+}  // namespace tensordict::testing::game_runs_test

@@ -6,8 +6,8 @@
 #include "support/errors.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::gpt2_folder_test {
+
 using Catch::Matchers::ContainsSubstring;
 using nlohmann::json;
 namespace fs = std::filesystem;
@@ -170,3 +170,5 @@ TEST_CASE("a usual folder's tokenizer is stored with only the fields that the fi
   CHECK(stored.erase("vocab") + stored.erase("merges") == 2);
   CHECK(stored.dump() == R"({"added":["<|endoftext|>"],"prefix_space":false,"type":"bpe"})");
 }
+
+}  // namespace tensordict::testing::gpt2_folder_test

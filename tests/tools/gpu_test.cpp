@@ -11,8 +11,7 @@
 
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::gpu_test {
 
 namespace {
 
@@ -103,3 +102,5 @@ TEST_CASE_METHOD(Gpu, "recurrent layers stay in float32 under bfloat16 on a GPU"
     CHECK(got.cpu().allclose(expected, 0, 1e-3));
   }
 }
+
+}  // namespace tensordict::testing::gpu_test

@@ -14,8 +14,8 @@
 #include "tools/process.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::gymnasium_test {
+
 using Catch::Matchers::ContainsSubstring;
 
 namespace {
@@ -265,3 +265,5 @@ TEST_CASE_METHOD(WithPython, "what is missing or mistaken is named") {
   CHECK_ERROR(ConfigError, "whose type is pettingzoo", make(R"({type: gymnasium, make: "tasks:Relay"})"));
   CHECK_ERROR(ConfigError, "module:name", make("{type: gymnasium, make: tasks.py}"));
 }
+
+}  // namespace tensordict::testing::gymnasium_test

@@ -7,8 +7,8 @@
 
 #include "tools/process.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::limits_test {
+
 using Catch::Matchers::ContainsSubstring;
 namespace fs = std::filesystem;
 
@@ -117,3 +117,5 @@ TEST_CASE_METHOD(Capped, "a stored tensordict past a limit is refused under a ca
   CHECK_THAT(refusal({"inspect", dir / "deep"}), ContainsSubstring("more than 100 levels"));
   CHECK_THAT(refusal({"inspect", dir / "doubling"}), ContainsSubstring("two entries lead to this folder"));
 }
+
+}  // namespace tensordict::testing::limits_test

@@ -11,8 +11,8 @@
 #include "support/errors.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::llama_folder_test {
+
 using Catch::Matchers::ContainsSubstring;
 using nlohmann::json;
 namespace fs = std::filesystem;
@@ -288,3 +288,5 @@ TEST_CASE("text comes in pieces of whole characters, which make up the result") 
   CHECK(cli({"generate", kFixtures / "smol", "--prompt", "a", "--top-p", "0.9"}).out !=
         cli({"generate", kFixtures / "smol", "--prompt", "a"}).out);
 }
+
+}  // namespace tensordict::testing::llama_folder_test

@@ -9,8 +9,8 @@
 #include "tools/process.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::lost_work_test {
+
 using Catch::Matchers::ContainsSubstring;
 namespace fs = std::filesystem;
 
@@ -149,3 +149,5 @@ TEST_CASE_METHOD(Classifier, "a job whose rank is stuck ends on SIGTERM") {
   CHECK(saved_step(run) >= 25);
 }
 #endif
+
+}  // namespace tensordict::testing::lost_work_test

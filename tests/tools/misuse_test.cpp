@@ -12,8 +12,8 @@
 
 #include "tools/sheet.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::misuse_test {
+
 using Catch::Matchers::ContainsSubstring;
 using nlohmann::json;
 namespace fs = std::filesystem;
@@ -225,3 +225,5 @@ TEST_CASE("a run resumes with another value of a field only if its type's table 
   CHECK(cli(train + Arguments{"model.modules.1.label=b"}, registry).status == 0);
   check_refused(cli(train + Arguments{"model.modules.1.gain=2"}, registry), "model.modules.1.gain was not set");
 }
+
+}  // namespace tensordict::testing::misuse_test

@@ -10,8 +10,7 @@
 #include "support/onnx_runtime.h"
 #include "tools/picture_layers.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::onnx_export_test {
 
 namespace {
 
@@ -217,3 +216,5 @@ model:
   CHECK(std::distance(std::filesystem::directory_iterator(dir.path()), {}) == 1);
   CHECK(cli({"export", config, "--output", dir / "model.onnx", "--keys", "z"}, registry).status == 0);
 }
+
+}  // namespace tensordict::testing::onnx_export_test

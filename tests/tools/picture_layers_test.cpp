@@ -16,7 +16,7 @@
 #include "support/c_program.h"
 #include "tools/training.h"
 
-namespace tensordict::testing {
+namespace tensordict::testing::picture_layers_test {
 namespace {
 
 TensorDict rows_for(const Spec& spec, const std::vector<int64_t>& batch) {
@@ -218,4 +218,4 @@ TEST_CASE("ranks share a batch norm's statistics, and resume exactly") {
 #endif
 
 }  // namespace
-}  // namespace tensordict::testing
+}  // namespace tensordict::testing::picture_layers_test

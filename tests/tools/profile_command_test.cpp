@@ -8,8 +8,8 @@
 
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::profile_command_test {
+
 using Catch::Matchers::ContainsSubstring;
 using Json = nlohmann::json;
 using Strings = std::vector<std::string>;
@@ -273,3 +273,5 @@ TEST_CASE("profile covers an agent's acting and updates, and self-play's search"
     CHECK(phases <= steps["mean_us"].get<double>());
   }
 }
+
+}  // namespace tensordict::testing::profile_command_test

@@ -8,8 +8,8 @@
 #include "tools/process.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::release_1_test {
+
 namespace fs = std::filesystem;
 
 namespace {
@@ -63,3 +63,5 @@ TEST_CASE("runs that release 1 stopped go on as they did there") {
     }
   }
 }
+
+}  // namespace tensordict::testing::release_1_test

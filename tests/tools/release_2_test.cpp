@@ -8,7 +8,7 @@
 #include "tools/process.h"
 #include "tools/training.h"
 
-namespace tensordict::testing {
+namespace tensordict::testing::release_2_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -85,4 +85,4 @@ TEST_CASE("runs of release 2 go on from their saved step and state to their end"
   CHECK_FALSE(equal(read_model(saved.run), read_model(saved.original)));
 }
 
-}  // namespace tensordict::testing
+}  // namespace tensordict::testing::release_2_test

@@ -12,8 +12,8 @@
 #include "tools/process.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::resume_test {
+
 using Catch::Matchers::ContainsSubstring;
 namespace fs = std::filesystem;
 
@@ -127,3 +127,5 @@ TEST_CASE("two ranks match one process, and resume after one of them dies") {
   check_same_run(dir / "whole", dir / "broken");
 }
 #endif
+
+}  // namespace tensordict::testing::resume_test

@@ -15,8 +15,8 @@
 #include "support/errors.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::riding_texts_test {
+
 using Strings = std::vector<std::string>;
 
 namespace {
@@ -179,3 +179,5 @@ TEST_CASE("a module in a pipeline, and the state of an algorithm, may hold texts
   Trainer(std::make_shared<Staged>(), options).run();
   CHECK(load(dir / "run" / "checkpoint.safetensors").get_texts("stage") == Strings{"easy"});
 }
+
+}  // namespace tensordict::testing::riding_texts_test

@@ -10,8 +10,8 @@
 #include "support/errors.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::saved_tree_test {
+
 using Strings = std::vector<std::string>;
 namespace fs = std::filesystem;
 
@@ -119,3 +119,5 @@ TEST_CASE_METHOD(SavedTree, "a model of children runs on leaves too") {
   for (int64_t label = 1; label <= 4; ++label) children.push_back(tree.find_child(tree.root().id(), label));
   CHECK(guesses[0].allclose(alone(tree, "children", children), 0, 1e-4));
 }
+
+}  // namespace tensordict::testing::saved_tree_test

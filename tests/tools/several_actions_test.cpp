@@ -19,8 +19,7 @@
 #include "support/onnx_runtime.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::several_actions_test {
 
 namespace {
 
@@ -306,3 +305,5 @@ TEST_CASE("an algorithm, a model or a space that does not fit is refused") {
   CHECK_ERROR(Error, "2 is not allowed now", always({0, 3, 2}));
   CHECK_ERROR(Error, "none of the 3 choices", always({3, 0, 0}));
 }
+
+}  // namespace tensordict::testing::several_actions_test

@@ -9,8 +9,8 @@
 
 #include "tools/sheet.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::table_misuse_test {
+
 using Catch::Matchers::ContainsSubstring;
 using nlohmann::json;
 namespace fs = std::filesystem;
@@ -228,3 +228,5 @@ TEST_CASE_METHOD(Sheet, "a row of totals, a second header and a group that holds
   check_refused(train(table, fields + ", group: id"), "data.group");
   CHECK(train("kind,b\ntotal,1\npartial,2\ntotal,1\n", "columns: {c: kind, y: [b]}", scores("c", 1)).status == 0);
 }
+
+}  // namespace tensordict::testing::table_misuse_test

@@ -15,8 +15,8 @@
 #include "support/errors.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::table_test {
+
 using Catch::Approx;
 using Catch::Matchers::ContainsSubstring;
 namespace fs = std::filesystem;
@@ -431,3 +431,5 @@ TEST_CASE("the forecast sample beats repeating the last value, and predicts for 
   CHECK(split(lines.at(47), ',').size() == 10);
   CHECK(std::stod(split(lines.back(), ',').at(4)) == Approx(400).margin(120));
 }
+
+}  // namespace tensordict::testing::table_test

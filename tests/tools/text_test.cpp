@@ -15,8 +15,8 @@
 #include "support/errors.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::text_test {
+
 using Catch::Approx;
 using Catch::Matchers::ContainsSubstring;
 namespace fs = std::filesystem;
@@ -368,3 +368,5 @@ TEST_CASE("a file of prompts gives one line for each of its lines, or nothing") 
   CHECK(result.out.empty());
   CHECK_THAT(result.err, ContainsSubstring("line 3"));
 }
+
+}  // namespace tensordict::testing::text_test

@@ -11,8 +11,8 @@
 
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::train_test {
+
 using Catch::Approx;
 using Catch::Matchers::ContainsSubstring;
 namespace fs = std::filesystem;
@@ -221,3 +221,5 @@ TEST_CASE("every command has help with an example") {
   CHECK(cli({}).status == 2);
   check_refused(cli({"trian"}), "trian");
 }
+
+}  // namespace tensordict::testing::train_test

@@ -6,8 +6,8 @@
 #include "support/errors.h"
 #include "tools/training.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::weights_test {
+
 using Catch::Matchers::ContainsSubstring;
 using Strings = std::vector<std::string>;
 
@@ -56,3 +56,5 @@ TEST_CASE("every command that takes weights can ignore and rename some") {
     CHECK_THAT(cli(command).err, ContainsSubstring("safetensors.torch.save_file"));
   }
 }
+
+}  // namespace tensordict::testing::weights_test

@@ -7,7 +7,7 @@
 
 #include "support/errors.h"
 
-using namespace tensordict;
+namespace tensordict::forest_test {
 
 namespace {
 
@@ -87,3 +87,5 @@ TEST_CASE("Forests take keys and no ids, and refuse what is not there or would b
   CHECK_ERROR(KeyError, "forest 1: a forest needs \"parent\"", cat_forests({good, good.exclude({"parent"})}));
   CHECK_ERROR(ShapeError, "at least one", cat_forests({}));
 }
+
+}  // namespace tensordict::forest_test

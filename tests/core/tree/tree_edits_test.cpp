@@ -7,8 +7,7 @@
 #include "sample.h"
 #include "support/files.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::tree_edits_test {
 
 namespace {
 
@@ -165,3 +164,5 @@ TEST_CASE("long random edit sequences agree with a tree of pointers") {
     CHECK(editor.widest() > 16);
   }
 }
+
+}  // namespace tensordict::testing::tree_edits_test

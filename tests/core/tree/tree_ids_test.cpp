@@ -8,8 +8,7 @@
 #include "support/allocations.h"
 #include "support/errors.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::tree_ids_test {
 
 TEST_CASE("exactly n_nodes nodes fit in a tree") {
   for (const int64_t n_nodes : {1, 2, 3, 63, 64, 65, 2047, 2048, 2049}) {
@@ -274,3 +273,5 @@ TEST_CASE("no operation recurses on a chain a million deep") {
   tree.erase(tree.children(tree.root().id())[0]);
   CHECK(tree.size() == 1);
 }
+
+}  // namespace tensordict::testing::tree_ids_test

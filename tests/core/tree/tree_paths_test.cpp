@@ -6,8 +6,7 @@
 #include "support/errors.h"
 #include "support/files.h"
 
-using namespace tensordict;
-using namespace tensordict::testing;
+namespace tensordict::testing::tree_paths_test {
 
 namespace {
 
@@ -197,3 +196,5 @@ TEST_CASE_METHOD(SampleTree, "a damaged tree file is refused with the reason") {
   save(numbered(1), dir / "plain.safetensors");
   CHECK_ERROR(IoError, "not a saved tree", load_tree(dir / "plain.safetensors"));
 }
+
+}  // namespace tensordict::testing::tree_paths_test
