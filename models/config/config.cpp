@@ -294,7 +294,7 @@ void detail::rethrow_at(const Config& where, const std::string& prefix) {
     if (ConfigAccess::node(where).was_asked(error.field)) error.rethrow_in(where);
     where.fail(prefix + error.what());
   } catch (const std::exception& error) {
-    // A product of sizes above this wraps around, and then fails in any way.
+    // A product of sizes above this may wrap around in a user's module, and then fail in any way.
     constexpr int64_t kAbsurd = int64_t{1} << 56;
     constexpr int64_t kUsual = 1000;
     blame_size(ConfigAccess::node(where), is_about_size(error) ? kUsual : kAbsurd, prefix + plain_message(error));

@@ -2,6 +2,7 @@
 
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/pipeline/builder.h>
+#include <tensordict/models/config/support/sizes.h>
 #include <tensordict/models/modules/builtin.h>
 #include <tensordict/models/modules/fields.h>
 #include <tensordict/nn/fold.h>
@@ -21,7 +22,7 @@ class TreeLstmInput final : public TensorDictModule {
  public:
   TreeLstmInput(const Key& input, int64_t width, int64_t hidden)
       : TensorDictModule({input}, {kGates, kForget}),
-        gates_(register_module("gates", std::make_shared<Linear>(width, 3 * hidden))),
+        gates_(register_module("gates", std::make_shared<Linear>(width, size_of_parts(3, hidden)))),
         forget_(register_module("forget", std::make_shared<Linear>(width, hidden))) {}
   bool pure() const override { return true; }
 
@@ -39,7 +40,8 @@ class TreeLstmState final : public TensorDictModule {
  public:
   TreeLstmState(const Key& h, const Key& c, int64_t hidden)
       : TensorDictModule({kGates}, {h, c}, {"children" / h, "children" / kKept}),
-        gates_(register_module("gates", std::make_shared<Linear>(hidden, 3 * hidden, /*with_bias=*/false))) {}
+        gates_(register_module("gates",
+                               std::make_shared<Linear>(hidden, size_of_parts(3, hidden), /*with_bias=*/false))) {}
   bool pure() const override { return true; }
 
  private:

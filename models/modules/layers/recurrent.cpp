@@ -1,5 +1,6 @@
 #include <tensordict/core/support/message.h>
 #include <tensordict/models/config/field_access.h>
+#include <tensordict/models/config/support/sizes.h>
 #include <tensordict/models/modules/layers/features.h>
 
 #include <ATen/autocast_mode.h>
@@ -23,7 +24,7 @@ class Recurrent : public TensorDictModule {
         options_(options),
         state_keys_(in_keys.size() > 1 ? Keys(in_keys.begin() + 1, in_keys.end()) : optional_keys) {
     const int64_t hidden = options.hidden_size;
-    const int64_t gates = (options.lstm ? 4 : 3) * hidden;
+    const int64_t gates = size_of_parts(options.lstm ? 4 : 3, hidden);
     for (int64_t layer = 0; layer < options.num_layers; ++layer) {
       const auto add = [&](const char* name, at::IntArrayRef shape) {
         weights_.push_back(register_parameter(c10::str(name, layer), uniform_weight(shape, hidden)));

@@ -1,4 +1,5 @@
 #include <tensordict/core/support/message.h>
+#include <tensordict/models/config/support/sizes.h>
 #include <tensordict/models/modules/transformer/fields.h>
 #include <tensordict/models/modules/transformer/layers.h>
 #include <tensordict/models/modules/transformer/operations.h>
@@ -37,7 +38,7 @@ int64_t head_width_of(const TransformerOptions& options) {
 }
 
 int64_t hidden_width_of(const TransformerOptions& options) {
-  return options.hidden_width > 0 ? options.hidden_width : 4 * options.width;
+  return options.hidden_width > 0 ? options.hidden_width : size_of_parts(4, options.width);
 }
 
 at::Tensor normal_matrix(int64_t rows, int64_t columns, double std) {
@@ -80,9 +81,10 @@ Attention::Attention(const TransformerOptions& options, int64_t memory_width, do
       dropout_(options.attention_dropout.value_or(options.dropout)) {
   check_options(options);
   head_width_ = head_width_of(options);
+  size_of_parts(3, heads_);  // so that no sum of heads overflows
   const auto projection = [&](const char* name, int64_t width, int64_t heads) {
-    return register_module(
-        name, make_linear(width, heads * head_width_, options.qkv_bias.value_or(options.bias), options.init_std));
+    const bool bias = options.qkv_bias.value_or(options.bias);
+    return register_module(name, make_linear(width, size_of_parts(heads, head_width_), bias, options.init_std));
   };
   if (memory_width > 0) {
     query_ = projection("query", options.width, heads_);
