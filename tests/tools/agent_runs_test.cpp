@@ -147,8 +147,9 @@ TEST_CASE("a run opens without its environment, and keeps its actions within eac
   REQUIRE(cli(train, with_lever(std::make_shared<int>(-1), low, high)).err.empty());
   CHECK(cli({"check", dir / "run"}).status == 0);
   CHECK(cli({"profile", dir / "run", "--repeats", "3"}).status == 0);
-  CHECK_THAT(cli({"compare", dir / "run", dir / "run", "--output", dir / "both.svg"}).out,
-             ContainsSubstring("return") && !ContainsSubstring("val_loss"));
+  const auto compared = cli({"compare", dir / "run", dir / "run", "--output", dir / "both.svg"});
+  REQUIRE(compared.status == 0);
+  CHECK_THAT(compared.out, ContainsSubstring("return") && !ContainsSubstring("val_loss"));
   CHECK_THAT(read_text(dir / "both.svg"), ContainsSubstring("middle\">frames<") && !ContainsSubstring(">step<"));
   const at::Tensor action =
       load_pipeline(dir / "run")->forward(TensorDict({{"obs", at::randn({500, 1}) * 1e4}}, {500})).get("action");

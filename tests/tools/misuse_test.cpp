@@ -75,13 +75,15 @@ TEST_CASE_METHOD(Sheet, "a size that cannot be met is refused by its field") {
     check_refused(check("[4]", "type: linear, out_features: " + size), "model.out_features: ");
     check_refused(check("[4]", "type: mlp, out_features: 2, hidden: [8, " + size + "]"), "model.hidden.1: ");
     for (const char* type : {"gru", "lstm"}) {
-      check_refused(check("[4]", c10::str("type: ", type, ", out_keys: [y], hidden_size: ", size)), "hidden_size: ");
+      check_refused(check("[4]", c10::str("type: ", type, ", out_keys: [y], hidden_size: ", size)),
+                    "model.hidden_size: ");
     }
     check_refused(check("[1, 4]", "type: conv, out_channels: " + size), "model.out_channels: ");
     check_refused(check("[" + size + "]", "type: tanh"), "inputs.x.shape.0: ");
     check_refused(cli({"check", "configs/transformer.yaml", "model.width=" + size}), "model.width: ");
     check_refused(cli({"check", "configs/transformer.yaml", "model.head_width=" + size}), "model.head_width: ");
-    check_refused(cli({"check", "configs/transformer.yaml", "model.head_width=2", "model.heads=" + size}), "heads: ");
+    check_refused(cli({"check", "configs/transformer.yaml", "model.head_width=2", "model.heads=" + size}),
+                  "model.heads: ");
     check_refused(cli({"check", "configs/tree_transformer.yaml", "data.max_path=" + size}), "data.max_path: ");
   }
   check_refused(train("id,b\n3000000000000,1\n7,2\n", "columns: {c: id, y: [b]}", scores("c", 1)), "data.categories");
